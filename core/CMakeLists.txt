@@ -2,6 +2,7 @@ find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(Threads REQUIRED)
 find_package(ZLIB REQUIRED)
 pkg_check_modules(LIBUV REQUIRED IMPORTED_TARGET libuv>=1.41)
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson>=2.13)
 # oneDNN's own CMake package insists on OpenCL's headers.
 find_path(DNNL_INCLUDE_DIR dnnl.h REQUIRED)
 find_library(DNNL_LIBRARY dnnl REQUIRED)
@@ -19,8 +20,8 @@ file(GLOB sources CONFIGURE_DEPENDS *.c */*.c backends/cpu/*.c backends/shm/*.c)
 add_library(lockstep SHARED ${sources})
 target_include_directories(lockstep PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(lockstep PRIVATE LK_VERSION="${PROJECT_VERSION}")
-target_link_libraries(lockstep PRIVATE lockstep_options ${DNNL_LIBRARY} PkgConfig::LIBUV ZLIB::ZLIB Threads::Threads
-                                       ${CMAKE_DL_LIBS} m)
+target_link_libraries(lockstep PRIVATE lockstep_options ${DNNL_LIBRARY} PkgConfig::LIBUV PkgConfig::JANSSON ZLIB::ZLIB
+                                       Threads::Threads ${CMAKE_DL_LIBS} m)
 # Its threads outlive any dlclose.
 target_link_options(lockstep PRIVATE LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
 

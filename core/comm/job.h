@@ -2,6 +2,7 @@
  * head says how each rank is doing, and groups take regions from the rest. */
 #pragma once
 
+#include "comm/activity.h"
 #include "comm/collective.h"
 
 #include <stdatomic.h>
@@ -18,6 +19,7 @@ typedef struct lk_rank_status {
   atomic_int core;               /* 1 + the core on which it was last seen, or 0 */
   atomic_bool finishing;         /* its script has ended, so it will post nothing more */
   atomic_uint bell, sleepers;
+  _Alignas(64) lk_activity activity;
 } lk_rank_status;
 
 typedef struct lk_job_settings {
@@ -26,6 +28,7 @@ typedef struct lk_job_settings {
   int columns; /* that a rank's output has on the launcher's terminal, or 0 if that is none */
   int gpus;    /* that the ranks take in turn, or 0 for the CPU */
   double timeout;
+  lk_diagnosis_settings diagnosis;
 } lk_job_settings;
 
 typedef struct lk_job_head {

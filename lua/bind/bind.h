@@ -20,6 +20,9 @@ void bind_open_optimizers(lua_State *L);
 void bind_open_collectives(lua_State *L);
 void bind_open_reducers(lua_State *L);
 void bind_open_system(lua_State *L);
+void bind_open_files(lua_State *L);
+void bind_open_hosts(lua_State *L);
+void bind_open_diagnosis(lua_State *L);
 
 /* errors.c */
 

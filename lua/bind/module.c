@@ -19,5 +19,8 @@ int luaopen_lockstep_core(lua_State *L) {
   bind_open_collectives(L);
   bind_open_reducers(L);
   bind_open_system(L);
+  bind_open_files(L);
+  bind_open_hosts(L);
+  bind_open_diagnosis(L);
   return 1;
 }

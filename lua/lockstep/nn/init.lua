@@ -7,6 +7,7 @@ local nn = {
   Sequential = require("lockstep.nn.sequential"),
   Linear = require("lockstep.nn.linear"),
   functional = require("lockstep.nn.functional"),
+  utils = require("lockstep.nn.utils"),
   Parameter = registry.parameter,
   DDP = require("lockstep.nn.ddp"),
   DistributedDataParallel = require("lockstep.nn.ddp"),

@@ -1,0 +1,3 @@
+#include "bind.h"
+
+void bind_open_files(lua_State *L) { (void)L; }
