@@ -1,6 +1,7 @@
 --- Lockstep: tensors, autograd, modules and ranks. The larger parts load when they are first named.
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
+local files = require("lockstep.files")
 local scope = require("lockstep.scope")
 require("lockstep.tensor")
 
@@ -18,6 +19,8 @@ local lk = {
   no_grad = scope.no_grad,
   enable_grad = scope.enable_grad,
   is_grad_enabled = core.is_grad_enabled,
+  save = files.save,
+  load = files.load,
   time = core.time,
   sleep = core.sleep,
   set_num_threads = core.set_num_threads,

@@ -1,0 +1,118 @@
+#include "io/replacement.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { MOST_LINKS = 40 }; /* as in Linux */
+
+typedef struct replacement {
+  char target[PATH_MAX], draft[PATH_MAX + 32], folder[PATH_MAX];
+  FILE *file;
+  bool draft_is_named; /* and so must be removed after a failure */
+} replacement;
+
+static lk_status system_failure(void) { return LK_FAIL(LK_ERROR_IO, "%s", strerror(errno)); }
+
+/* The length of the path up to and including its last slash. */
+static size_t folder_length(const char *path) {
+  const char *slash = strrchr(path, '/');
+  return slash ? (size_t)(slash - path) + 1 : 0;
+}
+
+/* realpath would refuse a link to a file that is yet to be made. */
+static lk_status follow_links(const char *path, char target[PATH_MAX]) {
+  char link[PATH_MAX];
+  for (size_t kept = 0, followed = 0; followed <= MOST_LINKS; followed++) {
+    if (kept + strlen(path) >= PATH_MAX) return LK_FAIL(LK_ERROR_IO, "%s", strerror(ENAMETOOLONG));
+    memcpy(target + kept, path, strlen(path) + 1);
+    ssize_t length = readlink(target, link, sizeof link - 1);
+    if (length < 0) return LK_OK;
+    link[length] = '\0';
+    path = link;
+    kept = link[0] == '/' ? 0 : folder_length(target);
+  }
+  return LK_FAIL(LK_ERROR_IO, "%s", strerror(ELOOP));
+}
+
+static lk_status choose_names(replacement *job, const char *path) {
+  LK_TRY(follow_links(path, job->target));
+  int length = (int)folder_length(job->target);
+  uint64_t unique = 0; /* a process id is not, in a folder that several hosts share */
+  if (getrandom(&unique, sizeof unique, 0) < 0) return system_failure();
+  snprintf(job->folder, sizeof job->folder, "%.*s", LK_MAX(length, 1), length ? job->target : ".");
+  snprintf(job->draft, sizeof job->draft, "%.*s.lockstep-%016llx.tmp", length, job->target,
+           (unsigned long long)unique);
+  return LK_OK;
+}
+
+/* Where the file system allows, the draft has no name until it is whole, so even a kill leaves nothing. */
+static lk_status open_draft(replacement *job) {
+  int fd =
+      access("/proc/self/fd", F_OK) == 0 ? open(job->folder, O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666) : -1;
+  if (fd < 0) {
+    fd = open(job->draft, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
+    if (fd < 0) return LK_FAIL(LK_ERROR_IO, "cannot make a file in %s: %s", job->folder, strerror(errno));
+    job->draft_is_named = true;
+  }
+  job->file = fdopen(fd, "wb");
+  if (job->file) return LK_OK;
+  lk_status status = system_failure();
+  close(fd);
+  return status;
+}
+
+static lk_status name_draft(replacement *job) {
+  if (job->draft_is_named) return LK_OK;
+  char unnamed[32];
+  snprintf(unnamed, sizeof unnamed, "/proc/self/fd/%d", fileno(job->file));
+  if (linkat(AT_FDCWD, unnamed, AT_FDCWD, job->draft, AT_SYMLINK_FOLLOW) != 0) return system_failure();
+  job->draft_is_named = true;
+  return LK_OK;
+}
+
+/* Makes the rename last. It has happened either way, and some file systems cannot do this. */
+static void flush_folder(const char *folder) {
+  int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (fd < 0) return;
+  fsync(fd);
+  close(fd);
+}
+
+static lk_status replace(replacement *job, const char *path, lk_file_writer writer, void *data) {
+  LK_REQUIRE(path[0], "the path is empty");
+  struct stat old;
+  bool exists = stat(path, &old) == 0;
+  if (exists && !S_ISREG(old.st_mode))
+    return LK_FAIL(LK_ERROR_IO, "it is %s", S_ISDIR(old.st_mode) ? "a directory" : "not a regular file");
+  /* A rename would pay no heed to a file's being read-only. */
+  if (exists && access(path, W_OK) != 0) return system_failure();
+
+  LK_TRY(choose_names(job, path));
+  LK_TRY(open_draft(job));
+  if (exists) fchmod(fileno(job->file), old.st_mode & ACCESSPERMS); /* fails where there are no modes */
+  LK_TRY(writer(job->file, data));
+  if (fflush(job->file) != 0 || fsync(fileno(job->file)) != 0) return system_failure();
+  LK_TRY(name_draft(job));
+  if (rename(job->draft, job->target) != 0) return system_failure();
+  flush_folder(job->folder);
+  return LK_OK;
+}
+
+lk_status lk_file_replace(const char *path, lk_file_writer writer, void *data) {
+  replacement job = {0};
+  lk_status status = replace(&job, path, writer, data);
+  if (job.file) fclose(job.file);
+  if (status != LK_OK && job.draft_is_named) unlink(job.draft);
+  return status;
+}
+
+lk_status lk_file_write(FILE *file, const void *bytes, size_t count) {
+  return count == 0 || fwrite(bytes, 1, count, file) == count ? LK_OK : system_failure();
+}

@@ -1,0 +1,20 @@
+/* Writes a file all at once: whoever opens the path finds the old contents or the new, even after a crash. */
+#pragma once
+
+#include "base/status.h"
+
+#include <stdio.h>
+
+LK_BEGIN_C
+
+typedef lk_status (*lk_file_writer)(FILE *file, void *data);
+
+/* Has `writer` fill a draft beside `path`, flushes that to the disk, and renames it. A failure leaves the old
+ * file and no draft. Of several processes that replace one path at once, the last to finish wins. A symbolic
+ * link is followed, and the old file's permissions are kept. */
+lk_status lk_file_replace(const char *path, lk_file_writer writer, void *data);
+
+/* For a writer. */
+lk_status lk_file_write(FILE *file, const void *bytes, size_t count);
+
+LK_END_C

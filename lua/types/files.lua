@@ -1,0 +1,6 @@
+---@meta
+-- What lua/bind/files.c adds to the C module.
+
+---@class lk.Core
+---@field save_safetensors fun(path: string, tensors: table<string, lk.Tensor>, metadata: table<string, string>)
+---@field load_safetensors fun(path: string, device?: string): table<string, lk.Tensor>, table<string, string>
