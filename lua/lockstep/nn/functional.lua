@@ -1,5 +1,9 @@
+local check = require("lockstep.check")
 local core = require("lockstep.core")
+local errors = require("lockstep.errors")
+local normalise = require("lockstep.nn.normalise")
 local ops = require("lockstep.ops")
+local read_settings = require("lockstep.nn.settings")
 
 ---@class lk.functional: lk.FunctionalOps
 local F = {
@@ -16,4 +20,22 @@ for _, op in ipairs(core.ops) do
   end
 end
 
-return F
+local BATCH_NORM = {
+  { "running_mean", check.tensor },
+  { "running_var", check.tensor },
+  { "weight", check.tensor },
+  { "bias", check.tensor },
+  { "training", check.boolean, default = false },
+  { "momentum", check.probability, default = 0.1 },
+  { "eps", check.non_negative, default = 1e-5 },
+}
+
+--- Normalises each position of dimension 2. In training, it updates the running statistics in place.
+---@param x lk.Tensor
+---@param ... any running_mean, running_var, weight, bias, training, momentum and eps, in order or in a last table
+---@return lk.Tensor
+function F.batch_norm(x, ...)
+  return normalise("batch_norm", x, read_settings("batch_norm", BATCH_NORM, ...))
+end
+
+return errors.export(F)

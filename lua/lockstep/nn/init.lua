@@ -1,4 +1,6 @@
+local batch_norm = require("lockstep.nn.batch_norm")
 local errors = require("lockstep.errors")
+local recurrent = require("lockstep.nn.recurrent")
 local registry = require("lockstep.nn.registry")
 
 ---@class lk.nn: lk.Layers
@@ -6,6 +8,11 @@ local nn = {
   Module = require("lockstep.nn.module"),
   Sequential = require("lockstep.nn.sequential"),
   Linear = require("lockstep.nn.linear"),
+  BatchNorm1d = batch_norm.BatchNorm1d,
+  BatchNorm2d = batch_norm.BatchNorm2d,
+  SyncBatchNorm = batch_norm.SyncBatchNorm,
+  LSTM = recurrent.LSTM,
+  GRU = recurrent.GRU,
   functional = require("lockstep.nn.functional"),
   utils = require("lockstep.nn.utils"),
   Parameter = registry.parameter,

@@ -1,42 +1,8 @@
 --- The layers without parameters. Each keeps its settings as fields and calls one op.
 local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
-local errors = require("lockstep.errors")
 local ops = require("lockstep.ops")
-
----@class lk.Setting
----@field [1] string its name
----@field [2] lk.Kind
----@field default? any
----@field required? boolean
-
----@param name string
----@param settings lk.Setting[]
----@param arguments { n: integer, [integer]: any } the settings in order, and then a table of options
----@return table<string, any>
-local function read_settings(name, settings, arguments)
-  local kinds, values = {}, {}
-  for _, setting in ipairs(settings) do
-    kinds[setting[1]] = setting[2]
-  end
-  local count = arguments.n - (type(arguments[arguments.n]) == "table" and 1 or 0)
-  local options = check.options(name, arguments[count + 1], kinds)
-  if count > #settings then
-    errors.raise(name, "takes at most %d arguments before its table of options, got %d", #settings, count)
-  end
-  for i, setting in ipairs(settings) do
-    local value = options[setting[1]]
-    if i <= count and arguments[i] ~= nil then
-      value = arguments[i]
-    end
-    if value ~= nil or setting.required then
-      values[setting[1]] = check.argument(name, setting[1], value, setting[2])
-    else
-      values[setting[1]] = setting.default
-    end
-  end
-  return values
-end
+local read_settings = require("lockstep.nn.settings")
 
 ---@param name string
 ---@param settings lk.Setting[]
@@ -47,7 +13,7 @@ local function layer(name, settings, forward)
   Layer.forward = forward
 
   function Layer:init(...)
-    local values = read_settings(name, settings, table.pack(...))
+    local values = read_settings(name, settings, ...)
     for _, setting in ipairs(settings) do
       if setting[2] == check.tensor then
         self:register_buffer(setting[1], values[setting[1]])

@@ -16,7 +16,8 @@ local registry = {}
 local records = setmetatable({}, { __mode = "k" })
 local parameters = setmetatable({}, { __mode = "k" })
 
---- Rises whenever a parameter is made or given to an optimizer. DDP searches its model again only then.
+--- Rises whenever a parameter is made or given to an optimizer, or a buffer is registered. DDP searches its model
+--- again only then.
 registry.generation = 0
 
 function registry.note_new_parameters()
@@ -63,6 +64,14 @@ end
 function registry.note_buffer(module, name, saved)
   registry.note_field(module, name)
   records[module].buffers[name] = saved and "saved" or "unsaved"
+  registry.generation = registry.generation + 1
+end
+
+--- The module's own record of which fields are buffers, not a copy.
+---@param module table
+---@return table<string, "saved"|"unsaved">
+function registry.buffer_keys(module)
+  return records[module].buffers
 end
 
 ---@alias lk.EntryKind "parameter"|"buffer"|"module"

@@ -3,6 +3,7 @@ local families = {}
 
 for i, name in ipairs({
   "elementwise", "promotion", "reduction", "shape", "indexing", "layers", "creation", "mutation", "large",
+  "normalisation", "recurrent",
 }) do
   families[i] = { name = name, cases = require("ops.cases." .. name) }
 end

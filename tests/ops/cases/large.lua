@@ -27,6 +27,11 @@ case("log_softmax", float64({ 1031, 17 }, -9, 9), 1)
 case("cross_entropy", float64({ 1741, 10 }, -9, 9), int64({ 1741 }, 0, 9), { ignore_index = 3, reduction = "sum" })
 case("cross_entropy", float64({ 9, 2053 }, -9, 9), int64({ 9 }, 0, 2052), { reduction = "none" })
 
+for _, shape in ipairs({ { 2003, 33 }, { 23, 3, 967 } }) do
+  case("channel_moments", float64(shape))
+  case("channel_affine", float64(shape, -0.5, 0.5), float64({ shape[2] }, -0.1, 0.1), float64 { shape[2] })
+end
+
 case("matmul", float64({ 33, 131 }, -1, 1), float64({ 131, 67 }, -1, 1))
 case("matmul", float64({ 5, 37, 65 }, -1, 1), float64({ 5, 65, 47 }, -1, 1))
 case("matmul", int64 { 9, 70 }, int64 { 70, 131 })

@@ -1,0 +1,152 @@
+--- BatchNorm1d, BatchNorm2d and SyncBatchNorm.
+local Module = require("lockstep.nn.module")
+local check = require("lockstep.check")
+local errors = require("lockstep.errors")
+local groups = require("lockstep.dist.groups")
+local normalise = require("lockstep.nn.normalise")
+local ops = require("lockstep.ops")
+local read_settings = require("lockstep.nn.settings")
+local registry = require("lockstep.nn.registry")
+
+local momentum_kind = check.kind("a number from 0 to 1, or false for a plain average", function(value)
+  return value == false or check.probability.accepts(value)
+end)
+
+local SETTINGS = {
+  { "num_features", check.count, required = true },
+  { "eps", check.non_negative, default = 1e-5 },
+  { "momentum", momentum_kind, default = 0.1 },
+  { "affine", check.boolean, default = true },
+  { "track_running_stats", check.boolean, default = true },
+  { "device", check.string },
+  { "dtype", check.string },
+  { "bias", check.boolean, default = true },
+}
+
+---@class lk.BatchNorm: lk.Module
+---@overload fun(...: any): any
+local BatchNorm = Module:extend("BatchNorm")
+BatchNorm.settings = SETTINGS
+
+function BatchNorm:init(...)
+  local given = read_settings(self.class_name, self.settings, ...)
+  self.num_features = math.tointeger(given.num_features)
+  self.eps, self.momentum, self.process_group = given.eps, given.momentum, given.process_group
+  self.affine, self.track_running_stats = given.affine, given.track_running_stats
+  local function vector(value)
+    return ops.full({ self.num_features }, value, { dtype = given.dtype, device = given.device })
+  end
+  if self.affine then
+    self.weight = registry.parameter(vector(1))
+    self.bias = given.bias and registry.parameter(vector(0)) or nil
+  end
+  if self.track_running_stats then
+    self:register_buffer("running_mean", vector(0))
+    self:register_buffer("running_var", vector(1))
+    self:register_buffer("num_batches_tracked", ops.zeros({}, { dtype = "int64", device = given.device }))
+  end
+end
+
+function BatchNorm:reset_running_stats()
+  if self.running_mean then
+    self.running_mean:zero_()
+    self.running_var:fill_(1)
+    self.num_batches_tracked:zero_()
+  end
+end
+
+--- What adds other ranks' batches to this one, if anything does.
+---@return function?
+function BatchNorm.pooling()
+  return nil
+end
+
+---@param x lk.Tensor
+---@return lk.Tensor
+function BatchNorm:forward(x)
+  local dims = check.argument(self.class_name, "the input", x, check.tensor):dim()
+  if self.input_dims and not self.input_dims[dims] then
+    errors.raise(self.class_name, "expected shape %s, got [%s]", self.input_shapes, table.concat(x.shape, ", "))
+  end
+  local uses_running = self.track_running_stats or not self.training
+  local batches = self.training and self.track_running_stats and self.num_batches_tracked
+  local y = normalise(self.class_name, x, {
+    running_mean = uses_running and self.running_mean or nil,
+    running_var = uses_running and self.running_var or nil,
+    weight = self.weight,
+    bias = self.bias,
+    training = self.training or not self.running_mean,
+    momentum = self.momentum or batches and 1 / (batches:double() + 1) or 0,
+    eps = self.eps,
+    pool = self.training and self:pooling() or nil,
+  })
+  if batches then
+    batches:add_(1)
+  end
+  return y
+end
+
+---@return string
+function BatchNorm:extra_repr()
+  return ("%d, eps = %s, momentum = %s%s%s"):format(self.num_features, self.eps, self.momentum or false,
+    self.affine and "" or ", affine = false", self.track_running_stats and "" or ", track_running_stats = false")
+end
+
+local BatchNorm1d = BatchNorm:extend("BatchNorm1d")
+BatchNorm1d.input_dims = { [2] = true, [3] = true }
+BatchNorm1d.input_shapes = "[batch, channels] or [batch, channels, length]"
+
+local BatchNorm2d = BatchNorm:extend("BatchNorm2d")
+BatchNorm2d.input_dims = { [4] = true }
+BatchNorm2d.input_shapes = "[batch, channels, height, width]"
+
+--- In training, it normalises by the statistics of all ranks' batches together.
+local SyncBatchNorm = BatchNorm:extend("SyncBatchNorm")
+SyncBatchNorm.settings = { table.unpack(SETTINGS) }
+table.insert(SyncBatchNorm.settings, 6, { "process_group", groups.kind }) -- its place in PyTorch's order
+
+---@return function?
+function SyncBatchNorm:pooling()
+  local dist = require("lockstep.dist") -- not at the top, because dist builds on nn
+  if dist.world_size(self.process_group) == 1 then
+    return nil
+  end
+  return function(moments, count)
+    local own = ops.cat({ moments, ops.full_like(moments[1], count):unsqueeze(1) })
+    -- The gather's backward carries the terms by which each rank's loss depends on the others' rows.
+    local all = dist.all_gather(own:unsqueeze(1), { group = self.process_group })
+    local means, variances, counts = all:select(2, 1), all:select(2, 2), all:select(2, 3):detach()
+    local total = counts:sum(1)
+    local shares = counts / total:clamp_min(1)
+    local mean = (shares * means):sum(1)
+    local variance = (shares * (variances + (means - mean):square())):sum(1)
+    -- Reading the total waits for the device. Only a total below 2 is special, and then every rank reads it.
+    return ops.stack({ mean, variance }), count < 2 and total:mean():item() or total
+  end
+end
+
+---@param module lk.Module
+---@return boolean
+local function is_batch_norm(module)
+  return module.pooling == BatchNorm.pooling or module.pooling == SyncBatchNorm.pooling
+end
+
+local module_kind = check.kind("a module", registry.is_module)
+
+--- Turns every batch normalisation in a model into a SyncBatchNorm where it stands, so that whatever refers to the
+--- layer or to its parameters stays valid.
+---@param module lk.Module
+---@param options? lk.Group|{ process_group?: lk.Group }
+---@return lk.Module
+function SyncBatchNorm.convert_sync_batchnorm(module, options)
+  check.argument("convert_sync_batchnorm", "the model (call this with a dot)", module, module_kind)
+  local given = read_settings("convert_sync_batchnorm", { { "process_group", groups.kind } }, options)
+  for _, layer in ipairs(module:modules()) do
+    if is_batch_norm(layer) then
+      setmetatable(layer, SyncBatchNorm).process_group = given.process_group
+    end
+  end
+  return module
+end
+
+return { BatchNorm1d = BatchNorm1d, BatchNorm2d = BatchNorm2d, SyncBatchNorm = SyncBatchNorm }
