@@ -99,7 +99,8 @@ lk_status lk_channel_moments(lk_tensor *x, lk_dtype dtype, lk_tensor **out) {
   LK_AUTO lk_tensor *variance = NULL;
   LK_AUTO lk_tensor *spare = NULL;
   LK_TRY(widened(x, &dense));
-  LK_TRY(lk_tensor_zeros(&(lk_shape){2, {2, lk_tensor_size(x, 1)}}, LK_FLOAT64, x->storage->device, &moments));
+  LK_TRY(
+      lk_tensor_zeros(&(lk_shape){2, {2, lk_tensor_size(x, 1)}}, LK_FLOAT64, x->storage->device, &moments));
   LK_TRY(row_of(moments, 0, &mean));
   LK_TRY(row_of(moments, 1, &variance));
   LK_TRY(channel_zeros(x, &spare));

@@ -16,6 +16,8 @@ local nn = {
   functional = require("lockstep.nn.functional"),
   utils = require("lockstep.nn.utils"),
   Parameter = registry.parameter,
+  parallel = require("lockstep.nn.parallel"),
+  DataParallel = require("lockstep.nn.data_parallel"),
   DDP = require("lockstep.nn.ddp"),
   DistributedDataParallel = require("lockstep.nn.ddp"),
 }

@@ -11,6 +11,7 @@ local registry = {}
 ---@field order any[] field names, in order of first assignment
 ---@field known table<any, "parameter"|"other"> what each was given when it was last empty
 ---@field buffers table<string, "saved"|"unsaved">
+---@field original? table the module that this one is a replica of
 
 ---@type table<table, lk.ModuleRecord>
 local records = setmetatable({}, { __mode = "k" })
@@ -46,6 +47,36 @@ end
 ---@param module table
 function registry.add_module(module)
   records[module] = { order = {}, known = {}, buffers = {} }
+end
+
+--- A module of the same class and order of fields, for the caller to fill with rawset.
+---@param module table
+---@return table
+function registry.empty_replica(module)
+  local replica, record = {}, { original = registry.original(module) }
+  for _, part in ipairs({ "order", "known", "buffers" }) do
+    record[part] = {}
+    for key, value in next, records[module][part] do
+      record[part][key] = value
+    end
+  end
+  records[replica] = record
+  return setmetatable(replica, getmetatable(module))
+end
+
+--- The module that a replica was made from. Any other value is its own original.
+---@param module any
+---@return any
+function registry.original(module)
+  return records[module] and records[module].original or module
+end
+
+--- Lets a replica list a tensor as a parameter, though it is no leaf.
+---@param tensor lk.Tensor
+---@return lk.Tensor
+function registry.stand_in(tensor)
+  parameters[tensor] = true
+  return tensor
 end
 
 ---@param module table

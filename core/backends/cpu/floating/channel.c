@@ -40,7 +40,8 @@ LK_VECTORISED static void sum_planes(const void *context, int64_t first, int64_t
     double centre = p->centre[channel], sums[LK_LANES] = {0}, products[LK_LANES] = {0};
     for (int64_t row = 0; row < p->sizes.outer; row++) {
       int64_t at = (row * p->sizes.channels + channel) * inner;
-      for (int64_t i = 0; i < whole; i += LK_LANES) add_terms(p, at + i, LK_LANES, &centre, 0, sums, products);
+      for (int64_t i = 0; i < whole; i += LK_LANES)
+        add_terms(p, at + i, LK_LANES, &centre, 0, sums, products);
       add_terms(p, at + whole, inner - whole, &centre, 0, sums, products);
     }
     for (int lane = 1; lane < LK_LANES; lane++) {

@@ -47,7 +47,8 @@ template <typename T> __global__ void sum_kernel(lk_channel_sums_arguments p, Pa
 __global__ void join_kernel(lk_channel_sums_arguments p, Pass pass) {
   int64_t channels = p.sizes.channels, channel = pass.teams.team(blockIdx.x);
   Totals totals = {0, 0};
-  for (int64_t piece = pass.teams.member(); channel < channels && piece < pass.pieces; piece += pass.teams.size)
+  for (int64_t piece = pass.teams.member(); channel < channels && piece < pass.pieces;
+       piece += pass.teams.size)
     totals = totals + pass.partials[piece * channels + channel];
   totals = pass.teams.sum(totals);
   if (channel < channels && pass.teams.member() == 0) finish(p, channel, totals);
