@@ -76,7 +76,7 @@ function BatchNorm:forward(x)
     weight = self.weight,
     bias = self.bias,
     training = self.training or not self.running_mean,
-    momentum = self.momentum or batches and 1 / (batches:double() + 1) or 0,
+    momentum = self.momentum or batches and 1 / (batches:to("float64") + 1) or 0,
     eps = self.eps,
     pool = self.training and self:pooling() or nil,
   })

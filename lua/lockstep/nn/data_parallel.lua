@@ -8,7 +8,7 @@ local registry = require("lockstep.nn.registry")
 local replicate = require("lockstep.nn.replicate")
 local scatter_gather = require("lockstep.nn.scatter_gather")
 
---- One process on several devices: each forward cuts the batch, runs a fresh replica on each part, and joins the results.
+--- One process on several devices: a forward cuts the batch, runs a fresh replica on each part, and joins the results.
 ---@class lk.DataParallel: lk.Module
 ---@overload fun(...: any): any
 local DataParallel = Module:extend("DataParallel")

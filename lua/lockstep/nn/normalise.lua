@@ -46,7 +46,7 @@ end
 ---@param current lk.Tensor
 ---@param momentum number|lk.Tensor
 local function move_toward(running, current, momentum)
-  running:copy_(running:double() * (1 - momentum) + current:detach() * momentum)
+  running:copy_(running:to("float64") * (1 - momentum) + current:detach() * momentum)
 end
 
 ---@param name string
@@ -80,12 +80,12 @@ end
 return function(name, x, how)
   check_tensors(name, x, how)
   -- The gradient of x has two parts that nearly cancel, so they must meet before they are rounded to 16 bits.
-  local wide = x:element_size() == 2 and x:float() or x
+  local wide = x:element_size() == 2 and x:to("float32") or x
   local mean, variance
   if how.training then
     mean, variance = batch_statistics(name, wide, how)
   else
-    mean, variance = how.running_mean:detach(), how.running_var:detach():double()
+    mean, variance = how.running_mean:detach(), how.running_var:detach():to("float64")
   end
   local scale = (variance + how.eps):rsqrt()
   return ops.channel_affine(wide, mean, how.weight and scale * how.weight or scale, how.bias):to(x.dtype)

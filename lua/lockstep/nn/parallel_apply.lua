@@ -90,7 +90,7 @@ local function call(module, arguments, index, device)
   return table.pack(table.unpack(results, 2, results.n))
 end
 
---- Calls each module on its input: a tensor, or a list of arguments. Several results come back as a list.
+--- Calls each module on its input: a list of arguments, or else the only one. Several results come back as a list.
 ---@param modules (lk.Module|function)[]
 ---@param inputs any[]
 ---@param options? { devices?: (string|integer)[] } names them in errors
@@ -104,7 +104,9 @@ local function parallel_apply(modules, inputs, options)
   local given = check.options("parallel_apply", options, { devices = devices.list_kind }).devices
   local names, outputs = given and devices.resolve_all("parallel_apply", given) or {}, {}
   for i, module in ipairs(modules) do
-    local results = call(module, type(inputs[i]) == "table" and inputs[i] or { inputs[i] }, i, names[i])
+    local input = inputs[i]
+    local is_list = check.list.accepts(input) or type(input) == "table" and math.type(input.n) == "integer"
+    local results = call(module, is_list and input or { input }, i, names[i])
     outputs[i] = results.n > 1 and results or results[1]
   end
   return outputs

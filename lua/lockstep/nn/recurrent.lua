@@ -75,8 +75,9 @@ function Recurrent.flatten_parameters() end
 local function time_major(self, x)
   local dims = check.argument(self.class_name, "the input", x, check.tensor):dim()
   if dims ~= 2 and dims ~= 3 or x:size(-1) ~= self.input_size then
-    errors.raise(self.class_name, "expected shape [%s, %d] or [time, %d], got [%s]",
-      self.batch_first and "batch, time" or "time, batch", self.input_size, self.input_size, table.concat(x.shape, ", "))
+    local leading = self.batch_first and "batch, time" or "time, batch"
+    errors.raise(self.class_name, "expected shape [%s, %d] or [time, %d], got [%s]", leading, self.input_size,
+      self.input_size, table.concat(x.shape, ", "))
   end
   local sequence = dims == 2 and x:unsqueeze(2) or self.batch_first and x:transpose(1, 2) or x
   if #sequence == 0 then
@@ -104,11 +105,12 @@ local function initial_state(self, sequence, batched, ...)
   end
   local state = {}
   for i, name in ipairs(self.state_names) do
-    local part = given[i]
+    local part = given[i] --[[@as lk.Tensor]]
     if next(given) == nil then
       part = ops.zeros(shape, { dtype = sequence.dtype, device = sequence.device })
     elseif table.concat(check.argument(self.class_name, name, part, check.tensor).shape, ", ") ~= expected then
-      errors.raise(self.class_name, "expected %s of shape [%s], got [%s]", name, expected, table.concat(part.shape, ", "))
+      errors.raise(self.class_name, "expected %s of shape [%s], got [%s]", name, expected,
+        table.concat(part.shape, ", "))
     elseif part.dtype ~= sequence.dtype then
       errors.raise(self.class_name, "the input is %s, but %s is %s", sequence.dtype, name, part.dtype)
     end
@@ -173,7 +175,7 @@ end
 
 ---@return string
 function Recurrent:extra_repr()
-  local shown = { self.input_size, self.hidden_size }
+  local shown = { ("%d, %d"):format(self.input_size, self.hidden_size) }
   for _, setting in ipairs(SETTINGS) do
     if setting.default ~= nil and self[setting[1]] ~= setting.default then
       shown[#shown + 1] = ("%s = %s"):format(setting[1], self[setting[1]])
