@@ -287,8 +287,9 @@ lk_status lk_launch(const lk_launch_options *options, int *exit_status) {
   LK_AUTO_FREE supervisor *job = NULL;
   LK_TRY(LK_NEW(job, 1));
   job->size = options->ranks;
-  lk_job_settings settings = {job->size, threads_for_each(job->size), terminal_columns(job->size),
-                              options->gpus, options->timeout};
+  lk_job_settings settings = {
+      job->size,        threads_for_each(job->size), terminal_columns(job->size), options->gpus,
+      options->timeout, {options->check_replicas}};
   LK_TRY(lk_job_create(&settings, &job->memory_fd, &job->head));
   int error = uv_loop_init(&job->loop);
   lk_status status = error ? LK_FAIL(LK_ERROR_IO, "cannot start the launcher: %s", uv_strerror(error))

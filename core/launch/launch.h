@@ -4,6 +4,7 @@
 #include "base/status.h"
 
 #include <stdbool.h>
+#include <stdint.h>
 
 LK_BEGIN_C
 
@@ -13,6 +14,7 @@ typedef struct lk_launch_options {
   int gpus;       /* 0 for the CPU. With fewer than there are ranks, they are shared, which is fit only for
                      debugging */
   double timeout; /* for a collective, in seconds */
+  int64_t check_replicas;
 } lk_launch_options;
 
 /* Runs a job to its end, and prints the cause if it fails. `exit_status` is 0 when every rank succeeded, 128

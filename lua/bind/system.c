@@ -140,7 +140,7 @@ static int program_path(lua_State *L) {
 /* launch(command, options) returns the exit status. */
 static int launch(lua_State *L) {
   luaL_checktype(L, 1, LUA_TTABLE);
-  BIND_ARGUMENTS(L, "run", 2, "*, integer ranks, integer gpus, number timeout");
+  BIND_ARGUMENTS(L, "run", 2, "*, integer ranks, integer gpus, number timeout, integer check_replicas");
   size_t count = lua_rawlen(L, 1);
   luaL_argcheck(L, count > 0 && count < INT_MAX, 1, "expected a command");
   const char **command = lua_newuserdatauv(L, (count + 1) * sizeof *command, 0);
@@ -151,7 +151,7 @@ static int launch(lua_State *L) {
   }
   command[count] = NULL;
   lk_launch_options options = {command, (int)LK_MIN(in[0].integer, INT_MAX),
-                               (int)LK_MIN(in[1].integer, INT_MAX), in[2].number};
+                               (int)LK_MIN(in[1].integer, INT_MAX), in[2].number, in[3].integer};
   int status = 0;
   BIND_CALL(L, "run", lk_launch(&options, &status));
   lua_pushinteger(L, status);

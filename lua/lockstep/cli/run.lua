@@ -3,7 +3,7 @@ local argparse = require("argparse")
 local core = require("lockstep.core")
 local usage = require("lockstep.cli.usage")
 
-local TAKES_VALUE = { ["-n"] = true, ["--device"] = true, ["--timeout"] = true }
+local TAKES_VALUE = { ["-n"] = true, ["--device"] = true, ["--timeout"] = true, ["--check-replicas"] = true }
 
 ---@param text string
 ---@return integer?, string?
@@ -39,6 +39,7 @@ local function make_parser()
   parser:option("-n", "The number of ranks. Default: one for each GPU, or one."):argname("N"):convert(rank_count)
   parser:option("--device", "cpu or cuda. Default: cuda if there is a GPU."):convert(device_type)
   parser:option("--timeout", "How long a collective may wait.", "600"):argname("SECONDS"):convert(seconds)
+  parser:option("--check-replicas", "Compare the ranks' parameters every N steps."):argname("N"):convert(tonumber)
   parser:flag("--share-gpu", "Let several ranks use one GPU. Slow; for debugging.")
   parser:argument("script", "The Lua script.")
   parser:argument("arg", "Passed to the script."):args("*")
@@ -92,5 +93,5 @@ return function(words)
     return usage.reject("every rank reads the script, so it must be a file and not a pipe", parser:get_usage())
   end
   local command = table.move(words, position, #words, 3, { core.program_path(), "--" })
-  return core.launch(command, { ranks = ranks, gpus = gpus, timeout = options.timeout })
+  return core.launch(command, { ranks = ranks, gpus = gpus, timeout = options.timeout, check_replicas = options.check_replicas or 0 })
 end
