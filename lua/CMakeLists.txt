@@ -21,6 +21,9 @@ endif()
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/lua/5.4)
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/lockstep ${PROJECT_BINARY_DIR}/share/lua/5.4/lockstep SYMBOLIC)
 
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/scripts)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/scripts/repro ${PROJECT_BINARY_DIR}/scripts/repro SYMBOLIC)
+
 # Editor annotations for the ops, made from their declarations.
 set(annotations ${PROJECT_BINARY_DIR}/annotations/ops.lua)
 add_custom_command(OUTPUT ${annotations}

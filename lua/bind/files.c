@@ -1,9 +1,15 @@
-/* lk.save and lk.load. */
+/* core/io: safetensors, and the folders and child processes that `lockstep repro` needs. */
 #include "bind.h"
 
+#include "io/capture.h"
 #include "io/safetensors.h"
 
+#include <dirent.h>
+#include <errno.h>
 #include <string.h>
+#include <unistd.h>
+
+/* Safetensors */
 
 typedef struct archive_holder {
   bind_object object;
@@ -79,9 +85,79 @@ static int load(lua_State *L) {
   return 2;
 }
 
+/* Folders */
+
+typedef struct folder_holder {
+  bind_object object;
+  DIR *folder;
+} folder_holder;
+
+static void close_folder(void *object) {
+  folder_holder *holder = object;
+  if (holder->folder) closedir(holder->folder);
+  holder->folder = NULL;
+}
+
+static const bind_class folder_class = {"lockstep.Folder", close_folder};
+
+/* In no order, and with "." and "..". */
+static int list_folder(lua_State *L) {
+  BIND_ARGUMENTS(L, "list_folder", 1, "string path");
+  folder_holder *holder = bind_new_object(L, &folder_class, sizeof *holder);
+  holder->folder = opendir(in[0].string);
+  if (!holder->folder) bind_error(L, "list_folder", "cannot open %s: %s", in[0].string, strerror(errno));
+  lua_newtable(L);
+  for (const struct dirent *entry; (entry = readdir(holder->folder));) {
+    lua_pushstring(L, entry->d_name);
+    lua_rawseti(L, -2, (lua_Integer)lua_rawlen(L, -2) + 1);
+  }
+  close_folder(holder);
+  return 1;
+}
+
+/* Child processes */
+
+/* capture(command, seconds) */
+static int capture(lua_State *L) {
+  luaL_checktype(L, 1, LUA_TTABLE);
+  double seconds = luaL_checknumber(L, 2);
+  lua_Integer count = bind_check_length(L, 1, "capture", "the command");
+  luaL_argcheck(L, count > 0, 1, "expected a command");
+  const char **command = lua_newuserdatauv(L, (size_t)(count + 1) * sizeof *command, 0);
+  lk_capture *result = lua_newuserdatauv(L, sizeof *result, 0);
+  for (lua_Integer i = 0; i < count; i++) {
+    luaL_argcheck(L, lua_rawgeti(L, 1, i + 1) == LUA_TSTRING, 1, "expected a list of strings");
+    command[i] = lua_tostring(L, -1);
+    lua_pop(L, 1);
+  }
+  command[count] = NULL;
+  BIND_CALL(L, "capture", lk_capture_run(command, seconds, result));
+  lua_newtable(L);
+  lua_pushinteger(L, result->status);
+  lua_setfield(L, -2, "status");
+  lua_pushboolean(L, result->timed_out);
+  lua_setfield(L, -2, "timed_out");
+  lua_pushlstring(L, result->output.bytes, result->output.length);
+  lua_setfield(L, -2, "output");
+  lua_pushlstring(L, result->errors.bytes, result->errors.length);
+  lua_setfield(L, -2, "errors");
+  return 1;
+}
+
+static int send_errors_to_output(lua_State *L) {
+  if (dup2(STDOUT_FILENO, STDERR_FILENO) < 0) bind_error(L, "send_errors_to_output", "%s", strerror(errno));
+  return 0;
+}
+
 void bind_open_files(lua_State *L) {
-  static const luaL_Reg functions[] = {{"save_safetensors", save}, {"load_safetensors", load}, {NULL, NULL}};
+  static const luaL_Reg functions[] = {{"save_safetensors", save},
+                                       {"load_safetensors", load},
+                                       {"list_folder", list_folder},
+                                       {"capture", capture},
+                                       {"send_errors_to_output", send_errors_to_output},
+                                       {NULL, NULL}};
   bind_define_class(L, &archive_class);
-  lua_pop(L, 1);
+  bind_define_class(L, &folder_class);
+  lua_pop(L, 2);
   luaL_setfuncs(L, functions, 0);
 }

@@ -48,6 +48,13 @@ function lk.manual_seed(seed)
   end
 end
 
+--- Describes a bug for `lockstep repro`. A reproduction's file returns the result.
+---@param fields lk.Repro
+---@return lk.Repro
+function lk.repro(fields)
+  return require("lockstep.repro").define(fields)
+end
+
 errors.export(lk)
 lk.pairs = require("lockstep.pairs")
 

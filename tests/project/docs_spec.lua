@@ -20,15 +20,19 @@ local function sorted_lines(text)
   return lines
 end
 
+--- A block holds one or more commands, each followed by its output. They share a folder, and their jobs use the CPU.
 local function run_console(block, files)
   local folder <close> = process.folder()
   for name, source in pairs(files) do
     folder.write(name, source)
   end
-  local command, expected = block:match("^%$ lockstep run ([^\n]*)\n(.*)$")
-  local line = '"$0" run --device cpu ' .. command
-  local result = process.run({ "sh", "-c", line, process.lockstep }, { cwd = folder.path })
-  assert.same(sorted_lines(expected), sorted_lines(result.output))
+  assert.matches("^%$ ", block)
+  for example in block:sub(3):gsub("\n%$ ", "\n\0"):gmatch("[^\0]+") do
+    local command, expected = example:match("^([^\n]*)\n(.*)$")
+    local line = 'PATH="${0%/*}:$PATH"; ' .. command:gsub("lockstep run ", "%0--device cpu ")
+    local result = process.run({ "sh", "-c", line, process.lockstep }, { cwd = folder.path })
+    assert.same(sorted_lines(expected), sorted_lines(result.output))
+  end
 end
 
 local function run_fragment(block)

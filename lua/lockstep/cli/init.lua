@@ -1,7 +1,7 @@
 --- The `lockstep` command. Returns its exit status.
 local usage = require("lockstep.cli.usage")
 
-local NOT_OFFERED = { shell = true, attach = true, repro = true, doctor = true }
+local NOT_OFFERED = { shell = true, attach = true, doctor = true }
 
 ---@param words string[]
 ---@return integer
@@ -9,6 +9,8 @@ return function(words)
   local first = words[1]
   if first == "run" then
     return require("lockstep.cli.run")(table.move(words, 2, #words, 1, {}))
+  elseif first == "repro" then
+    return require("lockstep.cli.repro")(table.move(words, 2, #words, 1, {}))
   elseif first == "-h" or first == "--help" or first == "help" then
     print(usage.HELP)
     return 0

@@ -4,6 +4,7 @@ local usage = {}
 usage.HELP = [[
 Usage: lockstep SCRIPT [ARG...]               run a script in this process
        lockstep run [-n N] SCRIPT [ARG...]    run it on N ranks (see lockstep run --help)
+       lockstep repro [NAME | FILE | --all]   list or run bug reproductions
        lockstep --version]]
 
 ---@param problem string

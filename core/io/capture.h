@@ -1,0 +1,29 @@
+/* Runs a program to its end, or to a time limit, and keeps what it wrote. */
+#pragma once
+
+#include "base/status.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+
+LK_BEGIN_C
+
+enum { LK_CAPTURE_BYTES = 1 << 20 };
+
+/* Of more than fits, the end is kept. */
+typedef struct lk_captured_text {
+  size_t length;
+  char bytes[LK_CAPTURE_BYTES];
+} lk_captured_text;
+
+typedef struct lk_capture {
+  int status; /* as a shell gives it: 128 + n after signal n */
+  bool timed_out;
+  lk_captured_text output, errors;
+} lk_capture;
+
+/* `command` is a path and its arguments, ending in NULL. The program gets no input. It is killed after
+ * `seconds`, or when the calling thread ends. */
+lk_status lk_capture_run(const char *const *command, double seconds, lk_capture *out);
+
+LK_END_C
