@@ -75,7 +75,8 @@ lk_status lk_capture_run(const char *const *command, double seconds, lk_capture 
   bool ready = access(command[0], X_OK) == 0 && pipe2(pipes[OUTPUT], O_CLOEXEC) == 0 &&
                pipe2(pipes[ERRORS], O_CLOEXEC) == 0;
   pid_t child = ready ? start(command, pipes) : -1;
-  lk_status status = child > 0 ? LK_OK : LK_FAIL(LK_ERROR_IO, "cannot start %s: %s", command[0], strerror(errno));
+  lk_status status =
+      child > 0 ? LK_OK : LK_FAIL(LK_ERROR_IO, "cannot start %s: %s", command[0], strerror(errno));
   close_ends(pipes, WRITING);
   if (child > 0) {
     out->timed_out = !read_until(lk_clock_now() + seconds, pipes, out);

@@ -39,7 +39,7 @@ describe("lockstep repro FILE", function()
   end)
 
   it("fails when the faulty side succeeds", function()
-    ends(1, repro(source({ faulty = "print('boom')" })), "faulty side succeeded, but should have failed", "NOT reproduced")
+    ends(1, repro(source({ faulty = "print('boom')" })), "faulty side succeeded, but should have", "NOT reproduced")
   end)
 
   it("fails when the faulty side fails in another way", function()
@@ -100,7 +100,7 @@ describe("lockstep repro FILE", function()
 end)
 
 describe("a side that does not end", function()
-  local SPIN = [[local f = io.open("pid", "w") f:write(io.open("/proc/self/stat"):read("n")) f:close() while true do end]]
+  local SPIN = [[io.open("pid", "w"):write(io.open("/proc/self/stat"):read("n")):close() while true do end]]
 
   local function has_ended(folder)
     local stat = ("/proc/%s/stat"):format(process.read_file(folder.path .. "/pid"))
