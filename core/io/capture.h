@@ -22,8 +22,8 @@ typedef struct lk_capture {
   lk_captured_text output, errors;
 } lk_capture;
 
-/* `command` is a path and its arguments, ending in NULL. The program gets no input. It is killed after
- * `seconds`, or when the calling thread ends. */
+/* `command` is a path and its arguments, ending in NULL. The program gets no input. It is killed if its
+ * output is still open after `seconds`, or when the calling thread ends. */
 lk_status lk_capture_run(const char *const *command, double seconds, lk_capture *out);
 
 LK_END_C

@@ -10,7 +10,7 @@ local files = {}
 ---@param tensors table<string, lk.Tensor>
 ---@param options? { metadata?: table<string, string> }
 function files.save(path, tensors, options)
-  if type(path) ~= "string" and type(tensors) == "string" then
+  if check.string.accepts(tensors) and not check.string.accepts(path) then
     errors.raise("save", "the path comes first: lk.save(path, tensors)")
   end
   check.argument("save", "the path", path, check.string)

@@ -44,8 +44,11 @@ return lk.repro {
       backward(syncs and ddp or ddp.module)
     end)
     check(function(ddp, syncs, backward)
-      local _ <close> = not syncs and ddp:no_sync()
-      backward(ddp)
+      if syncs then
+        backward(ddp)
+      else
+        ddp:no_sync(backward, ddp)
+      end
     end)
   end,
 }

@@ -50,7 +50,7 @@ end
 ---@param path string
 ---@return lk.Repro
 function repro.load(path)
-  arg = { [-1] = core.program_path(), [0] = path }
+  rawset(_G, "arg", { [-1] = core.program_path(), [0] = path })
   local folder = path:match("^(.*)/") or "."
   if not folder:find("[;?]") then
     package.path = ("%s;%s/?.lua;%s/?/init.lua"):format(package.path, folder, folder)
