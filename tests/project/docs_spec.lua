@@ -71,9 +71,12 @@ for _, page in ipairs(pages()) do
   end)
 end
 
-describe("the page on tensors", function()
-  it("names every op", function()
-    local text, missing = process.read_file("docs/tensors.md"), {}
+describe("the pages on tensors and models", function()
+  it("name every op", function()
+    local text, missing = "", {}
+    for _, page in ipairs({ "tensors", "transformers", "vision" }) do
+      text = text .. process.read_file(("docs/%s.md"):format(page))
+    end
     for _, op in ipairs(require("lockstep.core").ops) do
       local named = text:find("`" .. op.name:gsub("_$", "_?") .. "`")
       missing[#missing + 1] = not named and op.name or nil

@@ -22,8 +22,10 @@ local nn = {
   DistributedDataParallel = require("lockstep.nn.ddp"),
 }
 
-for name, layer in next, (require("lockstep.nn.layers")) do
-  nn[name] = layer
+for _, family in ipairs({ "layers", "spatial", "transformer" }) do
+  for name, layer in next, (require("lockstep.nn." .. family)) do
+    nn[name] = layer
+  end
 end
 
 return errors.export(nn)
