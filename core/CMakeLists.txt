@@ -1,6 +1,7 @@
 find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(Threads REQUIRED)
 find_package(ZLIB REQUIRED)
+find_package(OpenSSL 1.1 REQUIRED COMPONENTS Crypto)
 pkg_check_modules(LIBUV REQUIRED IMPORTED_TARGET libuv>=1.41)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson>=2.13)
 # oneDNN's own CMake package insists on OpenCL's headers.
@@ -16,12 +17,12 @@ target_include_directories(lockstep_options SYSTEM INTERFACE ${DNNL_INCLUDE_DIR}
 target_compile_options(lockstep_options INTERFACE -fno-semantic-interposition)
 target_link_libraries(lockstep_options INTERFACE OpenMP::OpenMP_C)
 
-file(GLOB sources CONFIGURE_DEPENDS *.c */*.c backends/cpu/*.c backends/shm/*.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c */*.c comm/*/*.c backends/cpu/*.c backends/shm/*.c)
 add_library(lockstep SHARED ${sources})
 target_include_directories(lockstep PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(lockstep PRIVATE LK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep PRIVATE lockstep_options ${DNNL_LIBRARY} PkgConfig::LIBUV PkgConfig::JANSSON ZLIB::ZLIB
-                                       Threads::Threads ${CMAKE_DL_LIBS} m)
+                                       OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS} m)
 # Its threads outlive any dlclose.
 target_link_options(lockstep PRIVATE LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
 

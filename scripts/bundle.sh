@@ -41,7 +41,7 @@ add_build() {
 # Leaves out what works only in a checkout: the simulator, the specs of the source tree, and most shell scripts.
 add_scripts_and_specs() {
   tar -C "$root" -c --exclude=tests/support/simulator --exclude=tests/project --exclude=__pycache__ \
-    .busted docs tests scripts/{bench,train,gpu-check.sh} \
+    .busted docs tests scripts/{bench,repro,train,gpu-check.sh} \
     scripts/lib/{common.sh,nvidia.sh,specs.sh,killed_rank.lua} | tar -C "$bundle" -x
 }
 

@@ -1,5 +1,6 @@
 #include "comm/board.h"
 
+#include "comm/hosts/bridge.h"
 #include "comm/job.h"
 #include "device/table.h"
 
@@ -26,6 +27,14 @@ bool lk_board_has_room(const lk_board *board, uint64_t sequence) {
   return true;
 }
 
+bool lk_board_may_overwrite(const lk_board *board, uint64_t sequence) {
+  for (int member = 0; member < board->size; member++) {
+    bool in_use = atomic_load(&board->rows[member].verified) + LK_BOARD_DEPTH <= sequence;
+    if (in_use && lk_job_is_local(board->ranks[member])) return false;
+  }
+  return true;
+}
+
 void lk_board_ring(const lk_board *board) {
   for (int member = 0; member < board->size; member++) lk_bell_ring(&lk_job()->ranks[board->ranks[member]]);
 }
@@ -34,17 +43,37 @@ void lk_board_post(const lk_board *board, uint64_t sequence, const lk_descriptor
   lk_board_row *row = &board->rows[board->index];
   row->ring[sequence % LK_BOARD_DEPTH] = *call;
   atomic_store(&row->posted, sequence + 1);
+  if (lk_job_spans_hosts()) {
+    lk_post_news news = {board->name, sequence, *call};
+    lk_bridge_send(board, LK_POST, LK_BYTES_OF(news));
+  }
   /* Waking everyone on every arrival would cost the square of the number of ranks. */
   lk_verdict verdict = lk_board_compare(board, sequence);
   if (verdict.complete || verdict.mismatched) lk_board_ring(board);
 }
 
 void lk_board_mark_verified(const lk_board *board, uint64_t count) {
-  atomic_store(&board->rows[board->index].verified, count);
+  uint64_t before = atomic_exchange(&board->rows[board->index].verified, count);
+  if (count % (LK_BOARD_DEPTH / 4) == 0) { /* often enough to keep the ring from filling */
+    lk_verified_news news = {board->name, count};
+    lk_bridge_send(board, LK_VERIFIED, LK_BYTES_OF(news));
+  }
   for (int member = 0; member < board->size; member++) {
-    bool may_lack_room = atomic_load(&board->rows[member].posted) + 1 >= count + LK_BOARD_DEPTH;
+    bool may_lack_room = atomic_load(&board->rows[member].posted) >= before + LK_BOARD_DEPTH;
     if (may_lack_room) lk_bell_ring(&lk_job()->ranks[board->ranks[member]]);
   }
+}
+
+void lk_board_leave_note(const lk_board *board, const lk_note *note) {
+  lk_board_row *row = &board->rows[board->index];
+  row->note = *note;
+  atomic_store(&row->has_note, true);
+  lk_note_news news = {board->name, *note};
+  lk_bridge_send(board, LK_NOTE, LK_BYTES_OF(news));
+}
+
+const lk_note *lk_board_note(const lk_board *board, int member) {
+  return atomic_load(&board->rows[member].has_note) ? &board->rows[member].note : NULL;
 }
 
 const lk_descriptor *lk_board_entry(const lk_board *board, int member, uint64_t sequence) {

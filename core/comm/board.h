@@ -9,6 +9,18 @@
 
 enum { LK_BOARD_DEPTH = 64 };
 
+/* The same on every host. */
+typedef struct lk_lane_name {
+  uint32_t group; /* in order of creation */
+  uint32_t lane;  /* 0 for the collectives, or 1 + sender * the group's size + receiver */
+} lk_lane_name;
+
+/* What a member's transport tells the others', once, so that they can connect. */
+typedef struct lk_note {
+  uint64_t length;
+  char bytes[160 * LK_MAX_RANKS];
+} lk_note;
+
 typedef struct lk_descriptor {
   lk_collective_kind kind;
   lk_reduce_op op;
@@ -25,12 +37,15 @@ typedef struct lk_board_row {
   _Alignas(64) _Atomic uint64_t posted;
   _Alignas(64) _Atomic uint64_t verified; /* this member has no more use for anyone's earlier entries */
   _Alignas(64) lk_descriptor ring[LK_BOARD_DEPTH];
+  atomic_bool has_note;
+  lk_note note;
 } lk_board_row;
 
 typedef struct lk_board {
   lk_board_row *rows;
   const int *ranks; /* of the members, in the world */
   int size, index;
+  lk_lane_name name;
 } lk_board;
 
 typedef struct lk_verdict {
@@ -41,12 +56,17 @@ typedef struct lk_verdict {
 
 /* Calls are numbered from 0 in the order of posting. */
 bool lk_board_has_room(const lk_board *board, uint64_t sequence);
+/* Whether the members on this host are done with the entry that this call would replace. */
+bool lk_board_may_overwrite(const lk_board *board, uint64_t sequence);
 void lk_board_post(const lk_board *board, uint64_t sequence, const lk_descriptor *call);
 /* NULL until that member has posted it. */
 const lk_descriptor *lk_board_entry(const lk_board *board, int member, uint64_t sequence);
 /* This member must have posted it. */
 lk_verdict lk_board_compare(const lk_board *board, uint64_t sequence);
 void lk_board_mark_verified(const lk_board *board, uint64_t count);
+void lk_board_leave_note(const lk_board *board, const lk_note *note);
+/* NULL until that member has left it. */
+const lk_note *lk_board_note(const lk_board *board, int member);
 /* Wakes every member. */
 void lk_board_ring(const lk_board *board);
 

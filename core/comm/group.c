@@ -2,12 +2,13 @@
 
 #include "base/hash.h"
 #include "base/heap.h"
+#include "comm/hosts/meeting.h"
 #include "comm/progress.h"
 
 #include <stdio.h>
 
 static const lk_transport *transports[LK_DEVICE_TYPE_COUNT];
-static lk_group *world, *newest_group;
+static lk_group *world, *_Atomic newest_group;
 
 void lk_transport_register(const lk_transport *transport) { transports[transport->device_type] = transport; }
 
@@ -30,12 +31,20 @@ static size_t lane_bytes(int size) {
   return board_bytes(size) + lk_whole_pages(host->shared_bytes ? host->shared_bytes(size) : 0);
 }
 
-static lk_status open_lane(size_t offset, int size, int index, lk_lane **out) {
+static lk_status open_lane(const lk_group *group, int number, lk_lane **out) {
+  int size = number ? 2 : group->size;
+  size_t offset = number ? lane_bytes(group->size) + (size_t)(number - 1) * lane_bytes(2) : 0;
   void *memory = NULL;
-  LK_TRY(lk_job_map(offset, lane_bytes(size), &memory));
+  LK_TRY(lk_job_map(group->offset + offset, lane_bytes(size), &memory));
   LK_TRY(LK_NEW(*out, 1));
-  (*out)->board = (lk_board){.rows = memory, .ranks = (*out)->pair, .size = size, .index = index};
-  (*out)->shared = (char *)memory + board_bytes(size);
+  lk_lane *lane = *out;
+  lane->board = (lk_board){memory, group->ranks, size, group->index, {group->ordinal, (uint32_t)number}};
+  lane->shared = (char *)memory + board_bytes(size);
+  if (number == 0) return LK_OK;
+  lane->pair[0] = group->ranks[(number - 1) / group->size];
+  lane->pair[1] = group->ranks[(number - 1) % group->size];
+  lane->board.ranks = lane->pair;
+  lane->board.index = lane->pair[1] == lk_job_rank();
   return LK_OK;
 }
 
@@ -44,20 +53,25 @@ lk_status lk_group_lane(lk_group *group, lk_collective_kind kind, int peer, lk_l
   lk_lane **lane = !paired           ? &group->collectives
                    : kind == LK_SEND ? &group->sends[peer]
                                      : &group->receives[peer];
-  if (!*lane && paired) {
+  if (!*lane) {
     int sender = kind == LK_SEND ? group->index : peer, receiver = kind == LK_SEND ? peer : group->index;
-    size_t offset =
-        group->offset + lane_bytes(group->size) + (size_t)(sender * group->size + receiver) * lane_bytes(2);
-    LK_TRY(open_lane(offset, 2, kind == LK_RECV, lane));
-    (*lane)->pair[0] = group->ranks[sender];
-    (*lane)->pair[1] = group->ranks[receiver];
-    lk_progress_watch(*lane);
-  } else if (!*lane) {
-    LK_TRY(open_lane(group->offset, group->size, group->index, lane));
-    (*lane)->board.ranks = group->ranks;
+    LK_TRY(open_lane(group, paired ? 1 + sender * group->size + receiver : 0, lane));
     lk_progress_watch(*lane);
   }
   *out = *lane;
+  return LK_OK;
+}
+
+lk_status lk_group_mirror(lk_lane_name name, const lk_board **out) {
+  lk_group *group = newest_group;
+  while (group && group->ordinal != name.group) group = group->next;
+  *out = NULL;
+  if (!group) return LK_OK;
+  uint32_t lanes = (uint32_t)(1 + group->size * group->size);
+  LK_REQUIRE(name.lane < lanes, "there is no such lane");
+  if (!group->mirrors) LK_TRY(LK_NEW(group->mirrors, lanes));
+  if (!group->mirrors[name.lane]) LK_TRY(open_lane(group, (int)name.lane, &group->mirrors[name.lane]));
+  *out = &group->mirrors[name.lane]->board;
   return LK_OK;
 }
 
@@ -89,6 +103,7 @@ static lk_status create(const bool members[LK_MAX_RANKS], lk_group **out) {
   group->offset =
       lk_job_reserve(lane_bytes(group->size) + (size_t)(group->size * group->size) * lane_bytes(2));
   group->next = newest_group;
+  group->ordinal = group->next ? group->next->ordinal + 1 : 0;
   *out = newest_group = group;
   return LK_OK;
 }
@@ -96,7 +111,7 @@ static lk_status create(const bool members[LK_MAX_RANKS], lk_group **out) {
 lk_status lk_group_world(lk_group **out) {
   if (!world) {
     LK_TRY(lk_job_join());
-    LK_TRY(lk_job_check_launcher());
+    LK_TRY(lk_job_meet(NULL, -1, -1));
     bool everyone[LK_MAX_RANKS];
     for (int rank = 0; rank < LK_MAX_RANKS; rank++) everyone[rank] = true;
     LK_TRY(create(everyone, &world));

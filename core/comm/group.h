@@ -25,15 +25,19 @@ typedef struct lk_lane {
 
 struct lk_group {
   int size, index, numbers_given;
+  uint32_t ordinal; /* among all groups, from 0 */
   int ranks[LK_MAX_RANKS];
   size_t offset; /* of its region in the job's memory */
   lk_lane *collectives;
   lk_lane *sends[LK_MAX_RANKS], *receives[LK_MAX_RANKS]; /* by the other member; made on first use */
+  lk_lane **mirrors; /* by number; the porter's thread alone uses these, and only for their boards */
   struct lk_group *next;
 };
 
 const lk_transport *lk_transport_for(lk_device_type type);
 /* The lane for a kind of call. `peer` is a member. */
 lk_status lk_group_lane(lk_group *group, lk_collective_kind kind, int peer, lk_lane **out);
+/* For the porter's thread: the board of any lane, or NULL if this rank has yet to make its group. */
+lk_status lk_group_mirror(lk_lane_name name, const lk_board **out);
 /* The member that a rank of the world is. */
 lk_status lk_group_find(const lk_group *group, int64_t rank, const char *role, int *member);

@@ -3,6 +3,7 @@
 #include "base/random.h"
 #include "base/threads.h"
 #include "comm/control.h"
+#include "comm/hosts/placement.h"
 #include "device/table.h"
 
 #include <errno.h>
@@ -17,14 +18,14 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-static const uint64_t job_magic =
-    UINT64_C(0x4c4b4a4f42000001); /* changes with the layout of anything shared */
 static const uint64_t first_default_seed = UINT64_C(0x9e3779b97f4a7c15);
 
 static lk_job_head job_of_one = {.settings = {.size = 1, .timeout = 600}};
 static struct {
   lk_job_head *head;
-  int fd, rank;
+  int fd, rank, local_rank;
+  bool launched, spans_hosts, remote[LK_MAX_RANKS];
+  lk_device *device;
   size_t reserved;
   double timeout;
 } job = {.head = &job_of_one, .fd = -1};
@@ -51,7 +52,7 @@ lk_status lk_job_create(const lk_job_settings *settings, int *fd, lk_job_head **
     return status;
   }
   *out = head;
-  (*out)->magic = job_magic;
+  (*out)->magic = LK_JOB_MAGIC;
   (*out)->settings = *settings;
   return LK_OK;
 }
@@ -66,20 +67,76 @@ void lk_job_mark(lk_job_head *head, int rank, lk_rank_state state) {
   for (int other = 0; other < head->settings.size; other++) lk_bell_ring(&head->ranks[other]);
 }
 
-static lk_status attach(long rank) {
+const lk_cause *lk_job_cause(const lk_job_head *head) {
+  return atomic_load(&head->cause_written) ? &head->cause : NULL;
+}
+
+void lk_job_fail(int rank, const lk_cause *cause) {
+  if (cause->rank >= 0 && !atomic_exchange(&job.head->cause_claimed, true)) {
+    job.head->cause = *cause;
+    atomic_store(&job.head->cause_written, true);
+  }
+  lk_job_mark(job.head, rank, LK_RANK_FAILED);
+}
+
+/* Until a script seeds it, each rank has a random stream of its own. */
+static void take_rank(int rank, int local_rank) {
+  lk_random stream = lk_random_state();
+  if (stream.seed == first_default_seed + (uint64_t)job.rank)
+    stream.seed = first_default_seed + (uint64_t)rank;
+  lk_random_set_state(stream);
+  job.rank = rank;
+  job.local_rank = local_rank;
+  job.device = NULL;
+}
+
+static bool is_job_memory(int fd) {
   uint64_t magic = 0;
+  return pread(fd, &magic, sizeof magic, 0) == sizeof magic && magic == LK_JOB_MAGIC;
+}
+
+lk_status lk_job_adopt(int fd) {
   void *head = NULL;
-  if (pread(LK_JOB_MEMORY_FD, &magic, sizeof magic, 0) != sizeof magic || magic != job_magic) {
+  LK_TRY(map(fd, 0, sizeof(lk_job_head), &head));
+  job.head = head;
+  job.fd = fd;
+  return LK_OK;
+}
+
+lk_status lk_job_create_own(int size, int *fd) {
+  lk_job_head *head = NULL;
+  LK_TRY(lk_job_create(&(lk_job_settings){.size = size, .timeout = job.timeout}, fd, &head));
+  munmap(head, sizeof *head);
+  return LK_OK;
+}
+
+lk_status lk_job_settle(int rank, int size, const bool *local, int local_rank) {
+  int neighbours = 0;
+  for (int other = 0; other < size; other++) {
+    if (other == rank) take_rank(rank, local_rank < 0 ? neighbours : local_rank);
+    neighbours += local[other];
+    job.remote[other] = !local[other];
+  }
+  job.spans_hosts = neighbours < size;
+  /* Ranks share the cores, unless someone has already given this one its part. */
+  bool has_all = !getenv("OMP_NUM_THREADS") && lk_thread_count() == sysconf(_SC_NPROCESSORS_ONLN);
+  return has_all ? lk_thread_count_set(LK_MAX(lk_thread_count() / LK_MAX(neighbours, 1), 1)) : LK_OK;
+}
+
+static lk_status attach(int rank) {
+  if (!is_job_memory(LK_JOB_MEMORY_FD)) {
     return LK_FAIL(LK_ERROR_COMM,
                    LK_JOB_VARIABLE " is set, but this process was not started by `lockstep run`");
   }
-  LK_TRY(map(LK_JOB_MEMORY_FD, 0, sizeof(lk_job_head), &head));
-  const lk_job_settings *settings = &((lk_job_head *)head)->settings;
-  LK_REQUIRE(rank >= 0 && rank < settings->size, "rank %ld is not one of this job's %d", rank,
-             settings->size);
-  job.head = head;
-  job.fd = LK_JOB_MEMORY_FD;
-  job.rank = (int)rank;
+  LK_TRY(lk_job_adopt(LK_JOB_MEMORY_FD));
+  const lk_job_settings *settings = &job.head->settings;
+  LK_REQUIRE(rank >= 0 && rank < settings->size, "rank %d is not one of this job's %d", rank, settings->size);
+  int first = settings->hosts.first_rank, count = settings->hosts.local_size;
+  job.launched = true;
+  take_rank(rank, rank - first);
+  job.spans_hosts = count > 0;
+  for (int other = 0; other < settings->size && job.spans_hosts; other++)
+    job.remote[other] = other < first || other >= first + count;
   /* A program that the script starts is no member of this job. */
   unsetenv(LK_JOB_VARIABLE);
   fcntl(job.fd, F_SETFD, FD_CLOEXEC);
@@ -89,42 +146,34 @@ static lk_status attach(long rank) {
 
 lk_status lk_job_join(void) {
   if (job.reserved) return LK_OK;
+  lk_random_set_state((lk_random){.seed = first_default_seed});
   const char *rank = getenv(LK_JOB_VARIABLE);
-  if (rank) LK_TRY(attach(strtol(rank, NULL, 10)));
+  lk_placement placement;
+  if (rank)
+    LK_TRY(attach((int)strtol(rank, NULL, 10)));
+  else if (lk_placement_read(&placement) == LK_OK) /* a fault in it is reported when the ranks meet */
+    take_rank(placement.rank, placement.local_rank < 0 ? placement.rank : placement.local_rank);
   job.reserved = lk_whole_pages(sizeof(lk_job_head));
   job.timeout = job.head->settings.timeout;
-  lk_random_set_state((lk_random){.seed = first_default_seed + (uint64_t)job.rank});
-  return LK_OK;
-}
-
-lk_status lk_job_check_launcher(void) {
-  static const struct {
-    const char *launcher, *size_variable;
-  } foreign[] = {{"torchrun", "WORLD_SIZE"},
-                 {"mpirun", "OMPI_COMM_WORLD_SIZE"},
-                 {"mpirun", "PMI_SIZE"},
-                 {"srun", "SLURM_STEP_NUM_TASKS"}};
-  for (int i = 0; i < LK_LENGTH(foreign) && job.fd < 0; i++) {
-    const char *size = getenv(foreign[i].size_variable);
-    if (!size || strtol(size, NULL, 10) <= 1) continue;
-    return LK_FAIL(LK_ERROR_COMM,
-                   "%s=%s says that %s started this process, and joining such a job is not supported; use "
-                   "`lockstep run -n %s`",
-                   foreign[i].size_variable, size, foreign[i].launcher, size);
-  }
   return LK_OK;
 }
 
 lk_job_head *lk_job(void) { return job.head; }
 
-bool lk_job_is_launched(void) { return job.fd >= 0; }
+bool lk_job_is_launched(void) { return job.launched; }
 
 int lk_job_rank(void) { return job.rank; }
 
 int lk_job_size(void) { return job.head->settings.size; }
 
+int lk_job_local_rank(void) { return job.local_rank; }
+
+bool lk_job_is_local(int rank) { return !job.remote[rank]; }
+
+bool lk_job_spans_hosts(void) { return job.spans_hosts; }
+
 int lk_job_terminal_columns(void) {
-  if (job.fd >= 0) return job.head->settings.columns;
+  if (job.launched) return job.head->settings.columns;
   struct winsize size = {0};
   if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) != 0) return 0;
   return size.ws_col ? size.ws_col : 80;
@@ -142,13 +191,13 @@ double lk_job_timeout(void) { return job.timeout; }
 void lk_job_set_timeout(double seconds) { job.timeout = seconds; }
 
 lk_status lk_job_device(lk_device **out) {
-  static lk_device *device;
   int gpus = job.head->settings.gpus;
-  if (!device) {
-    if (job.fd < 0 && lk_device_count("cuda", &gpus) != LK_OK) gpus = 0;
-    LK_TRY(lk_device_open(gpus ? LK_DEVICE_CUDA : LK_DEVICE_CPU, gpus ? job.rank % gpus : 0, &device));
+  if (!job.device) {
+    if (!job.launched && lk_device_count("cuda", &gpus) != LK_OK) gpus = 0;
+    LK_TRY(
+        lk_device_open(gpus ? LK_DEVICE_CUDA : LK_DEVICE_CPU, gpus ? job.local_rank % gpus : 0, &job.device));
   }
-  *out = device;
+  *out = job.device;
   return LK_OK;
 }
 

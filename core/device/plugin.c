@@ -38,3 +38,13 @@ lk_status lk_plugin_load_cuda(void) {
   }
   return load(path);
 }
+
+lk_status lk_plugin_load_gloo(void) {
+  char path[PATH_MAX];
+  path_beside_runtime("liblockstep-gloo.so", path);
+  lk_status status = access(path, F_OK) == 0
+                         ? load(path)
+                         : LK_FAIL(LK_ERROR_COMM, "Lockstep was built without it (there is no %s)", path);
+  if (status != LK_OK) lk_error_prefix("a job on several hosts needs Gloo (Debian's libgloo-dev)");
+  return status;
+}

@@ -12,5 +12,7 @@ lk_status lk_plugin_start_v1(void);
 
 /* LOCKSTEP_CUDA_PLUGIN names another file to load, whether or not there is a driver. */
 lk_status lk_plugin_load_cuda(void);
+/* Replaces shared memory as the transport of CPU tensors. */
+lk_status lk_plugin_load_gloo(void);
 
 LK_END_C

@@ -1,3 +1,116 @@
+/* Stores, and the meeting of ranks in one. */
 #include "bind.h"
 
-void bind_open_hosts(lua_State *L) { (void)L; }
+#include "comm/hosts/meeting.h"
+#include "comm/job.h"
+
+#include <limits.h>
+
+typedef struct store_object {
+  bind_object object;
+  lk_store *store;
+} store_object;
+
+static void release_store(void *object) { lk_store_close(((store_object *)object)->store); }
+
+static const bind_class store_class = {"lockstep.Store", release_store};
+
+static lk_store **new_store_object(lua_State *L) {
+  return &((store_object *)bind_new_object(L, &store_class, sizeof(store_object)))->store;
+}
+
+static lk_store *check_store(lua_State *L, const char *name) {
+  lk_store *store = ((store_object *)bind_check_object(L, 1, &store_class, name))->store;
+  if (!store) bind_error(L, name, "the store did not open");
+  return store;
+}
+
+static lk_bytes opt_bytes(lua_State *L, int index) {
+  lk_bytes bytes;
+  bytes.data = luaL_optlstring(L, index, "", &bytes.length);
+  return bytes;
+}
+
+static int opt_int(lua_State *L, int index) {
+  lua_Integer value = luaL_optinteger(L, index, -1);
+  return (int)LK_MAX(LK_MIN(value, INT_MAX), -1);
+}
+
+static int push_value(lua_State *L, lk_bytes value) {
+  if (!value.data) return 0;
+  lua_pushlstring(L, value.data, value.length);
+  return 1;
+}
+
+static int open_file_store(lua_State *L) {
+  BIND_ARGUMENTS(L, "FileStore", 1, "string path");
+  lk_store **store = new_store_object(L);
+  BIND_CALL(L, "FileStore", lk_store_open_file(in[0].string, store));
+  return 1;
+}
+
+/* open_tcp_store(host, port, serves, timeout) returns the store and its port. */
+static int open_tcp_store(lua_State *L) {
+  const char *host = luaL_checkstring(L, 1);
+  int port = opt_int(L, 2);
+  bool serves = lua_toboolean(L, 3);
+  double timeout = luaL_checknumber(L, 4);
+  lk_store **store = new_store_object(L);
+  BIND_CALL(L, "TCPStore", lk_store_open_tcp(host, port, serves, timeout, store));
+  lua_pushinteger(L, lk_address_port(&(*store)->place));
+  return 2;
+}
+
+/* ask_store(store, verb, key, value, expected) returns what the key holds, if anything. */
+static int ask_store(lua_State *L) {
+  static const char *const verbs[] = {"get", "set", "add", "compare_set", "delete_key", "num_keys", NULL};
+  lk_store_request request = {(lk_store_verb)luaL_checkoption(L, 2, NULL, verbs), opt_bytes(L, 3),
+                              opt_bytes(L, 4), opt_bytes(L, 5)};
+  const char *name = verbs[request.verb];
+  lk_store *store = check_store(L, name);
+  lk_bytes value;
+  BIND_CALL(L, name, lk_store_ask(store, &request, &value));
+  return push_value(L, value);
+}
+
+/* await_store(store, name, key, deadline) returns what the key holds, or nothing at the deadline. */
+static int await_store(lua_State *L) {
+  const char *name = luaL_checkstring(L, 2);
+  lk_store *store = check_store(L, name);
+  lk_bytes key = opt_bytes(L, 3), value;
+  double deadline = luaL_checknumber(L, 4);
+  BIND_CALL(L, name, lk_store_await(store, key, deadline, &value));
+  return push_value(L, value);
+}
+
+/* meet(store, rank, size), any of which may be nil. */
+static int meet(lua_State *L) {
+  lk_store *store = lua_isnoneornil(L, 1) ? NULL : check_store(L, "init");
+  int rank = opt_int(L, 2), size = opt_int(L, 3);
+  BIND_CALL(L, "init", lk_job_meet(store, rank, size));
+  return 0;
+}
+
+static int local_rank(lua_State *L) {
+  lua_pushinteger(L, lk_job_local_rank());
+  return 1;
+}
+
+static int spans_hosts(lua_State *L) {
+  lua_pushboolean(L, lk_job_spans_hosts());
+  return 1;
+}
+
+void bind_open_hosts(lua_State *L) {
+  static const luaL_Reg functions[] = {{"open_file_store", open_file_store},
+                                       {"open_tcp_store", open_tcp_store},
+                                       {"ask_store", ask_store},
+                                       {"await_store", await_store},
+                                       {"meet", meet},
+                                       {"local_rank", local_rank},
+                                       {"spans_hosts", spans_hosts},
+                                       {NULL, NULL}};
+  luaL_setfuncs(L, functions, 0);
+  bind_define_class(L, &store_class);
+  lua_pop(L, 1);
+}

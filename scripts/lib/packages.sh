@@ -11,6 +11,7 @@ build|libdnnl-dev|oneDNN 2.2 or later, with headers|have_header dnnl.h
 build|libuv1-dev|libuv 1.41 or later, with headers|have_library libuv
 build|zlib1g-dev|zlib, with headers|have_header zlib.h
 build|libjansson-dev|Jansson, with headers|have_header jansson.h
+build|libssl-dev|OpenSSL 1.1 or later, with headers|have_header openssl/hmac.h
 build|lua-argparse|argparse for Lua 5.4|have_lua_module argparse
 test|lua-busted|busted for Lua 5.4|have_lua_module busted
 dataset|dataset-fashion-mnist|the Fashion-MNIST images|test -d /usr/share/datasets/fashion-mnist

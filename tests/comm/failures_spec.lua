@@ -1,6 +1,5 @@
 local expect = require("support.expect")
 local job = require("support.job")
-local process = require("support.process")
 local lk = require("lockstep")
 local dist = lk.dist
 
@@ -135,15 +134,5 @@ describe("a new result of a collective other than all_gather", function()
       local w = lk.ones({ 1 }, { requires_grad = true })
       expect.raises(function() (dist[name](w) + w):backward() end, name .. " at tests/comm/", "has no gradient")
     end
-  end)
-end)
-
-describe("a process that another launcher started", function()
-  it("refuses to pass for a world of one", function()
-    local folder <close> = process.folder()
-    local script = folder.write("script.lua", "print(require('lockstep').dist.world_size())")
-    local result = process.run({ process.lockstep, script }, { env = { WORLD_SIZE = "2", RANK = "0" } })
-    assert.equal(1, result.status)
-    expect.contains(result.stderr, "torchrun", "lockstep run -n 2")
   end)
 end)

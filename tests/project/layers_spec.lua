@@ -5,11 +5,11 @@ local process = require("support.process")
 -- A folder of core/ includes only itself and the layers on earlier lines.
 local LAYERS = {
   { "base" },
-  { "device" },
+  { "device", "net" },
   { "tensor" },
   { "autograd" },
   { "ops" },
-  { "optim", "io" },
+  { "optim", "io", "store" },
   { "comm" },
   { "ddp" },
   { "launch" },

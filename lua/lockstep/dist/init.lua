@@ -4,9 +4,12 @@ local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
 local objects = require("lockstep.dist.objects")
+local stores = require("lockstep.dist.stores")
 
 ---@class lk.dist: lk.Collectives
 local dist = {
+  FileStore = stores.FileStore,
+  TCPStore = stores.TCPStore,
   all_gather_object = objects.all_gather_object,
   broadcast_object = objects.broadcast_object,
   device = core.job_device,
@@ -41,7 +44,8 @@ end
 --- This rank among those of its host.
 ---@return integer
 function dist.local_rank()
-  return groups.world():rank()
+  groups.world()
+  return core.local_rank()
 end
 
 --- Every rank calls this, member or not, with the same list.
@@ -57,29 +61,55 @@ function dist.stats()
 end
 
 local INIT_OPTIONS = {
-  backend = check.one_of("shm", "nccl"),
-  store = check.anything,
+  backend = check.one_of("gloo", "nccl", "shm"),
+  store = stores.kind,
   rank = check.count,
   world_size = check.positive_integer,
   timeout = check.positive,
 }
 
---- Optional. It sets the timeout, in seconds, and checks that the job is what the script expects.
----@param options? { backend?: "shm"|"nccl", rank?: integer, world_size?: integer, timeout?: number }
+--- The collector must not close a store in which the ranks met.
+---@type table<lk.Store, true>
+local in_use = {}
+
+---@class lk.InitOptions
+---@field backend? "gloo"|"nccl"|"shm" only checked, since a tensor's device and the hosts decide
+---@field store? lk.Store where ranks that no launcher joins can meet
+---@field rank? integer
+---@field world_size? integer
+---@field timeout? number in seconds, for the meeting and for each collective
+
+--- Joins the job, or checks that the one which a launcher made is what the script expects. Only a store needs it.
+---@param options? lk.InitOptions
 function dist.init(options)
-  local given, world = check.options("init", options, INIT_OPTIONS), groups.world()
-  if given.store ~= nil then
-    errors.raise("init", "stores are not offered yet; start the ranks with `lockstep run -n N`")
-  end
-  if (given.rank or world:rank()) ~= world:rank() or (given.world_size or world:size()) ~= world:size() then
-    errors.raise("init", "the script expects rank %d of %d, but this process was started as rank %d of %d",
-      given.rank or world:rank(), given.world_size or world:size(), world:rank(), world:size())
+  local given = check.options("init", options, INIT_OPTIONS)
+  local store, seed = given.store, core.initial_seed()
+  local size = given.world_size or store and store.world_size
+  if store and (store.world_size or size) ~= size then
+    errors.raise("init", "wrong world size: world_size is %d, but the store was made for %d", size, store.world_size)
   end
   if given.backend == "nccl" and core.device_count("cuda") == 0 then
     errors.raise("init", "backend \"nccl\" needs a GPU, but %s", select(2, core.device_count("cuda")))
   end
   if given.timeout then
     core.set_timeout(given.timeout)
+  end
+  if store then
+    in_use[store] = true
+  end
+  core.meet(store and store.handle, given.rank, size)
+  if core.initial_seed() ~= seed and package.loaded["lockstep.cli.script"] then
+    math.randomseed(core.initial_seed())
+  end
+  local world = groups.world()
+  if (given.rank or world:rank()) ~= world:rank() or (size or world:size()) ~= world:size() then
+    errors.raise("init", "the script expects rank %d of %d, but this process was started as rank %d of %d%s",
+      given.rank or world:rank(), size or world:size(), world:rank(), world:size(),
+      world:size() == 1 and not core.is_launched() and "; to join others, give init a store before any other use of dist"
+      or "")
+  end
+  if given.backend == "shm" and core.spans_hosts() then
+    errors.raise("init", "backend \"shm\" needs all ranks on one host")
   end
 end
 

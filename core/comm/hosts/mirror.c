@@ -1,0 +1,98 @@
+#include "comm/hosts/mirror.h"
+
+#include "comm/group.h"
+
+#include <string.h>
+
+static const int64_t most_elements = INT64_C(1) << 48; /* so that no sum of sizes in bytes can overflow */
+
+static bool is_below(int value, int limit) { return value >= 0 && value < limit; }
+
+static bool is_sound_shape(const lk_shape *shape) {
+  if (!is_below(shape->ndim, LK_MAX_DIMS + 1)) return false;
+  int64_t elements = 1;
+  for (int dim = 0; dim < shape->ndim; dim++) {
+    if (shape->size[dim] < 0 || shape->size[dim] > most_elements / elements) return false;
+    elements *= LK_MAX(shape->size[dim], 1);
+  }
+  return true;
+}
+
+static bool is_sound_call(lk_descriptor *call) {
+  unsigned char eager;
+  memcpy(&eager, &call->eager, sizeof eager);
+  call->purpose[sizeof call->purpose - 1] = '\0'; /* it is compared, so it must stay as it is */
+  lk_make_printable(call->site.text, sizeof call->site.text);
+  return is_below((int)call->kind, LK_RECV + 1) && is_below((int)call->op, LK_PRODUCT + 1) &&
+         is_below(call->peer, lk_job_size()) && is_below((int)call->dtype, LK_DTYPE_COUNT) && eager <= 1 &&
+         (call->device_type == -1 || is_below(call->device_type, LK_DEVICE_TYPE_COUNT)) &&
+         is_sound_shape(&call->shape);
+}
+
+/* `board` is as the sender sees it. */
+static bool mirror_row(const lk_board *board, const lk_message *message) {
+  lk_board_row *row = &board->rows[board->index];
+  if (message->type == LK_POST) {
+    lk_post_news news;
+    if (!lk_bytes_read(message->body, &news, sizeof news) || news.sequence != atomic_load(&row->posted) ||
+        !is_sound_call(&news.call) || !lk_board_may_overwrite(board, news.sequence))
+      return false;
+    lk_board_post(board, news.sequence, &news.call);
+  } else if (message->type == LK_VERIFIED) {
+    lk_verified_news news;
+    if (!lk_bytes_read(message->body, &news, sizeof news) || news.count > atomic_load(&row->posted))
+      return false;
+    lk_board_mark_verified(board, news.count);
+  } else {
+    lk_note_news news;
+    if (!lk_bytes_read(message->body, &news, sizeof news) || news.note.length > sizeof news.note.bytes ||
+        lk_board_note(board, board->index))
+      return false;
+    lk_board_leave_note(board, &news.note);
+  }
+  return true;
+}
+
+static lk_receipt mirror_board(int rank, const lk_message *message) {
+  lk_lane_name name;
+  const lk_board *mirror = NULL;
+  if (message->body.length < sizeof name) return LK_DAMAGED;
+  memcpy(&name, message->body.data, sizeof name);
+  if (lk_group_mirror(name, &mirror) != LK_OK) return LK_DAMAGED;
+  if (!mirror) return LK_TOO_EARLY;
+  lk_board board = *mirror;
+  for (board.index = 0; board.index < board.size; board.index++) {
+    if (board.ranks[board.index] == rank) return mirror_row(&board, message) ? LK_MIRRORED : LK_DAMAGED;
+  }
+  return LK_DAMAGED;
+}
+
+static lk_receipt mirror_status(int rank, const lk_message *message) {
+  lk_status_news news;
+  if (!lk_bytes_read(message->body, &news, sizeof news)) return LK_DAMAGED;
+  atomic_store(&lk_job()->ranks[rank].finishing, news.finishing != 0);
+  return LK_MIRRORED;
+}
+
+static lk_receipt mirror_end(int rank, const lk_message *message) {
+  lk_end_news news;
+  if (!lk_bytes_read(message->body, &news, sizeof news) || news.cause.rank < -1 ||
+      news.cause.rank >= lk_job_size())
+    return LK_DAMAGED;
+  lk_make_printable(news.cause.text, sizeof news.cause.text);
+  if (!news.failed) lk_job_mark(lk_job(), rank, LK_RANK_FINISHED);
+  /* A victim that does not know the cause leaves it to the culprit's own link to tell. */
+  if (news.failed && news.cause.rank >= 0) lk_job_fail(rank, &news.cause);
+  return LK_LAST;
+}
+
+lk_receipt lk_mirror(int rank, const lk_message *message) {
+  switch (message->type) {
+  case LK_POST:
+  case LK_VERIFIED:
+  case LK_NOTE: return mirror_board(rank, message);
+  case LK_STATUS: return mirror_status(rank, message);
+  case LK_END: return mirror_end(rank, message);
+  default: return LK_DAMAGED;
+  }
+}

@@ -1,0 +1,195 @@
+#include "net/door.h"
+
+#include "base/heap.h"
+#include "base/threads.h"
+
+#include <errno.h>
+#include <openssl/crypto.h>
+#include <openssl/hmac.h>
+#include <string.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+/* The door sends a challenge, the visitor an answer with its own, and the door its verdict. The numbers are
+ * unlike anything that another protocol starts with. */
+enum { CHALLENGE = 0x4c4b4431, ANSWER, WELCOME, REFUSAL };
+enum { MAX_VISITORS = LK_DOOR_SOCKETS - 1 };
+
+static const double patience_seconds = 10, first_retry_seconds = 0.002, last_retry_seconds = 0.2;
+
+typedef struct secret {
+  unsigned char bytes[32];
+} secret;
+
+typedef struct answer {
+  secret proof, challenge;
+} answer;
+
+typedef struct visitor {
+  lk_wire wire;
+  secret challenge;
+  double since;
+} visitor;
+
+struct lk_door {
+  int listener, count;
+  char *token; /* a copy, since the environment is not safe to read from the door's thread */
+  visitor visitors[MAX_VISITORS]; /* oldest first */
+};
+
+static const char *own_token(void) {
+  const char *token = getenv(LK_TOKEN_VARIABLE);
+  return token ? token : "";
+}
+
+static bool draw(secret *challenge) {
+  return getrandom(challenge, sizeof *challenge, 0) == sizeof *challenge;
+}
+
+/* The type of the message is signed too, so that the door's proof cannot be passed off as a visitor's. */
+static bool prove(const char *token, uint32_t type, const secret *challenge, secret *proof) {
+  struct {
+    uint32_t type;
+    secret challenge;
+  } signed_part = {type, *challenge};
+  return HMAC(EVP_sha256(), token, (int)strlen(token), (const unsigned char *)&signed_part,
+              sizeof signed_part, proof->bytes, NULL);
+}
+
+static bool proves(const char *token, uint32_t type, const secret *challenge, const secret *proof) {
+  secret right;
+  return prove(token, type, challenge, &right) && CRYPTO_memcmp(&right, proof, sizeof right) == 0;
+}
+
+lk_status lk_door_open(lk_address *address, lk_door **out) {
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL); /* a door's thread runs until the process is gone */
+  LK_AUTO_FREE lk_door *door = NULL;
+  LK_TRY(LK_NEW(door, 1));
+  LK_TRY(lk_heap_copy_string(own_token(), &door->token));
+  door->listener = lk_socket_listen(address);
+  if (door->listener < 0) {
+    int error = errno;
+    free(door->token);
+    if (error == EADDRINUSE && !lk_address_is_local(address)) {
+      return LK_FAIL(LK_ERROR_COMM,
+                     "port %d is busy (already in use by another program, another job or a duplicate rank 0)",
+                     lk_address_port(address));
+    }
+    return LK_FAIL(LK_ERROR_COMM, "cannot listen on %s: %s", lk_address_describe(address).whole,
+                   strerror(error));
+  }
+  *address = lk_address_of_socket(door->listener);
+  *out = door;
+  door = NULL;
+  return LK_OK;
+}
+
+static lk_wire take_visitor(lk_door *door, int index) {
+  lk_wire wire = door->visitors[index].wire;
+  door->count--;
+  memmove(&door->visitors[index], &door->visitors[index + 1],
+          (size_t)(door->count - index) * sizeof(visitor));
+  return wire;
+}
+
+static void turn_away(lk_door *door, int index) {
+  lk_wire wire = take_visitor(door, index);
+  lk_wire_close(&wire);
+}
+
+void lk_door_close(lk_door *door) {
+  if (!door) return;
+  while (door->count > 0) turn_away(door, 0);
+  close(door->listener);
+  free(door->token);
+  free(door);
+}
+
+int lk_door_watch(const lk_door *door, struct pollfd *sockets) {
+  for (int i = 0; i < door->count; i++) sockets[i] = (struct pollfd){door->visitors[i].wire.fd, POLLIN};
+  sockets[door->count] = (struct pollfd){door->listener, POLLIN};
+  return door->count + 1;
+}
+
+/* A crowd pushes out whoever has been silent for longest. If that was a rank, it knocks again. */
+static void greet_newcomer(lk_door *door) {
+  visitor newcomer = {{.fd = lk_socket_accept(door->listener), .limit = sizeof(answer)},
+                      .since = lk_clock_now()};
+  if (newcomer.wire.fd < 0) {
+    if (errno == EMFILE && door->count > 0) turn_away(door, 0);
+    return;
+  }
+  if (door->count == MAX_VISITORS) turn_away(door, 0);
+  if (!draw(&newcomer.challenge)) newcomer.wire.error = errno;
+  lk_wire_send(&newcomer.wire, CHALLENGE, LK_BYTES_OF(newcomer.challenge));
+  door->visitors[door->count++] = newcomer;
+}
+
+static bool judge(const lk_door *door, visitor *guest, const lk_message *message) {
+  answer given;
+  secret proof = {0};
+  bool right = message->type == ANSWER && lk_bytes_read(message->body, &given, sizeof given) &&
+               proves(door->token, ANSWER, &guest->challenge, &given.proof) &&
+               prove(door->token, WELCOME, &given.challenge, &proof);
+  lk_wire_drop(&guest->wire, message);
+  lk_wire_send(&guest->wire, right ? WELCOME : REFUSAL, LK_BYTES_OF(proof));
+  return right;
+}
+
+bool lk_door_admit(lk_door *door, lk_wire *out) {
+  greet_newcomer(door);
+  for (int i = door->count - 1; i >= 0; i--) {
+    visitor *guest = &door->visitors[i];
+    lk_message message;
+    bool answered = lk_wire_peek(&guest->wire, &message);
+    if (answered && judge(door, guest, &message)) {
+      *out = take_visitor(door, i);
+      return true;
+    }
+    if (answered || guest->wire.error || lk_clock_now() > guest->since + patience_seconds) turn_away(door, i);
+  }
+  return false;
+}
+
+typedef enum reception { ADMITTED, UNREACHED, STRANGER, REFUSED } reception;
+
+static reception introduce(lk_wire *wire, double deadline) {
+  lk_message message;
+  secret challenge, proof;
+  answer own;
+  if (!lk_wire_receive(wire, deadline, &message)) return wire->error == EPIPE ? UNREACHED : STRANGER;
+  if (message.type != CHALLENGE || !lk_bytes_read(message.body, &challenge, sizeof challenge))
+    return STRANGER;
+  if (!draw(&own.challenge) || !prove(own_token(), ANSWER, &challenge, &own.proof)) return REFUSED;
+  lk_wire_send(wire, ANSWER, LK_BYTES_OF(own));
+  if (!lk_wire_receive(wire, deadline, &message)) return UNREACHED;
+  bool welcome = message.type == WELCOME && lk_bytes_read(message.body, &proof, sizeof proof);
+  return welcome && proves(own_token(), WELCOME, &own.challenge, &proof) ? ADMITTED : REFUSED;
+}
+
+lk_status lk_door_knock(const lk_address *address, double deadline, bool may_open_later, lk_wire *out) {
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL);
+  lk_address_text place = lk_address_describe(address);
+  for (double pause = first_retry_seconds;; pause = LK_MIN(2 * pause, last_retry_seconds)) {
+    double limit = LK_MIN(LK_MAX(deadline, lk_clock_now() + 1), lk_clock_now() + patience_seconds);
+    *out = (lk_wire){.fd = lk_socket_connect(address, limit), .limit = sizeof(secret)};
+    if (out->fd < 0) out->error = errno;
+    reception result = out->error ? UNREACHED : introduce(out, limit);
+    if (result == ADMITTED) return LK_OK;
+    lk_wire failed = {.error = out->error};
+    lk_wire_close(out);
+    if (result == REFUSED) {
+      return LK_FAIL(LK_ERROR_COMM, "%s has another " LK_TOKEN_VARIABLE "; every rank needs the same token%s",
+                     place.whole, *own_token() ? "" : ", and this one has none");
+    }
+    if (result == STRANGER)
+      return LK_FAIL(LK_ERROR_COMM, "%s is busy: what listens there does not answer as Lockstep",
+                     place.whole);
+    bool hopeless = failed.error == EACCES || (failed.error == ECONNREFUSED && !may_open_later);
+    if (hopeless || lk_clock_now() > deadline) {
+      return LK_FAIL(LK_ERROR_COMM, "%scannot reach %s: %s", hopeless ? "" : "timeout: ", place.whole,
+                     lk_wire_problem(&failed));
+    }
+    lk_clock_sleep(pause);
+  }
+}

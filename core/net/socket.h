@@ -1,0 +1,48 @@
+/* Addresses and stream sockets. Every socket is non-blocking, and no program that a script starts inherits
+ * one. A deadline is a time on lk_clock_now's scale. */
+#pragma once
+
+#include "base/status.h"
+
+#include <stdbool.h>
+#include <sys/socket.h>
+
+typedef struct lk_address {
+  socklen_t length;
+  struct sockaddr_storage storage;
+} lk_address;
+
+typedef struct lk_address_text {
+  char host[108]; /* in digits, or a local socket's name */
+  char whole[128];
+} lk_address_text;
+
+lk_status lk_address_resolve(const char *host, int port, lk_address *out);
+/* A Unix socket that has no file, and so goes with its process. */
+lk_address lk_address_local(const char *name);
+/* Of the named network interface or, given NULL, of the first that is running and is no loopback. */
+lk_status lk_address_of_interface(const char *name, lk_address *out);
+/* This end of a socket. */
+lk_address lk_address_of_socket(int fd);
+/* The same port on every interface. */
+lk_address lk_address_widened(const lk_address *address);
+bool lk_address_is_local(const lk_address *address);
+bool lk_address_is_loopback(const lk_address *address);
+int lk_address_port(const lk_address *address);
+void lk_address_set_port(lk_address *address, int port);
+lk_address_text lk_address_describe(const lk_address *address);
+
+/* These return a socket, or -1 with errno set. The other end of a Unix socket must be this user's. */
+int lk_socket_listen(const lk_address *address);
+int lk_socket_accept(int listener);
+int lk_socket_connect(const lk_address *address, double deadline);
+
+/* Whether one of poll's `events`, or an error, came in time. */
+bool lk_socket_await(int fd, short events, double deadline);
+/* Makes a read fail once the other host has been out of reach for 15 s. Its kernel answers the probes, so a
+ * process that is only busy or stopped is not taken for dead. */
+void lk_socket_probe_peer(int fd);
+
+/* Hands an open file to the other end of a Unix socket, which gets -1 if none comes. */
+bool lk_socket_send_file(int fd, int file);
+int lk_socket_receive_file(int fd, double deadline);
