@@ -46,7 +46,7 @@ static bool draw(secret *challenge) {
   return getrandom(challenge, sizeof *challenge, 0) == sizeof *challenge;
 }
 
-/* The type of the message is signed too, so that the door's proof cannot be passed off as a visitor's. */
+/* The type of the frame is signed too, so that the door's proof cannot be passed off as a visitor's. */
 static bool prove(const char *token, uint32_t type, const secret *challenge, secret *proof) {
   struct {
     uint32_t type;
@@ -125,13 +125,13 @@ static void greet_newcomer(lk_door *door) {
   door->visitors[door->count++] = newcomer;
 }
 
-static bool judge(const lk_door *door, visitor *guest, const lk_message *message) {
+static bool judge(const lk_door *door, visitor *guest, const lk_frame *frame) {
   answer given;
   secret proof = {0};
-  bool right = message->type == ANSWER && lk_bytes_read(message->body, &given, sizeof given) &&
+  bool right = frame->type == ANSWER && lk_bytes_read(frame->body, &given, sizeof given) &&
                proves(door->token, ANSWER, &guest->challenge, &given.proof) &&
                prove(door->token, WELCOME, &given.challenge, &proof);
-  lk_wire_drop(&guest->wire, message);
+  lk_wire_drop(&guest->wire, frame);
   lk_wire_send(&guest->wire, right ? WELCOME : REFUSAL, LK_BYTES_OF(proof));
   return right;
 }
@@ -140,9 +140,9 @@ bool lk_door_admit(lk_door *door, lk_wire *out) {
   greet_newcomer(door);
   for (int i = door->count - 1; i >= 0; i--) {
     visitor *guest = &door->visitors[i];
-    lk_message message;
-    bool answered = lk_wire_peek(&guest->wire, &message);
-    if (answered && judge(door, guest, &message)) {
+    lk_frame frame;
+    bool answered = lk_wire_peek(&guest->wire, &frame);
+    if (answered && judge(door, guest, &frame)) {
       *out = take_visitor(door, i);
       return true;
     }
@@ -154,16 +154,15 @@ bool lk_door_admit(lk_door *door, lk_wire *out) {
 typedef enum reception { ADMITTED, UNREACHED, STRANGER, REFUSED } reception;
 
 static reception introduce(lk_wire *wire, double deadline) {
-  lk_message message;
+  lk_frame frame;
   secret challenge, proof;
   answer own;
-  if (!lk_wire_receive(wire, deadline, &message)) return wire->error == EPIPE ? UNREACHED : STRANGER;
-  if (message.type != CHALLENGE || !lk_bytes_read(message.body, &challenge, sizeof challenge))
-    return STRANGER;
+  if (!lk_wire_receive(wire, deadline, &frame)) return wire->error == EPIPE ? UNREACHED : STRANGER;
+  if (frame.type != CHALLENGE || !lk_bytes_read(frame.body, &challenge, sizeof challenge)) return STRANGER;
   if (!draw(&own.challenge) || !prove(own_token(), ANSWER, &challenge, &own.proof)) return REFUSED;
   lk_wire_send(wire, ANSWER, LK_BYTES_OF(own));
-  if (!lk_wire_receive(wire, deadline, &message)) return UNREACHED;
-  bool welcome = message.type == WELCOME && lk_bytes_read(message.body, &proof, sizeof proof);
+  if (!lk_wire_receive(wire, deadline, &frame)) return UNREACHED;
+  bool welcome = frame.type == WELCOME && lk_bytes_read(frame.body, &proof, sizeof proof);
   return welcome && proves(own_token(), WELCOME, &own.challenge, &proof) ? ADMITTED : REFUSED;
 }
 

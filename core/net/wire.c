@@ -81,7 +81,7 @@ static bool read_more(lk_wire *wire) {
   return count > 0;
 }
 
-bool lk_wire_peek(lk_wire *wire, lk_message *message) {
+bool lk_wire_peek(lk_wire *wire, lk_frame *frame) {
   const lk_queue *in = &wire->in;
   do {
     header head;
@@ -90,15 +90,15 @@ bool lk_wire_peek(lk_wire *wire, lk_message *message) {
     if (head.length > wire->limit) {
       wire->error = EMSGSIZE;
     } else if (in->end - in->start >= sizeof head + head.length) {
-      *message = (lk_message){head.type, {in->data + in->start + sizeof head, head.length}};
+      *frame = (lk_frame){head.type, {in->data + in->start + sizeof head, head.length}};
       return true;
     }
   } while (read_more(wire));
   return false;
 }
 
-void lk_wire_drop(lk_wire *wire, const lk_message *message) {
-  wire->in.start += sizeof(header) + message->body.length;
+void lk_wire_drop(lk_wire *wire, const lk_frame *frame) {
+  wire->in.start += sizeof(header) + frame->body.length;
 }
 
 static bool await(lk_wire *wire, short events, double deadline) {
@@ -113,12 +113,12 @@ bool lk_wire_drain(lk_wire *wire, double deadline) {
   return true;
 }
 
-bool lk_wire_receive(lk_wire *wire, double deadline, lk_message *message) {
+bool lk_wire_receive(lk_wire *wire, double deadline, lk_frame *frame) {
   lk_wire_drain(wire, deadline);
-  while (!lk_wire_peek(wire, message)) {
+  while (!lk_wire_peek(wire, frame)) {
     if (!await(wire, POLLIN, deadline)) return false;
   }
-  lk_wire_drop(wire, message);
+  lk_wire_drop(wire, frame);
   return true;
 }
 

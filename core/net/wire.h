@@ -1,4 +1,4 @@
-/* Messages of bounded size over a socket. A wire that fails stays failed, and then takes and gives nothing
+/* Frames of bounded size over a socket. A wire that fails stays failed, and then takes and gives nothing
  * more than what it had already read. */
 #pragma once
 
@@ -28,14 +28,14 @@ typedef struct lk_queue {
 typedef struct lk_wire {
   int fd;
   int error;    /* an errno: EPIPE once the other end has closed, and EMSGSIZE if it exceeded the limit */
-  size_t limit; /* on the length of a message that comes in */
+  size_t limit; /* on the length of a frame that comes in */
   lk_queue in, out;
 } lk_wire;
 
-typedef struct lk_message {
+typedef struct lk_frame {
   uint32_t type;
   lk_bytes body; /* not aligned; valid until the wire is next read */
-} lk_message;
+} lk_frame;
 
 #define LK_NO_WIRE ((lk_wire){.fd = -1})
 
@@ -44,13 +44,13 @@ void lk_wire_close(lk_wire *wire);
 /* These never block. What cannot be written at once waits for a flush, which says whether all has gone. */
 void lk_wire_send(lk_wire *wire, uint32_t type, lk_bytes body);
 bool lk_wire_flush(lk_wire *wire);
-/* The oldest message, if it has come whole. It stays the oldest until it is dropped. */
-bool lk_wire_peek(lk_wire *wire, lk_message *message);
-void lk_wire_drop(lk_wire *wire, const lk_message *message);
+/* The oldest frame, if it has come whole. It stays the oldest until it is dropped. */
+bool lk_wire_peek(lk_wire *wire, lk_frame *frame);
+void lk_wire_drop(lk_wire *wire, const lk_frame *frame);
 
 /* These wait, and fail the wire with ETIMEDOUT at the deadline. */
 bool lk_wire_drain(lk_wire *wire, double deadline);
-bool lk_wire_receive(lk_wire *wire, double deadline, lk_message *message);
+bool lk_wire_receive(lk_wire *wire, double deadline, lk_frame *frame);
 
 /* Why it failed. */
 const char *lk_wire_problem(const lk_wire *wire);

@@ -18,7 +18,7 @@ typedef struct client {
 
 static lk_status ask(lk_store *store, lk_bytes encoded, lk_bytes *value) {
   lk_wire *wire = &((client *)store)->wire;
-  lk_message answer;
+  lk_frame answer;
   lk_wire_send(wire, LK_STORE_REQUEST, encoded);
   if (!lk_wire_receive(wire, lk_clock_now() + answer_seconds, &answer))
     return LK_FAIL(LK_ERROR_COMM, "lost %s: %s", store->name, lk_wire_problem(wire));

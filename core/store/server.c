@@ -24,7 +24,7 @@ struct lk_server {
 
 /* A client that does not read its answers gets no more of them. */
 static void answer(lk_server *server, lk_wire *client) {
-  lk_message request;
+  lk_frame request;
   while (lk_wire_flush(client) && lk_wire_peek(client, &request)) {
     lk_bytes value = {0};
     if (lk_table_apply(&server->table, request.body, &value, &(bool){0}) == LK_OK)

@@ -30,22 +30,22 @@ static bool is_sound_call(lk_descriptor *call) {
 }
 
 /* `board` is as the sender sees it. */
-static bool mirror_row(const lk_board *board, const lk_message *message) {
+static bool mirror_row(const lk_board *board, const lk_frame *frame) {
   lk_board_row *row = &board->rows[board->index];
-  if (message->type == LK_POST) {
+  if (frame->type == LK_POST) {
     lk_post_news news;
-    if (!lk_bytes_read(message->body, &news, sizeof news) || news.sequence != atomic_load(&row->posted) ||
+    if (!lk_bytes_read(frame->body, &news, sizeof news) || news.sequence != atomic_load(&row->posted) ||
         !is_sound_call(&news.call) || !lk_board_may_overwrite(board, news.sequence))
       return false;
     lk_board_post(board, news.sequence, &news.call);
-  } else if (message->type == LK_VERIFIED) {
+  } else if (frame->type == LK_VERIFIED) {
     lk_verified_news news;
-    if (!lk_bytes_read(message->body, &news, sizeof news) || news.count > atomic_load(&row->posted))
+    if (!lk_bytes_read(frame->body, &news, sizeof news) || news.count > atomic_load(&row->posted))
       return false;
     lk_board_mark_verified(board, news.count);
   } else {
     lk_note_news news;
-    if (!lk_bytes_read(message->body, &news, sizeof news) || news.note.length > sizeof news.note.bytes ||
+    if (!lk_bytes_read(frame->body, &news, sizeof news) || news.note.length > sizeof news.note.bytes ||
         lk_board_note(board, board->index))
       return false;
     lk_board_leave_note(board, &news.note);
@@ -53,30 +53,30 @@ static bool mirror_row(const lk_board *board, const lk_message *message) {
   return true;
 }
 
-static lk_receipt mirror_board(int rank, const lk_message *message) {
+static lk_receipt mirror_board(int rank, const lk_frame *frame) {
   lk_lane_name name;
   const lk_board *mirror = NULL;
-  if (message->body.length < sizeof name) return LK_DAMAGED;
-  memcpy(&name, message->body.data, sizeof name);
+  if (frame->body.length < sizeof name) return LK_DAMAGED;
+  memcpy(&name, frame->body.data, sizeof name);
   if (lk_group_mirror(name, &mirror) != LK_OK) return LK_DAMAGED;
   if (!mirror) return LK_TOO_EARLY;
   lk_board board = *mirror;
   for (board.index = 0; board.index < board.size; board.index++) {
-    if (board.ranks[board.index] == rank) return mirror_row(&board, message) ? LK_MIRRORED : LK_DAMAGED;
+    if (board.ranks[board.index] == rank) return mirror_row(&board, frame) ? LK_MIRRORED : LK_DAMAGED;
   }
   return LK_DAMAGED;
 }
 
-static lk_receipt mirror_status(int rank, const lk_message *message) {
+static lk_receipt mirror_status(int rank, const lk_frame *frame) {
   lk_status_news news;
-  if (!lk_bytes_read(message->body, &news, sizeof news)) return LK_DAMAGED;
+  if (!lk_bytes_read(frame->body, &news, sizeof news)) return LK_DAMAGED;
   atomic_store(&lk_job()->ranks[rank].finishing, news.finishing != 0);
   return LK_MIRRORED;
 }
 
-static lk_receipt mirror_end(int rank, const lk_message *message) {
+static lk_receipt mirror_end(int rank, const lk_frame *frame) {
   lk_end_news news;
-  if (!lk_bytes_read(message->body, &news, sizeof news) || news.cause.rank < -1 ||
+  if (!lk_bytes_read(frame->body, &news, sizeof news) || news.cause.rank < -1 ||
       news.cause.rank >= lk_job_size())
     return LK_DAMAGED;
   lk_make_printable(news.cause.text, sizeof news.cause.text);
@@ -86,13 +86,13 @@ static lk_receipt mirror_end(int rank, const lk_message *message) {
   return LK_LAST;
 }
 
-lk_receipt lk_mirror(int rank, const lk_message *message) {
-  switch (message->type) {
+lk_receipt lk_mirror(int rank, const lk_frame *frame) {
+  switch (frame->type) {
   case LK_POST:
   case LK_VERIFIED:
-  case LK_NOTE: return mirror_board(rank, message);
-  case LK_STATUS: return mirror_status(rank, message);
-  case LK_END: return mirror_end(rank, message);
+  case LK_NOTE: return mirror_board(rank, frame);
+  case LK_STATUS: return mirror_status(rank, frame);
+  case LK_END: return mirror_end(rank, frame);
   default: return LK_DAMAGED;
   }
 }

@@ -12,4 +12,4 @@ typedef enum lk_receipt {
   LK_LAST,
 } lk_receipt;
 
-lk_receipt lk_mirror(int rank, const lk_message *message);
+lk_receipt lk_mirror(int rank, const lk_frame *frame);

@@ -16,11 +16,11 @@ bool lk_porter_expects(const lk_roster *roster, int porter, int rank) {
 }
 
 static bool welcome(lk_porter *porter, lk_wire *link) {
-  lk_message message;
+  lk_frame frame;
   int32_t rank = -1;
   link->limit = sizeof rank;
-  if (!lk_wire_receive(link, lk_clock_now() + join_seconds, &message) || message.type != LK_ARRIVE ||
-      !lk_bytes_read(message.body, &rank, sizeof rank) || rank < 0 || rank >= LK_MAX_RANKS ||
+  if (!lk_wire_receive(link, lk_clock_now() + join_seconds, &frame) || frame.type != LK_ARRIVE ||
+      !lk_bytes_read(frame.body, &rank, sizeof rank) || rank < 0 || rank >= LK_MAX_RANKS ||
       !porter->absent[rank])
     return false;
   if (!lk_roster_is_local(porter->roster, rank))
@@ -73,16 +73,16 @@ void lk_porter_mourn(const lk_roster *roster, int rank, const lk_wire *link) {
   lk_job_fail(rank, &cause);
 }
 
-/* Returns whether it left a message for later. */
+/* Returns whether it left a frame for later. */
 static bool follow(lk_porter *porter, int rank) {
   lk_wire *link = &porter->links[rank];
   lk_receipt receipt = LK_MIRRORED;
-  lk_message message;
-  for (int taken = 0; receipt == LK_MIRRORED && lk_wire_peek(link, &message); taken++) {
+  lk_frame frame;
+  for (int taken = 0; receipt == LK_MIRRORED && lk_wire_peek(link, &frame); taken++) {
     if (taken == MOST_IN_A_TURN) return true;
-    receipt = lk_roster_is_local(porter->roster, rank) ? LK_DAMAGED : lk_mirror(rank, &message);
+    receipt = lk_roster_is_local(porter->roster, rank) ? LK_DAMAGED : lk_mirror(rank, &frame);
     if (receipt == LK_TOO_EARLY) return true;
-    lk_wire_drop(link, &message);
+    lk_wire_drop(link, &frame);
   }
   if (receipt == LK_DAMAGED) link->error = EBADMSG;
   if (receipt != LK_LAST && !link->error) return false;
