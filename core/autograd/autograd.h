@@ -37,6 +37,21 @@ lk_status lk_backward(lk_tensor *output, lk_tensor *gradient, bool retain_graph)
 lk_status lk_gradients(lk_tensor *output, lk_tensor *gradient, bool retain_graph,
                        const lk_tensor_list *inputs, lk_tensor_list *out);
 
+/* An alias with no history, for a backward to use later. */
+lk_status lk_tensor_save(const lk_tensor *tensor, lk_tensor **out);
+/* Before a write that no backward should see: gives the tensor memory of its own, if any of it has been saved
+ * or its elements overlap. */
+lk_status lk_tensor_spare_saved(lk_tensor *tensor);
+
+/* Calls `body`, and keeps none of the tensors that it makes for backward, which calls it `again` instead. That
+ * call finds the tensors that the first one wrote to as that one found them, and its own writes are undone.
+ * The body must enable gradients, and repeat its random numbers. */
+typedef lk_status (*lk_segment_body)(int64_t id, bool again);
+lk_status lk_checkpoint(lk_segment_body body, int64_t id);
+bool lk_checkpoint_is_running(void);
+/* For each tensor that a body uses, so that backward can tell if it has changed or been replaced since. */
+lk_status lk_checkpoint_note_read(const lk_tensor *tensor);
+
 /* A hook sees a tensor's whole gradient, and may change it or set `replacement`. It sets `expired` to be
  * removed. */
 typedef lk_status (*lk_hook_function)(int64_t id, lk_tensor *grad, lk_tensor **replacement, bool *expired);

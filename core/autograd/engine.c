@@ -3,6 +3,9 @@
 #include "autograd/engine.h"
 
 #include "autograd/leaf.h"
+#include "autograd/segment.h"
+#include "base/first_failure.h"
+#include "base/trace.h"
 #include "tensor/copy.h"
 
 typedef struct task {
@@ -10,7 +13,8 @@ typedef struct task {
   size_t first_grad; /* its outputs' gradients, in the run's list */
   int awaited;       /* edges that have yet to deliver */
   bool runs;         /* its backward leads somewhere that matters */
-  bool captured, communicates, done;
+  size_t position;   /* n once it is the nth to have run */
+  bool captured, communicates;
   bool written;      /* a leaf whose gradient an op has written directly */
   lk_run *outer_run; /* a hook may start a backward over the same nodes, so their marks are put back */
   size_t outer_task;
@@ -18,7 +22,7 @@ typedef struct task {
 
 struct lk_run {
   task *tasks;
-  size_t task_count, task_capacity;
+  size_t task_count, task_capacity, done_count;
   lk_tensor_list grads;
   lk_tensor_list scratch; /* the results of the node that is running */
   bool accumulates, retains_graph;
@@ -35,8 +39,14 @@ static lk_tensor **grad_at(lk_edge edge) {
 bool lk_run_reaches(const lk_run *run, const lk_node *node) { return node->run == run; }
 
 bool lk_run_awaits(const lk_run *run, const lk_node *node) {
-  return node->run == run && !task_of(node)->done;
+  return node->run == run && task_of(node)->position == 0;
 }
+
+size_t lk_run_position(const lk_run *run, const lk_node *node) {
+  return node->run == run ? task_of(node)->position : 0;
+}
+
+bool lk_run_is_over(const lk_run *run) { return run->done_count == run->task_count; }
 
 bool lk_run_retains_graph(const lk_run *run) { return run->retains_graph; }
 
@@ -128,15 +138,44 @@ static lk_status select_tasks(lk_run *run) {
   return LK_OK;
 }
 
+/* Observers */
+
 static lk_status begin_observers(lk_run *run) {
+  lk_first_failure failure = {0};
   for (size_t i = 0; i < run->task_count; i++) {
     lk_node *node = run->tasks[i].node;
-    if (node->type->reached) LK_TRY(node->type->reached(node, run));
+    if (node->type->reached) lk_first_failure_note(&failure, node->type->reached(node, run));
   }
   for (lk_observer *observer = run->observers; observer; observer = observer->next)
-    LK_TRY(observer->begin(observer, run));
+    lk_first_failure_note(&failure, observer->type->begin(observer, run));
   run->unfinished = run->observers;
+  return lk_first_failure_end(&failure);
+}
+
+static lk_status notify_observers(lk_run *run) {
+  while (run->unfinished && run->communicators == 0) {
+    bool finished = false;
+    LK_TRY(run->unfinished->type->ready(run->unfinished, run, &finished));
+    if (!finished) break;
+    run->unfinished = run->unfinished->next;
+  }
   return LK_OK;
+}
+
+static lk_status end_observers(lk_run *run, lk_status status) {
+  lk_first_failure failure = {0};
+  lk_first_failure_note(&failure, status);
+  bool abandons = status != LK_OK && status != LK_ERROR_COMM;
+  for (lk_observer *observer = run->observers; observer && abandons; observer = observer->next)
+    abandons = observer->type->abandon(observer, failure.message ? failure.message : "") == LK_OK;
+  for (lk_observer *observer = run->observers; observer; observer = observer->next)
+    lk_first_failure_note(&failure, observer->type->settle(observer));
+  bool succeeded = failure.status == LK_OK;
+  for (lk_observer *observer = run->observers; observer; observer = observer->next) {
+    lk_first_failure_note(&failure, observer->type->end(observer, run, succeeded));
+    observer->run = NULL;
+  }
+  return lk_first_failure_end(&failure);
 }
 
 /* Running */
@@ -215,7 +254,9 @@ static lk_status call_hooks(lk_node *node, lk_tensor **grads) {
 }
 
 static lk_status propagate(lk_run *run, lk_node *node, lk_tensor **grads) {
+  LK_TRACE("autograd", node->name);
   lk_tensor **results = run->scratch.items;
+  if (node->segment) LK_TRY(lk_segment_restore(node));
   LK_TRY(check_saved(node)); /* again, since a hook may have changed something */
   LK_TRY(node->type->backward(node, grads, results));
   for (int i = 0; i < node->input_count; i++) {
@@ -241,24 +282,16 @@ static lk_status perform(lk_run *run, task *current) {
   if (arrived && current->runs && !is_leaf) LK_TRY(propagate(run, node, grads));
   if (current->runs && !run->retains_graph) lk_node_drop_saved(node);
   for (int i = 0; i < node->output_count && !current->captured; i++) lk_tensor_clear(&grads[i]);
-  current->done = true;
+  current->position = ++run->done_count;
   run->communicators -= current->communicates;
   return LK_OK;
 }
 
-static lk_status notify_observers(lk_run *run) {
-  while (run->unfinished && run->communicators == 0) {
-    bool finished = false;
-    LK_TRY(run->unfinished->ready(run->unfinished, run, &finished));
-    if (!finished) break;
-    run->unfinished = run->unfinished->next;
-  }
-  return LK_OK;
-}
+
 
 static lk_status perform_all(lk_run *run) {
   for (size_t i = 0; i < run->task_count; i++) {
-    if (run->tasks[i].done) continue;
+    if (run->tasks[i].position > 0) continue;
     const lk_node *node = run->tasks[i].node;
     LK_TRY(perform(run, &run->tasks[i]));
     for (int input = 0; input < node->input_count; input++) {
@@ -307,14 +340,13 @@ static lk_status seed(lk_edge root, const lk_tensor *output, lk_tensor *gradient
 
 static lk_status execute(lk_run *run, lk_edge root, lk_tensor *output, lk_tensor *gradient,
                          const lk_edge *captures, lk_tensor_list *captured) {
-  LK_NO_GRAD();
   LK_TRY(discover(run, root.node));
   for (int64_t i = 0; i < captured->count; i++) {
     if (lk_run_reaches(run, captures[i].node)) task_of(captures[i].node)->captured = true;
   }
   LK_TRY(seed(root, output, gradient));
-  LK_TRY(select_tasks(run));
   if (run->accumulates) LK_TRY(begin_observers(run));
+  LK_TRY(select_tasks(run));
   LK_TRY(perform_all(run));
   for (int64_t i = 0; i < captured->count; i++) {
     if (!lk_run_reaches(run, captures[i].node) || !*grad_at(captures[i])) continue;
@@ -326,14 +358,12 @@ static lk_status execute(lk_run *run, lk_edge root, lk_tensor *output, lk_tensor
 
 static lk_status run_from(lk_run *run, lk_tensor *output, lk_tensor *gradient, const lk_edge *captures,
                           lk_tensor_list *captured) {
+  LK_TRACE("autograd", "backward");
   lk_edge root;
   LK_TRY(find_root(output, &root));
   root.node->counted.references++; /* holds the whole graph, whatever a hook does to `output` */
-  lk_status status = execute(run, root, output, gradient, captures, captured);
-  for (lk_observer *observer = run->observers; observer; observer = observer->next) {
-    status = observer->end(observer, status);
-    observer->run = NULL;
-  }
+  LK_NO_GRAD();
+  lk_status status = end_observers(run, execute(run, root, output, gradient, captures, captured));
   for (size_t i = 0; i < run->task_count; i++) {
     run->tasks[i].node->run = run->tasks[i].outer_run;
     run->tasks[i].node->task = run->tasks[i].outer_task;

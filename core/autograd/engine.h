@@ -5,15 +5,24 @@
 
 LK_BEGIN_C
 
+/* Each of these is called for all observers in turn, so that every rank issues its collectives in one order. */
 typedef struct lk_observer lk_observer;
-struct lk_observer {
-  /* Called once the graph is known, before any node runs. */
+typedef struct lk_observer_type {
+  /* Once the graph is known, before any node runs. */
   lk_status (*begin)(lk_observer *observer, const lk_run *run);
-  /* Called as leaves become ready, but only once no node that may communicate is left, and only for the first
-   * observer that has not finished. Every rank therefore issues its collectives in one order. */
+  /* As leaves become ready, but only once no node that may communicate is left, and only for the first
+   * observer that has not finished. */
   lk_status (*ready)(lk_observer *observer, const lk_run *run, bool *finished);
-  /* Always called. It returns the status of the backward, which it may turn into a failure. */
-  lk_status (*end)(lk_observer *observer, lk_status status);
+  /* If the backward fails for a reason other than a collective. After a failure here, no other is called. */
+  lk_status (*abandon)(lk_observer *observer, const char *reason);
+  /* Always. It waits for what it has started, and may fail the backward. */
+  lk_status (*settle)(lk_observer *observer);
+  /* Always, with the outcome. */
+  lk_status (*end)(lk_observer *observer, const lk_run *run, bool succeeded);
+} lk_observer_type;
+
+struct lk_observer {
+  const lk_observer_type *type;
   int64_t priority; /* the highest goes first */
   lk_run *run;      /* the backward it is following, or NULL */
   lk_observer *next;
@@ -24,6 +33,9 @@ void lk_run_observe(lk_run *run, lk_observer *observer);
 bool lk_run_reaches(const lk_run *run, const lk_node *node);
 /* Whether the node is reached and has yet to run. */
 bool lk_run_awaits(const lk_run *run, const lk_node *node);
+/* n for the nth node to have run, or 0 if it has not. */
+size_t lk_run_position(const lk_run *run, const lk_node *node);
+bool lk_run_is_over(const lk_run *run);
 bool lk_run_retains_graph(const lk_run *run);
 
 LK_END_C

@@ -1,4 +1,4 @@
-#include "autograd/graph.h"
+#include "autograd/segment.h"
 
 #include <limits.h>
 #include <string.h>
@@ -20,6 +20,8 @@ bool lk_graph_needed(lk_tensor *const *inputs, int64_t count) {
 void lk_node_release(lk_node *node) { lk_counted_release((lk_counted *)node); }
 
 void lk_node_drop_saved(lk_node *node) {
+  node->spent = node->spent || node->segment;
+  if (node->segment) lk_segment_leave(node);
   for (int slot = 0; slot < LK_MAX_SAVED; slot++) {
     node->spent = node->spent || node->saved[slot];
     lk_tensor_clear(&node->saved[slot]);
@@ -108,10 +110,18 @@ lk_status lk_node_record(const lk_node_type *type, lk_tensor *const *inputs, int
 }
 
 /* The alias has no history, so a node that saves its own result makes no cycle. */
+lk_status lk_tensor_save(const lk_tensor *tensor, lk_tensor **out) {
+  LK_TRY(lk_tensor_alias(tensor, tensor->layout, out));
+  (*out)->history.is_saved = true;
+  (*out)->storage->savers++;
+  return LK_OK;
+}
+
 lk_status lk_node_save(lk_node *node, int slot, lk_tensor *tensor) {
   if (!tensor) return LK_OK;
   node->saved_version[slot] = tensor->storage->version;
-  return lk_tensor_alias(tensor, tensor->layout, &node->saved[slot]);
+  LK_TRY(lk_segment_note_save(node));
+  return lk_tensor_save(tensor, &node->saved[slot]);
 }
 
 lk_status lk_tensor_add_hook(lk_tensor *tensor, lk_hook_function call, int64_t id) {

@@ -8,6 +8,7 @@ LK_BEGIN_C
 
 typedef struct lk_node lk_node;
 typedef struct lk_run lk_run;
+typedef struct lk_segment lk_segment;
 
 enum { LK_MAX_SAVED = 4 };
 
@@ -55,6 +56,8 @@ struct lk_node {
   void *state; /* state_bytes, zeroed */
   lk_tensor *saved[LK_MAX_SAVED];
   uint64_t saved_version[LK_MAX_SAVED];
+  lk_segment *segment; /* the checkpointed segment that can make the rest of them again, or NULL */
+  size_t place_in_segment;
   bool spent;        /* a backward has freed what it saved */
   bool communicates; /* its backward may call a collective */
   lk_hook *hooks, *last_hook;

@@ -4,6 +4,7 @@
 #include "autograd/in_place.h"
 
 #include "autograd/leaf.h"
+#include "autograd/segment.h"
 #include "tensor/copy.h"
 
 /* Where a view lies in its base, with offsets from the base's first element. */
@@ -125,7 +126,7 @@ lk_status lk_in_place_check(lk_tensor *target, lk_tensor *const *sources, int co
   lk_tensor *base = lk_tensor_base(target) ? lk_tensor_base(target) : target;
   *recorded = lk_dtype_is_floating(target->dtype) && !base->history.is_gradient &&
               (lk_graph_needed(&base, 1) || lk_graph_needed(sources, count));
-  if (!*recorded) return LK_OK;
+  if (!*recorded) return lk_segment_note_write(target, false);
   LK_REQUIRE(!(base->history.requires_grad && lk_tensor_is_leaf(base)),
              "%s leaf tensor that requires a gradient cannot be modified in place; do it inside lk.no_grad",
              base == target ? "a" : "a view of a");
@@ -134,7 +135,7 @@ lk_status lk_in_place_check(lk_tensor *target, lk_tensor *const *sources, int co
       "a view made inside lk.no_grad cannot be modified in place outside it; make the view outside too");
   LK_REQUIRE(!lk_layout_repeats(&base->layout),
              "a part of an expanded tensor cannot be modified in place; clone it first");
-  return LK_OK;
+  return lk_segment_note_write(target, true);
 }
 
 static lk_status record_overwrite(lk_tensor *target, lk_tensor *source) {
@@ -167,6 +168,14 @@ lk_status lk_in_place_stand_in(lk_tensor *value, lk_tensor **out) {
   bool is_trainable = base->history.requires_grad && lk_tensor_is_leaf(base);
   return is_trainable ? lk_tensor_duplicate(value, value->dtype, value->storage->device, out)
                       : lk_tensor_alias(value, value->layout, out);
+}
+
+lk_status lk_tensor_spare_saved(lk_tensor *tensor) {
+  if (tensor->storage->savers == 0 && !lk_layout_repeats(&tensor->layout)) return LK_OK;
+  LK_AUTO lk_tensor *copy = NULL;
+  LK_TRY(lk_tensor_duplicate(tensor, tensor->dtype, tensor->storage->device, &copy));
+  lk_tensor_swap_data(tensor, copy);
+  return LK_OK;
 }
 
 void lk_in_place_opaque(lk_tensor *target, const char *op) {

@@ -39,13 +39,22 @@ lk_status lk_tensor_set_requires_grad(lk_tensor *tensor, bool required) {
   return LK_OK;
 }
 
-void lk_leaf_set_slot(lk_node *node, const void *owner, const char *name, lk_tensor *bucket, int64_t offset) {
+void lk_leaf_claim_slot(lk_node *node, const void *owner, const char *name) {
   lk_leaf_clear_slot(node);
   lk_node_leaf(node)->slot = (lk_grad_slot){.owner = owner,
                                             .name = name,
-                                            .bucket = lk_tensor_retain(bucket),
-                                            .offset = offset,
                                             .unreduced = node->outputs[0].grad != NULL};
+}
+
+lk_status lk_leaf_move_slot(lk_node *node, lk_tensor *bucket, int64_t offset) {
+  lk_grad_slot *slot = &lk_node_leaf(node)->slot;
+  LK_AUTO lk_tensor *view = slot->view;
+  slot->view = NULL;
+  slot->offset = offset;
+  lk_tensor_share(bucket, &slot->bucket);
+  if (!view || view != node->outputs[0].grad || !view->storage->lender) return LK_OK;
+  LK_TRY(lk_storage_move_to(view->storage, bucket->storage, (size_t)(offset * lk_dtype_size(view->dtype))));
+  return lk_tensor_move(&view, &slot->view);
 }
 
 /* The slot's view, with nobody else looking at it: a gradient that a script has kept is first moved
@@ -73,17 +82,36 @@ static lk_status vacant_slot(lk_node *node, lk_tensor **out) {
   return lk_tensor_share(slot->view, out);
 }
 
-lk_status lk_leaf_fill_slot(lk_node *node, bool wanted) {
+lk_status lk_leaf_fill_slot_apart(lk_node *node) {
+  LK_AUTO lk_tensor *view = NULL;
+  LK_TRY(vacant_slot(node, &view));
+  lk_tensor *grad = node->outputs[0].grad;
+  return grad ? lk_tensor_copy(view, grad) : lk_tensor_fill(view, lk_scalar_integer(0));
+}
+
+lk_status lk_leaf_fill_slot(lk_node *node) {
   lk_tensor **grad = &node->outputs[0].grad;
   if (!*grad || *grad != lk_node_leaf(node)->slot.view) {
-    LK_AUTO lk_tensor *view = NULL;
-    LK_TRY(vacant_slot(node, &view));
-    LK_TRY(*grad ? lk_tensor_copy(view, *grad) : lk_tensor_fill(view, lk_scalar_integer(0)));
-    if (!*grad && !wanted) return LK_OK;
-    lk_tensor_move(&view, grad);
+    LK_TRY(lk_leaf_fill_slot_apart(node));
+    if (!*grad || lk_tensor_is_exclusive(*grad)) lk_tensor_share(lk_node_leaf(node)->slot.view, grad);
   }
   (*grad)->storage->version++;
   return LK_OK;
+}
+
+lk_status lk_leaf_take_slot(lk_node *node) {
+  lk_tensor **grad = &node->outputs[0].grad, *view = lk_node_leaf(node)->slot.view;
+  if (!view || *grad == view) return LK_OK;
+  if (!*grad) return lk_tensor_share(view, grad);
+  (*grad)->storage->version++;
+  return lk_tensor_copy(*grad, view);
+}
+
+void lk_leaf_discard_gradient(lk_node *node) {
+  lk_grad_slot *slot = &lk_node_leaf(node)->slot;
+  lk_tensor_clear(&node->outputs[0].grad);
+  slot->unreduced = slot->assigned = false;
+  slot->discarded = true;
 }
 
 /* Sets the first gradient of an output. */
@@ -151,6 +179,7 @@ lk_status lk_tensor_set_grad(lk_tensor *tensor, lk_tensor *grad) {
   }
   lk_node *node = lk_tensor_node(tensor);
   lk_tensor **kept = &node->outputs[tensor->history.output].grad;
+  if (lk_node_leaf(node)) lk_node_leaf(node)->slot.assigned = grad != NULL;
   /* A copy, because backward adds to it in place. It moves into the slot when the bucket is next reduced. */
   if (grad) return lk_tensor_duplicate(grad, grad->dtype, grad->storage->device, kept);
   lk_tensor_clear(kept);
@@ -182,11 +211,6 @@ lk_status lk_tensor_relocate(lk_tensor *leaf, lk_dtype dtype, lk_device *device)
     output->device = device;
     lk_leaf_clear_slot(node);
   }
-  lk_storage *old = leaf->storage;
-  leaf->storage = data->storage;
-  data->storage = old;
-  leaf->layout = data->layout;
-  leaf->dtype = dtype;
-  lk_tensor_clear(&leaf->history.base);
+  lk_tensor_swap_data(leaf, data);
   return LK_OK;
 }

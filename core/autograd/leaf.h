@@ -13,6 +13,8 @@ typedef struct lk_grad_slot {
   int64_t offset;
   lk_tensor *view;      /* the slice, on a borrowed storage of its own; made on demand */
   bool unreduced;       /* the gradient holds a part that only this rank has */
+  bool assigned;        /* a script has set the gradient since the last reduction */
+  bool discarded;       /* a failed reduction dropped the gradient, so the next step does not count */
   bool allow_unreduced; /* an optimizer may step on it all the same */
   uint64_t steps;       /* optimizer steps so far, on which ranks must agree */
 } lk_grad_slot;
@@ -26,11 +28,18 @@ typedef struct lk_leaf {
 lk_leaf *lk_node_leaf(const lk_node *node);
 
 /* Gives a leaf a slot in place of any it had. `name` is borrowed for as long as the slot lasts. */
-void lk_leaf_set_slot(lk_node *node, const void *owner, const char *name, lk_tensor *bucket, int64_t offset);
+void lk_leaf_claim_slot(lk_node *node, const void *owner, const char *name);
+/* Puts the slot in a bucket. A gradient that lives in it moves too. */
+lk_status lk_leaf_move_slot(lk_node *node, lk_tensor *bucket, int64_t offset);
 void lk_leaf_clear_slot(lk_node *node);
-/* Makes the slot hold the gradient, ready for the bucket to be rewritten. With none it holds zeros, which
- * become the gradient if it is `wanted`. */
-lk_status lk_leaf_fill_slot(lk_node *node, bool wanted);
+/* Moves the gradient into the slot, ready for the bucket to be rewritten. With none, zeros become it. One that
+ * a script holds is only copied, so that it stays the gradient. */
+lk_status lk_leaf_fill_slot(lk_node *node);
+/* Gives the slot a copy of it, or zeros, so that the gradient itself does not change. */
+lk_status lk_leaf_fill_slot_apart(lk_node *node);
+/* After either: gives the gradient the slot's value. */
+lk_status lk_leaf_take_slot(lk_node *node);
+void lk_leaf_discard_gradient(lk_node *node);
 
 /* Adds to the gradient that an output keeps. It may take `grad` over if the caller's is the
  * only reference. */

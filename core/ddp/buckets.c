@@ -24,7 +24,15 @@ static int open_draft_for(draft *drafts, int *count, const lk_tensor *parameter)
   return (*count)++;
 }
 
-lk_status lk_bucket_layout_new(const lk_tensor_list *parameters, const int *order, size_t cap,
+static lk_status allocate(lk_bucket *bucket, const draft *ready, int64_t spare, lk_tensor **spare_out) {
+  LK_TRY(lk_tensor_zeros(&(lk_shape){1, {ready->numel + spare}}, ready->model->dtype,
+                         ready->model->storage->device, &bucket->buffer));
+  const lk_layout *whole = &bucket->buffer->layout;
+  LK_TRY(lk_tensor_alias(bucket->buffer, lk_layout_narrow(whole, 0, 0, ready->numel), &bucket->gradients));
+  return lk_tensor_alias(bucket->buffer, lk_layout_narrow(whole, 0, ready->numel, spare), spare_out);
+}
+
+lk_status lk_bucket_layout_new(const lk_tensor_list *parameters, const int *order, lk_bucket_rules rules,
                                lk_bucket_layout *out) {
   int count = (int)parameters->count, draft_count = 0;
   LK_AUTO_FREE draft *drafts = NULL;
@@ -41,11 +49,11 @@ lk_status lk_bucket_layout_new(const lk_tensor_list *parameters, const int *orde
     const lk_tensor *parameter = parameters->items[order[place]];
     int known = draft_count, index = draft_at[place] = open_draft_for(drafts, &draft_count, parameter);
     draft *bucket = &drafts[index];
-    int64_t step = ALIGNMENT / lk_dtype_size(parameter->dtype);
+    int64_t step = rules.packed ? 1 : ALIGNMENT / lk_dtype_size(parameter->dtype);
     out->offsets[order[place]] = LK_CEIL_DIV(bucket->numel, step) * step;
     bucket->numel = out->offsets[order[place]] + parameter->numel;
     bucket->bytes += lk_tensor_bytes(parameter);
-    bucket->closed = bucket->bytes >= (index == 0 ? LK_MIN(cap, FIRST_CAP) : cap);
+    bucket->closed = bucket->bytes >= (index == 0 ? LK_MIN(rules.cap, FIRST_CAP) : rules.cap);
     previous[place] = index < known ? bucket->last : -1;
     bucket->last = place;
   }
@@ -59,14 +67,17 @@ lk_status lk_bucket_layout_new(const lk_tensor_list *parameters, const int *orde
     filled += bucket->count;
     for (int member = place, slot = filled; member >= 0; member = previous[member])
       out->members[--slot] = order[member];
-    LK_TRY(lk_tensor_zeros(&(lk_shape){1, {ready->numel}}, ready->model->dtype, ready->model->storage->device,
-                           &bucket->buffer));
+    LK_TRY(allocate(bucket, ready, filled == count ? rules.spare : 0, &out->spare));
   }
   return LK_OK;
 }
 
 void lk_bucket_layout_clear(lk_bucket_layout *layout) {
-  for (int i = 0; i < layout->bucket_count; i++) lk_tensor_release(layout->buckets[i].buffer);
+  for (int i = 0; i < layout->bucket_count; i++) {
+    lk_tensor_release(layout->buckets[i].buffer);
+    lk_tensor_release(layout->buckets[i].gradients);
+  }
+  lk_tensor_release(layout->spare);
   free(layout->buckets);
   free(layout->members);
   free(layout->offsets);

@@ -1,5 +1,5 @@
 /* Ordering between streams, and between a stream and the host. */
-#include "device/table.h"
+#include "device/alarm.h"
 
 #include "base/threads.h"
 
@@ -7,13 +7,26 @@
 
 static const double spin_seconds = 2e-3, nap_seconds = 50e-6;
 static lk_watchdog active_watchdog;
+static lk_fault_handler fault_handler;
 
 void lk_device_set_watchdog(lk_watchdog watchdog) { active_watchdog = watchdog; }
+
+void lk_device_set_fault_handler(lk_fault_handler handler) { fault_handler = handler; }
+
+static lk_status query(lk_device *device, lk_event *event, bool *passed) {
+  static bool handling;
+  lk_status status = device->table->event_query(device, event, passed);
+  if (status == LK_OK || !*passed || !fault_handler || handling) return status;
+  handling = true;
+  fault_handler(device, status);
+  handling = false;
+  return status;
+}
 
 lk_status lk_event_await(lk_device *device, lk_event *event) {
   for (double start = lk_clock_now();;) {
     bool passed = false;
-    LK_TRY(device->table->event_query(device, event, &passed));
+    LK_TRY(query(device, event, &passed));
     double waited = lk_clock_now() - start;
     /* Asked even once the event has passed: mismatched collectives can finish, with wrong data. */
     if (active_watchdog && !device->table->host_memory) LK_TRY(active_watchdog(passed ? 0 : waited));

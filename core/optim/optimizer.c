@@ -1,6 +1,7 @@
 #include "optim/optimizer.h"
 
 #include "autograd/leaf.h"
+#include "base/trace.h"
 #include "optim/optimizer_kernel.h"
 #include "tensor/copy.h"
 
@@ -62,17 +63,29 @@ lk_status lk_optimizer_new(const lk_tensor_list *parameters, lk_optimizer **out)
   return status;
 }
 
+bool lk_parameter_is_unreduced(const lk_tensor *parameter) {
+  const lk_leaf *leaf = lk_node_leaf(lk_tensor_node(parameter));
+  return leaf && leaf->slot.unreduced;
+}
+
+void lk_parameter_mark_unreduced(lk_tensor *parameter) {
+  lk_leaf *leaf = lk_node_leaf(lk_tensor_node(parameter));
+  if (leaf) leaf->slot.unreduced = leaf->slot.owner != NULL;
+}
+
+lk_status lk_parameter_check_reduced(const lk_tensor *parameter) {
+  const lk_leaf *leaf = lk_node_leaf(lk_tensor_node(parameter));
+  if (!leaf || !leaf->slot.unreduced || leaf->slot.allow_unreduced) return LK_OK;
+  return LK_FAIL(LK_ERROR_AUTOGRAD,
+                 "the gradient of %s was never reduced across ranks, so this would give each rank its own "
+                 "model: the last backward ran inside no_sync, or did not go through the DDP wrapper. Call "
+                 "ddp:sync() first or, to use local gradients on purpose, wrap with allow_unsynced_step = true",
+                 leaf->slot.name);
+}
+
 lk_status lk_optimizer_check(const lk_optimizer *optimizer) {
-  for (int64_t i = 0; i < optimizer->count; i++) {
-    const lk_leaf *leaf = lk_node_leaf(lk_tensor_node(optimizer->members[i].parameter));
-    if (!leaf || !leaf->slot.unreduced || leaf->slot.allow_unreduced) continue;
-    return LK_FAIL(
-        LK_ERROR_AUTOGRAD,
-        "the gradient of %s was never reduced across ranks, so this step would give each rank its own model: "
-        "the last backward ran inside no_sync, failed, or did not go through the DDP wrapper (to step on "
-        "local gradients on purpose, wrap with allow_unsynced_step = true)",
-        leaf->slot.name);
-  }
+  for (int64_t i = 0; i < optimizer->count; i++)
+    LK_TRY(lk_parameter_check_reduced(optimizer->members[i].parameter));
   return LK_OK;
 }
 
@@ -139,21 +152,29 @@ static lk_status apply_alike(lk_optimizer *optimizer, int64_t first, lk_kernel *
   return LK_OK;
 }
 
+/* It counts even with no gradient, so that a rank that skipped a backward no longer matches its peers. After a
+ * failed one it does not, so that a rank that knew of the failure does not match one that stepped unaware. */
+static void count_step(const lk_tensor *parameter) {
+  lk_leaf *leaf = lk_node_leaf(lk_tensor_node(parameter));
+  if (!leaf) return;
+  leaf->slot.steps += !leaf->slot.discarded;
+  leaf->slot.discarded = false;
+}
+
 static lk_status stage_and_apply(lk_optimizer *optimizer, lk_kernel *kernel, int moments,
                                  lk_optimizer_arguments arguments) {
   LK_TRY(lk_optimizer_check(optimizer));
   for (int64_t i = 0; i < optimizer->count; i++) LK_TRY(stage(&optimizer->members[i], moments));
   for (int64_t i = 0; i < optimizer->count; i++) {
     if (optimizer->members[i].weights) LK_TRY(apply_alike(optimizer, i, kernel, moments, arguments));
-    /* Counted even with no gradient, so that a rank that skipped a backward no longer matches its peers. */
-    lk_leaf *leaf = lk_node_leaf(lk_tensor_node(optimizer->members[i].parameter));
-    if (leaf) leaf->slot.steps++;
+    count_step(optimizer->members[i].parameter);
   }
   return LK_OK;
 }
 
 static lk_status step(lk_optimizer *optimizer, lk_kernel *kernel, int moments,
                       lk_optimizer_arguments arguments) {
+  LK_TRACE("optimizer", "step");
   lk_status status = stage_and_apply(optimizer, kernel, moments, arguments);
   for (int64_t i = 0; i < optimizer->count; i++) {
     lk_tensor_clear(&optimizer->members[i].weights);

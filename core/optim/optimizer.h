@@ -23,7 +23,13 @@ typedef struct lk_adam_settings {
 lk_status lk_optimizer_new(const lk_tensor_list *parameters, lk_optimizer **out);
 void lk_optimizer_free(lk_optimizer *optimizer);
 
-/* Fails if a step would apply a gradient that its reducer has not reduced. Steps begin with it. */
+/* Whether it has a reducer, and a gradient of which a part is only this rank's. */
+bool lk_parameter_is_unreduced(const lk_tensor *parameter);
+/* For one whose gradient was set aside, and has been put back. */
+void lk_parameter_mark_unreduced(lk_tensor *parameter);
+/* Fails if it has, unless that reducer allows it. */
+lk_status lk_parameter_check_reduced(const lk_tensor *parameter);
+/* The same for all of them. Steps begin with it. */
 lk_status lk_optimizer_check(const lk_optimizer *optimizer);
 /* A parameter with no gradient is left alone. */
 lk_status lk_optimizer_step_sgd(lk_optimizer *optimizer, const lk_sgd_settings *settings);

@@ -20,6 +20,7 @@ typedef struct lk_history {
   int output;
   bool requires_grad;
   bool is_gradient;  /* a node holds it, so a history of its own could make a cycle */
+  bool is_saved;     /* it counts among its storage's `savers` */
   bool untracked;    /* a view made while gradients were off */
   uint64_t rewrites; /* the storage's count when `node` was set */
   lk_tensor *base;   /* for a view, the tensor that is no view behind it */
@@ -62,6 +63,9 @@ lk_status lk_tensor_on(lk_storage *storage, lk_dtype dtype, const lk_layout *lay
 /* The same on another tensor's storage. */
 lk_status lk_tensor_alias(const lk_tensor *tensor, lk_layout layout, lk_tensor **out);
 lk_status lk_tensor_new_like(const lk_tensor *model, lk_tensor **out);
+
+/* Gives `tensor` the memory, layout and dtype of a new tensor of its shape, which takes its storage. */
+void lk_tensor_swap_data(lk_tensor *tensor, lk_tensor *fresh);
 
 /* Whether the caller's reference is the only way to its dense memory, so that it may be overwritten
  * or kept. */

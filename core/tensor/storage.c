@@ -3,6 +3,9 @@
 #include "base/pool.h"
 
 static lk_pool headers;
+static uint64_t next_serial;
+
+uint64_t lk_storage_next_serial(void) { return next_serial; }
 
 static lk_status new_header(lk_storage **out) {
   *out = lk_pool_take(&headers, sizeof **out);
@@ -18,7 +21,7 @@ lk_status lk_storage_new(lk_device *device, size_t bytes, lk_storage **out) {
     return status;
   }
   **out =
-      (lk_storage){.references = 1, .device = device, .data = block->data, .bytes = bytes, .block = block};
+      (lk_storage){.references = 1, .device = device, .data = block->data, .bytes = bytes, .block = block, .serial = next_serial++};
   return LK_OK;
 }
 
@@ -28,7 +31,8 @@ lk_status lk_storage_borrow(lk_storage *lender, size_t offset, size_t bytes, lk_
                        .device = lender->device,
                        .data = lender->data + offset,
                        .bytes = bytes,
-                       .lender = lender};
+                       .lender = lender,
+                       .serial = lender->serial};
   lender->references++;
   return LK_OK;
 }
@@ -47,6 +51,19 @@ lk_status lk_storage_move_out(lk_storage *storage) {
   storage->block = block;
   storage->data = block->data;
   return LK_OK;
+}
+
+lk_status lk_storage_move_to(lk_storage *storage, lk_storage *lender, size_t offset) {
+  LK_TRY(lk_device_copy(lender->device, lender->data + offset, storage->device, storage->data, storage->bytes));
+  lender->references++;
+  lk_storage_release(storage->lender);
+  storage->lender = lender;
+  storage->data = lender->data + offset;
+  return LK_OK;
+}
+
+lk_status lk_storage_copy(lk_storage *to, const lk_storage *from) {
+  return lk_device_copy(to->device, to->data, from->device, from->data, from->bytes);
 }
 
 void lk_storage_release(lk_storage *storage) {

@@ -14,6 +14,8 @@ typedef struct lk_storage {
   size_t bytes;
   lk_block *block;           /* its own memory, or NULL while it borrows */
   struct lk_storage *lender; /* the storage it borrows a slice of */
+  uint64_t serial;           /* rises with each storage that is made */
+  long savers;               /* the tensors on it that are kept for a backward */
   uint64_t version;          /* counts writes, so that backward notices a changed saved tensor */
   uint64_t rewrites;         /* counts the writes that outdate the history of tensors on it */
   const char *rewriter;      /* the op that made the last of those */
@@ -24,6 +26,11 @@ lk_status lk_storage_new(lk_device *device, size_t bytes, lk_storage **out);
 lk_status lk_storage_borrow(lk_storage *lender, size_t offset, size_t bytes, lk_storage **out);
 /* Moves a borrowed slice, and so every tensor that views it, into memory of its own. */
 lk_status lk_storage_move_out(lk_storage *storage);
+/* Or into a slice of another lender. */
+lk_status lk_storage_move_to(lk_storage *storage, lk_storage *lender, size_t offset);
+/* Between two of one size. It is not counted as a write. */
+lk_status lk_storage_copy(lk_storage *to, const lk_storage *from);
 void lk_storage_release(lk_storage *storage);
+uint64_t lk_storage_next_serial(void);
 
 LK_END_C

@@ -47,10 +47,23 @@ void lk_tensor_release(lk_tensor *tensor) {
   while (tensor && --tensor->references == 0) {
     lk_tensor *base = tensor->history.base;
     lk_counted_release(tensor->history.node);
+    tensor->storage->savers -= tensor->history.is_saved;
     lk_storage_release(tensor->storage);
     lk_pool_give(&headers, tensor);
     tensor = base;
   }
+}
+
+void lk_tensor_swap_data(lk_tensor *tensor, lk_tensor *fresh) {
+  lk_storage *old = tensor->storage;
+  old->savers -= tensor->history.is_saved;
+  tensor->history.is_saved = false;
+  tensor->storage = fresh->storage;
+  fresh->storage = old;
+  tensor->layout = fresh->layout;
+  tensor->dtype = fresh->dtype;
+  tensor->history.rewrites = tensor->storage->rewrites;
+  lk_tensor_clear(&tensor->history.base);
 }
 
 const lk_shape *lk_tensor_shape(const lk_tensor *tensor) { return &tensor->layout.shape; }

@@ -2,26 +2,14 @@
  * and the keepsakes of handles keep them alive. */
 #include "bind.h"
 
-static const char callbacks_key;
+
 
 /* Pops a function, and keeps it for as long as the graph at a handle or list. */
 static int64_t enrol_callback(lua_State *L, int keeper) {
-  static int64_t last_id;
-  int64_t id = ++last_id;
-  bind_push_weak_table(L, &callbacks_key, "v");
-  lua_pushvalue(L, -2);
-  lua_rawseti(L, -2, id);
-  bind_push_keepsakes(L, keeper);
-  lua_pushvalue(L, -3);
-  lua_pushboolean(L, true);
-  lua_rawset(L, -3);
-  lua_pop(L, 3);
+  int64_t id = bind_number_callback(L, -1);
+  bind_keep(L, keeper, -1);
+  lua_pop(L, 1);
   return id;
-}
-
-static bool push_callback(lua_State *L, int64_t id) {
-  bind_push_weak_table(L, &callbacks_key, "v");
-  return lua_rawgeti(L, -1, id) == LUA_TFUNCTION;
 }
 
 #define BACKWARD_OPTIONS "tensor? gradient, *, bool retain_graph = false, bool create_graph = false"
@@ -65,7 +53,7 @@ typedef struct hook_call {
 
 static int run_hook(lua_State *L) {
   const hook_call *call = lua_touserdata(L, 1);
-  *call->expired = !push_callback(L, call->id);
+  *call->expired = !bind_push_callback(L, call->id);
   if (*call->expired) return 0;
   lk_tensor **grad = bind_new_handle(L);
   BIND_CALL(L, "hook", lk_detach(call->grad, grad));
@@ -84,11 +72,10 @@ static lk_status call_hook(int64_t id, lk_tensor *grad, lk_tensor **replacement,
 /* Its upvalues are the hook's number and the keepsakes that hold it. */
 static int remove_hook(lua_State *L) {
   lua_Integer id = lua_tointeger(L, lua_upvalueindex(1));
-  if (!push_callback(L, id)) return 0;
+  if (!bind_push_callback(L, id)) return 0;
   lua_pushnil(L);
   lua_rawset(L, lua_upvalueindex(2));
-  lua_pushnil(L);
-  lua_rawseti(L, -2, id);
+  bind_forget_callback(L, id);
   return 0;
 }
 
@@ -115,7 +102,7 @@ typedef struct function_call {
 /* The Lua function takes an array of gradients and `last_use`, and returns an array of gradients. */
 static int run_function(lua_State *L) {
   const function_call *call = lua_touserdata(L, 1);
-  if (!push_callback(L, call->id))
+  if (!bind_push_callback(L, call->id))
     bind_error(L, "backward", "a custom function's backward has been collected");
   lk_tensor_list *lent = bind_new_list(L);
   BIND_CALL(L, "backward", lk_tensor_list_new(call->grad_outputs->count, lent));

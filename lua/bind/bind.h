@@ -19,6 +19,7 @@ void bind_open_autograd(lua_State *L);
 void bind_open_optimizers(lua_State *L);
 void bind_open_collectives(lua_State *L);
 void bind_open_reducers(lua_State *L);
+void bind_open_replay(lua_State *L);
 void bind_open_system(lua_State *L);
 void bind_open_files(lua_State *L);
 void bind_open_hosts(lua_State *L);
@@ -48,8 +49,13 @@ void bind_enter(lua_State *L, const char *name);
     lk_status status_ = (call);                         \
     if (status_ != LK_OK) bind_raise(L, name, status_); \
   } while (0)
-/* For core's callbacks. Calls `body` protected, with `data` as its argument. An error value is left on the
- * stack for bind_raise. */
+/* Core knows a Lua function by a number, which is good for as long as something else keeps it alive. */
+int64_t bind_number_callback(lua_State *L, int index);
+/* False if it has gone. Either way this pushes two values, the second being the function. */
+bool bind_push_callback(lua_State *L, int64_t id);
+void bind_forget_callback(lua_State *L, int64_t id);
+/* For core's callbacks. Calls `body` protected, with `data` as its argument. The first error value of a call
+ * into core is left on the stack for bind_raise. */
 lk_status bind_call_back(lua_CFunction body, void *data);
 /* Pushes the registry's table of that key, making it with the given __mode if need be. */
 void bind_push_weak_table(lua_State *L, const void *key, const char *mode);
@@ -106,8 +112,14 @@ void bind_finish_result(lua_State *L, int result, int argument_count);
 void bind_push_list(lua_State *L, lk_tensor_list *list, int argument_count);
 /* Pushes the table whose contents live as long as any handle whose graph reaches this one's. */
 void bind_push_keepsakes(lua_State *L, int handle);
+/* Makes a value one of those. */
+void bind_keep(lua_State *L, int handle, int value);
 /* After an in-place change of `target` that used the first `argument_count` values. */
 void bind_note_change(lua_State *L, int target, int argument_count);
+
+/* replay.c */
+
+void bind_keep_running_checkpoint(lua_State *L, int handle);
 
 /* arguments.c */
 

@@ -41,7 +41,10 @@ lk_tensor_list *bind_new_list(lua_State *L) {
 lk_tensor *bind_test_tensor(lua_State *L, int index, const char *name) {
   const bind_handle *handle = bind_test_object(L, index, &bind_tensor_class);
   if (handle && (handle->freed || !handle->tensor)) bind_error(L, name, "the tensor has been freed");
-  return handle ? handle->tensor : NULL;
+  if (!handle) return NULL;
+  lk_status noted = lk_checkpoint_note_read(handle->tensor);
+  if (noted != LK_OK) bind_raise(L, name, noted);
+  return handle->tensor;
 }
 
 lk_tensor *bind_check_tensor(lua_State *L, int index, const char *name) {
@@ -76,6 +79,15 @@ void bind_push_keepsakes(lua_State *L, int handle) {
   }
 }
 
+void bind_keep(lua_State *L, int handle, int value) {
+  value = lua_absindex(L, value);
+  bind_push_keepsakes(L, handle);
+  lua_pushvalue(L, value);
+  lua_pushboolean(L, true);
+  lua_rawset(L, -3);
+  lua_pop(L, 1);
+}
+
 lk_tensor_list *bind_check_list(lua_State *L, int index, lua_Integer sparse_count, const char *name) {
   index = lua_absindex(L, index);
   if (!lua_istable(L, index))
@@ -102,6 +114,7 @@ lk_tensor_list *bind_check_list(lua_State *L, int index, lua_Integer sparse_coun
 }
 
 static void inherit_keepsakes(lua_State *L, int heir, int argument_count) {
+  bind_keep_running_checkpoint(L, heir);
   bind_push_keepsakes(L, heir);
   for (int i = 1; i <= argument_count; i++) {
     if (lua_rawequal(L, i, heir) || !(is_in_graph(L, i) || bind_test_object(L, i, &list_class))) continue;

@@ -30,6 +30,23 @@ static int check_reduced(lua_State *L) {
   return 0;
 }
 
+/* check_reduced(parameter, name) */
+static int check_parameter_reduced(lua_State *L) {
+  const char *name = luaL_checkstring(L, 2);
+  BIND_CALL(L, name, lk_parameter_check_reduced(bind_check_tensor(L, 1, name)));
+  return 0;
+}
+
+static int is_unreduced(lua_State *L) {
+  lua_pushboolean(L, lk_parameter_is_unreduced(bind_check_tensor(L, 1, "is_unreduced")));
+  return 1;
+}
+
+static int mark_unreduced(lua_State *L) {
+  lk_parameter_mark_unreduced(bind_check_tensor(L, 1, "mark_unreduced"));
+  return 0;
+}
+
 static int sgd(lua_State *L) {
   BIND_ARGUMENTS(L, "step", 2,
                  "number lr, number momentum, number dampening, number weight_decay, bool nesterov");
@@ -94,6 +111,10 @@ void bind_open_optimizers(lua_State *L) {
   luaL_newlib(L, methods);
   lua_setfield(L, -2, "__index");
   lua_pop(L, 1);
-  lua_pushcfunction(L, create);
-  lua_setfield(L, -2, "optimizer");
+  static const luaL_Reg functions[] = {{"optimizer", create},
+                                       {"check_reduced", check_parameter_reduced},
+                                       {"is_unreduced", is_unreduced},
+{"mark_unreduced", mark_unreduced},
+                                       {NULL, NULL}};
+  luaL_setfuncs(L, functions, 0);
 }

@@ -11,19 +11,48 @@ void bind_enter(lua_State *L, const char *name) {
   lk_scope_switch(bind_scope_of(L));
 }
 
+static const char callbacks_key;
+
+int64_t bind_number_callback(lua_State *L, int index) {
+  static int64_t last_id;
+  int64_t id = ++last_id;
+  index = lua_absindex(L, index);
+  bind_push_weak_table(L, &callbacks_key, "v");
+  lua_pushvalue(L, index);
+  lua_rawseti(L, -2, id);
+  lua_pop(L, 1);
+  return id;
+}
+
+bool bind_push_callback(lua_State *L, int64_t id) {
+  bind_push_weak_table(L, &callbacks_key, "v");
+  return lua_rawgeti(L, -1, id) == LUA_TFUNCTION;
+}
+
+void bind_forget_callback(lua_State *L, int64_t id) {
+  bind_push_weak_table(L, &callbacks_key, "v");
+  lua_pushnil(L);
+  lua_rawseti(L, -2, id);
+  lua_pop(L, 1);
+}
+
+/* After a failure the message handler stays below the error, which is how a later callback knows of it. */
 lk_status bind_call_back(lua_CFunction body, void *data) {
   lua_State *L = running;
   const lk_scope *scope = lk_scope_innermost();
   if (!lua_checkstack(L, LUA_MINSTACK)) return LK_FAIL(LK_ERROR_MEMORY, "the Lua stack is full");
+  bool follows_failure = lua_gettop(L) >= 2 && lua_tocfunction(L, -2) == bind_note_traceback;
   lua_pushcfunction(L, bind_note_traceback);
   int handler = lua_gettop(L);
   lua_pushcfunction(L, body);
   lua_pushlightuserdata(L, data);
-  int status = lua_pcall(L, 1, 0, handler);
-  lua_remove(L, handler);
+  int status = lua_pcall(L, 1, 0, follows_failure ? 0 : handler);
+  if (status != LUA_OK)
+    lk_error_set("%s", lua_type(L, -1) == LUA_TSTRING ? lua_tostring(L, -1) : "a Lua callback failed");
+  if (status == LUA_OK || follows_failure) lua_settop(L, handler - 1);
   running = L;
   lk_scope_switch(scope);
-  return status == LUA_OK ? LK_OK : LK_FAIL(LK_ERROR_CALLBACK, "a Lua callback failed");
+  return status == LUA_OK ? LK_OK : LK_ERROR_CALLBACK;
 }
 
 /* Finalizers run on a coroutine kept for the purpose, whatever state the running one's stack is in. */

@@ -16,7 +16,15 @@
 ---@class lk.Reducer
 ---@field tag fun(self: lk.Reducer, output: lk.Tensor): lk.Tensor
 ---@field scope_key fun(self: lk.Reducer): lightuserdata
----@field stats fun(self: lk.Reducer): integer, integer, number, number
+---@field sync fun(self: lk.Reducer)
+---@field set_averaging fun(self: lk.Reducer, how: "bfloat16"|"float16"|"hook")
+---@field begin_join fun(self: lk.Reducer, divide_by_active: boolean?)
+---@field end_join fun(self: lk.Reducer)
+---@field await_others fun(self: lk.Reducer): integer?
+---@field used_map fun(self: lk.Reducer): integer[]
+---@field final_order fun(self: lk.Reducer): integer[]?
+---@field set_final_order fun(self: lk.Reducer, places: integer[])
+---@field stats fun(self: lk.Reducer): integer, integer, integer, number, number
 ---@field buckets fun(self: lk.Reducer): { bytes: integer, [integer]: integer }[]
 
 ---@class lk.FusedOptimizer
@@ -59,6 +67,14 @@
 ---@field version fun(x: lk.Tensor): integer
 ---@field add_hook fun(x: lk.Tensor, hook: function): fun()
 ---@field record_function fun(name: string, communicates: boolean, backward: function, ...: table): any[]
+---@field checkpoint fun(body: fun(again: boolean))
+---@field save_tensor fun(x: lk.Tensor): lk.Tensor
+---@field spare_saved fun(x: lk.Tensor)
+---@field random_state fun(math_random: function): string
+---@field set_random_state fun(math_random: function, state: string)
+---@field check_reduced fun(parameter: lk.Tensor, name: string)
+---@field is_unreduced fun(parameter: lk.Tensor): boolean
+---@field mark_unreduced fun(parameter: lk.Tensor)
 ---@field optimizer fun(name: string, parameters: lk.Tensor[]): lk.FusedOptimizer
 ---
 ---@field world fun(): lk.Group
@@ -66,6 +82,8 @@
 ---@field start fun(x: lk.Tensor?, kind: string, group: lk.Group, op: string?, peer: integer?, ...: any): userdata
 ---@field wait fun(x: lk.Tensor?, work: userdata, wants_rows: boolean?): lk.Tensor, integer[]
 ---@field reducer fun(parameters: lk.Tensor[], names: string[], group: lk.Group, bytes: integer, ...: any): lk.Reducer
+---@field replica_check_interval fun(): integer
+---@field digest fun(x: lk.Tensor): integer
 ---@field job_rank fun(): integer
 ---@field job_device fun(): string
 ---@field set_timeout fun(seconds: number)

@@ -147,6 +147,29 @@ describe("DDP #device", function()
       end
       local layouts = dist.all_gather_object(ddp:buckets())
       assert.same(layouts[1], layouts[2])
+      assert.same({ { "c", "b", "a" }, 1 }, { ddp:layout(), ddp:stats().rebuilds })
+    end)
+  end)
+
+  it("rebuilds its buckets once, in rank 0's order, and moves the gradients with them", function()
+    job.on_ranks(2, function(rank, _, device)
+      local order = rank == 0 and { "b", "c", "a" } or { "a", "b", "c" }
+      local model = models.scalars({ "a", "b", "c" }, function(self, x)
+        return self[order[1]] * (self[order[2]] * (self[order[3]] * x))
+      end, device)
+      local ddp = nn.DDP(model, { bucket_cap_mb = 8 / 2 ^ 20 })
+      assert.same({ { names = { "c", "b" }, bytes = 8 }, { names = { "a" }, bytes = 4 } }, ddp:buckets())
+      ddp(1 + 2 * rank):backward()
+      local kept = model.c.grad
+      order = { "a", "c", "b" }
+      ddp(2 + 2 * rank):backward()
+      assert.same({ { names = { "b", "c" }, bytes = 8 }, { names = { "a" }, bytes = 4 } }, ddp:buckets())
+      assert.same({ { a = 5, b = 5, c = 5 }, 5, 1 }, { models.grads(model), kept:item(), ddp:stats().rebuilds })
+
+      local resumed = nn.DDP(models.linear({ "a", "b", "c" }, device), { bucket_cap_mb = 8 / 2 ^ 20 })
+      resumed:set_layout(ddp:layout())
+      resumed({ a = 1, b = 1, c = 1 }):backward()
+      assert.same(ddp:buckets(), resumed:buckets())
     end)
   end)
 
@@ -294,16 +317,10 @@ describe("DDP refuses to train different models", function()
     expect.raises(function() ddp(lk.ones({ 1 }, { dtype = "float64" })):backward() end, "weight was moved")
   end)
 
-  it("when a parameter gets no gradient, even if that rank catches the error and goes on", function()
+  it("when the ranks give different options", function()
     job.on_ranks(2, function(rank)
-      local ddp = nn.DDP(models.scalars({ "a", "b" }, function(self, skips)
-        return skips and self.a * 1 or self.a * self.b
-      end))
-      if rank == 1 then
-        expect.raises(function() ddp(true):backward() end, "on rank 1", "no gradient to b", "find_unused_parameters")
-      end
-      expect.raises(function() ddp(false):backward() end, "collective mismatch", "backward 1", "backward 2")
-      expect.raises(function() optim.SGD(ddp:parameters()):step() end, "never reduced")
+      expect.raises(function() nn.DDP(models.scale(), { find_unused_parameters = rank == 1 }) end,
+        "different options", "rank 1 has", "find_unused_parameters = true")
     end)
   end)
 

@@ -18,6 +18,26 @@ function models.scalars(names, forward, device)
   return Scalars(names, forward, device)
 end
 
+--- Called with { a = x, ... }, it gives the sum of a * x and so on, and uses no other weight.
+function models.linear(names, device)
+  return Scalars(names, function(self, inputs)
+    local y = 0
+    for _, name in ipairs(names) do
+      y = inputs[name] and y + self[name] * inputs[name] or y
+    end
+    return y
+  end, device)
+end
+
+--- The gradients of scalar weights, by name.
+function models.grads(model)
+  local grads = {}
+  for name, parameter in model:named_parameters() do
+    grads[name] = parameter.grad and parameter.grad:item()
+  end
+  return grads
+end
+
 --- y = w * x, with w = 1.
 function models.scale(device)
   return Scalars({ "w" }, function(self, x)

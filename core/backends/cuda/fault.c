@@ -8,17 +8,18 @@
 #include <stdatomic.h>
 
 lk_status lk_cuda_faults_open(const lk_device *device, lk_cuda_faults *faults) {
-  void *claimed = NULL, *record = NULL;
-  LK_CUDA_TRY(device, cudaMalloc, &claimed, sizeof *faults->claimed);
-  faults->claimed = claimed;
+  void *flags = NULL, *record = NULL;
+  LK_CUDA_TRY(device, cudaMalloc, &flags, sizeof *faults->flags);
+  faults->flags = flags;
   LK_CUDA_TRY(device, cudaHostAlloc, &record, sizeof *faults->record, cudaHostAllocMapped);
   faults->record = record;
+  faults->record->halted = 0;
   faults->record->kind = LK_CUDA_NO_FAULT;
   return LK_OK;
 }
 
 void lk_cuda_faults_close(lk_cuda_faults *faults) {
-  cudaFree(faults->claimed);
+  cudaFree(faults->flags);
   if (faults->record) cudaFreeHost((void *)faults->record);
 }
 
@@ -26,12 +27,17 @@ lk_status lk_cuda_faults_arm(const lk_device *device, lk_cuda_faults *out) {
   lk_cuda_faults *faults = &lk_cuda_context_of(device)->faults;
   if (!faults->armed) {
     LK_TRY(lk_cuda_select(device));
-    LK_CUDA_TRY(device, cudaMemsetAsync, faults->claimed, 0, sizeof *faults->claimed,
+    LK_CUDA_TRY(device, cudaMemsetAsync, faults->flags, 0, sizeof *faults->flags,
                 lk_cuda_compute_stream(device));
     faults->armed = true;
   }
   *out = *faults;
   return LK_OK;
+}
+
+void lk_cuda_faults_halt(const lk_device *device) {
+  lk_cuda_context_of(device)->faults.record->halted = 1;
+  atomic_thread_fence(memory_order_seq_cst);
 }
 
 lk_status lk_cuda_faults_report(const lk_device *device, lk_cuda_faults *faults) {
@@ -41,6 +47,8 @@ lk_status lk_cuda_faults_report(const lk_device *device, lk_cuda_faults *faults)
   long long value = faults->record->value, extent = faults->record->extent;
   faults->record->kind = LK_CUDA_NO_FAULT;
   faults->armed = false;
+  if (kind == LK_CUDA_ALARM)
+    return LK_FAIL(LK_ERROR_AUTOGRAD, "an earlier backward failed on another rank, so its step was not applied");
   if (kind == LK_CUDA_BAD_INDEX)
     lk_error_set(LK_INDEX_FAULT, value, extent);
   else

@@ -11,18 +11,25 @@ LK_BEGIN_C
 typedef enum lk_cuda_fault_kind {
   LK_CUDA_NO_FAULT,
   LK_CUDA_BAD_INDEX,
-  LK_CUDA_BAD_TARGET
+  LK_CUDA_BAD_TARGET,
+  LK_CUDA_ALARM /* see device/alarm.h */
 } lk_cuda_fault_kind;
 
 typedef struct lk_cuda_fault {
   int64_t value, extent;
   lk_cuda_fault_kind kind; /* written last */
+int halted;              /* the host's word that a collective was aborted, so results are not to be trusted */
 } lk_cuda_fault;
 
+typedef struct lk_cuda_fault_flags {
+  int claimed; /* the first thread to set it writes the record */
+  int braked;  /* optimizer kernels do nothing */
+} lk_cuda_fault_flags;
+
 typedef struct lk_cuda_faults {
-  int *claimed;                   /* in device memory; the first thread to set it writes the record */
+  lk_cuda_fault_flags *flags; /* in device memory */
   volatile lk_cuda_fault *record; /* in pinned memory, which both sides reach by this address */
-  bool armed;                     /* a reset of `claimed` has been queued since the last report */
+  bool armed;                     /* a reset of the flags has been queued since the last report */
 } lk_cuda_faults;
 
 lk_status lk_cuda_faults_open(const lk_device *device, lk_cuda_faults *faults);
@@ -31,6 +38,8 @@ void lk_cuda_faults_close(lk_cuda_faults *faults);
 
 /* The record for a kernel that is about to be launched. */
 lk_status lk_cuda_faults_arm(const lk_device *device, lk_cuda_faults *out);
+/* Before a collective is aborted, which lets the work behind it run: makes every step there do nothing. */
+void lk_cuda_faults_halt(const lk_device *device);
 /* Fails if there is a record, and clears it. */
 lk_status lk_cuda_faults_report(const lk_device *device, lk_cuda_faults *faults);
 

@@ -91,6 +91,7 @@ static bool flush(ncclComm_t comm) {
 }
 
 static void disconnect(lk_link *link, bool abandon) {
+  if (abandon) lk_cuda_faults_halt(link->device);
   if (!abandon && flush(link->state))
     ncclCommDestroy(link->state);
   else

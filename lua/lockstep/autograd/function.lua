@@ -22,7 +22,7 @@ function Context:save_for_backward(...)
     local tensor = self._saved[i]
     if tensor ~= nil then
       self._versions[i] = core.version(tensor)
-      self._saved[i] = tensor:detach():requires_grad_(tensor.requires_grad)
+      self._saved[i] = core.save_tensor(tensor):requires_grad_(tensor.requires_grad)
     end
   end
 end

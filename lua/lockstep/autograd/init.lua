@@ -5,6 +5,7 @@ local errors = require("lockstep.errors")
 ---@class lk.autograd
 local autograd = {
   Function = require("lockstep.autograd.function"),
+  checkpoint = require("lockstep.autograd.checkpoint"),
   gradcheck = require("lockstep.autograd.gradcheck"),
 }
 

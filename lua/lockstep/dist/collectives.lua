@@ -1,4 +1,5 @@
 --- The collectives on tensors. Each takes `group` and `async`; `src` and `dst` are ranks of the world.
+local calls = require("lockstep.dist.calls")
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local groups = require("lockstep.dist.groups")
@@ -21,7 +22,7 @@ Work.__index = Work
 Work.wait = core.entry(function(self)
   check.argument("wait", "self (a method is called with a colon)", self, check.table)
   if self.work then
-    self.results = table.pack(core.wait(self.tensor, self.work, self.wants_sizes))
+    self.results = table.pack(calls.wait(self.tensor, self.work, self.wants_sizes))
     self.results[1] = self.in_place and self.tensor or self.results[1]
     self.work, self.tensor = nil, nil
   end
@@ -47,15 +48,15 @@ local function collective(kind, in_place, ...)
   local has_root = accepted.src or accepted.dst
   return function(tensor, options, peer)
     local given = check.options(kind, options, accepted)
-    local group = given.group or groups.world()
+    local group = groups.or_world(given.group)
     peer = peer or has_root and (given.src or given.dst or group:ranks()[1]) or nil
-    local work = core.start(tensor, kind, group, given.op, peer, given.async)
+    local work = calls.start(tensor, kind, group, given.op, peer, given.async)
     if given.async then
       return setmetatable({ work = work, tensor = tensor, in_place = in_place, wants_sizes = given.return_sizes }, Work)
     elseif not in_place then
-      return core.wait(tensor, work, given.return_sizes)
+      return calls.wait(tensor, work, given.return_sizes)
     end
-    core.wait(tensor, work)
+    calls.wait(tensor, work)
     return tensor
   end
 end

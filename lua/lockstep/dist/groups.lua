@@ -11,10 +11,20 @@ end)
 
 local world
 
+--- While dist.verify plays one process, the group that stands in for every other.
+---@type lk.Group?
+groups.stand_in = nil
+
 ---@return lk.Group
 function groups.world()
   world = world or core.world()
-  return world
+  return groups.stand_in or world
+end
+
+---@param given? lk.Group
+---@return lk.Group
+function groups.or_world(given)
+  return groups.stand_in or given or groups.world()
 end
 
 --- A group given bare or as { group = }, or else the world.
@@ -23,9 +33,9 @@ end
 ---@return lk.Group
 function groups.resolve(name, given)
   if type(given) == "userdata" then
-    return check.argument(name, "the group", given --[[@as lk.Group]], groups.kind)
+    return groups.or_world(check.argument(name, "the group", given --[[@as lk.Group]], groups.kind))
   end
-  return check.options(name, given, { group = groups.kind }).group or groups.world()
+  return groups.or_world(check.options(name, given, { group = groups.kind }).group)
 end
 
 return groups

@@ -1,4 +1,5 @@
 --- dist.global_mean.
+local calls = require("lockstep.dist.calls")
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
@@ -29,7 +30,7 @@ return function(sum, count, options)
   end
   -- all_gather's backward sums over the ranks, which undoes the reducer's averaging.
   local row = ops.cat({ counts, sums }, 2)
-  local totals = core.wait(row, core.start(row, "all_gather", group, nil, nil, false, "global_mean")):sum(1)
+  local totals = calls.run(row, "all_gather", group, nil, "global_mean"):sum(1)
   local mean = totals:narrow(1, 2, #totals - 1) / totals[1]:detach()
   if type(sum) == "number" then
     return mean:item()

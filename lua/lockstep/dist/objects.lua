@@ -1,4 +1,5 @@
 --- Collectives on plain Lua data. Each is one all_gather of bytes.
+local calls = require("lockstep.dist.calls")
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
@@ -18,11 +19,11 @@ local function start(name, value, group, purpose, async)
   local encoded, reason = serialise.encode(value)
   local message = encoded and "+" .. encoded or "!" .. reason
   local sent = core.from_bytes(message, { #message }, "uint8")
-  local work = core.start(sent, "all_gather", group, nil, nil, async, purpose)
+  local work = calls.start(sent, "all_gather", group, nil, nil, async, purpose)
   local received, sizes
   return function()
     if not received then
-      received, sizes = core.wait(sent, work, true)
+      received, sizes = calls.wait(sent, work, true)
     end
     local bytes, values, at = core.to_bytes(received), {}, 1
     for member, size in ipairs(sizes) do
@@ -53,7 +54,7 @@ end
 function objects.all_gather_object(value, options)
   local name = "all_gather_object"
   local given = check.options(name, options, { group = groups.kind, async = check.boolean })
-  local finish = start(name, value, given.group or groups.world(), name, given.async)
+  local finish = start(name, value, groups.or_world(given.group), name, given.async)
   return given.async and { wait = core.entry(finish) } or finish()
 end
 
@@ -64,7 +65,7 @@ end
 function objects.broadcast_object(value, options)
   local name = "broadcast_object"
   local given = check.options(name, options, { src = check.integer, group = groups.kind, async = check.boolean })
-  local group = given.group or groups.world()
+  local group = groups.or_world(given.group)
   local ranks, source = group:ranks(), nil
   for member, rank in ipairs(ranks) do
     source = source or rank == (given.src or rank) and member or nil

@@ -4,6 +4,7 @@ local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local ops = require("lockstep.ops")
 local registry = require("lockstep.nn.registry")
+local snapshot = require("lockstep.nn.snapshot")
 local state = require("lockstep.nn.state")
 
 ---@class lk.Module
@@ -18,6 +19,9 @@ local Module = { class_name = "Module" }
 local module_kind = check.kind("a module (a method is called with a colon)", registry.is_module)
 
 local call = core.entry(function(self, ...)
+  if snapshot.on_call then
+    snapshot.on_call(self)
+  end
   return self:forward(...)
 end)
 
@@ -41,7 +45,7 @@ function errors.describe_layer()
     end
   end
   for _, entry in ipairs(registry.is_module(outermost) and registry.entries(outermost) or {}) do
-    if entry.value == innermost and entry.name ~= "" then
+    if entry.value == registry.original(innermost) and entry.name ~= "" then
       return ("layer %s, %s"):format(entry.name, innermost.class_name)
     end
   end

@@ -1,1 +1,65 @@
-return {}
+local check = require("lockstep.check")
+local core = require("lockstep.core")
+local errors = require("lockstep.errors")
+local groups = require("lockstep.dist.groups")
+local ops = require("lockstep.ops")
+
+---@class lk.nn.utils
+local utils = {}
+
+local CLIP_OPTIONS = { norm_type = check.positive, error_if_nonfinite = check.boolean }
+local limit = check.range("a number that is not negative", 0, math.huge)
+
+--- What a gradient adds to the norm: its greatest magnitude, or the sum of the powers of its magnitudes.
+---@param grad lk.Tensor
+---@param order number
+---@return lk.Tensor
+local function norm_term(grad, order)
+  grad = grad.dtype == "float64" and grad or grad:to("float32")
+  if order == math.huge then
+    return grad:abs():max()
+  end
+  return (order == 2 and grad * grad or grad:abs() ^ order):sum()
+end
+
+--- Scales the gradients in place, so that their joint norm is at most `max_norm`, and returns the norm from before.
+--- It sums in the order of the list, so ranks get the same bits. Only error_if_nonfinite makes it wait for a GPU.
+---@param parameters lk.Tensor[]|lk.Tensor
+---@param max_norm number
+---@param options? { norm_type?: number, error_if_nonfinite?: boolean }
+---@return lk.Tensor norm
+function utils.clip_grad_norm_(parameters, max_norm, options)
+  local name = "clip_grad_norm_"
+  local list = core.is_tensor(parameters) and { parameters } or parameters
+  check.argument(name, "the parameters", list, check.list)
+  check.argument(name, "max_norm", max_norm, limit)
+  local given = check.options(name, options, CLIP_OPTIONS)
+  local order, grads, terms, seen = given.norm_type or 2, {}, {}, {}
+  for _, parameter in ipairs(list) do
+    check.argument(name, "each parameter", parameter, check.tensor)
+    if not groups.stand_in then
+      core.check_reduced(parameter, name) -- the norm of this rank's part is not the norm of the gradient
+    end
+    local grad = not seen[parameter] and parameter.grad
+    if grad and grad:numel() > 0 then
+      grads[#grads + 1], seen[parameter] = grad, true
+      terms[#grads] = norm_term(grad, order):to("float64", grads[1].device)
+    end
+  end
+  if #grads == 0 then
+    return ops.zeros({})
+  end
+
+  local joined = ops.stack(terms, 1)
+  local norm = order == math.huge and joined:max() or joined:sum() ^ (1 / order)
+  if given.error_if_nonfinite and (norm - norm):item() ~= 0 then
+    errors.raise(name, "the norm of the gradients is %s, so they cannot be clipped", norm:item())
+  end
+  local factor = (max_norm / (norm + 1e-6)):clamp({ max = 1 })
+  for _, grad in ipairs(grads) do
+    grad:mul_(factor:to(grad.device))
+  end
+  return norm:to(grads[1].dtype)
+end
+
+return errors.export(utils)

@@ -3,6 +3,7 @@ local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local registry = require("lockstep.nn.registry")
+local stepped = require("lockstep.optim.stepped")
 
 ---@class lk.Algorithm
 ---@field name string
@@ -99,6 +100,7 @@ function Optimizer:step(...)
   for i, fused in ipairs(self.fused) do
     algorithm.step(fused, self.param_groups[i])
   end
+  stepped.note(self)
 end
 
 --- Makes every gradient nil.

@@ -7,7 +7,7 @@ namespace lk {
 
 __device__ inline void record_fault(const lk_cuda_faults &faults, lk_cuda_fault_kind kind, int64_t value,
                                     int64_t extent) {
-  if (atomicExch(faults.claimed, 1) != 0) return;
+  if (atomicExch(&faults.flags->claimed, 1) != 0) return;
   faults.record->value = value;
   faults.record->extent = extent;
   __threadfence_system();

@@ -12,6 +12,7 @@ constexpr int64_t block_elements = 8 * block_threads;
 struct Batch {
   lk_sgd_settings sgd;
   lk_adam_settings adam;
+  const int *braked;
   int count;
   int64_t first_block[batch_capacity];
   lk_update updates[batch_capacity];
@@ -40,7 +41,13 @@ __device__ int owner_of(const Batch &batch, int64_t block) {
   return low;
 }
 
+/* One thread reads the host's memory, so that the many blocks of the step need not. */
+__global__ void brake_kernel(lk_cuda_faults faults) {
+  if (threadIdx.x == 0 && faults.record->halted) faults.flags->braked = 1;
+}
+
 template <typename Rule> __global__ void update_kernel(const __grid_constant__ Batch batch) {
+  if (*batch.braked) return;
   int owner = owner_of(batch, blockIdx.x);
   const lk_update update = batch.updates[owner];
   int64_t first = (blockIdx.x - batch.first_block[owner]) * block_elements;
@@ -50,8 +57,11 @@ template <typename Rule> __global__ void update_kernel(const __grid_constant__ B
 
 template <typename Rule> lk_status update_all(lk_device *device, const void *arguments) {
   const auto &step = *(const lk_optimizer_arguments *)arguments;
+  lk_cuda_faults faults;
+  LK_TRY(lk_cuda_faults_arm(device, &faults));
+  LK_TRY(launch(device, brake_kernel, 1, faults));
   for (int64_t done = 0; done < step.count; done += batch_capacity) {
-    Batch batch = {step.sgd, step.adam, (int)LK_MIN(batch_capacity, step.count - done), {}, {}};
+    Batch batch = {step.sgd, step.adam, &faults.flags->braked, (int)LK_MIN(batch_capacity, step.count - done), {}, {}};
     int64_t blocks = 0;
     for (int i = 0; i < batch.count; i++) {
       batch.updates[i] = step.updates[done + i];

@@ -1,0 +1,24 @@
+/* For work that must go on after a failure, and then report the first one. */
+#pragma once
+
+#include "base/heap.h"
+
+#include <string.h>
+
+typedef struct lk_first_failure {
+  lk_status status;
+  char *message;
+} lk_first_failure;
+
+static inline void lk_first_failure_note(lk_first_failure *first, lk_status status) {
+  if (first->status == LK_OK && status != LK_OK)
+    *first = (lk_first_failure){status, strdup(lk_error_message())};
+}
+
+/* Puts its message back, and returns its status. */
+static inline lk_status lk_first_failure_end(lk_first_failure *first) {
+  if (first->message) lk_error_set("%s", first->message);
+  free(first->message);
+  first->message = NULL;
+  return first->status;
+}

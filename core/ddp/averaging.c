@@ -1,0 +1,57 @@
+/* The ways to average one bucket: as it is, compressed to 16 bits, or by the embedder's hook. */
+#include "ddp/state.h"
+
+#include "ops/elementwise.h"
+#include "tensor/copy.h"
+
+#include <stdio.h>
+
+static lk_status scale(lk_tensor *tensor, double factor) {
+  return lk_elementwise_in_place(lk_formula_mul, (lk_operand[]){LK_TENSOR(tensor), LK_REAL(factor)});
+}
+
+/* Each rank's share is divided first, so that the sum cannot overflow float16 unless the average does. */
+static lk_status compress(const lk_reducer *reducer, lk_tensor *buffer, lk_tensor **out) {
+  lk_dtype dtype = reducer->averaging == LK_AVERAGE_IN_BFLOAT16 ? LK_BFLOAT16 : LK_FLOAT16;
+  LK_TRY(scale(buffer, 1.0 / lk_group_size(reducer->options.group)));
+  return lk_tensor_duplicate(buffer, dtype, buffer->storage->device, out);
+}
+
+lk_status lk_averaging_start(lk_reducer *reducer, int bucket) {
+  const lk_reducer_callbacks *callbacks = &reducer->options.callbacks;
+  if (reducer->averaging == LK_AVERAGE_BY_HOOK)
+    return callbacks->start_bucket(callbacks->id, bucket, reducer->layout.buckets[bucket].gradients);
+
+  char part[32];
+  snprintf(part, sizeof part, "bucket %d", bucket + 1);
+  lk_purpose purpose = lk_round_purpose(reducer, part);
+  lk_tensor *buffer = reducer->layout.buckets[bucket].buffer;
+  LK_AUTO lk_tensor *compressed = NULL;
+  if (reducer->averaging != LK_AVERAGE_EXACTLY && lk_dtype_size(buffer->dtype) > 2)
+    LK_TRY(compress(reducer, buffer, &compressed));
+  lk_request request = {.kind = LK_ALL_REDUCE,
+                        .tensor = compressed ? compressed : buffer,
+                        .op = compressed ? LK_SUM : LK_AVG,
+                        .async = true,
+                        .purpose = purpose.text};
+  LK_TRY(lk_collective_start(reducer->options.group, &request, &reducer->flights[bucket].work));
+  return lk_tensor_move(&compressed, &reducer->flights[bucket].compressed);
+}
+
+static lk_status land(lk_flight *flight, lk_tensor *buffer) {
+  LK_AUTO lk_tensor *compressed = flight->compressed;
+  lk_status status = lk_work_wait(flight->work, NULL);
+  lk_work_release(flight->work);
+  *flight = (lk_flight){0};
+  return status == LK_OK && compressed ? lk_tensor_copy(buffer, compressed) : status;
+}
+
+lk_status lk_averaging_finish(lk_reducer *reducer, int bucket) {
+  const lk_reducer_callbacks *callbacks = &reducer->options.callbacks;
+  const lk_bucket *averaged = &reducer->layout.buckets[bucket];
+  LK_TRY(reducer->averaging == LK_AVERAGE_BY_HOOK ? callbacks->finish_bucket(callbacks->id, bucket)
+                                                  : land(&reducer->flights[bucket], averaged->buffer));
+  int size = lk_group_size(reducer->options.group), contributors = reducer->round.contributors;
+  if (!reducer->join.divide_by_active || contributors == size) return LK_OK;
+  return scale(averaged->gradients, (double)size / contributors);
+}

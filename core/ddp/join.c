@@ -1,0 +1,135 @@
+/* Uneven numbers of batches. In a join each round begins with a roll call. A rank that has run out of data
+ * answers them until no rank is active, and shadows each round that is announced. */
+#include "ddp/state.h"
+
+#include "tensor/copy.h"
+
+enum { DEEPEST = 32 };
+
+typedef struct answer {
+  int64_t wrapper; /* whose round this rank is starting, or 0 if it has run out */
+  int64_t holding; /* a bit for each depth of join whose wrapper has unreduced gradients here */
+  lk_round_label label;
+} answer;
+
+typedef struct roll {
+  answer leader; /* the lowest active rank's */
+  int source, active;
+  int holders[DEEPEST + 1]; /* by depth: the ranks that have run out, but have gradients left */
+} roll;
+
+static bool is_joined_beside(const lk_reducer *other, const lk_reducer *reducer) {
+  return other->join.depth > 0 && other->options.group == reducer->options.group;
+}
+
+static lk_status call_roll(const lk_reducer *reducer, const answer *own, roll *out) {
+  lk_group *group = reducer->options.group;
+  LK_AUTO lk_tensor *sent = NULL;
+  LK_AUTO lk_tensor *received = NULL;
+  LK_TRY(lk_tensor_new(&(lk_shape){2, {1, sizeof *own / sizeof(int64_t)}}, LK_INT64, lk_device_cpu(), &sent));
+  LK_TRY(lk_tensor_write(sent, own));
+  lk_request request = {
+      .kind = LK_ALL_GATHER, .tensor = sent, .purpose = "ddp:join, which asks who has run out of data"};
+  LK_TRY(lk_collective(group, &request, &received));
+
+  const answer *answers = lk_tensor_data(received);
+  *out = (roll){0};
+  for (int member = lk_group_size(group) - 1; member >= 0; member--) {
+    for (int depth = 1; depth <= DEEPEST; depth++) out->holders[depth] += (int)(answers[member].holding >> depth & 1);
+    if (answers[member].wrapper == 0) continue;
+    out->leader = answers[member];
+    out->source = lk_group_member(group, member);
+    out->active++;
+  }
+  return LK_OK;
+}
+
+static void note_roll(lk_reducer *reducer, const roll *called) {
+  reducer->round.source = called->source;
+  reducer->round.active = called->active;
+  reducer->round.contributors = called->active + called->holders[reducer->join.depth];
+  if (called->active < lk_group_size(reducer->options.group)) reducer->join.finisher = called->source;
+}
+
+lk_status lk_join_announce(lk_reducer *reducer) {
+  roll called;
+  LK_TRY(call_roll(reducer, &(answer){reducer->number, 0, reducer->round.label}, &called));
+  note_roll(reducer, &called);
+  return LK_OK;
+}
+
+/* What accumulated in no_sync before the data ran out still counts, once. Any other gradient is stale. */
+static lk_status shadow(lk_reducer *reducer, const roll *called) {
+  LK_TRY(lk_reducer_check_idle(reducer));
+  for (lk_member *member = reducer->members; member < reducer->members + reducer->count; member++) {
+    member->used = lk_slot_of(member)->unreduced;
+    if (!member->used) lk_leaf_discard_gradient(member->leaf);
+  }
+  lk_round_begin(reducer, called->leader.label.kind == LK_SYNC_ROUND ? LK_SYNC_ROUND : LK_BACKWARD_ROUND);
+  reducer->round.label = called->leader.label;
+  reducer->round.is_shadow = true;
+  note_roll(reducer, called);
+  reducer->references++;
+  lk_status status = lk_round_complete(reducer);
+  lk_reducer_release(reducer);
+  return status;
+}
+
+static answer answer_when_out(const lk_reducer *reducer) {
+  answer own = {0};
+  const lk_reducer *other = NULL;
+  LIST_FOREACH(other, &lk_reducers, in_all) {
+    for (int i = 0; i < other->count && is_joined_beside(other, reducer); i++) {
+      if (lk_slot_of(&other->members[i])->unreduced) own.holding |= INT64_C(1) << other->join.depth;
+    }
+  }
+  return own;
+}
+
+/* Joins may be nested, so the round may be another wrapper's. */
+static lk_status shadow_until_all_are_out(lk_reducer *reducer) {
+  for (;;) {
+    answer own = answer_when_out(reducer);
+    roll called;
+    LK_TRY(call_roll(reducer, &own, &called));
+    if (called.active == 0) return LK_OK;
+    lk_reducer *announced = NULL;
+    LIST_FOREACH(announced, &lk_reducers, in_all) {
+      if (is_joined_beside(announced, reducer) && announced->number == called.leader.wrapper) break;
+    }
+    LK_REQUIRE(announced, "rank %d is reducing wrapper %lld, which is not in a join here", called.source,
+               (long long)called.leader.wrapper);
+    LK_TRY(shadow(announced, &called));
+  }
+}
+
+lk_status lk_reducer_await_others(lk_reducer *reducer, int *finisher) {
+  LK_REQUIRE(reducer->join.depth > 0, "the wrapper is not in a join");
+  LK_TRY(lk_reducer_check_idle(reducer));
+  lk_status status = shadow_until_all_are_out(reducer);
+  if (status == LK_ERROR_COMM)
+    lk_error_prefix("rank %d has run out of data, and can take part only in reductions", lk_job_rank());
+  LK_TRY(status);
+  *finisher = reducer->join.finisher;
+  /* The ranks took different numbers of steps. They will be made equal, so they count on from one number. */
+  for (int i = 0; i < reducer->count && *finisher >= 0; i++) {
+    lk_slot_of(&reducer->members[i])->steps = (uint64_t)reducer->rounds;
+    lk_slot_of(&reducer->members[i])->discarded = false;
+  }
+  return LK_OK;
+}
+
+lk_status lk_reducer_begin_join(lk_reducer *reducer, bool divide_by_active) {
+  LK_TRY(lk_reducer_check_idle(reducer));
+  LK_REQUIRE(reducer->join.depth == 0, "the wrapper is already in a join");
+  int depth = 1;
+  const lk_reducer *other = NULL;
+  LIST_FOREACH(other, &lk_reducers, in_all) {
+    if (is_joined_beside(other, reducer)) depth = LK_MAX(depth, other->join.depth + 1);
+  }
+  LK_REQUIRE(depth <= DEEPEST, "joins may be nested only %d deep", DEEPEST);
+  reducer->join = (lk_join){depth, divide_by_active, -1};
+  return LK_OK;
+}
+
+void lk_reducer_end_join(lk_reducer *reducer) { reducer->join = (lk_join){0}; }

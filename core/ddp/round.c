@@ -1,0 +1,207 @@
+/* One reduction. Every rank issues the same collectives, whether its backward works, fails, or never ran: the
+ * roll call of a join, the used map, the buckets with the ballot, the embedder's own, and the one rebuild. */
+#include "ddp/state.h"
+
+#include "base/first_failure.h"
+#include "base/hash.h"
+#include "base/threads.h"
+#include "base/trace.h"
+#include "ops/elementwise.h"
+#include "tensor/reduce.h"
+
+#include <math.h>
+#include <stdio.h>
+
+void lk_round_begin(lk_reducer *reducer, lk_round_kind kind) {
+  lk_round *round = &reducer->round;
+  round->label = (lk_round_label){.kind = kind, .number = ++reducer->rounds};
+  round->source = lk_group_member(reducer->options.group, 0);
+  round->active = round->contributors = lk_group_size(reducer->options.group);
+  round->started = lk_clock_now();
+
+  uint64_t steps = 0, digest = LK_HASH_START + reducer->is_rebuilt;
+  for (int i = 0; i < reducer->count; i++) steps = LK_MAX(steps, lk_slot_of(&reducer->members[i])->steps);
+  bool may_differ = lk_used_map_is_summed(reducer);
+  for (const lk_member *member = reducer->members; member < reducer->members + reducer->count; member++) {
+    const lk_grad_slot *slot = lk_slot_of(member);
+    uint8_t facts[] = {may_differ || member->used, (uint8_t)(steps - slot->steps),
+                       (uint8_t)reducer->order[member - reducer->members]};
+    digest = lk_hash_add(digest, facts, sizeof facts);
+  }
+  round->label.step = (int64_t)steps + 1;
+  round->label.digest = (int64_t)(digest >> 32);
+}
+
+lk_purpose lk_round_purpose(const lk_reducer *reducer, const char *part) {
+  const lk_round_label *label = &reducer->round.label;
+  lk_purpose purpose;
+  snprintf(purpose.text, sizeof purpose.text, "DDP %d, %s, %s %lld, step %lld, trainable set %08x",
+           reducer->number, part, label->kind == LK_SYNC_ROUND ? "sync" : "backward", (long long)label->number,
+           (long long)label->step, (unsigned)label->digest);
+  return purpose;
+}
+
+/* Launching */
+
+/* x - x is NaN for a NaN or an infinity, and otherwise 0, so the sum cannot overflow. */
+static lk_status test_finite(lk_tensor *tensor, bool *finite) {
+  LK_AUTO lk_tensor *zeros = NULL;
+  LK_AUTO lk_tensor *sum = NULL;
+  lk_scalar value;
+  LK_TRY(LK_APPLY(sub, &zeros, LK_TENSOR(tensor), LK_TENSOR(tensor)));
+  LK_TRY(lk_tensor_sum(zeros, (1U << lk_tensor_ndim(tensor)) - 1, 1, &sum));
+  LK_TRY(lk_tensor_item(sum, &value));
+  *finite = !isnan(value.as.real);
+  return LK_OK;
+}
+
+static lk_status vote_on_finiteness(lk_reducer *reducer, const lk_bucket *bucket) {
+  bool all_finite = true;
+  LK_TRY(test_finite(bucket->gradients, &all_finite));
+  for (int place = 0; place < bucket->count && !all_finite; place++) {
+    const lk_member *member = lk_member_at(reducer, bucket, place);
+    bool finite = true;
+    if (member->used) LK_TRY(test_finite(lk_slot_of(member)->view, &finite));
+    if (!finite) lk_ballot_vote(reducer, LK_VOTE_NOT_FINITE, member);
+  }
+  return LK_OK;
+}
+
+static lk_status fill(lk_reducer *reducer, const lk_bucket *bucket) {
+  for (int place = 0; place < bucket->count; place++) {
+    const lk_member *member = lk_member_at(reducer, bucket, place);
+    LK_TRY(lk_reducer_check_slot(reducer, member));
+    LK_TRY(member->used ? lk_leaf_fill_slot(member->leaf) : lk_leaf_fill_slot_apart(member->leaf));
+  }
+  return reducer->options.check_finite ? vote_on_finiteness(reducer, bucket) : LK_OK;
+}
+
+static lk_status launch(lk_reducer *reducer) {
+  lk_round *round = &reducer->round;
+  if (!round->opened) {
+    if (reducer->join.depth > 0 && !round->is_shadow) LK_TRY(lk_join_announce(reducer));
+    LK_TRY(lk_used_map_start(reducer));
+    round->opened = true;
+  }
+  bool is_last = round->launched == reducer->layout.bucket_count - 1;
+  if (is_last) LK_TRY(lk_ballot_cast(reducer));
+  LK_TRY(lk_averaging_start(reducer, round->launched));
+  round->launched++;
+  reducer->stats.reductions++;
+  if (!is_last || reducer->averaging != LK_AVERAGE_BY_HOOK) return LK_OK;
+  lk_purpose purpose = lk_round_purpose(reducer, "failure slot");
+  lk_request request = {
+      .kind = LK_ALL_REDUCE, .tensor = reducer->layout.spare, .op = LK_AVG, .purpose = purpose.text};
+  return lk_collective_start(reducer->options.group, &request, &round->ballot_work);
+}
+
+lk_status lk_round_launch_next(lk_reducer *reducer) {
+  lk_round *round = &reducer->round;
+  LK_TRACE("bucket", "launch bucket");
+  if (!round->is_abandoned) LK_TRY(fill(reducer, &reducer->layout.buckets[round->launched]));
+  lk_status status = launch(reducer);
+  round->is_out_of_step = status != LK_OK;
+  return status;
+}
+
+/* Waiting */
+
+static lk_status await_work(lk_work **work) {
+  lk_status status = *work ? lk_work_wait(*work, NULL) : LK_OK;
+  lk_work_release(*work);
+  *work = NULL;
+  return status;
+}
+
+/* Everything is waited for, even after a failure, since its memory is in use. */
+static lk_status await_launched(lk_reducer *reducer) {
+  lk_round *round = &reducer->round;
+  lk_first_failure failure = {0};
+  LK_TRACE("bucket", "wait for buckets");
+  lk_first_failure_note(&failure, await_work(&round->map_work));
+  for (; round->awaited < round->launched; round->awaited++)
+    lk_first_failure_note(&failure, lk_averaging_finish(reducer, round->awaited));
+  lk_first_failure_note(&failure, await_work(&round->ballot_work));
+  round->is_out_of_step = round->is_out_of_step || failure.status != LK_OK;
+  return lk_first_failure_end(&failure);
+}
+
+/* One bucket at a time: if the peers are in some other collective, one mismatch leaves all ranks in step. */
+lk_status lk_round_abandon(lk_reducer *reducer, const char *reason) {
+  lk_round *round = &reducer->round;
+  if (round->is_out_of_step) return LK_FAIL(LK_ERROR_COMM, "%s", reason);
+  round->is_abandoned = true;
+  round->reason = strdup(reason);
+  lk_ballot_vote(reducer, LK_VOTE_ERROR, NULL);
+  while (round->launched < reducer->layout.bucket_count) {
+    LK_TRY(lk_round_launch_next(reducer));
+    LK_TRY(await_launched(reducer));
+  }
+  return LK_OK;
+}
+
+static bool may_rebuild(const lk_reducer *reducer) {
+  return reducer->round.label.kind == LK_BACKWARD_ROUND && !reducer->is_rebuilt;
+}
+
+/* A host that is ahead of its device would have to wait in order to learn the outcome. */
+static bool can_count_later(const lk_reducer *reducer) {
+  const lk_device *device = reducer->layout.spare->storage->device;
+  for (int i = 0; i < reducer->layout.bucket_count; i++) {
+    if (reducer->layout.buckets[i].buffer->storage->device != device) return false;
+  }
+  return !device->table->host_memory && !reducer->round.has_voted && !reducer->round.is_shadow &&
+         !may_rebuild(reducer) && !lk_used_map_is_needed(reducer);
+}
+
+lk_status lk_round_settle(lk_reducer *reducer) {
+  lk_round *round = &reducer->round;
+  round->launched_at = lk_clock_now();
+  LK_TRY(await_launched(reducer));
+  if (round->is_out_of_step || round->launched < reducer->layout.bucket_count) return LK_OK; /* it has failed */
+
+  /* Before the count, since a peer on a GPU gets this far without knowing the outcome. */
+  const lk_reducer_callbacks *callbacks = &reducer->options.callbacks;
+  bool all_active = round->active == lk_group_size(reducer->options.group);
+  if (callbacks->conclude) LK_TRY(callbacks->conclude(callbacks->id, round->source, all_active));
+  LK_TRY(can_count_later(reducer) ? lk_ballot_count_later(reducer) : lk_ballot_count(reducer));
+  return lk_used_map_apply(reducer);
+}
+
+static lk_status keep_gradients(lk_reducer *reducer, const lk_run *run) {
+  const lk_round *round = &reducer->round;
+  for (int i = 0; i < reducer->count; i++) {
+    lk_grad_slot *slot = lk_slot_of(&reducer->members[i]);
+    if (slot->owner == reducer) slot->unreduced = slot->assigned = slot->discarded = false;
+  }
+  if (run) {
+    reducer->stats.backwards++;
+    reducer->stats.backward_seconds += round->launched_at - round->started;
+    reducer->stats.wait_seconds += lk_clock_now() - round->launched_at;
+  }
+  return may_rebuild(reducer) ? lk_layout_rebuild(reducer, run) : LK_OK;
+}
+
+lk_status lk_round_end(lk_reducer *reducer, const lk_run *run, bool succeeded) {
+  lk_status status = succeeded ? keep_gradients(reducer, run) : lk_ballot_clear(reducer);
+  if (!succeeded || status != LK_OK || reducer->round.is_shadow) lk_reducer_discard_gradients(reducer);
+  free(reducer->round.reason);
+  reducer->round = (lk_round){0};
+  return status;
+}
+
+lk_status lk_round_complete(lk_reducer *reducer) {
+  LK_NO_GRAD();
+  lk_first_failure failure = {0};
+  while (failure.status == LK_OK && reducer->round.launched < reducer->layout.bucket_count)
+    lk_first_failure_note(&failure, lk_round_launch_next(reducer));
+  if (failure.status != LK_OK && failure.status != LK_ERROR_COMM)
+    lk_first_failure_note(&failure, lk_round_abandon(reducer, lk_error_message()));
+  lk_first_failure_note(&failure, lk_round_settle(reducer));
+
+  /* Whether a vote ends the job is for the ranks that have data to decide. */
+  bool is_others_failure = reducer->round.is_shadow && reducer->round.is_outvoted && !reducer->round.has_voted;
+  lk_first_failure_note(&failure, lk_round_end(reducer, NULL, failure.status == LK_OK));
+  lk_status status = lk_first_failure_end(&failure);
+  return is_others_failure ? LK_OK : status;
+}

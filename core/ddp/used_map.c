@@ -1,0 +1,58 @@
+/* The one used map: for each parameter, how many ranks have a gradient for it. Where they may differ it is
+ * summed once in each round, and read back only by a rank that lacks a gradient. */
+#include "ddp/state.h"
+
+bool lk_used_map_is_summed(const lk_reducer *reducer) {
+  return reducer->options.find_unused_parameters || reducer->options.static_graph ||
+         reducer->round.label.kind == LK_SYNC_ROUND;
+}
+
+lk_status lk_used_map_start(lk_reducer *reducer) {
+  lk_used_map *map = &reducer->used;
+  bool is_summed = lk_used_map_is_summed(reducer);
+  for (int i = 0; i < reducer->count; i++)
+    map->counts[i] = reducer->members[i].used * (is_summed ? 1 : reducer->round.active);
+  map->is_unread = false;
+  if (!is_summed) return LK_OK;
+
+  lk_device *device = reducer->layout.spare->storage->device;
+  if (!map->summed) LK_TRY(lk_tensor_new(&(lk_shape){1, {reducer->count}}, LK_INT32, device, &map->summed));
+  LK_TRY(lk_tensor_write(map->summed, map->counts)); /* from a snapshot, so `counts` is free to change */
+  lk_purpose purpose = lk_round_purpose(reducer, "used map");
+  lk_request request = {.kind = LK_ALL_REDUCE, .tensor = map->summed, .async = true, .purpose = purpose.text};
+  LK_TRY(lk_collective_start(reducer->options.group, &request, &reducer->round.map_work));
+  map->is_unread = true;
+  return LK_OK;
+}
+
+static lk_status read_back(lk_used_map *map) {
+  if (map->is_unread) LK_TRY(lk_tensor_read(map->summed, map->counts));
+  map->is_unread = false;
+  return LK_OK;
+}
+
+bool lk_used_map_is_needed(const lk_reducer *reducer) {
+  for (int i = 0; i < reducer->count && lk_used_map_is_summed(reducer); i++) {
+    if (!reducer->members[i].used) return true;
+  }
+  return false;
+}
+
+lk_status lk_used_map_apply(lk_reducer *reducer) {
+  if (lk_used_map_is_needed(reducer)) LK_TRY(read_back(&reducer->used));
+  for (int i = 0; i < reducer->count; i++) {
+    const lk_member *member = &reducer->members[i];
+    if (reducer->used.counts[i] == 0) continue;
+    LK_TRY(lk_reducer_check_slot(reducer, member));
+    LK_TRY(lk_leaf_take_slot(member->leaf));
+  }
+  return LK_OK;
+}
+
+lk_status lk_reducer_used_map(lk_reducer *reducer, const int32_t **counts, int *count) {
+  LK_REQUIRE(!reducer->round.map_work, "the map is being summed; ask once backward has returned");
+  LK_TRY(read_back(&reducer->used));
+  *counts = reducer->used.counts;
+  *count = reducer->count;
+  return LK_OK;
+}

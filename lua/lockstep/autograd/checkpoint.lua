@@ -1,0 +1,89 @@
+--- Activation checkpointing. core/autograd/segment.c drops the saved tensors and gets them back; this makes the
+--- function's second run see what its first did.
+local calls = require("lockstep.dist.calls")
+local check = require("lockstep.check")
+local core = require("lockstep.core")
+local defer = require("lockstep.defer")
+local random = require("lockstep.random")
+local registry = require("lockstep.nn.registry")
+local scope = require("lockstep.scope")
+local snapshot = require("lockstep.nn.snapshot")
+
+---@class lk.Segment
+---@field fn function
+---@field arguments { n: integer, [integer]: any }
+---@field random_state string
+---@field modules lk.Snapshot
+---@field tape lk.RecordedCall[]
+
+--- An alias, which stays as it is if the script frees the tensor or changes whether it requires a gradient.
+---@param tensor lk.Tensor
+---@return lk.Tensor
+local function keep(tensor)
+  return core.save_tensor(tensor):requires_grad_(tensor.requires_grad)
+end
+
+--- A module that the function holds or is given may be read without being called, as `self` often is.
+---@param segment lk.Segment
+local function add_nearby_modules(segment)
+  local nearby = table.pack(table.unpack(segment.arguments, 1, segment.arguments.n))
+  for i = 1, type(segment.fn) == "function" and debug.getinfo(segment.fn, "u").nups or 0 do
+    nearby[nearby.n + i] = select(2, debug.getupvalue(segment.fn, i))
+  end
+  for _, value in next, nearby do
+    if registry.is_module(value) then
+      snapshot.add(segment.modules, value, core.save_tensor)
+    end
+  end
+end
+
+---@param segment lk.Segment
+local function run_first(segment, ...)
+  add_nearby_modules(segment)
+  local _ <close> = snapshot.watch(segment.modules, core.save_tensor)
+  local _ <close> = calls.record(segment.tape)
+  return table.pack(segment.fn(...))
+end
+
+---@param segment lk.Segment
+local function run_again(segment)
+  local random_state = random.state()
+  local _ <close> = defer(function()
+    random.set_state(random_state)
+  end)
+  random.set_state(segment.random_state)
+  local _ <close> = snapshot.impose(segment.modules)
+  local _ <close> = calls.replay(segment.tape)
+  scope.enable_grad(segment.fn, table.unpack(segment.arguments, 1, segment.arguments.n))
+end
+
+--- Returns fn(...), but keeps none of the tensors that it makes: backward calls it again instead, with the same random
+--- numbers, modes and buffers. That call changes no buffer, and gets its collectives' results from the first.
+---@param fn function|lk.Module
+---@param ... any
+---@return any ...
+return function(fn, ...)
+  check.argument("checkpoint", "its first argument", fn, check.callable)
+  if not core.is_grad_enabled() then
+    return fn(...)
+  end
+  local given, kept, results = table.pack(...), table.pack(...), nil
+  for i = 1, kept.n do
+    if core.is_tensor(kept[i]) then
+      kept[i] = keep(kept[i])
+    end
+  end
+  local segment = { fn = fn, arguments = kept, random_state = random.state(), modules = {}, tape = {} }
+  -- The graph holds this closure, so it lets go of each thing as soon as it can.
+  core.checkpoint(function(again)
+    if again then
+      run_again(segment)
+      segment = nil
+    else
+      results, given = run_first(segment, table.unpack(given, 1, given.n)), nil
+    end
+  end)
+  local returned = results
+  results = nil
+  return table.unpack(returned, 1, returned.n)
+end

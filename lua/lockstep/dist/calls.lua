@@ -1,0 +1,91 @@
+--- The way from the library into core's collectives. A checkpoint records the results here, and replays them when it
+--- runs its function again: one rank's backward may need that where another's does not.
+local core = require("lockstep.core")
+local defer = require("lockstep.defer")
+local errors = require("lockstep.errors")
+
+---@class lk.Carrier
+---@field start fun(x: lk.Tensor?, kind: string, group: lk.Group, op: string?, peer: integer?, ...: any): any
+---@field wait fun(x: lk.Tensor?, work: any, wants_rows: boolean?): lk.Tensor, integer[]
+
+---@class lk.Calls: lk.Carrier
+local calls = { start = core.start, wait = core.wait }
+
+---@class lk.RecordedCall
+---@field kind string
+---@field version integer? of its tensor, before the call
+---@field written lk.Tensor? what it left in that tensor
+---@field result lk.Tensor?
+---@field requires_grad boolean?
+---@field rows integer[]?
+
+---@param carrier lk.Carrier
+---@return table guard
+local function reroute(carrier)
+  local start, wait = calls.start, calls.wait
+  calls.start, calls.wait = carrier.start, carrier.wait
+  return defer(function()
+    calls.start, calls.wait = start, wait
+  end)
+end
+
+--- Until the guard closes, adds every call to the tape.
+---@param tape lk.RecordedCall[]
+---@return table guard
+function calls.record(tape)
+  local start, wait, records = calls.start, calls.wait, {}
+  return reroute({
+    start = function(tensor, kind, ...)
+      local record = { kind = kind, version = core.is_tensor(tensor) and core.version(tensor) or nil }
+      local work = start(tensor, kind, ...)
+      tape[#tape + 1], records[work] = record, record
+      return work
+    end,
+    wait = function(tensor, work, wants_rows)
+      local results, record = table.pack(wait(tensor, work, wants_rows)), records[work] or {}
+      if results[1] then
+        record.result, record.requires_grad = results[1]:detach():clone(), results[1].requires_grad
+      elseif record.version and core.version(tensor) ~= record.version then
+        record.written = tensor:detach():clone()
+      end
+      record.rows = results[2] and table.move(results[2], 1, #results[2], 1, {})
+      return table.unpack(results, 1, results.n)
+    end,
+  })
+end
+
+--- Until the guard closes, answers every call from the tape.
+---@param tape lk.RecordedCall[]
+---@return table guard
+function calls.replay(tape)
+  local position = 0
+  return reroute({
+    start = function(_, kind)
+      position = position + 1
+      if not tape[position] or tape[position].kind ~= kind then
+        errors.raise(kind, "run again for backward, a checkpointed function made a call that it did not make in forward")
+      end
+      return tape[position]
+    end,
+    wait = function(tensor, record)
+      if record.written then
+        tensor:detach():copy_(record.written)
+      end
+      local result = record.result and record.result:detach():requires_grad_(record.requires_grad):clone()
+      return result, record.rows
+    end,
+  })
+end
+
+--- Starts a collective of the library's own, and waits for it.
+---@param tensor lk.Tensor
+---@param kind string
+---@param group lk.Group
+---@param peer integer?
+---@param purpose string
+---@return lk.Tensor
+function calls.run(tensor, kind, group, peer, purpose)
+  return (calls.wait(tensor, calls.start(tensor, kind, group, nil, peer, false, purpose)))
+end
+
+return calls

@@ -1,0 +1,253 @@
+--- Data-parallel training: every rank holds the model, and backward averages its gradients. core/ddp does the
+--- averaging; this makes the ranks start equal, and tags what forward returns.
+local Module = require("lockstep.nn.module")
+local check = require("lockstep.check")
+local core = require("lockstep.core")
+local errors = require("lockstep.errors")
+local groups = require("lockstep.dist.groups")
+local registry = require("lockstep.nn.registry")
+local replicas = require("lockstep.nn.ddp.replicas")
+local scope = require("lockstep.scope")
+local wrap_model = require("lockstep.nn.ddp.model")
+
+---@class lk.DDP: lk.Module
+---@field module lk.Module the wrapped module; a backward through it alone accumulates locally
+---@field process_group lk.Group
+---@overload fun(...: any): any
+local DDP = Module:extend("DDP")
+DDP.wrapped_field = "module"
+
+--- Kept apart from the wrapper's fields, which are searched for parameters.
+---@class lk.DDPState
+---@field model lk.WrappedModel
+---@field group lk.Group
+---@field reducer lk.Reducer
+---@field no_sync lk.ScopeSetting
+---@field broadcasts_buffers boolean
+---@field rounds integer the reductions that have concluded
+---@field hook? lk.CommHook
+
+---@type table<lk.DDP, lk.DDPState>
+local states = setmetatable({}, { __mode = "k" })
+
+local OPTIONS = {
+  bucket_cap_mb = check.range("a number of megabytes from 0 to 2^30", 0, 1 << 30),
+  process_group = groups.kind,
+  allow_unsynced_step = check.boolean,
+  find_unused_parameters = check.boolean,
+  static_graph = check.boolean,
+  broadcast_buffers = check.boolean,
+  check_finite = check.boolean,
+}
+
+---@param self lk.DDP
+---@param method string
+---@return lk.DDPState
+local function state_of(self, method)
+  return states[self] or errors.raise(method, "self must be a DDP wrapper (a method is called with a colon)")
+end
+
+--- What the reducer calls back during a backward.
+local events = {}
+
+function events.start_bucket(state, index, buffer)
+  state.hook:start(index, buffer)
+end
+
+function events.finish_bucket(state, index)
+  state.hook:finish(index)
+end
+
+---@param state lk.DDPState
+---@param source integer
+---@param all_active boolean
+function events.conclude(state, source, all_active)
+  local steps, interval = state.rounds, core.replica_check_interval()
+  state.rounds = steps + 1
+  if state.broadcasts_buffers then
+    replicas.broadcast_buffers(state.model, state.group, source)
+  end
+  -- A rank that has run out of data falls behind until the join ends.
+  if interval > 0 and steps % interval == 0 and all_active then
+    replicas.check(state.model, state.group, steps)
+  end
+end
+
+---@class lk.DDPOptions
+---@field bucket_cap_mb? number
+---@field process_group? lk.Group
+---@field find_unused_parameters? boolean
+---@field static_graph? boolean
+---@field broadcast_buffers? boolean
+---@field check_finite? boolean
+---@field allow_unsynced_step? boolean
+
+---@param module lk.Module
+---@param options? lk.DDPOptions
+function DDP:init(module, options)
+  self.module = check.argument("DDP", "the model", module, check.kind("a module", registry.is_module))
+  local given = check.options("DDP", options, OPTIONS)
+  local group, cap = given.process_group or groups.world(), given.bucket_cap_mb or 25
+  local settings = ("bucket_cap_mb = %g, find_unused_parameters = %s, static_graph = %s, broadcast_buffers = %s")
+    :format(cap, given.find_unused_parameters == true, given.static_graph == true, given.broadcast_buffers ~= false)
+  local model = wrap_model(module, settings, group)
+  replicas.broadcast_parameters(model, group, group:ranks()[1])
+  replicas.broadcast_buffers(model, group, group:ranks()[1])
+
+  local state = { model = model, group = group, broadcasts_buffers = given.broadcast_buffers ~= false, rounds = 0 }
+  state.reducer = core.reducer(model.trainable, model.names, group, math.floor(cap * (1 << 20)), given,
+    function(event, ...)
+      events[event](state, ...)
+    end)
+  state.no_sync = { name = "no_sync", key = state.reducer:scope_key(), value = 1, owner = state.reducer }
+  states[self], self.process_group = state, group
+end
+
+--- A table that holds a tagged tensor is copied, since the model may be keeping the original.
+---@param reducer lk.Reducer
+---@param value any
+---@param seen table<any, any>
+---@return any
+local function tagged(reducer, value, seen)
+  if core.is_tensor(value) then
+    seen[value] = seen[value] or reducer:tag(value)
+  elseif type(value) ~= "table" or registry.is_module(value) then
+    return value
+  elseif not seen[value] then
+    seen[value] = value
+    local copy, changed = {}, false
+    for key, entry in next, value do
+      copy[key] = tagged(reducer, entry, seen)
+      changed = changed or type(entry) ~= "number" and not rawequal(copy[key], entry)
+    end
+    seen[value] = changed and setmetatable(copy, debug.getmetatable(value)) or value
+  end
+  return seen[value]
+end
+
+function DDP:forward(...)
+  local state = state_of(self, "forward")
+  if not core.is_grad_enabled() or groups.stand_in then
+    return self.module(...)
+  end
+  state.model:check_unchanged()
+  local outputs = tagged(state.reducer, table.pack(self.module(...)), {})
+  return table.unpack(outputs, 1, outputs.n)
+end
+
+--- Gradients only accumulate, whether this covers the forward, the backward or both.
+---@param fn? function
+---@return any ... its results, or a guard
+function DDP:no_sync(fn, ...)
+  return scope.enter(state_of(self, "no_sync").no_sync, fn, ...)
+end
+
+--- Reduces what has accumulated, with no further batch. Every rank calls it, whatever it has accumulated.
+function DDP:sync(...)
+  check.nothing("sync", ...)
+  local state = state_of(self, "sync")
+  state.model:check_unchanged()
+  if not groups.stand_in then
+    state.reducer:sync()
+  end
+end
+
+--- Calls `fn`, in which the ranks may run different numbers of backwards, and then makes them equal again.
+---@param fn function
+---@param options? { optimizer?: lk.Optimizer|lk.Optimizer[], divide_by_active?: boolean }
+---@return any ... its results
+function DDP:join(fn, options)
+  return require("lockstep.nn.ddp.join")(state_of(self, "join"), fn, options)
+end
+
+---@param state lk.DDPState
+---@return { names: string[], bytes: integer }[]
+local function list_buckets(state)
+  local buckets = {}
+  for i, places in ipairs(state.reducer:buckets()) do
+    buckets[i] = { names = {}, bytes = places.bytes }
+    for j, place in ipairs(places) do
+      buckets[i].names[j] = state.model.names[place]
+    end
+  end
+  return buckets
+end
+
+local hook_kind = check.kind('a function, "bfloat16" or "float16"', function(value)
+  return value == "bfloat16" or value == "float16" or check.callable.accepts(value)
+end)
+
+--- A function averages each bucket.buffer in place, and may return an async handle. A dtype compresses the buckets.
+---@param hook "bfloat16"|"float16"|fun(bucket: lk.Bucket): any
+function DDP:register_comm_hook(hook, ...)
+  local state = state_of(self, "register_comm_hook")
+  check.argument("register_comm_hook", "its argument", hook, hook_kind)
+  check.nothing("register_comm_hook", ...)
+  if type(hook) == "string" then
+    state.reducer:set_averaging(hook)
+  else
+    state.reducer:set_averaging("hook")
+    state.hook = require("lockstep.nn.ddp.hook")(hook, state.group, function()
+      return list_buckets(state)
+    end)
+  end
+end
+
+---@return { names: string[], bytes: integer }[] buckets in launch order
+function DDP:buckets()
+  return list_buckets(state_of(self, "buckets"))
+end
+
+--- What a checkpoint keeps of the buckets, whose layout changes how sums are rounded: the parameters' names in the
+--- order that backward finished them, or no names before the first one.
+---@return string[]
+function DDP:layout()
+  local state, names = state_of(self, "layout"), {}
+  for i, place in ipairs(state.reducer:final_order() or {}) do
+    names[i] = state.model.names[place]
+  end
+  return names
+end
+
+--- Every rank gives the same. Parameters that it does not name go last, and names of no bucket are passed over,
+--- since other parameters may have been frozen when it was made.
+---@param names string[]
+function DDP:set_layout(names)
+  local state, places, order = state_of(self, "set_layout"), {}, {}
+  for place, name in ipairs(state.model.names) do
+    places[name] = place
+  end
+  for _, list in ipairs({ check.argument("set_layout", "its argument", names, check.list), state.model.names }) do
+    for _, name in ipairs(list) do
+      order[#order + 1], places[name] = places[name], nil
+    end
+  end
+  if #names > 0 then
+    state.reducer:set_final_order(order)
+  end
+end
+
+--- For each parameter's name, the number of ranks that used it in the last reduction.
+---@return table<string, integer>
+function DDP:used_map()
+  local state, map = state_of(self, "used_map"), {}
+  for i, count in ipairs(state.reducer:used_map()) do
+    map[state.model.names[i]] = count
+  end
+  return map
+end
+
+--- Counts and seconds so far. `wait_time` is the communication that backward could not hide.
+---@return { reductions: integer, rebuilds: integer, backwards: integer, backward_time: number, wait_time: number }
+function DDP:stats()
+  local reductions, rebuilds, backwards, backward_time, wait_time = state_of(self, "stats").reducer:stats()
+  return {
+    reductions = reductions,
+    rebuilds = rebuilds,
+    backwards = backwards,
+    backward_time = backward_time,
+    wait_time = wait_time,
+  }
+end
+
+return errors.export(DDP)

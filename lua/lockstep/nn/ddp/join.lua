@@ -1,0 +1,151 @@
+--- ddp:join. core/ddp/join.c keeps a rank that has run out of data in the reductions; this makes the ranks equal again
+--- afterwards.
+local check = require("lockstep.check")
+local core = require("lockstep.core")
+local defer = require("lockstep.defer")
+local errors = require("lockstep.errors")
+local objects = require("lockstep.dist.objects")
+local ops = require("lockstep.ops")
+local ordered_pairs = require("lockstep.pairs")
+local replicas = require("lockstep.nn.ddp.replicas")
+local stepped = require("lockstep.optim.stepped")
+
+---@param value any
+---@return boolean
+local function has_state(value)
+  return type(value) == "table" and value.state_dict ~= nil and value.load_state_dict ~= nil
+end
+
+local OPTIONS = {
+  optimizer = check.kind("an optimizer, or a list of them", function(value)
+    local all = has_state(value) or check.list.accepts(value)
+    for _, entry in ipairs(all and not has_state(value) and value or {}) do
+      all = all and has_state(entry)
+    end
+    return all
+  end),
+  divide_by_active = check.boolean,
+}
+
+--- The name of a parameter for which an optimizer that join was not given has gathered state since `steps`.
+---@param model lk.WrappedModel
+---@param given lk.Optimizer[]
+---@param steps integer
+---@return string?
+local function find_forgotten_state(model, given, steps)
+  local known, stateful = {}, {}
+  for _, optimizer in ipairs(given) do
+    known[optimizer] = true
+  end
+  for _, optimizer in ipairs(stepped.since(steps)) do
+    for _, group in ipairs(not known[optimizer] and optimizer.param_groups or {}) do
+      for _, parameter in ipairs(group.momentum ~= 0 and group.params or {}) do -- all but plain SGD
+        stateful[parameter] = true
+      end
+    end
+  end
+  for i, parameter in ipairs(model.trainable) do
+    if stateful[parameter] then
+      return model.names[i]
+    end
+  end
+  return nil
+end
+
+--- Replaces each tensor in a state dict, in an order that is the same on every rank.
+---@param value any
+---@param is_leaf fun(value: any): boolean
+---@param replace fun(leaf: any): any
+---@return any
+local function map_state(value, is_leaf, replace)
+  if is_leaf(value) then
+    return replace(value)
+  elseif type(value) ~= "table" then
+    return value
+  end
+  local mapped = {}
+  for key, entry in ordered_pairs(value) do
+    mapped[key] = map_state(entry, is_leaf, replace)
+  end
+  return mapped
+end
+
+--- The finisher's value on every rank. Its tensors are broadcast, since they may be as large as the model.
+---@param value any
+---@param group lk.Group
+---@param finisher integer
+---@return any
+local function share(value, group, finisher)
+  local tensors = {}
+  local outline = map_state(value, core.is_tensor, function(tensor)
+    tensors[#tensors + 1] = tensor
+    return { _tensor = { shape = tensor.shape, dtype = tensor.dtype, device = tensor.device } }
+  end)
+  outline = objects.broadcast_object(outline, { src = finisher, group = group })
+  if core.job_rank() ~= finisher then
+    value = map_state(outline, function(entry)
+      return type(entry) == "table" and entry._tensor ~= nil
+    end, function(entry)
+      local device = entry._tensor.device:find("^cpu") and entry._tensor.device or core.job_device()
+      tensors[#tensors + 1] = ops.empty(entry._tensor.shape, { dtype = entry._tensor.dtype, device = device })
+      return tensors[#tensors]
+    end)
+  end
+  replicas.broadcast(tensors, group, finisher, "the end of ddp:join")
+  return value
+end
+
+---@param state lk.DDPState
+---@param finisher integer
+---@param given lk.Optimizer[]
+---@param steps integer
+local function catch_up(state, finisher, given, steps)
+  local model, is_finisher, own = state.model, core.job_rank() == finisher, nil
+  if is_finisher then
+    own = { optimizers = {}, grads = {}, forgotten = find_forgotten_state(model, given, steps) }
+    for i, optimizer in ipairs(given) do
+      own.optimizers[i] = optimizer:state_dict()
+    end
+    for i, parameter in ipairs(model.trainable) do
+      own.grads[i] = not core.is_unreduced(parameter) and parameter.grad or nil
+    end
+  end
+  replicas.broadcast_parameters(model, state.group, finisher)
+  if state.broadcasts_buffers then
+    replicas.broadcast_buffers(model, state.group, finisher)
+  end
+  local latest = share(own, state.group, finisher)
+  if latest.forgotten then
+    errors.raise("join", "the ranks took different numbers of steps, so the optimizer's state for %s now differs "
+      .. "between them; give it to join as { optimizer = opt }", latest.forgotten)
+  elseif is_finisher then
+    return
+  end
+  for i, optimizer in ipairs(given) do
+    optimizer:load_state_dict(latest.optimizers[i])
+  end
+  for i, parameter in ipairs(model.trainable) do
+    if not core.is_unreduced(parameter) then
+      parameter.grad = latest.grads[i] and latest.grads[i]:to(parameter.device)
+    end
+  end
+end
+
+---@param state lk.DDPState
+---@param fn function
+---@param options any
+---@return any ...
+return function(state, fn, options)
+  check.argument("join", "its argument", fn, check.callable)
+  local given, steps = check.options("join", options, OPTIONS), stepped.now()
+  state.reducer:begin_join(given.divide_by_active)
+  local _ <close> = defer(function()
+    state.reducer:end_join()
+  end)
+  local results = table.pack(fn())
+  local finisher = state.reducer:await_others()
+  if finisher then
+    catch_up(state, finisher, has_state(given.optimizer) and { given.optimizer } or given.optimizer or {}, steps)
+  end
+  return table.unpack(results, 1, results.n)
+end

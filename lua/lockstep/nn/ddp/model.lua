@@ -1,0 +1,129 @@
+--- What a wrapper knows of its model: that the ranks built the same one, and that it has not changed since.
+local core = require("lockstep.core")
+local errors = require("lockstep.errors")
+local objects = require("lockstep.dist.objects")
+local ordered_pairs = require("lockstep.pairs")
+local registry = require("lockstep.nn.registry")
+
+---@class lk.WrappedModel
+---@field module lk.Module
+---@field parameters lk.Entry[] each once
+---@field trainable lk.Tensor[] those that have a bucket
+---@field names string[] of those
+---@field package frozen lk.Entry[] those that have none
+---@field package watched lk.Entry[] what must stay in its place
+---@field package buffer_fields { holder: table, key: string }[] a forward may fill or replace any of them
+---@field package generation integer the registry's, when the model was last searched
+local Model = {}
+Model.__index = Model
+
+---@param entries lk.Entry[]
+---@param settings string
+---@param group lk.Group
+local function check_ranks_agree(entries, settings, group)
+  local own = {}
+  for _, entry in ipairs(entries) do
+    if entry.kind ~= "module" and not entry.repeated then
+      local tensor = entry.value
+      local frozen = entry.kind == "parameter" and not tensor.requires_grad and ", frozen" or ""
+      local shape = table.concat(tensor.shape, ", ")
+      own[#own + 1] = ("%s %s (%s [%s]%s)"):format(entry.kind, entry.name, tensor.dtype, shape, frozen)
+    end
+  end
+  local all = objects.exchange("DDP", { tensors = own, settings = settings }, group, "wrapping a model in DDP")
+  local ranks = group:ranks()
+  for member = 2, #all do
+    local first, other = all[1].tensors, all[member].tensors
+    for i = 1, math.max(#first, #other) do
+      if first[i] ~= other[i] then
+        errors.raise("DDP", "the ranks built different models: rank %d has %s where rank %d has %s",
+          ranks[member], other[i] or "nothing", ranks[1], first[i] or "nothing")
+      end
+    end
+    if all[member].settings ~= all[1].settings then
+      errors.raise("DDP", "the ranks gave different options: rank %d has %s, and rank %d has %s",
+        ranks[member], all[member].settings, ranks[1], all[1].settings)
+    end
+  end
+end
+
+--- A parameter that has no bucket would train on each rank's own data.
+---@package
+function Model:search()
+  local known = {}
+  for _, entry in ipairs(self.parameters) do
+    known[entry.value] = true
+  end
+  for name, parameter in self.module:named_parameters() do
+    if not known[parameter] then
+      errors.raise("DDP", "parameter %s was added after the model was wrapped; wrap it again", name)
+    end
+  end
+  self.buffer_fields = {}
+  for _, module in ipairs(self.module:modules()) do
+    for key in ordered_pairs(registry.buffer_keys(module)) do
+      self.buffer_fields[#self.buffer_fields + 1] = { holder = module, key = key }
+    end
+  end
+  self.generation = registry.generation
+end
+
+function Model:check_unchanged()
+  for _, entry in ipairs(self.watched) do
+    if not rawequal(rawget(entry.holder, entry.key), entry.value) then
+      errors.raise("DDP", "%s %s was replaced after the model was wrapped; wrap it again", entry.kind, entry.name)
+    end
+  end
+  for _, entry in ipairs(self.frozen) do
+    if entry.value.requires_grad then
+      errors.raise("DDP", "parameter %s was frozen when the model was wrapped, so it has no bucket; wrap the model "
+        .. "with it trainable, and freeze it afterwards", entry.name)
+    end
+  end
+  if self.generation ~= registry.generation then
+    self:search()
+  end
+end
+
+--- The buffers as they are now, each once.
+---@return lk.Tensor[]
+function Model:buffers()
+  if self.generation ~= registry.generation then
+    self:search()
+  end
+  local buffers, listed = {}, {}
+  for _, field in ipairs(self.buffer_fields) do
+    local buffer = rawget(field.holder, field.key)
+    if core.is_tensor(buffer) and not listed[buffer] then
+      buffers[#buffers + 1], listed[buffer] = buffer, true
+    end
+  end
+  return buffers
+end
+
+--- Collective.
+---@param module lk.Module
+---@param settings string the options on which the ranks must agree
+---@param group lk.Group
+---@return lk.WrappedModel
+return function(module, settings, group)
+  local self = setmetatable({ module = module, parameters = {}, trainable = {}, names = {} }, Model)
+  local entries = registry.entries(module)
+  self.frozen, self.watched = {}, {}
+  for _, entry in ipairs(entries) do
+    self.watched[#self.watched + 1] = entry.kind ~= "buffer" and entry or nil
+    if entry.kind == "parameter" and not entry.repeated then
+      self.parameters[#self.parameters + 1] = entry
+      if entry.value.requires_grad then
+        self.trainable[#self.trainable + 1], self.names[#self.names + 1] = entry.value, entry.name
+      else
+        self.frozen[#self.frozen + 1] = entry
+      end
+    end
+  end
+  check_ranks_agree(entries, settings, group)
+  if #self.trainable == 0 then
+    errors.raise("DDP", "the model has no parameter that requires a gradient, so there is nothing to reduce")
+  end
+  return self
+end

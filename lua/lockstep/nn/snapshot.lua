@@ -1,0 +1,64 @@
+--- The state that a forward may read or replace besides parameters: each module's mode, and which tensors its buffers
+--- are. Their contents are not copied.
+local core = require("lockstep.core")
+local defer = require("lockstep.defer")
+local registry = require("lockstep.nn.registry")
+
+local snapshot = {}
+
+--- For each module, its fields by name. A buffer that is nil is false here.
+---@alias lk.Snapshot table<lk.Module, table<string, any>>
+
+--- Modules tell this when they are called. It is nil unless something is watching.
+---@type fun(module: lk.Module)?
+snapshot.on_call = nil
+
+---@param taken lk.Snapshot
+---@param module lk.Module
+---@param keep fun(buffer: lk.Tensor): lk.Tensor
+function snapshot.add(taken, module, keep)
+  local fields = { training = module.training }
+  for key in next, registry.buffer_keys(module) do
+    local buffer = rawget(module, key)
+    fields[key] = core.is_tensor(buffer) and not core.is_freed(buffer) and keep(buffer)
+  end
+  taken[module] = fields
+end
+
+--- Until the guard closes, adds each module as it is first called.
+---@param taken lk.Snapshot
+---@param keep fun(buffer: lk.Tensor): lk.Tensor
+---@return table guard
+function snapshot.watch(taken, keep)
+  local outer = snapshot.on_call
+  function snapshot.on_call(module)
+    if not taken[module] and registry.is_module(module) then
+      snapshot.add(taken, module, keep)
+    end
+    return outer and outer(module)
+  end
+  return defer(function()
+    snapshot.on_call = outer
+  end)
+end
+
+--- Until the guard closes, the modules are as in the snapshot.
+---@param taken lk.Snapshot
+---@return table guard
+function snapshot.impose(taken)
+  local displaced = {}
+  for module, fields in next, taken do
+    for key, value in next, fields do
+      displaced[#displaced + 1] = { module, key, rawget(module, key) }
+      rawset(module, key, value or nil)
+    end
+    rawset(module, "training", fields.training)
+  end
+  return defer(function()
+    for _, field in ipairs(displaced) do
+      rawset(field[1], field[2], field[3])
+    end
+  end)
+end
+
+return snapshot

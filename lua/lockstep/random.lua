@@ -1,0 +1,18 @@
+--- The state of both random generators: the tensors' and math.random.
+local core = require("lockstep.core")
+
+local random = {}
+
+local math_random = math.random
+
+---@return string
+function random.state()
+  return core.random_state(math_random)
+end
+
+---@param state string
+function random.set_state(state)
+  core.set_random_state(math_random, state)
+end
+
+return random
