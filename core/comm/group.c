@@ -62,6 +62,11 @@ lk_status lk_group_lane(lk_group *group, lk_collective_kind kind, int peer, lk_l
   return LK_OK;
 }
 
+const lk_board *lk_link_board(const lk_link *link) {
+  const lk_link *links = link - link->device->table->type;
+  return &((const lk_lane *)((const char *)links - offsetof(lk_lane, links)))->board;
+}
+
 lk_status lk_group_mirror(lk_lane_name name, const lk_board **out) {
   lk_group *group = newest_group;
   while (group && group->ordinal != name.group) group = group->next;

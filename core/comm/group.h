@@ -37,6 +37,8 @@ struct lk_group {
 const lk_transport *lk_transport_for(lk_device_type type);
 /* The lane for a kind of call. `peer` is a member. */
 lk_status lk_group_lane(lk_group *group, lk_collective_kind kind, int peer, lk_lane **out);
+/* The board of the lane that holds a connected link. */
+const lk_board *lk_link_board(const lk_link *link);
 /* For the porter's thread: the board of any lane, or NULL if this rank has yet to make its group. */
 lk_status lk_group_mirror(lk_lane_name name, const lk_board **out);
 /* The member that a rank of the world is. */

@@ -13,6 +13,7 @@ build|zlib1g-dev|zlib, with headers|have_header zlib.h
 build|libjansson-dev|Jansson, with headers|have_header jansson.h
 build|libssl-dev|OpenSSL 1.1 or later, with headers|have_header openssl/hmac.h
 build|lua-argparse|argparse for Lua 5.4|have_lua_module argparse
+test bundle|libgloo-dev|Gloo, with headers|have_header gloo/config.h
 test|lua-busted|busted for Lua 5.4|have_lua_module busted
 dataset|dataset-fashion-mnist|the Fashion-MNIST images|test -d /usr/share/datasets/fashion-mnist
 test download|curl|curl|have curl

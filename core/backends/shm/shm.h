@@ -10,3 +10,4 @@ void lk_shm_register(void);
 typedef void lk_shm_combiner(void *out, const void *const *sources, int source_count, int64_t count,
                              lk_dtype dtype, lk_reduce_op op);
 lk_shm_combiner lk_shm_combine_float32, lk_shm_combine_float64, lk_shm_combine_int64;
+lk_shm_combiner *lk_shm_combiner_for(lk_dtype dtype);

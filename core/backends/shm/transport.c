@@ -68,16 +68,20 @@ static void copy(char *to, const char *from, int64_t length) {
   if (length > 0) memcpy(to, from, (size_t)length);
 }
 
+lk_shm_combiner *lk_shm_combiner_for(lk_dtype dtype) {
+  lk_dtype wide = lk_dtype_widened(dtype);
+  return wide == LK_FLOAT32   ? lk_shm_combine_float32
+         : wide == LK_FLOAT64 ? lk_shm_combine_float64
+                              : lk_shm_combine_int64;
+}
+
 /* Reduces the same place in every member's buffer, but reads this member's own values from `own`. */
 static void combine(const round *now, char *out, int64_t place, const char *own, int64_t length) {
-  lk_dtype dtype = now->transfer->dtype, wide = lk_dtype_widened(dtype);
+  lk_dtype dtype = now->transfer->dtype;
   const void *sources[LK_MAX_RANKS];
   for (int index = 0; index < now->size; index++)
     sources[index] = index == now->self ? own : buffer_of(now, index) + place;
-  lk_shm_combiner *combiner = wide == LK_FLOAT32   ? lk_shm_combine_float32
-                              : wide == LK_FLOAT64 ? lk_shm_combine_float64
-                                                   : lk_shm_combine_int64;
-  combiner(out, sources, (int)now->size, length / now->element, dtype, now->transfer->op);
+  lk_shm_combiner_for(dtype)(out, sources, (int)now->size, length / now->element, dtype, now->transfer->op);
 }
 
 static bool is_root(const round *now) { return now->self == now->transfer->root; }
