@@ -1,7 +1,8 @@
 find_package(OpenMP REQUIRED COMPONENTS C)
 find_package(Threads REQUIRED)
 find_package(ZLIB REQUIRED)
-find_package(OpenSSL 1.1 REQUIRED COMPONENTS Crypto)
+# For an HMAC. OpenSSL would add over 2 ms to every start.
+pkg_check_modules(NETTLE REQUIRED IMPORTED_TARGET nettle>=3.4)
 pkg_check_modules(LIBUV REQUIRED IMPORTED_TARGET libuv>=1.41)
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson>=2.13)
 # oneDNN's own CMake package insists on OpenCL's headers.
@@ -22,7 +23,7 @@ add_library(lockstep SHARED ${sources})
 target_include_directories(lockstep PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(lockstep PRIVATE LK_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep PRIVATE lockstep_options ${DNNL_LIBRARY} PkgConfig::LIBUV PkgConfig::JANSSON ZLIB::ZLIB
-                                       OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS} m)
+                                       PkgConfig::NETTLE Threads::Threads ${CMAKE_DL_LIBS} m)
 # Its threads outlive any dlclose.
 target_link_options(lockstep PRIVATE LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
 

@@ -30,6 +30,7 @@ add_licence() {
 
 add_build() {
   local parts=(bin/lockstep lib/liblockstep.so lib/lua/5.4/lockstep share/lua/5.4/lockstep)
+  ! builds lockstep-gloo || parts+=(lib/liblockstep-gloo.so)
   if builds lockstep-cuda; then
     parts+=(lib/liblockstep-cuda.so)
   else
@@ -116,6 +117,7 @@ configure
 ! grep -q '^LOCKSTEP_SANITIZE:STRING=.' "$build/CMakeCache.txt" || die "$build is a sanitized build"
 compile lockstep_program
 ! builds lockstep-cuda || compile lockstep-cuda
+! builds lockstep-gloo || compile lockstep-gloo
 
 say "Packing"
 mkdir "$bundle"

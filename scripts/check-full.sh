@@ -8,6 +8,9 @@
 #   onednn3     the specs, built against oneDNN 3 from conda-forge
 #   schedules   the #device specs on the simulator, with streams run as late and as early as possible
 #   mutants     scripts/gpu-mutants.sh
+#   hosts       jobs on two network namespaces (needs root), and under the real mpirun, srun and torchrun. The last
+#               is skipped unless it is on PATH, or LOCKSTEP_TORCHRUN names it
+#   spread      the specs of collectives and of the reducer, with a launcher for each rank, and so over Gloo
 #   bundle      the bundle, in a root file system that has only glibc, libstdc++, libgcc_s and BusyBox
 #   gpu-check   the bundle's scripts/gpu-check.sh, rehearsed on the simulator
 source "$(dirname "$0")/lib/common.sh"
@@ -72,6 +75,23 @@ check_schedules() {
 
 check_mutants() { "$root/scripts/gpu-mutants.sh"; }
 
+check_hosts() {
+  need_packages dataset hosts
+  configure
+  compile
+  start_tally
+  run_specs "two hosts, and other launchers" --pattern '_check%.lua$' tests/hosts
+  finish_tally
+}
+
+check_spread() {
+  configure
+  compile
+  start_tally
+  LOCKSTEP_TEST_SPREAD=1 run_specs "a host for each rank" tests/comm/{collectives,gather_gradient,interleaving}_spec.lua tests/ddp
+  finish_tally
+}
+
 # unpack_bundle FOLDER: two checks use one archive.
 unpack_bundle() {
   [[ -e $scratch/bundle.tar.xz ]] || "$root/scripts/bundle.sh" "$scratch/bundle.tar.xz"
@@ -101,4 +121,4 @@ check_gpu_check() {
 
 offer_help "$@"
 need_packages build test
-run_checks "tsan clang onednn3 schedules mutants bundle gpu-check" "$@"
+run_checks "tsan clang onednn3 schedules mutants hosts spread bundle gpu-check" "$@"

@@ -9,6 +9,9 @@
 #include <string.h>
 #include <sys/un.h>
 
+/* Linux's IFF_LOWER_UP, whose header clashes with the C library's. IFF_RUNNING follows it up to 1 s later. */
+enum { HAS_CARRIER = 1 << 16 };
+
 static lk_address copy_of(const struct sockaddr *address) {
   lk_address copy = {address->sa_family == AF_INET ? sizeof(struct sockaddr_in)
                                                    : sizeof(struct sockaddr_in6)};
@@ -43,7 +46,7 @@ static bool suits(const struct ifaddrs *interface, const char *name, int family)
   if (family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&((struct sockaddr_in6 *)interface->ifa_addr)->sin6_addr))
     return false;
   return name ? strcmp(interface->ifa_name, name) == 0
-              : (interface->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING;
+              : (interface->ifa_flags & (HAS_CARRIER | IFF_LOOPBACK)) == HAS_CARRIER;
 }
 
 lk_status lk_address_of_interface(const char *name, lk_address *out) {

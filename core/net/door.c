@@ -4,8 +4,9 @@
 #include "base/threads.h"
 
 #include <errno.h>
-#include <openssl/crypto.h>
-#include <openssl/hmac.h>
+#include <nettle/hmac.h>
+#include <nettle/memops.h>
+#include <nettle/version.h>
 #include <string.h>
 #include <sys/random.h>
 #include <unistd.h>
@@ -18,7 +19,7 @@ enum { MAX_VISITORS = LK_DOOR_SOCKETS - 1 };
 static const double patience_seconds = 10, first_retry_seconds = 0.002, last_retry_seconds = 0.2;
 
 typedef struct secret {
-  unsigned char bytes[32];
+  uint8_t bytes[SHA256_DIGEST_SIZE];
 } secret;
 
 typedef struct answer {
@@ -47,22 +48,26 @@ static bool draw(secret *challenge) {
 }
 
 /* The type of the frame is signed too, so that the door's proof cannot be passed off as a visitor's. */
-static bool prove(const char *token, uint32_t type, const secret *challenge, secret *proof) {
-  struct {
-    uint32_t type;
-    secret challenge;
-  } signed_part = {type, *challenge};
-  return HMAC(EVP_sha256(), token, (int)strlen(token), (const unsigned char *)&signed_part,
-              sizeof signed_part, proof->bytes, NULL);
+static secret prove(const char *token, uint32_t type, const secret *challenge) {
+  struct hmac_sha256_ctx hmac;
+  secret proof;
+  hmac_sha256_set_key(&hmac, strlen(token), (const uint8_t *)token);
+  hmac_sha256_update(&hmac, sizeof type, (const uint8_t *)&type);
+  hmac_sha256_update(&hmac, sizeof challenge->bytes, challenge->bytes);
+#if NETTLE_VERSION_MAJOR < 4
+  hmac_sha256_digest(&hmac, sizeof proof.bytes, proof.bytes);
+#else
+  hmac_sha256_digest(&hmac, proof.bytes);
+#endif
+  return proof;
 }
 
 static bool proves(const char *token, uint32_t type, const secret *challenge, const secret *proof) {
-  secret right;
-  return prove(token, type, challenge, &right) && CRYPTO_memcmp(&right, proof, sizeof right) == 0;
+  secret right = prove(token, type, challenge);
+  return memeql_sec(&right, proof, sizeof right);
 }
 
 lk_status lk_door_open(lk_address *address, lk_door **out) {
-  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL); /* a door's thread runs until the process is gone */
   LK_AUTO_FREE lk_door *door = NULL;
   LK_TRY(LK_NEW(door, 1));
   LK_TRY(lk_heap_copy_string(own_token(), &door->token));
@@ -127,10 +132,10 @@ static void greet_newcomer(lk_door *door) {
 
 static bool judge(const lk_door *door, visitor *guest, const lk_frame *frame) {
   answer given;
-  secret proof = {0};
+
   bool right = frame->type == ANSWER && lk_bytes_read(frame->body, &given, sizeof given) &&
-               proves(door->token, ANSWER, &guest->challenge, &given.proof) &&
-               prove(door->token, WELCOME, &given.challenge, &proof);
+               proves(door->token, ANSWER, &guest->challenge, &given.proof);
+  secret proof = right ? prove(door->token, WELCOME, &given.challenge) : (secret){0};
   lk_wire_drop(&guest->wire, frame);
   lk_wire_send(&guest->wire, right ? WELCOME : REFUSAL, LK_BYTES_OF(proof));
   return right;
@@ -159,7 +164,11 @@ static reception introduce(lk_wire *wire, double deadline) {
   answer own;
   if (!lk_wire_receive(wire, deadline, &frame)) return wire->error == EPIPE ? UNREACHED : STRANGER;
   if (frame.type != CHALLENGE || !lk_bytes_read(frame.body, &challenge, sizeof challenge)) return STRANGER;
-  if (!draw(&own.challenge) || !prove(own_token(), ANSWER, &challenge, &own.proof)) return REFUSED;
+  if (!draw(&own.challenge)) {
+    wire->error = errno;
+    return UNREACHED;
+  }
+  own.proof = prove(own_token(), ANSWER, &challenge);
   lk_wire_send(wire, ANSWER, LK_BYTES_OF(own));
   if (!lk_wire_receive(wire, deadline, &frame)) return UNREACHED;
   bool welcome = frame.type == WELCOME && lk_bytes_read(frame.body, &proof, sizeof proof);
@@ -167,7 +176,6 @@ static reception introduce(lk_wire *wire, double deadline) {
 }
 
 lk_status lk_door_knock(const lk_address *address, double deadline, bool may_open_later, lk_wire *out) {
-  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, NULL);
   lk_address_text place = lk_address_describe(address);
   for (double pause = first_retry_seconds;; pause = LK_MIN(2 * pause, last_retry_seconds)) {
     double limit = LK_MIN(LK_MAX(deadline, lk_clock_now() + 1), lk_clock_now() + patience_seconds);

@@ -11,7 +11,7 @@ build|libdnnl-dev|oneDNN 2.2 or later, with headers|have_header dnnl.h
 build|libuv1-dev|libuv 1.41 or later, with headers|have_library libuv
 build|zlib1g-dev|zlib, with headers|have_header zlib.h
 build|libjansson-dev|Jansson, with headers|have_header jansson.h
-build|libssl-dev|OpenSSL 1.1 or later, with headers|have_header openssl/hmac.h
+build|nettle-dev|Nettle, with headers|have_library nettle
 build|lua-argparse|argparse for Lua 5.4|have_lua_module argparse
 test bundle|libgloo-dev|Gloo, with headers|have_header gloo/config.h
 test|lua-busted|busted for Lua 5.4|have_lua_module busted
@@ -25,6 +25,11 @@ lint|lua-check|luacheck|have luacheck
 lint|shellcheck|ShellCheck|have shellcheck
 lint clang|clang|Clang|have clang
 lint clang|libomp-dev|OpenMP for Clang, with headers|have_header omp.h clang
+hosts|iproute2|iproute2|have ip
+hosts|openmpi-bin|Open MPI|have mpirun
+hosts|slurmctld|the controller of Slurm|have slurmctld
+hosts|slurmd|the node daemon of Slurm|have slurmd
+hosts|slurm-client|srun|have srun
 bundle|patchelf|patchelf|have patchelf
 bundle|xz-utils|xz|have xz
 rootfs|busybox|BusyBox|have busybox

@@ -7,6 +7,8 @@ local crowd = {}
 --- How much longer than promised a busy machine may take.
 crowd.slack = tonumber(os.getenv("LOCKSTEP_TEST_SLACK")) or 3
 
+crowd.has_gloo = require("pl.path").isfile(process.lockstep:gsub("bin/lockstep$", "lib/liblockstep-gloo.so"))
+
 crowd.PRELUDE = [[
 package.path = "./tests/?.lua;./tests/?/init.lua;" .. package.path
 assert = require("luassert")
@@ -53,6 +55,11 @@ crowd.NOW = ' io.write("now ", io.open("/proc/uptime"):read("n"), "\\n"):flush()
 
 function crowd.moment(result)
   return assert(tonumber(result.stdout:match("now (%S+)")), result.output)
+end
+
+--- Where the first cause belongs.
+function crowd.last_block(result)
+  return ("\n" .. result.stderr):match(".*\n(lockstep: .*)") or ""
 end
 
 function crowd.succeed(results)
