@@ -63,7 +63,7 @@ function calls.replay(tape)
     start = function(_, kind)
       position = position + 1
       if not tape[position] or tape[position].kind ~= kind then
-        errors.raise(kind, "run again for backward, a checkpointed function made a call that it did not make in forward")
+        errors.raise(kind, "run again for backward, a checkpointed function made a call that its forward did not")
       end
       return tape[position]
     end,

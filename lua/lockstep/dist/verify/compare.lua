@@ -24,19 +24,19 @@ local TOLERANCES = { float64 = 1e-7, float32 = 1e-3, float16 = 2e-2, bfloat16 = 
 local NOISE_FLOOR = 1e-2
 
 local ADVICE = {
-  ["the parameter differs between ranks"] = "The replicas had drifted before this step; `lockstep run --check-replicas 1` "
-    .. "finds when.",
+  ["the parameter differs between ranks"] = "The replicas had drifted before this step; `lockstep run "
+    .. "--check-replicas 1` finds when.",
   ["never reduced"] = "Each rank kept its own gradient. The last backward must go through an nn.DDP wrapper that holds "
     .. "the parameter, outside no_sync.",
   ["off by the world size: too small"] = "DDP averages, so the loss must be a mean over items and not a sum. A gather "
     .. "whose backward does not sum over the ranks, as dist.all_gather's does, has the same effect.",
-  ["off by the world size: too large"] = "DDP averages and dist.all_gather's backward sums, so the loss needs no factor "
-    .. "of the world size.",
+  ["off by the world size: too large"] = "DDP averages and dist.all_gather's backward sums, so the loss needs no "
+    .. "factor of the world size.",
   ["not finite"] = "The step gives a NaN or an infinity; DDP's check_finite = true names the rank.",
   ["random numbers"] = "The step draws random numbers, which the two runs cannot share. Turn dropout off to verify it.",
   ["batch statistics"] = "BatchNorm normalises each rank's rows apart. Use nn.SyncBatchNorm.",
-  ["uneven batches"] = "The ranks hold different numbers of rows, but DDP weighs them equally. Use dist.global_mean(sum, "
-    .. "count) as the loss. If it already is, cross-rank terms may be lost.",
+  ["uneven batches"] = "The ranks hold different numbers of rows, but DDP weighs them equally. Use "
+    .. "dist.global_mean(sum, count) as the loss. If it already is, cross-rank terms may be lost.",
   ["cross-rank terms lost"] = "In one process the loss relates rows that are on different ranks here. Bring them "
     .. "together with dist.all_gather, and do not detach its input or its result.",
 }
@@ -99,7 +99,8 @@ return function(evidence)
         return largest((actual or zero) / factor - (expected or zero)) / math.max(largest(expected), floor)
       end
       local difference, same = difference_at(1), evidence.same[place]
-      local finding = { name = name, difference = difference, ok = difference <= tolerance and same.grad and same.value }
+      local ok = difference <= tolerance and same.grad and same.value
+      local finding = { name = name, difference = difference, ok = ok }
       if not finding.ok then
         finding.cause = likely_cause(evidence, place, difference, function(factor)
           return difference_at(factor) <= tolerance

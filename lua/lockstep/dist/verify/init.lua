@@ -159,7 +159,8 @@ return function(given)
   for _, module in ipairs(given.model:modules()) do
     local group = rawget(module, "process_group")
     if groups.kind.accepts(group) and group:size() ~= world:size() then
-      errors.raise("verify", "it compares all ranks with one process, but this %s has a smaller group", module.class_name)
+      errors.raise("verify", "it compares all ranks with one process, but this %s has a smaller group",
+        module.class_name)
     end
   end
   alone = alone or core.new_group({ 0 })
