@@ -1,5 +1,7 @@
 #include "base/threads.h"
 
+#include "base/quota.h"
+
 #include <errno.h>
 #include <inttypes.h>
 #include <omp.h>
@@ -11,7 +13,9 @@
 
 int lk_core_count(void) {
   cpu_set_t allowed;
-  return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : omp_get_num_procs();
+  int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : omp_get_num_procs();
+  double quota = lk_cpu_quota();
+  return quota < cores ? LK_MAX((int)quota, 1) : cores;
 }
 
 int lk_thread_count(void) { return omp_get_max_threads(); }

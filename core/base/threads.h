@@ -9,7 +9,7 @@ LK_BEGIN_C
 
 enum { LK_MAX_THREADS = 1024 };
 
-/* The cores this process may run on. */
+/* The cores that this process can keep busy: those of its affinity mask, within its cgroup's quota. */
 int lk_core_count(void);
 
 /* The size of the OpenMP team that large CPU ops use. It never exceeds OMP_THREAD_LIMIT. */

@@ -16,6 +16,7 @@ lk_span lk_span_begin(const char *category, const char *name, const char *detail
   lk_span span = __atomic_add_fetch(&lk_trace->count, 1, __ATOMIC_RELAXED);
   lk_trace_record *record = &lk_trace->records[(span - 1) % LK_TRACE_CAPACITY];
   record->start = record->end = 0;
+  record->unfinished = false;
   record->concurrent = concurrent;
   copy_cut(record->category, sizeof record->category, category);
   copy_cut(record->name, sizeof record->name, name);

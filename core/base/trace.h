@@ -14,7 +14,8 @@ enum { LK_TRACE_CAPACITY = 1 << 19 }; /* spans; a longer run keeps its latest */
 typedef struct lk_trace_record {
   double start, end; /* by lk_clock_now. `start` is written last, and `end` is 0 while the span is open */
   bool concurrent;   /* it goes on beside the script, so it need not nest in other spans */
-  char category[15], name[112], detail[112];
+  bool unfinished;   /* the launcher ended it, once its rank had gone */
+  char category[14], name[112], detail[112];
 } lk_trace_record;
 
 typedef struct lk_trace_log {

@@ -7,6 +7,7 @@
 
 static void (*site_locator)(lk_site *site);
 static uint64_t collective_count;
+static const char token_purpose[] = "connecting the GPUs"; /* of a call that the script did not ask for */
 
 void lk_site_set_locator(void (*locate)(lk_site *site)) { site_locator = locate; }
 
@@ -67,9 +68,8 @@ static lk_status share_token(const lk_work *work, const lk_transport *transport,
   lk_request request = {.kind = paired ? work->call.kind : LK_BROADCAST,
                         .tensor = bytes,
                         .peer = paired ? work->call.peer : work->group->ranks[0],
-                        .purpose = "connecting the GPUs"};
+                        .purpose = token_purpose};
   LK_TRY(lk_collective(work->group, &request, NULL));
-  collective_count--; /* the script did not ask for it */
   return lk_tensor_read(bytes, token);
 }
 
@@ -89,6 +89,7 @@ static lk_status connect(lk_work *work, lk_device *device) {
   if (transport->make_token) LK_TRY(share_token(work, transport, &token));
   LK_TRY(transport->connect(&fresh, &token));
   *link = fresh;
+  work->connects = transport->make_token != NULL;
   return LK_OK;
 }
 
@@ -168,6 +169,8 @@ static lk_status begin(lk_work *work, const lk_request *request) {
   LK_TRY(route(work, request));
   LK_TRY(check_tensor(work, request));
   describe(request, &work->call);
+  bool asked = request->purpose != token_purpose;
+  if (asked) lk_faults_meet(kind, &work->call.site);
   if (kind != LK_BARRIER) LK_TRY(connect(work, tensor ? tensor->storage->device : lk_device_cpu()));
   if (kind != LK_BARRIER && !works_in_place(kind)) {
     int size = work->group->size;
@@ -185,7 +188,7 @@ static lk_status begin(lk_work *work, const lk_request *request) {
   work->call.eager = work->prepared && (queued || kind == LK_SEND);
   if (work->prepared && work->transport) LK_TRY(lk_work_prepare(work));
   LK_TRY(lk_progress_submit(work, request->async));
-  collective_count++;
+  collective_count += asked;
   /* Left for later, the launch would miss its overlap and lose its place among the other streams' work. But a
    * send has a stream of its own, and its first launch waits for the receiver, who may be sending too. */
   if (queued && kind != LK_SEND) lk_progress_await(work);

@@ -12,6 +12,8 @@ enum { LK_MAX_RANKS = 256 };
 lk_status lk_job_join(void);
 /* Completes this rank's outstanding collectives. Call it before a successful exit. */
 lk_status lk_job_finish(void);
+/* Stops whatever this rank has queued on GPUs. Call it before any other exit. */
+void lk_job_abort(void);
 /* Hands the cause of this rank's failure to the launcher. False if there is none, and the caller must print
  * it. */
 bool lk_job_report_failure(const char *report);

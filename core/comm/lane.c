@@ -1,7 +1,11 @@
 #include "comm/lane.h"
 
 #include "base/threads.h"
+#include "comm/blame.h"
+#include "comm/control.h"
+#include "comm/history.h"
 
+#include <stdio.h>
 #include <string.h>
 
 /* How long a mismatch waits for the remaining ranks, so that the report can show their calls too. */
@@ -19,6 +23,7 @@ static void retire_head(lk_lane *lane) {
   if (!lane->first) lane->last = NULL;
   if (lane->first_unposted == work) lane->first_unposted = lane->first;
   if (lane->first_unverified == work) lane->first_unverified = lane->first;
+  if (work->span) lk_span_end(work->span);
   atomic_store(&work->finished, true);
 }
 
@@ -64,9 +69,23 @@ static bool post_pending(lk_lane *lane) {
   return lane->posted > before;
 }
 
+static lk_span begin_span(const lk_descriptor *call) {
+  char name[128], detail[256];
+  snprintf(name, sizeof name, "%s%s%s", lk_collective_name(call->kind), call->purpose[0] ? " for " : "",
+           call->purpose);
+  lk_descriptor bare = *call;
+  bare.purpose[0] = '\0';
+  lk_text text = lk_text_over(detail, sizeof detail);
+  lk_descriptor_describe(&bare, &text);
+  return lk_span_begin("collective", name, detail, true);
+}
+
 lk_status lk_lane_submit(lk_lane *lane, lk_work *work) {
   LK_TRY(lk_lane_status(lane));
+  if (lane->submitted == 0) LK_TRY(lk_history_add_lane(work->group, lane));
   work->sequence = lane->submitted++;
+  lk_history_add(work);
+  if (lk_trace) work->span = begin_span(&work->call);
   *(lane->last ? &lane->last->next_in_lane : &lane->first) = work;
   lane->last = work;
   if (!lane->first_unposted) lane->first_unposted = work;
@@ -97,6 +116,7 @@ static bool verify_next(lk_lane *lane) {
   if (work) lane->first_unverified = work->next_in_lane;
   if (verdict.mismatched) {
     report(lane, lane->verified, "collective mismatch: the ranks made different calls");
+    lk_blame_current_error(lk_job_rank());
     /* If nobody can have started, nothing has moved, and the next call finds the ranks in step. */
     if (verdict.any_eager || !work)
       lk_lane_break(lane);
@@ -162,31 +182,62 @@ static void check_links(lk_lane *lane) {
   }
 }
 
-void lk_lane_check_peers(lk_lane *lane, double seconds_waited) {
-  if (lane->broken) return;
-  bool unverified = lane->verified < lane->posted;
+static bool has_finished(int rank) {
+  const lk_rank_status *status = &lk_job()->ranks[rank];
+  int state = atomic_load(&status->state);
+  return state == LK_RANK_FINISHED || (state == LK_RANK_RUNNING && atomic_load(&status->finishing));
+}
+
+static void accuse(const lk_lane *lane, uint64_t sequence, int rank, const char *deed) {
   char cause[128];
-  lk_text text = lk_text_over(cause, sizeof cause);
-  for (int member = 0; member < lane->board.size && text.length == 0; member++) {
-    int rank = lane->board.ranks[member], state = atomic_load(&lk_job()->ranks[rank].state);
-    if (state == LK_RANK_RUNNING && atomic_load(&lk_job()->ranks[rank].finishing)) state = LK_RANK_FINISHED;
-    /* A rank that finishes has done its part of every call that it posted. */
-    bool owed = unverified && !lk_board_entry(&lane->board, member, lane->verified);
-    if (state == LK_RANK_RUNNING || (state == LK_RANK_FINISHED && !owed)) continue;
-    atomic_store(&lk_job()->ranks[lk_job_rank()].blames, rank + 1);
-    lk_text_add(&text, "rank %d %s while others wait for it", rank,
-                state == LK_RANK_FAILED ? "failed" : "finished its script");
-  }
-  if (text.length == 0 && seconds_waited > lk_job_timeout()) {
-    lk_text_add(&text, "timeout: a collective waited more than %g s", lk_job_timeout());
-  }
-  if (text.length == 0) {
-    check_links(lane);
-    return;
-  }
-  if (unverified)
-    report(lane, lane->verified, cause);
+  snprintf(cause, sizeof cause, "rank %d %s while others wait for it", rank, deed);
+  if (sequence < lane->posted)
+    report(lane, sequence, cause);
   else
     lk_error_set("%s", cause);
-  lk_lane_break(lane);
+  lk_blame_current_error(rank);
+}
+
+static bool mismatch_is_coming(const lk_lane *lane) {
+  for (uint64_t sequence = lane->verified; sequence < lane->posted; sequence++) {
+    if (lk_board_compare(&lane->board, sequence).mismatched) return true;
+  }
+  return false;
+}
+
+/* A rank that finishes has done its part of every call that it posted. */
+bool lk_lane_check_deserted(const lk_lane *lane) {
+  if (lane->broken) return false;
+  for (int member = 0; member < lane->board.size; member++) {
+    if (!has_finished(lane->board.ranks[member])) continue;
+    uint64_t first_missing = LK_MAX(atomic_load(&lane->board.rows[member].posted), lane->verified);
+    if (first_missing >= lane->posted || lk_board_entry(&lane->board, member, first_missing)) continue;
+    if (mismatch_is_coming(lane)) return false; /* it is why that rank gave up, and says more */
+    accuse(lane, first_missing, lane->board.ranks[member], "finished its script");
+    lk_control_end_job();
+    return true;
+  }
+  return false;
+}
+
+static bool check_failed(const lk_lane *lane, bool victims_too) {
+  for (int member = 0; member < lane->board.size; member++) {
+    int rank = lane->board.ranks[member];
+    const lk_rank_status *status = &lk_job()->ranks[rank];
+    if (member == lane->board.index || atomic_load(&status->state) != LK_RANK_FAILED) continue;
+    if (!victims_too && atomic_load(&status->blames) != 0) continue;
+    accuse(lane, lane->verified, rank, "failed");
+    return true;
+  }
+  return false;
+}
+
+void lk_lane_check_peers(lk_lane *lane) {
+  if (lane->broken) return;
+  /* A mismatch that is about to be reported says more than the failure of a rank that has reported it. */
+  bool victims_too = lane->mismatch_since == 0;
+  if (check_failed(lane, false) || lk_lane_check_deserted(lane) || check_failed(lane, victims_too))
+    lk_lane_break(lane);
+  else
+    check_links(lane);
 }

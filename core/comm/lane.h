@@ -13,8 +13,11 @@ bool lk_lane_is_idle(const lk_lane *lane);
 
 /* Fails the lane's calls, present and future, with the thread's message. */
 void lk_lane_break(lk_lane *lane);
-/* Breaks the lane if it waits for a rank that has ended, or has waited too long. */
-void lk_lane_check_peers(lk_lane *lane, double seconds_waited);
+/* Breaks the lane if it waits for a rank that has ended. */
+void lk_lane_check_peers(lk_lane *lane);
+/* Ends the job, and leaves the thread a message, if a rank has finished without making a call that this one
+ * has made. Any thread may ask. */
+bool lk_lane_check_deserted(const lk_lane *lane);
 /* Fails if the lane is broken. */
 lk_status lk_lane_status(const lk_lane *lane);
 void lk_lane_disconnect(lk_lane *lane);

@@ -1,7 +1,10 @@
 #include "comm/progress.h"
 
 #include "base/threads.h"
+#include "comm/control.h"
+#include "comm/history.h"
 #include "comm/lane.h"
+#include "comm/stall.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -101,7 +104,8 @@ static lk_status start_thread_if_a_core_is_free(void) {
 
 typedef struct waiting {
   lk_lane *lane;
-  lk_work *work; /* NULL to wait until the lane is idle */
+  lk_work *work;     /* NULL to wait until the lane is idle */
+  double idle_since; /* or 0 just after progress */
 } waiting;
 
 static bool is_over(const waiting *wait) {
@@ -112,31 +116,45 @@ static bool is_over(const waiting *wait) {
   return over;
 }
 
-static bool has_news(void *wait) { return advance_for_script() || is_over(wait); }
+static bool has_news(void *data) {
+  waiting *wait = data;
+  if (advance_for_script()) wait->idle_since = 0;
+  return wait->idle_since == 0 || is_over(wait);
+}
 
 static void await(waiting wait) {
   bool polls = wait.work && wait.work->transport && wait.work->transport->queued; /* a device rings no bell */
 
-  for (double idle_since = 0; !is_over(&wait);) {
+  while (!is_over(&wait)) {
     if (advance_for_script()) {
-      idle_since = 0;
+      wait.idle_since = 0;
       continue;
     }
     double now = lk_clock_now();
-    if (idle_since == 0) idle_since = now;
-    double idle = now - idle_since;
+    if (wait.idle_since == 0) {
+      wait.idle_since = now;
+      lk_stall_end();
+    }
+    double idle = now - wait.idle_since;
     if (idle < spin_seconds && !core_is_shared()) {
       relax();
     } else {
       lock_for_script();
-      lk_lane_check_peers(wait.lane, idle);
+      if (!lk_stall_is_deadlock()) lk_lane_check_peers(wait.lane);
+      lk_stall_on_host(wait.lane, wait.work, idle);
       pthread_mutex_unlock(&lock);
       lk_bell_sleep(polls ? queued_sleep_seconds : sleep_seconds, has_news, &wait);
     }
   }
+  lk_stall_end();
+  if (polls) advance_for_script(); /* aborts the communicator, if the wait broke its lane */
 }
 
-void lk_progress_await(lk_work *work) { await((waiting){work->lane, work}); }
+void lk_progress_await(lk_work *work) {
+  if (atomic_load(&work->finished)) return;
+  LK_TRACE("wait", "wait");
+  await((waiting){.lane = work->lane, .work = work});
+}
 
 void lk_progress_poll(void) {
   while (advance_for_script()) {
@@ -150,18 +168,44 @@ static bool has_queued_link(const lk_lane *lane) {
   return false;
 }
 
+static lk_status check_queued_lanes(bool peers_too) {
+  for (lk_lane *lane = lanes; lane; lane = lane->next) {
+    if (!has_queued_link(lane)) continue;
+    if (peers_too) lk_lane_check_peers(lane);
+    lk_lane_advance(lane, true);
+    LK_TRY(lk_lane_status(lane));
+  }
+  return LK_OK;
+}
+
+/* One that lacks a peer's call, if there is any. */
+static lk_lane *likeliest_queued_lane(void) {
+  lk_lane *found = NULL;
+  for (lk_lane *lane = lanes; lane; lane = lane->next) {
+    if (has_queued_link(lane) && (!found || lane->verified < lane->posted)) found = lane;
+  }
+  return found;
+}
+
 /* Runs while the host waits for a device, which may be stuck behind a collective. */
 static lk_status watchdog(double seconds_waited) {
-  lk_status status = LK_OK;
+  bool stalled = seconds_waited > spin_seconds;
   lock_for_script();
-  for (lk_lane *lane = lanes; lane && status == LK_OK; lane = lane->next) {
-    if (!has_queued_link(lane)) continue;
-    if (seconds_waited > spin_seconds) lk_lane_check_peers(lane, seconds_waited);
-    lk_lane_advance(lane, true);
-    status = lk_lane_status(lane);
+  lk_status status = check_queued_lanes(stalled && !lk_stall_is_deadlock());
+  lk_lane *suspect = status == LK_OK && stalled ? likeliest_queued_lane() : NULL;
+  if (suspect) {
+    lk_stall_on_device(suspect, seconds_waited);
+    status = check_queued_lanes(false);
   }
   pthread_mutex_unlock(&lock);
+  if (status != LK_OK || !stalled) lk_stall_end();
   return status;
+}
+
+void lk_progress_check_deserted(void) {
+  if (pthread_mutex_trylock(&lock) != 0) return;
+  for (lk_lane *lane = lanes; lane && !lk_lane_check_deserted(lane);) lane = lane->next;
+  pthread_mutex_unlock(&lock);
 }
 
 void lk_progress_watch(lk_lane *lane) {
@@ -174,6 +218,7 @@ void lk_progress_watch(lk_lane *lane) {
 
 lk_status lk_progress_submit(lk_work *work, bool async) {
   lk_lane *lane = work->lane;
+  if (lane->board.size > 1) LK_TRY(lk_control_start_alone());
   if (async && work->transport && !work->transport->queued) LK_TRY(start_thread_if_a_core_is_free());
   lk_job_note_core();
   lock_for_script();
@@ -190,11 +235,21 @@ static lk_status verify_all(void) {
   atomic_store(&lk_job()->ranks[lk_job_rank()].finishing, true);
   for (lk_lane *lane = lanes; lane; lane = lane->next) lk_board_ring(&lane->board);
   for (lk_lane *lane = lanes; lane; lane = lane->next) {
-    if (is_over(&(waiting){lane, NULL})) continue;
-    await((waiting){lane, NULL});
+    if (is_over(&(waiting){.lane = lane})) continue;
+    await((waiting){.lane = lane});
     LK_TRY(lk_lane_status(lane));
   }
   return LK_OK;
+}
+
+static void disconnect_all(bool abandon) {
+  lock_for_script();
+  for (lk_lane *lane = lanes; lane; lane = lane->next) {
+    if (abandon) lk_lane_break(lane);
+    lk_lane_disconnect(lane);
+  }
+  pthread_mutex_unlock(&lock);
+  lk_history_release_events();
 }
 
 lk_status lk_progress_finish(void) {
@@ -205,11 +260,11 @@ lk_status lk_progress_finish(void) {
       if (link->state) status = lk_device_synchronize(link->device);
     }
   }
-  lock_for_script();
-  for (lk_lane *lane = lanes; lane; lane = lane->next) {
-    if (status != LK_OK) lk_lane_break(lane);
-    lk_lane_disconnect(lane);
-  }
-  pthread_mutex_unlock(&lock);
+  disconnect_all(status != LK_OK);
   return status;
+}
+
+void lk_job_abort(void) {
+  lk_error_set("this rank is exiting");
+  disconnect_all(true);
 }

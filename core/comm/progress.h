@@ -12,5 +12,7 @@ lk_status lk_progress_submit(lk_work *work, bool async);
 void lk_progress_poll(void);
 /* Returns once the work has finished, well or badly. */
 void lk_progress_await(lk_work *work);
+/* For the control thread: ends the job if a call is waiting for a rank that has finished. */
+void lk_progress_check_deserted(void);
 /* Waits for the peers' last calls and for the devices, and closes their links. */
 lk_status lk_progress_finish(void);

@@ -1,4 +1,5 @@
 /* The end of a collective: delivering its result, whether or not the script waits for it. */
+#include "comm/history.h"
 #include "comm/progress.h"
 #include "ops/elementwise.h"
 #include "tensor/copy.h"
@@ -18,12 +19,24 @@ void lk_work_track(lk_work *work) {
   if (work->target) TAILQ_INSERT_TAIL(&writing_back, work, in_writing_back);
 }
 
+/* NULL if that fails, which costs only a sharper report. */
+static lk_event *mark_compute_stream(lk_device *device) {
+  lk_event *event = NULL;
+  if (device->table->event_create(device, &event) != LK_OK) return NULL;
+  if (device->table->event_record(device, event, device->compute) == LK_OK) return event;
+  device->table->event_destroy(device, event);
+  return NULL;
+}
+
 static lk_status deliver(lk_work *work) {
   lk_status ordered = LK_OK;
+  lk_event *reached = NULL;
   if (work->queued) { /* on failure too, since the buffers are about to be released */
     lk_device *device = work->link->device;
+    reached = mark_compute_stream(device);
     ordered = device->table->stream_wait(device, device->compute, work->queued);
   }
+  lk_history_note_delivery(work, reached);
   if (work->status != LK_OK) return work->status;
   LK_TRY(ordered);
   LK_NO_GRAD();
@@ -102,6 +115,7 @@ lk_status lk_works_tidy(const lk_tensor *next_input) {
 }
 
 lk_status lk_job_finish(void) {
+  lk_faults_finish();
   for (lk_work *work = TAILQ_FIRST(&unsettled), *next; work; work = next) {
     next = TAILQ_NEXT(work, in_unsettled);
     LK_TRY(settle_unasked(work));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "autograd/graph.h"
+#include "base/trace.h"
 #include "comm/group.h"
 
 #include <sys/queue.h>
@@ -10,7 +11,9 @@ struct lk_work {
   lk_group *group;
   lk_lane *lane;
   lk_descriptor call;
-  uint64_t sequence;
+  uint64_t sequence, serial; /* in its lane, and among all of this rank's calls */
+  lk_span span;
+  bool connects;                 /* the first call of a link, which needs every member to start it */
   const lk_transport *transport; /* NULL when nothing moves */
   lk_link *link;
   lk_transfer transfer;

@@ -1,24 +1,24 @@
 /* The launcher: starts the ranks of a job on this host, relays their output, and ends them together. */
 #pragma once
 
-#include "base/status.h"
-
-#include <stdbool.h>
-#include <stdint.h>
+#include "comm/activity.h"
 
 LK_BEGIN_C
 
 typedef struct lk_launch_options {
   const char *const *command; /* the program of each rank, and its arguments, ending in NULL */
   int ranks;
-  int gpus;       /* 0 for the CPU. With fewer than there are ranks, they are shared, which is fit only for
-                     debugging */
+  int gpus;       /* 0 for the CPU. Fewer than there are ranks are shared, which is fit only for debugging */
   double timeout; /* for a collective, in seconds */
-  int64_t check_replicas;
+  int max_restarts;
+  const char *log_dir, *trace_path; /* either may be NULL */
+  lk_diagnosis_settings diagnosis;  /* its faults strike in the first attempt only */
 } lk_launch_options;
 
-/* Runs a job to its end, and prints the cause if it fails. `exit_status` is 0 when every rank succeeded, 128
- * + n after signal n, and otherwise 1. */
+/* Keeps SIGUSR1 from ending a launcher that has yet to start its job. */
+void lk_launch_prepare(void);
+/* Runs a job to its end, and prints the cause if it fails. `exit_status` is 0 when every rank succeeded,
+ * 128 + n after signal n, and otherwise 1. */
 lk_status lk_launch(const lk_launch_options *options, int *exit_status);
 
 LK_END_C

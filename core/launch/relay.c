@@ -2,42 +2,26 @@
 
 #include "base/heap.h"
 
-#include <errno.h>
-#include <poll.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { LONGEST_LINE = 16 << 20 }; /* a longer one is relayed in pieces */
 
-void lk_write_fully(int fd, const char *bytes, size_t count) {
-  while (count > 0) {
-    ssize_t written = write(fd, bytes, count);
-    if (written < 0 && errno == EAGAIN)
-      poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, -1);
-    else if (written < 0 && errno != EINTR)
-      return;
-    if (written < 0) continue;
-    bytes += written;
-    count -= (size_t)written;
-  }
-}
-
 /* Gathers the lines of one read, so that they cost one write. */
 typedef struct batch {
-  int fd;
+  lk_outlet *outlet;
   size_t length;
   char bytes[1 << 16];
 } batch;
 
 static void flush(batch *out) {
-  lk_write_fully(out->fd, out->bytes, out->length);
+  lk_outlet_write(out->outlet, out->bytes, out->length);
   out->length = 0;
 }
 
 static void put(batch *out, const char *bytes, size_t count) {
   if (out->length + count > sizeof out->bytes) flush(out);
   if (count > sizeof out->bytes) {
-    lk_write_fully(out->fd, bytes, count);
+    lk_outlet_write(out->outlet, bytes, count);
   } else if (count > 0) {
     memcpy(out->bytes + out->length, bytes, count);
     out->length += count;
@@ -58,11 +42,11 @@ static void put_line(lk_relay *relay, batch *out, const char *rest, size_t count
 
 void lk_relay_write(lk_relay *relay, const char *bytes, size_t count) {
   if (!relay->prefix[0]) {
-    lk_write_fully(relay->fd, bytes, count);
+    lk_outlet_write(relay->screen->outlet, bytes, count);
     return;
   }
   batch out;
-  out.fd = relay->fd;
+  out.outlet = relay->screen->outlet;
   out.length = 0;
   size_t start = 0;
   for (size_t i = 0; i < count; i++) {

@@ -2,17 +2,16 @@
  * other's. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
+#include "launch/outlet.h"
 
-/* Where lines go. Standard output and error share one when they are the same terminal. */
+/* Where lines go. */
 typedef struct lk_screen {
+  lk_outlet *outlet;
   bool is_terminal;
   bool has_transient; /* the last thing written was a progress line, which the next write replaces */
 } lk_screen;
 
 typedef struct lk_relay {
-  int fd;
   lk_screen *screen;
   char prefix[16]; /* empty passes bytes through as they come */
   char *pending;
@@ -22,5 +21,3 @@ typedef struct lk_relay {
 void lk_relay_write(lk_relay *relay, const char *bytes, size_t count);
 /* Writes a last unfinished line, and frees the relay's memory. */
 void lk_relay_close(lk_relay *relay);
-
-void lk_write_fully(int fd, const char *bytes, size_t count);

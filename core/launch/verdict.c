@@ -4,11 +4,6 @@
 
 #include <string.h>
 
-static bool is_victim(const lk_outcome *outcomes, int rank) {
-  int blamed = outcomes[rank].blames;
-  return outcomes[rank].stopped || (outcomes[rank].failed_as > 1 && blamed >= 0);
-}
-
 static size_t message_length(const char *report) {
   const char *traceback = strstr(report, "\nstack traceback:");
   return traceback ? (size_t)(traceback - report) : strlen(report);
@@ -23,9 +18,7 @@ static bool same_cause(const lk_outcome *a, const lk_outcome *b) {
   return length == message_length(b->report) && memcmp(a->report, b->report, length) == 0;
 }
 
-static void write_cause(const lk_outcome *outcome, const bool *ranks, int count, lk_text *text) {
-  lk_text_add(text, "lockstep: ");
-  lk_text_add_ranks(text, ranks, count);
+static void write_end(const lk_outcome *outcome, lk_text *text) {
   if (outcome->report)
     lk_text_add(text, " failed: %s\n", outcome->report);
   else if (outcome->signal == 0)
@@ -36,29 +29,74 @@ static void write_cause(const lk_outcome *outcome, const bool *ranks, int count,
                 strsignal(outcome->signal));
 }
 
+void lk_verdict_write_own(const lk_outcome *outcome, int rank, lk_text *text) {
+  if (!outcome->failed_as && !outcome->stopped) return;
+  lk_text_add(text, "lockstep: rank %d", rank);
+  if (outcome->stopped)
+    lk_text_add(text, " was stopped\n");
+  else
+    write_end(outcome, text);
+}
+
+/* The failed rank whose report explains this one's failure. Where blame goes round in a circle, or ends at a
+ * rank that did not fail, the earliest failure has the best account. */
+static int find_cause(const lk_outcome *outcomes, int count, int rank) {
+  int earliest = rank;
+  for (int step = 0; step < count; step++) {
+    int blamed = outcomes[rank].blames;
+    if (blamed < 0 || blamed == rank) return rank;
+    if (!outcomes[blamed].failed_as) break;
+    rank = blamed;
+    if (outcomes[rank].failed_as < outcomes[earliest].failed_as) earliest = rank;
+  }
+  int end = outcomes[rank].blames;
+  for (int other = 0; other < count && !outcomes[end].failed_as; other++) {
+    const lk_outcome *fellow = &outcomes[other];
+    if (fellow->failed_as && fellow->blames == end && fellow->failed_as < outcomes[earliest].failed_as)
+      earliest = other;
+  }
+  return earliest;
+}
+
+static bool are_alike(const lk_outcome *outcomes, int a, int b) {
+  return (outcomes[a].blames == a && outcomes[b].blames == b) || same_cause(&outcomes[a], &outcomes[b]);
+}
+
+static void write_cause(const lk_outcome *outcomes, int count, int rank, const bool *alike, lk_text *text) {
+  int blamed = outcomes[rank].blames;
+  lk_text_add(text, "lockstep: ");
+  if (blamed >= 0 && outcomes[blamed].finished) lk_text_add(text, "rank %d finished too soon, so ", blamed);
+  lk_text_add_ranks(text, alike, count);
+  write_end(&outcomes[rank], text);
+}
+
 void lk_verdict_write(const lk_outcome *outcomes, int count, lk_text *text) {
-  bool victims[LK_MAX_RANKS] = {0};
-  int victim_count = 0, leader[LK_MAX_RANKS]; /* of each failed rank: the first that failed in the same way */
-  for (int rank = 0; rank < count; rank++) victim_count += victims[rank] = is_victim(outcomes, rank);
-  for (int rank = 0; rank < count; rank++) {
-    leader[rank] = outcomes[rank].failed_as && !victims[rank] ? rank : -1;
-    for (int other = 0; other < count && leader[rank] >= 0; other++) {
-      bool earlier =
-          outcomes[other].failed_as && outcomes[other].failed_as < outcomes[leader[rank]].failed_as;
-      if (earlier && !victims[other] && same_cause(&outcomes[other], &outcomes[rank])) leader[rank] = other;
+  /* A cause is as early as the first failure that it led to. */
+  int causes[LK_MAX_RANKS], cause_count = 0;
+  bool is_cause[LK_MAX_RANKS] = {0}, victims[LK_MAX_RANKS] = {0}, any_victim = false;
+  for (int order = 1; order <= count; order++) {
+    for (int rank = 0; rank < count; rank++) {
+      int cause = outcomes[rank].failed_as == order ? find_cause(outcomes, count, rank) : -1;
+      if (cause < 0 || is_cause[cause]) continue;
+      is_cause[cause] = true;
+      causes[cause_count++] = cause;
     }
   }
-  if (victim_count > 0) {
+  for (int rank = 0; rank < count; rank++) {
+    victims[rank] = (outcomes[rank].stopped || outcomes[rank].failed_as) && !is_cause[rank];
+    any_victim = any_victim || victims[rank];
+  }
+  if (any_victim) {
     lk_text_add(text, "lockstep: stopped ");
     lk_text_add_ranks(text, victims, count);
     lk_text_add(text, ", because:\n");
   }
-  for (int order = count; order >= 1; order--) {
-    for (int rank = 0; rank < count; rank++) {
-      if (outcomes[rank].failed_as != order || leader[rank] != rank) continue;
-      bool alike[LK_MAX_RANKS];
-      for (int other = 0; other < count; other++) alike[other] = leader[other] == rank;
-      write_cause(&outcomes[rank], alike, count, text);
+  for (int i = cause_count - 1; i >= 0; i--) {
+    bool alike[LK_MAX_RANKS] = {0}, first = true;
+    for (int other = 0; other < cause_count; other++) {
+      alike[causes[other]] = are_alike(outcomes, causes[i], causes[other]);
+      first = first && !(other < i && alike[causes[other]]);
     }
+    if (first) write_cause(outcomes, count, causes[i], alike, text);
   }
 }

@@ -1,5 +1,7 @@
 /* Errors that point at the script's own line. */
-#include "bind.h"
+#include "interrupt.h"
+
+#include "comm/blame.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -7,24 +9,62 @@
 
 enum { DEEPEST_SEARCH = 1000 }; /* finding a frame takes as long as it is deep */
 
+enum { FRAMES_IN_A_PLACE = 3 };
+
 static const char reporter_key;   /* the module lockstep.errors */
 static char library_source[4096]; /* how the source names of the library's files begin */
 static size_t library_source_length;
+
+static bool is_scripts(const lua_Debug *frame) {
+  bool in_library =
+      library_source_length > 0 && strncmp(frame->source, library_source, library_source_length) == 0;
+  return frame->currentline > 0 && !in_library;
+}
+
+static void write_line(const lua_Debug *frame, char *text, size_t capacity) {
+  const char *file = frame->source[0] == '@' ? frame->source + 1 : frame->short_src;
+  size_t length = strlen(file), room = capacity - sizeof "...:2147483647";
+  snprintf(text, capacity, "%s%s:%d", length > room ? "..." : "", file + (length > room ? length - room : 0),
+           frame->currentline);
+}
 
 void bind_locate(lua_State *L, char *text, size_t capacity) {
   text[0] = '\0';
   lua_Debug frame;
   for (int level = 1; level < DEEPEST_SEARCH && lua_getstack(L, level, &frame); level++) {
     lua_getinfo(L, "Sl", &frame);
-    bool in_library =
-        library_source_length > 0 && strncmp(frame.source, library_source, library_source_length) == 0;
-    if (frame.currentline <= 0 || in_library) continue;
-    const char *file = frame.source[0] == '@' ? frame.source + 1 : frame.short_src;
-    size_t length = strlen(file), room = capacity - sizeof "...:2147483647";
-    snprintf(text, capacity, "%s%s:%d", length > room ? "..." : "",
-             file + (length > room ? length - room : 0), frame.currentline);
+    if (!is_scripts(&frame)) continue;
+    write_line(&frame, text, capacity);
     return;
   }
+}
+
+void bind_describe_place(const bind_visit *visit, lk_text *text) {
+  const char *callee = NULL; /* what the script called, if that is still running */
+  int shown = 0;
+  for (int thread = visit->thread_count - 1; thread >= 0; thread--) {
+    lua_State *L = visit->threads[thread];
+    const char *link = ", resumed from ";
+    lua_Debug frame;
+    for (int level = 0; shown < FRAMES_IN_A_PLACE && level < DEEPEST_SEARCH && lua_getstack(L, level, &frame);
+         level++) {
+      lua_getinfo(L, "Sln", &frame);
+      if (!is_scripts(&frame)) {
+        callee = frame.name ? frame.name : callee;
+        continue;
+      }
+      if (shown++ == 0)
+        lk_text_add(text, "%s%s at ", callee ? "in " : "running", callee ? callee : "");
+      else
+        lk_text_add(text, "%s", link);
+      char line[sizeof(lk_site)];
+      write_line(&frame, line, sizeof line);
+      lk_text_add(text, "%s", line);
+      if (frame.name) lk_text_add(text, " (function '%s')", frame.name);
+      link = ", called from ";
+    }
+  }
+  if (shown == 0) lk_text_add(text, "starting or exiting");
 }
 
 /* Hands the values on top of the stack to a function of lockstep.errors, which raises. */
@@ -55,6 +95,7 @@ void bind_error(lua_State *L, const char *name, const char *format, ...) {
 }
 
 void bind_raise(lua_State *L, const char *name, lk_status status) {
+  lk_blame_note_raise();
   if (status == LK_ERROR_CALLBACK) lua_error(L);
   bind_error(L, name, "%s", lk_error_message());
 }

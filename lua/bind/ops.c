@@ -1,6 +1,8 @@
 /* Makes a Lua function of every declared op. Nothing here knows any one of them. */
 #include "bind.h"
 
+#include "base/trace.h"
+
 #include <string.h>
 
 typedef enum result_kind { UNPARSED, TENSOR, TWO_TENSORS, LIST } result_kind;
@@ -18,6 +20,11 @@ static void parse(lua_State *L, bound_op *bound) {
   bound->results = strcmp(results, "tensors") == 0 ? LIST : strchr(results, ',') ? TWO_TENSORS : TENSOR;
 }
 
+static lk_status run(const lk_op *op, lk_value *in, lk_results *out) {
+  LK_TRACE("op", op->name);
+  return op->call(in, out);
+}
+
 static int call_op(lua_State *L) {
   bound_op *bound = lua_touserdata(L, lua_upvalueindex(1));
   const char *name = bound->op->name;
@@ -31,7 +38,7 @@ static int call_op(lua_State *L) {
 
   bind_enter(L, name);
   lk_results out = {0};
-  lk_status status = bound->op->call(in, &out);
+  lk_status status = run(bound->op, in, &out);
   if (status != LK_OK) {
     lk_results_clear(&out);
     bind_raise(L, name, status);

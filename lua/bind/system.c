@@ -137,27 +137,6 @@ static int program_path(lua_State *L) {
   return 1;
 }
 
-/* launch(command, options) returns the exit status. */
-static int launch(lua_State *L) {
-  luaL_checktype(L, 1, LUA_TTABLE);
-  BIND_ARGUMENTS(L, "run", 2, "*, integer ranks, integer gpus, number timeout, integer check_replicas");
-  size_t count = lua_rawlen(L, 1);
-  luaL_argcheck(L, count > 0 && count < INT_MAX, 1, "expected a command");
-  const char **command = lua_newuserdatauv(L, (count + 1) * sizeof *command, 0);
-  for (size_t i = 0; i < count; i++) {
-    luaL_argcheck(L, lua_rawgeti(L, 1, (lua_Integer)i + 1) == LUA_TSTRING, 1, "expected a list of strings");
-    command[i] = lua_tostring(L, -1);
-    lua_pop(L, 1);
-  }
-  command[count] = NULL;
-  lk_launch_options options = {command, (int)LK_MIN(in[0].integer, INT_MAX),
-                               (int)LK_MIN(in[1].integer, INT_MAX), in[2].number, in[3].integer};
-  int status = 0;
-  BIND_CALL(L, "run", lk_launch(&options, &status));
-  lua_pushinteger(L, status);
-  return 1;
-}
-
 void bind_open_system(lua_State *L) {
   static const luaL_Reg functions[] = {{"time", now},
                                        {"sleep", sleep_seconds},
@@ -174,7 +153,7 @@ void bind_open_system(lua_State *L) {
                                        {"terminal_columns", terminal_columns},
                                        {"is_launched", is_launched},
                                        {"program_path", program_path},
-                                       {"launch", launch},
+
                                        {"kernels", kernels},
                                        {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);

@@ -91,7 +91,6 @@
 ---@field finish_job fun()
 ---@field report_failure fun(report: string): boolean
 ---@field is_launched fun(): boolean
----@field launch fun(command: string[], options: table): integer
 ---
 ---@field time fun(): number
 ---@field sleep fun(seconds: number)

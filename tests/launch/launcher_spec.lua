@@ -37,6 +37,12 @@ describe("the command line", function()
       ["from 1 to 256, got '0'"] = { "run", "-n", "0", "tests/run.lua" },
       ["got 'two'"] = { "run", "-n", "two", "tests/run.lua" },
       ["--timeout must be"] = { "run", "--timeout=-1", "tests/run.lua" },
+      ["--max-restarts must be"] = { "run", "--max-restarts", "1.5", "tests/run.lua" },
+      ["--check-replicas must be"] = { "run", "--check-replicas", "0", "tests/run.lua" },
+      ["--log-dir needs a path"] = { "run", "--log-dir", "", "tests/run.lua" },
+      ["rank must be from 0 to 1"] = { "run", "-n2", "--device=cpu", "--fault", "kill:rank=2", "tests/run.lua" },
+      ["did you mean 'rank'"] = { "run", "--fault", "kill:rnk=0", "tests/run.lua" },
+      ["expected the form"] = { "run", "--fault=kill:0", "tests/run.lua" },
       ["cpu or cuda, got 'tpu'"] = { "run", "--device", "tpu", "tests/run.lua" },
       ["Did you mean '--device'"] = { "run", "--devic", "tests/run.lua" },
       ["missing argument"] = { "run", "-n", "2" },
@@ -95,6 +101,48 @@ describe("a job in which one rank fails (P3)", function()
   it("reports an error that all ranks share once", function()
     local result = job.run(3, "local x = = 1")
     assert.matches("^lockstep: ranks 0%-2 failed: %S+script.lua:1: unexpected symbol near '='\n$", result.stderr)
+  end)
+end)
+
+describe("the first cause", function()
+  --- Rank 1 does the deed while the others do as told. Returns stderr, having checked the job's end.
+  local function run_with(deed, others)
+    local result = job.run(3, ([[
+      local lk = require("lockstep")
+      local dist = lk.dist
+      dist.barrier()
+      if dist.rank() == 1 then print(lk.time()) %s else %s end
+    ]]):format(deed, others), { timeout = 30 })
+    assert.equal(1, result.status)
+    assert.is_true(lk.time() - result.stdout:match("%[1%] (%S+)") < 2)
+    return result.stderr
+  end
+
+  it("ends the job within 2 s, although the others catch their errors", function()
+    local stubborn = "while true do pcall(dist.barrier) lk.sleep(0.01) end"
+    assert.matches("rank 1 failed: %S+ boom\n[^\n]*\n[^\n]*\n$", run_with("error('boom')", stubborn))
+    assert.matches("\nlockstep: rank 1 finished too soon, so rank %d failed: ", run_with("", stubborn))
+  end)
+
+  it("may be a rank that finishes while the others compute, with a call under way", function()
+    expect.contains(run_with("", "dist.barrier({ async = true }) while true do end"),
+      "rank 1 finished too soon", "barrier() at ")
+  end)
+
+  it("ends the job within 2 s, although another rank is frozen", function()
+    expect.contains(run_with("lk.sleep(0.1) os.exit(3)", "os.execute('kill -STOP $PPID')"),
+      "stopped ranks 0, 2", "rank 1 exited with status 3")
+  end)
+
+  it("does not hide the error of a rank that caught its blame and then failed for itself", function()
+    local said = run_with("error('boom')", "pcall(dist.barrier) if dist.rank() == 2 then error('own') end")
+    assert.matches("rank 2 failed: %S+ own\n.*rank 1 failed: %S+ boom\n", said)
+  end)
+
+  it("is given once when it is a mismatch between different lines", function()
+    local said = run_with("dist.barrier()\n", "dist.all_reduce(lk.ones({ 1 }))")
+    assert.matches("^lockstep: ranks 0%-2 failed: ", said)
+    assert.equal(1, select(2, said:gsub("collective mismatch", "")))
   end)
 end)
 
@@ -162,16 +210,28 @@ describe("the launcher", function()
         lk.dist.barrier()
       ]], { args = { folder.path, signal }, timeout = 30 })
       assert.equal(status, result.status)
-      local deadline = lk.time() + 5
+      local pids = {}
       for rank = 0, 2 do
         for pid in process.read_file(folder.path .. "/" .. rank):gmatch("%d+") do
-          repeat
-            local stat <close> = io.open("/proc/" .. pid .. "/stat")
-            local alive = stat and (stat:read("a") or ""):find("%) [^ZX]")
-            assert.is_true(lk.time() < deadline)
-          until not alive
+          pids[#pids + 1] = pid
         end
       end
+      assert.same({ 6, {} }, { #pids, process.survivors(pids, 5) })
+    end)
+
+    it(("leaves nothing after SIG%s during start-up (P1)"):format(signal), function()
+      local folder <close> = process.folder()
+      for _, delay in ipairs({ 0.002, 0.01, 0.02, 0.05 }) do
+        local line = ('timeout --foreground -s %s %g lockstep run -n 16 --device cpu "$PWD/s.lua"; echo $?')
+        local result = process.shell(line:format(signal, delay), "while true do end", { folder = folder })
+        assert.equal(signal == "KILL" and "137\n" or "124\n", result.stdout)
+      end
+      local pids = {}
+      local pattern = folder.path .. "/[s].lua" -- which grep's own command line does not match
+      for pid in process.run({ "sh", "-c", 'grep -ls "$0" /proc/[0-9]*/cmdline', pattern }).stdout:gmatch("%d+") do
+        pids[#pids + 1] = pid
+      end
+      assert.same({}, process.survivors(pids, 5))
     end)
   end
 end)

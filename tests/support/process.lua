@@ -26,6 +26,7 @@ function process.folder()
   function folder.write(name, contents)
     return process.write_file(folder.path .. "/" .. name, contents)
   end
+
   return setmetatable(folder, {
     __close = function()
       os.execute("rm -rf " .. process.quote(folder.path))
@@ -61,6 +62,39 @@ function process.run(words, options)
     error(("%s ran for more than %g s:\n%s"):format(table.concat(words, " "), timeout, result.output), 2)
   end
   return result
+end
+
+--- The processes among these that are still alive after a while: none, in a passing spec.
+function process.survivors(pids, seconds)
+  local core = require("lockstep.core")
+  local deadline, alive = core.time() + seconds, {}
+  for _, pid in ipairs(pids) do
+    local function is_alive()
+      local stat <close> = io.open("/proc/" .. pid .. "/stat")
+      return stat and (stat:read("a") or ""):find("%) [^ZX]")
+    end
+    while is_alive() and core.time() < deadline do
+      core.sleep(0.01)
+    end
+    alive[#alive + 1] = is_alive() and pid or nil
+  end
+  return alive
+end
+
+--- This process's id, and its parent's.
+function process.ids()
+  return process.read_file("/proc/self/stat"):match("^(%d+) %b() . (%d+)")
+end
+
+--- Runs a line of sh, in which `lockstep` is the program, in a folder that holds the source as s.lua.
+--- Returns what process.run does. Options: those of process.run, and folder (to use instead of a new one).
+function process.shell(line, source, options)
+  options = options or {}
+  local fresh <close> = not options.folder and process.folder() or nil
+  local folder = options.folder or fresh
+  folder.write("s.lua", source)
+  return process.run({ "sh", "-c", 'PATH="${0%/*}:$PATH"; ' .. line, process.lockstep },
+    { cwd = folder.path, env = options.env, timeout = options.timeout or 60 })
 end
 
 return process

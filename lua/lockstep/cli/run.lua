@@ -3,7 +3,7 @@ local argparse = require("argparse")
 local core = require("lockstep.core")
 local usage = require("lockstep.cli.usage")
 
-local TAKES_VALUE = { ["-n"] = true, ["--device"] = true, ["--timeout"] = true, ["--check-replicas"] = true }
+local TAKES_NO_VALUE = { ["--share-gpu"] = true, ["--help"] = true, ["-h"] = true, ["--"] = true }
 
 ---@param text string
 ---@return integer?, string?
@@ -15,14 +15,40 @@ local function rank_count(text)
   return count
 end
 
----@param text string
----@return number?, string?
-local function seconds(text)
-  local value = tonumber(text)
-  if not value or value <= 0 then
-    return nil, ("--timeout must be a positive number of seconds, got '%s'"):format(text)
+---@param option string
+---@return fun(text: string): number?, string?
+local function seconds(option)
+  return function(text)
+    local value = tonumber(text)
+    if not value or value <= 0 then
+      return nil, ("%s must be a positive number of seconds, got '%s'"):format(option, text)
+    end
+    return value
   end
-  return value
+end
+
+---@param option string
+---@param least integer
+---@return fun(text: string): integer?, string?
+local function whole_number(option, least)
+  return function(text)
+    local value = text:find("^%d+$") and math.tointeger(tonumber(text))
+    if not value or value < least then
+      return nil, ("%s must be a whole number, at least %d, got '%s'"):format(option, least, text)
+    end
+    return value
+  end
+end
+
+---@param option string
+---@return fun(text: string): string?, string?
+local function path(option)
+  return function(text)
+    if text == "" then
+      return nil, option .. " needs a path"
+    end
+    return text
+  end
 end
 
 ---@param text string
@@ -38,8 +64,17 @@ local function make_parser()
   local parser = argparse("lockstep run", "Runs a script on several ranks of this host.")
   parser:option("-n", "The number of ranks. Default: one for each GPU, or one."):argname("N"):convert(rank_count)
   parser:option("--device", "cpu or cuda. Default: cuda if there is a GPU."):convert(device_type)
-  parser:option("--timeout", "How long a collective may wait.", "600"):argname("SECONDS"):convert(seconds)
-  parser:option("--check-replicas", "Compare the ranks' parameters every N steps."):argname("N"):convert(tonumber)
+  parser:option("--timeout", "How long a collective may wait.", "600"):argname("S"):convert(seconds("--timeout"))
+  parser:option("--slow-after", "When to say who is late.", "30"):argname("S"):convert(seconds("--slow-after"))
+  parser:option("--max-restarts --max_restarts", "How often to start a failed job again.", "0")
+    :argname("N"):convert(whole_number("--max-restarts", 0))
+  parser:option("--log-dir --log_dir", "Also write each rank's output to DIR/rank-R.log.")
+    :argname("DIR"):convert(path("--log-dir"))
+  parser:option("--trace", "Write a trace of all ranks, for Perfetto."):argname("FILE"):convert(path("--trace"))
+  parser:option("--check-replicas", "Compare the ranks' parameters every N steps.")
+    :argname("N"):convert(whole_number("--check-replicas", 1))
+  parser:option("--fault", "Inject a fault: kill:rank=1,at=3 or stall:rank=0,collective=barrier or "
+    .. "delay:rank=1,seconds=2."):argname("FAULT"):count("0-" .. core.max_faults):overwrite(false)
   parser:flag("--share-gpu", "Let several ranks use one GPU. Slow; for debugging.")
   parser:argument("script", "The Lua script.")
   parser:argument("arg", "Passed to the script."):args("*")
@@ -52,7 +87,9 @@ end
 local function script_position(words)
   local position = 1
   while words[position] and words[position]:find("^%-.") and words[position - 1] ~= "--" do
-    position = position + (TAKES_VALUE[words[position]] and 2 or 1)
+    local word = words[position]
+    local stands_alone = TAKES_NO_VALUE[word] or word:find("=") or word:find("^%-n.")
+    position = position + (stands_alone and 1 or 2)
   end
   return position
 end
@@ -74,9 +111,21 @@ local function place_ranks(options)
   return options.n or math.max(gpus, 1), gpus
 end
 
+---@param texts string[]
+---@param ranks integer
+---@return lk.Fault[]
+local function parse_faults(texts, ranks)
+  local faults = {}
+  for index, text in ipairs(texts) do
+    faults[index] = require("lockstep.dist.fault_plan").parse(text, ranks)
+  end
+  return faults
+end
+
 ---@param words string[]
 ---@return integer status
 return function(words)
+  core.prepare_launch()
   local parser, position = make_parser(), script_position(words)
   local parsed, options = parser:pparse(table.move(words, 1, position, 1, {}))
   local problem = not parsed and options or usage.script_problem(options.script)
@@ -92,6 +141,23 @@ return function(words)
   if not (script and script:seek("end")) or options.script == "/dev/stdin" then
     return usage.reject("every rank reads the script, so it must be a file and not a pipe", parser:get_usage())
   end
+  local understood, faults = pcall(parse_faults, options.fault, ranks)
+  if not understood then
+    return usage.reject(faults --[[@as string]], parser:get_usage())
+  end
   local command = table.move(words, position, #words, 3, { core.program_path(), "--" })
-  return core.launch(command, { ranks = ranks, gpus = gpus, timeout = options.timeout, check_replicas = options.check_replicas or 0 })
+  local status, reason = core.launch(command, faults, {
+    ranks = ranks,
+    gpus = gpus,
+    timeout = options.timeout,
+    max_restarts = options.max_restarts,
+    log_dir = options.log_dir,
+    trace = options.trace,
+    check_replicas = options.check_replicas or 0,
+    slow_after = options.slow_after,
+  })
+  if reason then
+    io.stderr:write(("lockstep: %s\n"):format(reason))
+  end
+  return status
 end

@@ -21,6 +21,7 @@ local function fail(report)
   if not core.report_failure(report) then
     io.stderr:write(("lockstep: %s\n"):format(report))
   end
+  core.abort_job()
   return 1
 end
 
@@ -38,6 +39,9 @@ local function prepare_globals(path, arguments)
   rawset(os, "exit", function(status, close)
     local succeeded = status == nil or status == true or status == 0
     require("lockstep.scope").report_open_guards()
+    if not succeeded then
+      core.abort_job()
+    end
     exit(succeeded and finish() or status, close)
   end)
   rawset(_G, "pairs", require("lockstep.pairs"))
@@ -58,6 +62,7 @@ end
 ---@return integer status
 return function(path, arguments)
   prepare_globals(path, arguments)
+  core.watch_script()
   local chunk, problem = loadfile(path, "t") -- Lua does not verify bytecode, so a damaged file could crash it
   if not chunk then
     return fail(problem --[[@as string]])

@@ -1,0 +1,165 @@
+#include "comm/stall.h"
+
+#include "base/threads.h"
+#include "comm/blame.h"
+#include "comm/cycle.h"
+#include "comm/lane.h"
+#include "comm/watch.h"
+
+#include <string.h>
+
+static const double look_seconds = 0.02, farewell_seconds = 0.5;
+
+static lk_survey survey;
+static uint32_t wait_count;
+static struct {
+  bool published;
+  double last_look, last_excuse;
+  bool saw_cycle, cycle[LK_MAX_RANKS];
+  double certain_since;
+} stall;
+static char deadlock_report[LK_ERROR_CAPACITY];
+
+void lk_stall_end(void) {
+  if (!stall.published) return;
+  memset(&stall, 0, sizeof stall);
+  lk_activity_edit()->wait = (lk_wait){0};
+  lk_activity_publish();
+}
+
+bool lk_stall_is_deadlock(void) { return stall.certain_since > 0; }
+
+static void describe(const lk_lane *lane, uint64_t sequence, const lk_descriptor *call, lk_wait *wait) {
+  const lk_board *board = &lane->board;
+  lk_text text = lk_text_over(wait->call, sizeof wait->call);
+  lk_descriptor_describe(call, &text);
+  wait->all_arrived = true;
+  for (int member = 0; member < board->size; member++) {
+    if (member == board->index || lk_board_entry(board, member, sequence)) continue;
+    wait->awaited[board->ranks[member]] = true;
+    wait->all_arrived = false;
+  }
+  for (int member = 0; member < board->size && wait->all_arrived; member++)
+    wait->awaited[board->ranks[member]] = true;
+}
+
+static void describe_oldest_unverified(const lk_lane *lane, lk_wait *wait) {
+  describe(lane, lane->verified, lk_board_entry(&lane->board, lane->board.index, lane->verified), wait);
+}
+
+static bool same_needs(const lk_wait *a, const lk_wait *b) {
+  return a->needed.group == b->needed.group && a->needed.sender == b->needed.sender &&
+         a->needed.receiver == b->needed.receiver && a->needed.sequence == b->needed.sequence &&
+         memcmp(a->needs, b->needs, sizeof a->needs) == 0;
+}
+
+/* Others' claims name a wait by its number, so one with other needs gets another. */
+static void publish(lk_wait *wait, double since) {
+  lk_wait *own = &lk_activity_edit()->wait;
+  if (!stall.published || !same_needs(own, wait)) {
+    wait_count++;
+    stall.saw_cycle = false;
+    stall.certain_since = 0;
+  }
+  wait->number = wait_count;
+  wait->since = LK_MAX(stall.published ? own->since : since, stall.last_excuse);
+  wait->telling = own->telling;
+  wait->cycle = stall.certain_since > 0 ? LK_CYCLE_CERTAIN : stall.saw_cycle ? LK_CYCLE_SEEN : LK_NO_CYCLE;
+  *own = *wait;
+  stall.published = true;
+  lk_activity_publish();
+}
+
+static bool cycle_has_reached(lk_cycle_stage stage) {
+  for (int rank = 0; rank < survey.size; rank++) {
+    if (stall.cycle[rank] && lk_survey_is_waiting(&survey, rank) && survey.ranks[rank].wait.cycle < stage)
+      return false;
+  }
+  return true;
+}
+
+/* A rank that is certain stays in its wait until the others are too, so that all raise the same error. */
+static bool is_deadlocked(double now) {
+  if (stall.certain_since > 0)
+    return cycle_has_reached(LK_CYCLE_CERTAIN) || now > stall.certain_since + farewell_seconds;
+  stall.saw_cycle = lk_cycle_find(&survey, lk_job_rank(), stall.cycle);
+  if (!stall.saw_cycle || !cycle_has_reached(LK_CYCLE_SEEN)) return false;
+  stall.certain_since = now;
+  lk_text text = lk_text_over(deadlock_report, sizeof deadlock_report);
+  lk_text_add(&text, "deadlock: ");
+  lk_text_add_ranks(&text, stall.cycle, survey.size);
+  lk_text_add(&text, " wait for each other in a cycle:");
+  lk_survey_describe_ranks(&survey, stall.cycle, &text);
+  return false;
+}
+
+static void give_up(lk_lane *lane, const char *report) {
+  lk_error_set("%s", report);
+  lk_blame_current_error(lk_job_rank());
+  lk_lane_break(lane);
+}
+
+static void time_out(lk_lane *lane) {
+  lk_survey_expect_answers(&survey);
+  lk_watch_ask();
+  do {
+    lk_clock_sleep(look_seconds);
+    lk_survey_refresh(&survey, lk_job());
+  } while (!lk_survey_is_complete(&survey));
+  char report[LK_ERROR_CAPACITY];
+  lk_text text = lk_text_over(report, sizeof report);
+  lk_text_add(&text, "timeout: waited more than %g s for ", lk_job_timeout());
+  lk_survey_name_late_ranks(&survey, lk_job_rank(), &text);
+  lk_text_add(&text, ":");
+  lk_survey_describe_ranks(&survey, NULL, &text);
+  lk_survey_describe_recent_calls(&survey, &text);
+  survey.deadline = 0;
+  give_up(lane, report);
+}
+
+static bool is_time_to_look(double seconds_waited) {
+  return seconds_waited >= LK_MIN(look_seconds, lk_job_timeout()) &&
+         lk_clock_now() >= stall.last_look + look_seconds;
+}
+
+static void look(lk_lane *lane, lk_wait *wait, const lk_blockage *blockage, double seconds_waited) {
+  double now = stall.last_look = lk_clock_now();
+  lk_survey_refresh(&survey, lk_job());
+  for (int rank = 0; rank < survey.size; rank++) {
+    if (survey.states[rank] == LK_RANK_RUNNING && survey.ranks[rank].excused) stall.last_excuse = now;
+  }
+  lk_cycle_find_held_up(&survey, blockage, wait->holds_up);
+  publish(wait, now - seconds_waited);
+  lk_survey_refresh(&survey, lk_job());
+  if (is_deadlocked(now))
+    give_up(lane, deadlock_report);
+  else if (stall.certain_since == 0 && now - wait->since > lk_job_timeout())
+    time_out(lane);
+}
+
+void lk_stall_on_host(lk_lane *lane, const lk_work *work, double seconds_waited) {
+  bool over = work ? atomic_load(&work->finished) : lk_lane_is_idle(lane);
+  if (over || !is_time_to_look(seconds_waited)) return;
+  lk_wait wait = {0};
+  const lk_work *shown = work ? work : lane->first;
+  if (shown)
+    describe(lane, shown->sequence, &shown->call, &wait);
+  else
+    describe_oldest_unverified(lane, &wait);
+  lk_cycle_needs_of_host(lane, work, &wait);
+  look(lane, &wait, &(lk_blockage){0}, seconds_waited);
+}
+
+void lk_stall_on_device(lk_lane *suspect, double seconds_waited) {
+  if (!is_time_to_look(seconds_waited)) return;
+  lk_wait wait = {.call = "its work on the GPU", .all_arrived = true};
+  lk_blockage blockage = lk_history_find_blockage();
+  const lk_past_call *stuck = blockage.stuck;
+  if (stuck) {
+    describe(stuck->lane, stuck->sequence, &stuck->call, &wait);
+    lk_cycle_needs_of_device(stuck, &wait);
+  } else if (suspect->verified < suspect->posted) {
+    describe_oldest_unverified(suspect, &wait);
+  }
+  look(stuck ? stuck->lane : suspect, &wait, &blockage, seconds_waited);
+}

@@ -1,0 +1,87 @@
+#include "launch/console.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static bool streams_meet(void) {
+  struct stat out, err;
+  return fstat(STDOUT_FILENO, &out) == 0 && fstat(STDERR_FILENO, &err) == 0 && out.st_dev == err.st_dev &&
+         out.st_ino == err.st_ino;
+}
+
+/* A failure shows when a file is opened there. */
+static void make_folders(char *path) {
+  for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
+    *slash = '\0';
+    mkdir(path, 0777);
+    *slash = '/';
+  }
+}
+
+static lk_status open_log(lk_console *console, int rank) {
+  char path[PATH_MAX + 1]; /* so that open refuses one that was cut */
+  snprintf(path, sizeof path, "%s/rank-%d.log", console->log_dir, rank);
+  make_folders(path);
+  console->logs[rank] = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  if (console->logs[rank] >= 0) return LK_OK;
+  return LK_FAIL(LK_ERROR_IO, "cannot write the log %s: %s", path, strerror(errno));
+}
+
+lk_status lk_console_open(lk_console *console, const char *log_dir, int first_rank, int rank_count) {
+  *console = (lk_console){.log_dir = log_dir};
+  for (int rank = 0; rank < LK_MAX_RANKS; rank++) console->logs[rank] = -1;
+  int screen_count = streams_meet() ? 1 : LK_STREAM_COUNT;
+  for (int stream = 0; stream < LK_STREAM_COUNT; stream++)
+    console->screens[stream] = &console->own[stream % screen_count];
+  for (int stream = 0; stream < screen_count; stream++) {
+    console->own[stream].is_terminal = isatty(STDOUT_FILENO + stream);
+    LK_TRY(lk_outlet_open(STDOUT_FILENO + stream, &console->own[stream].outlet));
+  }
+  for (int i = 0; i < rank_count && log_dir; i++) LK_TRY(open_log(console, first_rank + i));
+  return LK_OK;
+}
+
+bool lk_console_flush(lk_console *console, double seconds) {
+  for (int stream = 0; stream < LK_STREAM_COUNT; stream++) {
+    if (console->own[stream].outlet && !lk_outlet_flush(console->own[stream].outlet, seconds)) return false;
+  }
+  return true;
+}
+
+void lk_console_close(lk_console *console) {
+  for (int stream = 0; stream < LK_STREAM_COUNT; stream++) lk_outlet_close(console->own[stream].outlet);
+  for (int rank = 0; rank < LK_MAX_RANKS; rank++) {
+    if (console->logs[rank] >= 0) close(console->logs[rank]);
+  }
+}
+
+void lk_console_write(lk_console *console, const char *text, size_t length) {
+  lk_screen *screen = console->screens[LK_STDERR];
+  if (screen->has_transient) lk_outlet_write(screen->outlet, "\n", 1);
+  screen->has_transient = false;
+  lk_outlet_write(screen->outlet, text, length);
+}
+
+void lk_console_say(lk_console *console, const char *format, ...) {
+  char words[LK_ERROR_CAPACITY], line[sizeof words + sizeof "lockstep: \n"];
+  va_list values;
+  va_start(values, format);
+  vsnprintf(words, sizeof words, format, values);
+  va_end(values);
+  lk_console_write(console, line, (size_t)snprintf(line, sizeof line, "lockstep: %s\n", words));
+}
+
+void lk_console_log(lk_console *console, int rank, const char *bytes, size_t count) {
+  int *log = &console->logs[rank];
+  if (*log < 0 || lk_write_fully(*log, bytes, count)) return;
+  lk_console_say(console, "cannot write the log %s/rank-%d.log, so it ends here: %s", console->log_dir, rank,
+                 strerror(errno));
+  close(*log);
+  *log = -1;
+}

@@ -1,0 +1,71 @@
+/* What the launcher's files share. It runs one event loop, which never blocks on its output. */
+#pragma once
+
+#include "comm/survey.h"
+#include "launch/console.h"
+#include "launch/launch.h"
+#include "launch/trace_file.h"
+#include "launch/verdict.h"
+
+#include <uv.h>
+
+enum { LK_CONTROL_PIPE = LK_STREAM_COUNT, LK_PIPE_COUNT };
+enum { LK_WATCHED_SIGNALS = 5 };
+
+typedef struct lk_supervisor lk_supervisor;
+
+typedef struct lk_process {
+  lk_supervisor *job;
+  int rank;
+  bool running;
+  int open_handles;
+  uv_process_t handle;
+  uv_pipe_t pipes[LK_PIPE_COUNT];
+  lk_relay relays[LK_STREAM_COUNT];
+  char *message; /* from the control socket, so far */
+  size_t message_length, message_capacity;
+} lk_process;
+
+/* One run of the ranks. A restart makes another. */
+typedef struct lk_attempt {
+  lk_job_head *head;
+  int memory_fd, running, failures;
+  bool stopping;              /* the ranks have been told to end, so their ends are no news */
+  bool held[LK_STREAM_COUNT]; /* that stream of the ranks is not being read */
+  lk_outcome outcomes[LK_MAX_RANKS];
+  lk_process processes[LK_MAX_RANKS];
+  lk_survey survey;
+} lk_attempt;
+
+struct lk_supervisor {
+  const lk_launch_options *options;
+  int first_rank, process_count; /* the ranks that this launcher starts */
+  int received_signal;
+  uv_loop_t loop;
+  uv_timer_t deadline, status_poll, reader_poll;
+  uv_signal_t signals[LK_WATCHED_SIGNALS];
+  lk_console console;
+  lk_trace_file trace;
+  lk_attempt *attempt; /* NULL between two */
+  char input[1 << 16];
+};
+
+/* process.c */
+
+lk_status lk_process_start(lk_supervisor *job, lk_process *process, int rank);
+/* For a process that is not running. The loop must then run until it has no `open_handles`. */
+void lk_process_close(lk_process *process);
+/* Sends an lk_order to every running rank. */
+void lk_processes_order(lk_supervisor *job, char order);
+
+/* ending.c */
+
+void lk_supervisor_note_failure(lk_supervisor *job, int rank);
+void lk_supervisor_note_exit(lk_supervisor *job, int rank, int exit_code, int signal);
+void lk_supervisor_note_signal(lk_supervisor *job, int signal);
+void lk_supervisor_signal_ranks(lk_supervisor *job, int signal);
+
+/* status.c */
+
+/* Asks the ranks where they are, and prints that once they have answered. */
+void lk_supervisor_show_status(lk_supervisor *job);

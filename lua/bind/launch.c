@@ -1,0 +1,67 @@
+#include "diagnosis.h"
+
+#include <limits.h>
+
+enum { COMMAND = 1, FAULTS = 2, OPTIONS = 3 };
+
+static const char **check_command(lua_State *L) {
+  luaL_checktype(L, COMMAND, LUA_TTABLE);
+  size_t count = lua_rawlen(L, COMMAND);
+  luaL_argcheck(L, count > 0 && count < INT_MAX, COMMAND, "expected a command");
+  const char **command = lua_newuserdatauv(L, (count + 1) * sizeof *command, 0);
+  for (size_t i = 0; i < count; i++) {
+    bool is_string = lua_rawgeti(L, COMMAND, (lua_Integer)i + 1) == LUA_TSTRING;
+    luaL_argcheck(L, is_string, COMMAND, "expected a list of strings");
+    command[i] = lua_tostring(L, -1);
+    lua_pop(L, 1);
+  }
+  command[count] = NULL;
+  return command;
+}
+
+static void check_faults(lua_State *L, lk_diagnosis_settings *settings) {
+  luaL_checktype(L, FAULTS, LUA_TTABLE);
+  luaL_argcheck(L, lua_rawlen(L, FAULTS) <= LK_MAX_FAULTS, FAULTS, "too many faults");
+  settings->fault_count = (int)lua_rawlen(L, FAULTS);
+  for (int i = 0; i < settings->fault_count; i++) {
+    lua_rawgeti(L, FAULTS, i + 1);
+    settings->faults[i] = bind_check_fault(L, lua_gettop(L));
+    lua_pop(L, 1);
+  }
+}
+
+static int int_of(const lk_value *value) { return (int)LK_MIN(value->integer, INT_MAX); }
+
+/* launch(command, faults, options) returns the exit status, and the reason if the launcher itself failed. */
+static int launch(lua_State *L) {
+  BIND_ARGUMENTS(L, "run", OPTIONS,
+                 "*, integer ranks, integer gpus, number timeout, integer max_restarts, string? log_dir, "
+                 "string? trace, integer check_replicas, number slow_after");
+  lk_launch_options options = {.command = check_command(L),
+                               .ranks = int_of(&in[0]),
+                               .gpus = int_of(&in[1]),
+                               .timeout = in[2].number,
+                               .max_restarts = int_of(&in[3]),
+                               .log_dir = in[4].given ? in[4].string : NULL,
+                               .trace_path = in[5].given ? in[5].string : NULL,
+                               .diagnosis = {.check_replicas = in[6].integer, .slow_after = in[7].number}};
+  check_faults(L, &options.diagnosis);
+  int exit_status = 0;
+  bool launched = lk_launch(&options, &exit_status) == LK_OK;
+  lua_pushinteger(L, launched || exit_status != 0 ? exit_status : 1);
+  if (!launched) lua_pushstring(L, lk_error_message());
+  return launched ? 1 : 2;
+}
+
+static int prepare_launch(lua_State *L) {
+  (void)L;
+  lk_launch_prepare();
+  return 0;
+}
+
+void bind_open_launch(lua_State *L) {
+  static const luaL_Reg functions[] = {{"launch", launch}, {"prepare_launch", prepare_launch}, {NULL, NULL}};
+  luaL_setfuncs(L, functions, 0);
+  lua_pushinteger(L, LK_MAX_FAULTS);
+  lua_setfield(L, -2, "max_faults");
+}

@@ -1,0 +1,11 @@
+---@meta
+
+---@class lk.Core
+---@field watch_script fun()
+---@field abort_job fun()
+---@field arm_fault fun(fault: lk.Fault)
+---@field fault_actions string[]
+---@field collective_names string[]
+---@field max_faults integer
+---@field prepare_launch fun()
+---@field launch fun(command: string[], faults: lk.Fault[], options: table): integer, string?
