@@ -142,3 +142,9 @@ LK_FUNCTIONAL_OP(gelu, "tensor x, *, string approximate = none -> tensor",
              "approximate must be \"none\" or \"tanh\", got \"%s\"", in[1].string);
   return lk_gelu(in[0].tensor, approximate, &out->tensor);
 }
+
+lk_status lk_silu(lk_tensor *x, lk_tensor **out) { return LK_APPLY(swish, out, LK_TENSOR(x)); }
+
+LK_FUNCTIONAL_OP(silu, "tensor x, bool inplace = false -> tensor", "x times sigmoid(x).") {
+  return apply(lk_formula_swish, in[1].flag, &in[0].operand, out);
+}

@@ -2,8 +2,10 @@
 
 #include "autograd/in_place.h"
 #include "ops/copy.h"
+#include "ops/create.h"
 #include "ops/elementwise.h"
 #include "ops/index_kernel.h"
+#include "ops/slice.h"
 #include "ops/view.h"
 #include "tensor/copy.h"
 
@@ -82,16 +84,21 @@ static lk_status spread(lk_tensor *positions, const lk_tensor *x, int dim, lk_te
   return lk_tensor_alias(list, layout, out);
 }
 
-lk_status lk_gather(lk_tensor *x, int64_t dim, lk_tensor *index, lk_tensor **out) {
+static lk_status check_fit(const lk_tensor *x, int along, const lk_tensor *index) {
   const lk_shape *table = &x->layout.shape, *shape = &index->layout.shape;
-  int along = 0;
-  LK_TRY(lk_shape_dim(table, dim, &along));
   bool fits = shape->ndim == table->ndim;
   for (int d = 0; fits && d < shape->ndim; d++) fits = d == along || shape->size[d] <= table->size[d];
   LK_REQUIRE(
       fits,
       "an index of shape %s does not fit shape %s: it needs as many dimensions, none larger but dimension %d",
       LK_SHAPE_TEXT(shape), LK_SHAPE_TEXT(table), along + 1);
+  return LK_OK;
+}
+
+lk_status lk_gather(lk_tensor *x, int64_t dim, lk_tensor *index, lk_tensor **out) {
+  int along = 0;
+  LK_TRY(lk_shape_dim(&x->layout.shape, dim, &along));
+  LK_TRY(check_fit(x, along, index));
   LK_AUTO lk_tensor *positions = NULL;
   LK_TRY(as_int64(index, x, &positions));
   return gather(x, along, positions, false, out);
@@ -188,9 +195,66 @@ static lk_status scatter_backward(lk_node *node, lk_tensor *const *grad, lk_tens
   return run(&scatter_kernel, zeros, index, into[0], dim, true);
 }
 
+static lk_status scatter_add_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  lk_tensor_share(grad[0], &into[0]);
+  if (!lk_node_wants(node, 1)) return LK_OK;
+  return gather(grad[0], ((index_state *)node->state)->dim, node->saved[0], false, &into[1]);
+}
+
 /* The table is updated in a copy, so that a bad index leaves x as it was. */
+static lk_status scatter(lk_tensor *x, int dim, lk_tensor *index, lk_tensor *values, bool adds, bool wraps,
+                         lk_tensor **out) {
+  static const lk_node_type put = {"scatter", sizeof(index_state), .backward = scatter_backward};
+  static const lk_node_type add = {"scatter_add", sizeof(index_state), .backward = scatter_add_backward};
+  LK_AUTO lk_tensor *wide = lk_tensor_retain(values);
+  LK_AUTO lk_tensor *y = NULL;
+  if (adds) LK_TRY(lk_tensor_cast(&wide, lk_dtype_widened(x->dtype)));
+  LK_TRY(lk_tensor_duplicate(x, wide->dtype, x->storage->device, &y));
+  LK_TRY(run(adds ? &scatter_add_kernel : &scatter_kernel, wide, index, y, dim, wraps));
+  LK_TRY(lk_tensor_cast(&y, x->dtype));
+  LK_TRY(record(adds ? &add : &put, (lk_tensor *[]){x, values}, 2, dim, index, y));
+  return lk_tensor_move(&y, out);
+}
+
+/* The part of the source that the index covers. */
+static lk_status values_for(const lk_tensor *x, const lk_shape *shape, lk_operand source, lk_tensor **out) {
+  if (!source.tensor) return lk_full(shape, source.number, x->dtype, x->storage->device, out);
+  const lk_shape *given = &source.tensor->layout.shape;
+  LK_TRY(lk_tensor_check_same_device(x, source.tensor));
+  LK_REQUIRE(source.tensor->dtype == x->dtype, "src is %s, but x is %s", lk_dtype_name(source.tensor->dtype),
+             lk_dtype_name(x->dtype));
+  bool covers = given->ndim == shape->ndim;
+  for (int d = 0; covers && d < shape->ndim; d++) covers = given->size[d] >= shape->size[d];
+  LK_REQUIRE(covers, "src has shape %s, which does not cover an index of shape %s", LK_SHAPE_TEXT(given),
+             LK_SHAPE_TEXT(shape));
+  lk_tensor_share(source.tensor, out);
+  for (int d = 0; d < shape->ndim; d++) {
+    if (given->size[d] > shape->size[d]) LK_TRY(lk_slice(*out, d, 0, shape->size[d], 1, out));
+  }
+  return LK_OK;
+}
+
+static lk_status check_and_scatter(lk_tensor *x, int64_t dim, lk_tensor *index, lk_operand source, bool adds,
+                                   lk_tensor **out) {
+  int along = 0;
+  LK_AUTO lk_tensor *positions = NULL;
+  LK_AUTO lk_tensor *values = NULL;
+  LK_TRY(lk_shape_dim(&x->layout.shape, dim, &along));
+  LK_TRY(check_fit(x, along, index));
+  LK_TRY(as_int64(index, x, &positions));
+  LK_TRY(values_for(x, &index->layout.shape, source, &values));
+  return scatter(x, along, positions, values, adds, false, out);
+}
+
+lk_status lk_scatter(lk_tensor *x, int64_t dim, lk_tensor *index, lk_operand source, lk_tensor **out) {
+  return check_and_scatter(x, dim, index, source, false, out);
+}
+
+lk_status lk_scatter_add(lk_tensor *x, int64_t dim, lk_tensor *index, lk_operand source, lk_tensor **out) {
+  return check_and_scatter(x, dim, index, source, true, out);
+}
+
 lk_status lk_index_assign(lk_tensor *x, int64_t dim, lk_tensor *index, lk_operand value) {
-  static const lk_node_type type = {"scatter", sizeof(index_state), .backward = scatter_backward};
   __attribute__((cleanup(release_selection))) selection chosen = {0};
   LK_AUTO lk_tensor *values = NULL;
   LK_AUTO lk_tensor *updated = NULL;
@@ -199,9 +263,7 @@ lk_status lk_index_assign(lk_tensor *x, int64_t dim, lk_tensor *index, lk_operan
   LK_TRY(lk_assign(values, value));
   LK_TRY(lk_reshape(values, &chosen.positions->layout.shape, &values));
 
-  LK_TRY(lk_tensor_duplicate(chosen.table, x->dtype, x->storage->device, &updated));
-  LK_TRY(run(&scatter_kernel, values, chosen.positions, updated, chosen.dim, true));
-  LK_TRY(record(&type, (lk_tensor *[]){chosen.table, values}, 2, chosen.dim, chosen.positions, updated));
+  LK_TRY(scatter(chosen.table, chosen.dim, chosen.positions, values, false, true, &updated));
   LK_TRY(lk_reshape(updated, &x->layout.shape, &updated));
   return lk_assign(x, LK_TENSOR(updated));
 }
@@ -215,3 +277,17 @@ LK_OP(index_select, "tensor x, index dim, tensor index -> tensor",
       "The slices along dim that a vector of indices names.") {
   return lk_index_select(in[0].tensor, in[1].index, in[2].tensor, &out->tensor);
 }
+
+#define SCATTERING_OP(name, source, help, function)                                                   \
+  LK_OP(name, "tensor x, index dim, tensor index, " source " -> tensor", help) {                      \
+    return function(in[0].tensor, in[1].index, in[2].tensor, in[3].operand, &out->tensor);            \
+  }                                                                                                   \
+  LK_OP(name##_, "tensor x, index dim, tensor index, " source " -> tensor", help) {                   \
+    LK_TRY(call_##name(in, out));                                                                     \
+    LK_TRY(lk_assign(in[0].tensor, LK_TENSOR(out->tensor)));                                          \
+    return lk_tensor_share(in[0].tensor, &out->tensor);                                               \
+  }
+
+SCATTERING_OP(scatter, "operand src", "x, with each element of src put where index says along dim.", lk_scatter)
+SCATTERING_OP(scatter_add, "tensor src", "x, with each element of src added where index says along dim.",
+              lk_scatter_add)

@@ -8,6 +8,11 @@ LK_BEGIN_C
 lk_status lk_gather(lk_tensor *x, int64_t dim, lk_tensor *index, lk_tensor **out);
 lk_status lk_index_select(lk_tensor *x, int64_t dim, lk_tensor *index, lk_tensor **out);
 
+/* The reverses of gather, into a copy of x. `source` is a number, or at least as large as `index`. Where a
+ * position is repeated, any of its values may win in lk_scatter. */
+lk_status lk_scatter(lk_tensor *x, int64_t dim, lk_tensor *index, lk_operand source, lk_tensor **out);
+lk_status lk_scatter_add(lk_tensor *x, int64_t dim, lk_tensor *index, lk_operand source, lk_tensor **out);
+
 /* x[index] along `dim`. Integers may have any shape and may be negative. A bool mask covers as many
  * dimensions as it has, and makes the host wait for it. */
 lk_status lk_index(lk_tensor *x, int64_t dim, lk_tensor *index, lk_tensor **out);

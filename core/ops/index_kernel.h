@@ -9,7 +9,7 @@ LK_BEGIN_C
  *
  *   "gather"       operand 0 = table     registered for the widened dtype, but moves elements unchanged
  *   "scatter"      table = operand 0     likewise
- *   "scatter_add"  table += operand 0    floating point, with both of the kernel's dtype
+ *   "scatter_add"  table += operand 0    with both of the kernel's dtype
  *
  * An index out of range touches nothing, and is an error at once or, on a GPU, at the next host wait. */
 typedef struct lk_index_arguments {

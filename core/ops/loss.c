@@ -23,6 +23,7 @@ enum { LOGITS, TARGET, WEIGHT, NORMS, OPERAND_COUNT };
 
 typedef struct cross_entropy_state {
   int64_t ignore_index;
+  double smoothing;
   lk_loss_reduction reduction;
 } cross_entropy_state;
 
@@ -36,9 +37,10 @@ static lk_cross_entropy_arguments describe(lk_tensor *const *operands, const cro
                                       .logits = lk_tensor_data(logits),
                                       .target = lk_tensor_data(operands[TARGET]),
                                       .weight = operands[WEIGHT] ? lk_tensor_data(operands[WEIGHT]) : NULL,
-                                      .averages = state->reduction == LK_LOSS_MEAN,
+                                      .smoothing = state->smoothing,
+.averages = state->reduction == LK_LOSS_MEAN,
                                       .norms = norms,
-                                      .divisor = norms + 2 * rows * lk_dtype_size(logits->dtype)};
+                                      .divisor = norms + LK_ROW_NORMS * rows * lk_dtype_size(logits->dtype)};
 }
 
 static lk_status cross_entropy_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
@@ -67,7 +69,7 @@ static lk_status from_labels(lk_tensor *logits, lk_tensor *target, lk_tensor *we
   LK_TRY(lk_tensor_dense(logits, dtype, &operands.items[LOGITS]));
   LK_TRY(lk_tensor_dense(target, LK_INT64, &operands.items[TARGET]));
   if (weight) LK_TRY(lk_tensor_dense(weight, dtype, &operands.items[WEIGHT]));
-  LK_TRY(lk_tensor_new(&(lk_shape){1, {2 * target->numel + 1}}, dtype, device, &operands.items[NORMS]));
+  LK_TRY(lk_tensor_new(&(lk_shape){1, {LK_ROW_NORMS * target->numel + 1}}, dtype, device, &operands.items[NORMS]));
   LK_TRY(lk_tensor_new(&target->layout.shape, dtype, device, &losses));
   LK_TRY(lk_tensor_new(&(lk_shape){0}, dtype, device, &total));
 
@@ -85,11 +87,16 @@ static lk_status from_labels(lk_tensor *logits, lk_tensor *target, lk_tensor *we
   return lk_tensor_move(result, out);
 }
 
-static lk_status from_probabilities(lk_tensor *logits, lk_tensor *target, lk_tensor *weight,
+static lk_status from_probabilities(lk_tensor *logits, lk_tensor *target, lk_tensor *weight, double smoothing,
                                     lk_loss_reduction reduction, lk_tensor **out) {
   LK_AUTO lk_tensor *terms = NULL;
+  LK_AUTO lk_tensor *smoothed = lk_tensor_retain(target);
+  if (smoothing > 0 && target->numel > 0) {
+    double share = smoothing / (double)lk_tensor_size(target, lk_tensor_ndim(target) - 1);
+    LK_TRY(LK_APPLY(add_scaled, &smoothed, LK_REAL(share), LK_TENSOR(target), LK_REAL(1 - smoothing)));
+  }
   LK_TRY(lk_log_softmax(logits, -1, &terms));
-  LK_TRY(LK_APPLY(mul, &terms, LK_TENSOR(terms), LK_TENSOR(target)));
+  LK_TRY(LK_APPLY(mul, &terms, LK_TENSOR(terms), LK_TENSOR(smoothed)));
   if (weight) LK_TRY(LK_APPLY(mul, &terms, LK_TENSOR(terms), LK_TENSOR(weight)));
   LK_TRY(lk_sum(terms, &(lk_dims){1, {-1}}, false, &terms));
   LK_TRY(LK_APPLY(neg, &terms, LK_TENSOR(terms)));
@@ -106,7 +113,14 @@ static lk_status move_classes_last(lk_tensor *x, lk_tensor **out) {
 
 lk_status lk_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_tensor *weight, int64_t ignore_index,
                            lk_loss_reduction reduction, lk_tensor **out) {
+  return lk_smoothed_cross_entropy(logits, target, weight, ignore_index, 0, reduction, out);
+}
+
+lk_status lk_smoothed_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_tensor *weight,
+                                    int64_t ignore_index, double smoothing, lk_loss_reduction reduction,
+                                    lk_tensor **out) {
   const lk_shape *shape = &logits->layout.shape, *given = &target->layout.shape;
+  LK_REQUIRE(smoothing >= 0 && smoothing <= 1, "label_smoothing must be from 0 to 1, got %g", smoothing);
   LK_TRY(lk_tensor_check_floating(logits));
   LK_TRY(lk_tensor_check_same_device(logits, target));
   LK_REQUIRE(shape->ndim > 0, "the logits need a dimension of classes, got shape []");
@@ -128,14 +142,68 @@ lk_status lk_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_tensor *weig
                (long long)ignore_index);
     LK_AUTO lk_tensor *probabilities = NULL;
     LK_TRY(move_classes_last(target, &probabilities));
-    return from_probabilities(rows, probabilities, weight, reduction, out);
+    return from_probabilities(rows, probabilities, weight, smoothing, reduction, out);
   }
   LK_REQUIRE(lk_shape_equal(given, &labels),
              "the target has shape %s, but logits of shape %s need labels of shape %s", LK_SHAPE_TEXT(given),
              LK_SHAPE_TEXT(shape), LK_SHAPE_TEXT(&labels));
   LK_REQUIRE(lk_dtype_category(target->dtype) == 1,
              "the target must hold integer labels such as int64, got %s", lk_dtype_name(target->dtype));
-  return from_labels(rows, target, weight, &(cross_entropy_state){ignore_index, reduction}, out);
+  return from_labels(rows, target, weight, &(cross_entropy_state){ignore_index, smoothing, reduction}, out);
+}
+
+static lk_status check_binary(const lk_tensor *input, const lk_tensor *target) {
+  LK_TRY(lk_tensor_check_floating(input));
+  LK_REQUIRE(lk_shape_equal(&input->layout.shape, &target->layout.shape),
+             "the input has shape %s, so the target must too, but it has shape %s",
+             LK_SHAPE_TEXT(&input->layout.shape), LK_SHAPE_TEXT(&target->layout.shape));
+  return LK_OK;
+}
+
+static lk_status check_weight(const char *name, const lk_tensor *weight, const lk_tensor *input) {
+  LK_REQUIRE(!weight || lk_shape_expands_to(&weight->layout.shape, &input->layout.shape),
+             "%s has shape %s, which does not expand to the input's %s", name,
+             LK_SHAPE_TEXT(&weight->layout.shape), LK_SHAPE_TEXT(&input->layout.shape));
+  return LK_OK;
+}
+
+static lk_status check_probabilities(const char *name, lk_tensor *x, const char *advice) {
+  double least = 0, greatest = 0;
+  if (x->numel == 0) return LK_OK;
+  LK_TRY(lk_read_extreme(LK_MINIMUM, x, &least));
+  LK_TRY(lk_read_extreme(LK_MAXIMUM, x, &greatest));
+  LK_REQUIRE(least >= 0 && greatest <= 1, "the %s must be between 0 and 1, got %g%s", name,
+             least >= 0 ? greatest : least, advice);
+  return LK_OK;
+}
+
+static lk_status weigh_and_reduce(lk_tensor *losses, lk_tensor *weight, lk_loss_reduction reduction,
+                                  lk_tensor **out) {
+  LK_AUTO lk_tensor *weighted = lk_tensor_retain(losses);
+  LK_TRY(check_weight("weight", weight, losses));
+  if (weight) LK_TRY(LK_APPLY(mul, &weighted, LK_TENSOR(losses), LK_TENSOR(weight)));
+  return reduce(weighted, reduction, out);
+}
+
+lk_status lk_binary_cross_entropy(lk_tensor *input, lk_tensor *target, lk_tensor *weight,
+                                  lk_loss_reduction reduction, lk_tensor **out) {
+  LK_AUTO lk_tensor *losses = NULL;
+  LK_TRY(check_binary(input, target));
+  LK_TRY(check_probabilities("input", input, "; for logits, use binary_cross_entropy_with_logits"));
+  LK_TRY(check_probabilities("target", target, ""));
+  LK_TRY(LK_APPLY(probability_loss, &losses, LK_TENSOR(input), LK_TENSOR(target)));
+  return weigh_and_reduce(losses, weight, reduction, out);
+}
+
+lk_status lk_binary_cross_entropy_with_logits(lk_tensor *input, lk_tensor *target, lk_tensor *weight,
+                                              lk_tensor *positive_weight, lk_loss_reduction reduction,
+                                              lk_tensor **out) {
+  LK_AUTO lk_tensor *losses = NULL;
+  LK_TRY(check_binary(input, target));
+  LK_TRY(check_weight("pos_weight", positive_weight, input));
+  LK_TRY(LK_APPLY(logit_loss, &losses, LK_TENSOR(input), LK_TENSOR(target),
+                  positive_weight ? LK_TENSOR(positive_weight) : LK_INTEGER(1)));
+  return weigh_and_reduce(losses, weight, reduction, out);
 }
 
 lk_status lk_mse_loss(lk_tensor *input, lk_tensor *target, lk_loss_reduction reduction, lk_tensor **out) {
@@ -160,12 +228,12 @@ static lk_status parse_reduction(const char *name, lk_loss_reduction *out) {
 }
 
 LK_FUNCTIONAL_OP(cross_entropy,
-                 "tensor logits, tensor target, *, tensor? weight, integer ignore_index = -100, string "
-                 "reduction = mean -> tensor",
+                 "tensor logits, tensor target, tensor? weight, *, integer ignore_index = -100, string "
+                 "reduction = mean, number label_smoothing = 0 -> tensor",
                  "The cross-entropy of logits against labels that count from 0, or against probabilities.") {
   lk_loss_reduction reduction;
   LK_TRY(parse_reduction(in[4].string, &reduction));
-  return lk_cross_entropy(in[0].tensor, in[1].tensor, in[2].tensor, in[3].integer, reduction, &out->tensor);
+  return lk_smoothed_cross_entropy(in[0].tensor, in[1].tensor, in[2].tensor, in[3].integer, in[5].number, reduction, &out->tensor);
 }
 
 LK_FUNCTIONAL_OP(mse_loss, "tensor input, tensor target, *, string reduction = mean -> tensor",
@@ -173,4 +241,22 @@ LK_FUNCTIONAL_OP(mse_loss, "tensor input, tensor target, *, string reduction = m
   lk_loss_reduction reduction;
   LK_TRY(parse_reduction(in[2].string, &reduction));
   return lk_mse_loss(in[0].tensor, in[1].tensor, reduction, &out->tensor);
+}
+
+LK_FUNCTIONAL_OP(binary_cross_entropy,
+                 "tensor input, tensor target, tensor? weight, *, string reduction = mean -> tensor",
+                 "The cross-entropy of probabilities against targets from 0 to 1.") {
+  lk_loss_reduction reduction;
+  LK_TRY(parse_reduction(in[3].string, &reduction));
+  return lk_binary_cross_entropy(in[0].tensor, in[1].tensor, in[2].tensor, reduction, &out->tensor);
+}
+
+LK_FUNCTIONAL_OP(binary_cross_entropy_with_logits,
+                 "tensor input, tensor target, tensor? weight, *, tensor? pos_weight, string reduction = mean "
+                 "-> tensor",
+                 "binary_cross_entropy of sigmoid(input), computed stably.") {
+  lk_loss_reduction reduction;
+  LK_TRY(parse_reduction(in[4].string, &reduction));
+  return lk_binary_cross_entropy_with_logits(in[0].tensor, in[1].tensor, in[2].tensor, in[3].tensor, reduction,
+                                             &out->tensor);
 }

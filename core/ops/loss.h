@@ -11,6 +11,19 @@ typedef enum lk_loss_reduction { LK_LOSS_MEAN, LK_LOSS_SUM, LK_LOSS_NONE } lk_lo
  * each class. */
 lk_status lk_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_tensor *weight, int64_t ignore_index,
                            lk_loss_reduction reduction, lk_tensor **out);
+/* The same, with a share of each target, from 0 to 1, spread evenly over the classes. */
+lk_status lk_smoothed_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_tensor *weight,
+                                    int64_t ignore_index, double smoothing, lk_loss_reduction reduction,
+                                    lk_tensor **out);
+
+/* The weights are NULL or expand to the shape of the input, which is the target's too. The first of these waits
+ * for the device, to check that it has been given probabilities. */
+lk_status lk_binary_cross_entropy(lk_tensor *input, lk_tensor *target, lk_tensor *weight,
+                                  lk_loss_reduction reduction, lk_tensor **out);
+lk_status lk_binary_cross_entropy_with_logits(lk_tensor *input, lk_tensor *target, lk_tensor *weight,
+                                              lk_tensor *positive_weight, lk_loss_reduction reduction,
+                                              lk_tensor **out);
+
 lk_status lk_mse_loss(lk_tensor *input, lk_tensor *target, lk_loss_reduction reduction, lk_tensor **out);
 
 LK_END_C

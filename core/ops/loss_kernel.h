@@ -3,6 +3,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+/* What backward needs of a row: its maximum m, log(sum(exp(logit - m))), and the sum of its weighted target. */
+enum { LK_ROW_MAXIMUM, LK_ROW_LOG_SUM, LK_ROW_MASS, LK_ROW_NORMS };
+
 /* Everything is dense, and but for `target` of the kernel's dtype. There may be no rows. A row's weight is 0
  * if it is ignored, and otherwise its class's weight, or 1. A target out of range counts as ignored, and is
  * an error at once or, on a GPU, at the next host wait. */
@@ -11,15 +14,16 @@ typedef struct lk_cross_entropy_arguments {
   const void *logits; /* [rows, classes] */
   const int64_t *target;
   const void *weight; /* [classes], or NULL */
+  double smoothing;   /* the target is (1 - smoothing) * one_hot + smoothing / classes, times the weights */
   bool averages;
 
   /* "cross_entropy" writes these, and "cross_entropy_backward" reads the last two. */
   void *losses;  /* [rows], weighted */
   void *total;   /* their sum over the divisor */
   void *divisor; /* the sum of the rows' weights when averaging, and otherwise 1 */
-  void *norms;   /* [rows, 2]: the row's maximum m, and log(sum(exp(logit - m))) */
+  void *norms;   /* [rows, LK_ROW_NORMS] */
 
-  /* "cross_entropy_backward": grad_logits = (softmax - one_hot) * weight * grad[row * grad_stride] / divisor,
+  /* "cross_entropy_backward": grad_logits = (softmax * mass - target) * grad[row * grad_stride] / divisor,
    * and exactly 0 in an ignored row. */
   const void *grad;
   int64_t grad_stride;

@@ -154,6 +154,16 @@ lk_status lk_extreme_value(lk_extreme which, lk_tensor *x, const lk_dims *dims, 
   return shared_extreme(which, x, dims, keepdim, false, out);
 }
 
+lk_status lk_read_extreme(lk_extreme which, lk_tensor *x, double *out) {
+  LK_NO_GRAD();
+  LK_AUTO lk_tensor *extreme = NULL;
+  lk_scalar value;
+  LK_TRY(lk_extreme_value(which, x, NULL, false, &extreme));
+  LK_TRY(lk_tensor_item(extreme, &value));
+  *out = lk_scalar_to_real(value);
+  return LK_OK;
+}
+
 static lk_status first_extreme_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
   const reduction *plan = node->state;
   LK_AUTO lk_tensor *kept = NULL;

@@ -20,6 +20,7 @@ lk_status lk_extreme_position(lk_extreme which, lk_tensor *x, const int64_t *dim
                               lk_tensor **values, lk_tensor **positions);
 
 /* These wait for the device. */
+lk_status lk_read_extreme(lk_extreme which, lk_tensor *x, double *out);
 lk_status lk_all_true(lk_tensor *x, bool *out);
 lk_status lk_equal(lk_tensor *a, lk_tensor *b, bool *out);
 lk_status lk_allclose(lk_tensor *a, lk_tensor *b, double rtol, double atol, bool equal_nan, bool *out);

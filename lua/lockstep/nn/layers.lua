@@ -57,6 +57,10 @@ layers.GELU = layer("GELU", { { "approximate", check.one_of("none", "tanh") } },
   return ops.gelu(x, { approximate = self.approximate })
 end)
 
+layers.SiLU = layer("SiLU", { inplace }, function(_, x)
+  return ops.silu(x)
+end)
+
 layers.Sigmoid = layer("Sigmoid", {}, function(_, x)
   return ops.sigmoid(x)
 end)
@@ -82,10 +86,23 @@ layers.Flatten = layer("Flatten", flattened, function(self, x)
   return ops.flatten(x, self.start_dim, self.end_dim)
 end)
 
-local classification = { { "weight", check.tensor }, { "ignore_index", check.integer }, reduction }
+local weight = { "weight", check.tensor }
+local classification = {
+  weight, { "ignore_index", check.integer }, reduction, { "label_smoothing", check.probability },
+}
 layers.CrossEntropyLoss = layer("CrossEntropyLoss", classification, function(self, logits, target)
-  local options = { weight = self.weight, ignore_index = self.ignore_index, reduction = self.reduction }
-  return ops.cross_entropy(logits, target, options)
+  return ops.cross_entropy(logits, target, self.weight,
+    { ignore_index = self.ignore_index, reduction = self.reduction, label_smoothing = self.label_smoothing })
+end)
+
+layers.BCELoss = layer("BCELoss", { weight, reduction }, function(self, input, target)
+  return ops.binary_cross_entropy(input, target, self.weight, { reduction = self.reduction })
+end)
+
+local with_logits = { weight, reduction, { "pos_weight", check.tensor } }
+layers.BCEWithLogitsLoss = layer("BCEWithLogitsLoss", with_logits, function(self, input, target)
+  local options = { pos_weight = self.pos_weight, reduction = self.reduction }
+  return ops.binary_cross_entropy_with_logits(input, target, self.weight, options)
 end)
 
 layers.MSELoss = layer("MSELoss", { reduction }, function(self, input, target)

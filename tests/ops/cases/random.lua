@@ -54,6 +54,16 @@ return {
     points = { 0, 0.1, 0.5, 0.9, 1 },
   },
   {
+    op = "multinomial",
+    draw = function(op, n, options)
+      return op(lk.tensor({ 1, 0, 3, 4 }, options):expand({ n, 4 }), 1):flatten():to(options.dtype)
+    end,
+    below = function(x)
+      return ({ [0] = 0, 1 / 8, 1 / 8, 4 / 8, 1 })[x]
+    end,
+    points = { 0, 1, 2, 3, 4 },
+  },
+  {
     op = "dropout",
     draw = on_ones(0.2),
     below = function(x)

@@ -44,10 +44,8 @@ static lk_status scatter(lk_device *device, const void *arguments) {
 }
 LK_CPU_KERNEL("scatter", scatter);
 
-#ifndef LK_ELEMENT_INT64
 static lk_status scatter_add(lk_device *device, const void *arguments) {
   (void)device;
   return visit(arguments, SCATTER_ADD);
 }
 LK_CPU_KERNEL("scatter_add", scatter_add);
-#endif

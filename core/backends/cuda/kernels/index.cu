@@ -17,7 +17,8 @@ struct Scatter {
 };
 
 template <typename T> struct ScatterAdd {
-  static __device__ void act(char *value, char *entry, int) { atomicAdd((T *)entry, *(const T *)value); }
+  using Word = std::conditional_t<std::is_integral_v<T>, unsigned long long, T>; /* what atomicAdd takes */
+  static __device__ void act(char *value, char *entry, int) { atomicAdd((Word *)entry, *(const Word *)value); }
 };
 
 template <typename Action>
@@ -49,7 +50,7 @@ template <typename> constexpr lk_kernel_function scatter = visit<Scatter>;
 template <typename T> constexpr lk_kernel_function scatter_add = visit<ScatterAdd<T>>;
 LK_CUDA_NUMERIC_KERNEL("gather", gather);
 LK_CUDA_NUMERIC_KERNEL("scatter", scatter);
-LK_CUDA_FLOATING_KERNEL("scatter_add", scatter_add);
+LK_CUDA_NUMERIC_KERNEL("scatter_add", scatter_add);
 
 } // namespace
 } // namespace lk

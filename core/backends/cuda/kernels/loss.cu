@@ -19,12 +19,25 @@ __global__ void losses_kernel(lk_cross_entropy_arguments p, Teams teams, lk_cuda
   bool counted = counts(p, target);
   const T *logits = (const T *)p.logits + (counted ? row * p.classes : 0);
   Exponentials<T> terms = sum_exponentials(teams, logits, counted ? p.classes : 0);
+  T log_sum = (T)log(terms.sum);
+  auto loss_of = [&](int64_t i) { return weight_of<T>(p, i) * (log_sum - (logits[i] - terms.maximum)); };
+  T loss = counted ? loss_of(target) : 0, mass = counted ? weight_of<T>(p, target) : 0;
+  if (p.smoothing > 0) {
+    double losses = 0, weights = 0, share = counted ? p.smoothing / (double)p.classes : 0;
+    for (int64_t i = teams.member(); counted && i < p.classes; i += teams.size) {
+      losses += loss_of(i);
+      weights += weight_of<T>(p, i);
+    }
+    loss = (T)((1 - p.smoothing) * loss + share * teams.sum(losses));
+    mass = (T)((1 - p.smoothing) * mass + share * teams.sum(weights));
+  }
   if (row >= p.rows || teams.member() != 0) return;
 
-  T log_sum = (T)log(terms.sum), *norms = (T *)p.norms + 2 * row;
-  norms[0] = terms.maximum;
-  norms[1] = log_sum;
-  ((T *)p.losses)[row] = counted ? weight_of<T>(p, target) * (log_sum - (logits[target] - terms.maximum)) : 0;
+  T *norms = (T *)p.norms + LK_ROW_NORMS * row;
+  norms[LK_ROW_MAXIMUM] = terms.maximum;
+  norms[LK_ROW_LOG_SUM] = log_sum;
+  norms[LK_ROW_MASS] = mass;
+  ((T *)p.losses)[row] = loss;
   if (!counted && target != p.ignore_index) record_fault(faults, LK_CUDA_BAD_TARGET, target, p.classes);
 }
 
@@ -56,17 +69,21 @@ LK_CUDA_FLOATING_KERNEL("cross_entropy", cross_entropy);
 template <typename T> __global__ void backward_kernel(lk_cross_entropy_arguments p, Teams teams) {
   int64_t row = teams.team(blockIdx.x);
   if (row >= p.rows) return;
-  const T *logits = (const T *)p.logits + row * p.classes, *norms = (const T *)p.norms + 2 * row;
+  const T *logits = (const T *)p.logits + row * p.classes, *norms = (const T *)p.norms + LK_ROW_NORMS * row;
   T *out = (T *)p.grad_logits + row * p.classes;
   int64_t target = p.target[row];
   if (!counts(p, target)) {
     for (int64_t i = teams.member(); i < p.classes; i += teams.size) out[i] = 0;
     return;
   }
-  T scale = weight_of<T>(p, target) * ((const T *)p.grad)[row * p.grad_stride] / *(const T *)p.divisor;
-  T maximum = norms[0], log_sum = norms[1];
+  T grad = ((const T *)p.grad)[row * p.grad_stride], divisor = *(const T *)p.divisor;
+  T scale = norms[LK_ROW_MASS] * grad / divisor;
+  T peak = (T)(1 - p.smoothing) * weight_of<T>(p, target) * grad / divisor;
+  T share = (T)(p.smoothing / (double)p.classes) * grad / divisor;
+  T maximum = norms[LK_ROW_MAXIMUM], log_sum = norms[LK_ROW_LOG_SUM];
   for (int64_t i = teams.member(); i < p.classes; i += teams.size) {
-    out[i] = scale * exp(logits[i] - maximum - log_sum) - (i == target ? scale : 0);
+    T slope = scale * exp(logits[i] - maximum - log_sum) - (i == target ? peak : 0);
+    out[i] = p.smoothing > 0 ? slope - share * weight_of<T>(p, i) : slope;
   }
 }
 

@@ -1,0 +1,38 @@
+#include "backends/cpu/element.h"
+#include "ops/scan_kernel.h"
+
+/* Columns are summed side by side, a tile at a time. */
+enum { TILE = 256 };
+
+__attribute__((always_inline)) static inline void scan_columns(const lk_scan_arguments *p, int64_t at,
+                                                               int64_t width) {
+  const T *input = p->input;
+  T *output = p->output;
+  int64_t size = p->size, step = p->reversed ? -p->inner : p->inner;
+  if (p->reversed) at += (size - 1) * p->inner;
+  Wide sums[TILE];
+  for (int64_t j = 0; j < width; j++) sums[j] = 0;
+  for (int64_t i = 0; i < size; i++, at += step) {
+    for (int64_t j = 0; j < width; j++) output[at + j] = (T)(sums[j] += input[at + j]);
+  }
+}
+
+LK_VECTORISED static void scan_tiles(const void *context, int64_t first, int64_t end) {
+  const lk_scan_arguments *p = context;
+  int64_t tiles = LK_CEIL_DIV(p->inner, TILE);
+  for (int64_t index = first; index < end; index++) {
+    int64_t column = index % tiles * TILE, at = index / tiles * p->size * p->inner + column;
+    if (p->inner == 1) /* a constant width keeps the sum in a register */
+      scan_columns(p, at, 1);
+    else
+      scan_columns(p, at, LK_MIN(TILE, p->inner - column));
+  }
+}
+
+static lk_status cumsum(lk_device *device, const void *arguments) {
+  (void)device;
+  const lk_scan_arguments *p = arguments;
+  lk_cpu_parallel(p->outer * LK_CEIL_DIV(p->inner, TILE), p->outer * p->size * p->inner, scan_tiles, p);
+  return LK_OK;
+}
+LK_CPU_KERNEL("cumsum", cumsum);

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "tensor/tensor.h"
+
+LK_BEGIN_C
+
+/* Running sums along a dimension. Integers are summed as int64. */
+lk_status lk_cumsum(lk_tensor *x, int64_t dim, lk_tensor **out);
+
+LK_END_C

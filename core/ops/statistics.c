@@ -1,0 +1,162 @@
+#include "ops/statistics.h"
+
+#include "autograd/autograd.h"
+#include "ops/copy.h"
+#include "ops/elementwise.h"
+#include "ops/reduce.h"
+#include "ops/view.h"
+#include "tensor/layout.h"
+
+#include <math.h>
+
+/* 16-bit floats go through every step in float32, and are rounded once. */
+static lk_status widen(lk_tensor *x, lk_tensor **out) {
+  return lk_to(x, x->dtype == LK_FLOAT64 ? LK_FLOAT64 : LK_FLOAT32, x->storage->device, out);
+}
+
+static lk_status round_like(const lk_tensor *x, lk_tensor *result, lk_tensor **out) {
+  return lk_to(result, lk_dtype_is_floating(x->dtype) ? x->dtype : LK_FLOAT32, result->storage->device, out);
+}
+
+static lk_status count_reduced(const lk_tensor *x, const lk_dims *dims, int64_t *out) {
+  unsigned reduced = 0;
+  LK_TRY(lk_dims_resolve(dims, &x->layout.shape, &reduced));
+  *out = 1;
+  for (int dim = 0; dim < lk_tensor_ndim(x); dim++) *out *= reduced >> dim & 1U ? lk_tensor_size(x, dim) : 1;
+  return LK_OK;
+}
+
+/* A power whose gradient at 0 is 0, where that of a root would be infinite. */
+static lk_status power(lk_tensor *x, double exponent, lk_tensor **out) {
+  LK_AUTO lk_tensor *base = lk_tensor_retain(x);
+  if (exponent < 1 && lk_tensor_requires_grad(x)) {
+    LK_TRY(LK_APPLY(ne, &base, LK_TENSOR(x), LK_INTEGER(0)));
+    LK_TRY(LK_APPLY(where, &base, LK_TENSOR(base), LK_TENSOR(x), LK_INTEGER(0)));
+  }
+  if (exponent == 1) return lk_tensor_move(&base, out);
+  if (exponent == 2) return LK_APPLY(square, out, LK_TENSOR(base));
+  if (exponent == 0.5) return LK_APPLY(sqrt, out, LK_TENSOR(base));
+  return LK_APPLY(pow, out, LK_TENSOR(base), LK_REAL(exponent));
+}
+
+/* The mean stays out of the graph: the deviations sum to 0, so its share of a variance's gradient is 0. */
+static lk_status centre(lk_tensor **x, const lk_dims *dims) {
+  LK_AUTO lk_tensor *mean = NULL;
+  LK_TRY(lk_detach(*x, &mean));
+  LK_TRY(lk_mean(mean, dims, true, &mean));
+  return LK_APPLY(sub, x, LK_TENSOR(*x), LK_TENSOR(mean));
+}
+
+static lk_status variance_power(lk_tensor *x, const lk_dims *dims, double correction, bool keepdim,
+                                double exponent, lk_tensor **out) {
+  int64_t count = 0;
+  LK_AUTO lk_tensor *y = NULL;
+  LK_TRY(lk_tensor_check_floating(x));
+  LK_TRY(count_reduced(x, dims, &count));
+  LK_TRY(widen(x, &y));
+  LK_TRY(centre(&y, dims));
+  LK_TRY(centre(&y, dims)); /* far from 0, the first mean's rounding error may rival the deviations */
+  LK_TRY(power(y, 2, &y));
+  LK_TRY(lk_sum(y, dims, keepdim, &y));
+  LK_TRY(LK_APPLY(div, &y, LK_TENSOR(y), LK_REAL(LK_MAX(0, (double)count - correction))));
+  LK_TRY(power(y, exponent, &y));
+  return round_like(x, y, out);
+}
+
+lk_status lk_var(lk_tensor *x, const lk_dims *dims, double correction, bool keepdim, lk_tensor **out) {
+  return variance_power(x, dims, correction, keepdim, 1, out);
+}
+
+lk_status lk_std(lk_tensor *x, const lk_dims *dims, double correction, bool keepdim, lk_tensor **out) {
+  return variance_power(x, dims, correction, keepdim, 0.5, out);
+}
+
+static lk_status wide_norm(lk_tensor *x, double p, const lk_dims *dims, bool keepdim, lk_tensor **out) {
+  LK_TRY(lk_tensor_check_floating(x));
+  LK_REQUIRE(!isnan(p), "p must be a number, got NaN");
+  LK_AUTO lk_tensor *y = NULL;
+  LK_TRY(widen(x, &y));
+  if (p != 2) LK_TRY(LK_APPLY(abs, &y, LK_TENSOR(y)));
+  if (isinf(p)) return lk_extreme_value(p > 0 ? LK_MAXIMUM : LK_MINIMUM, y, dims, keepdim, out);
+  if (p == 0) {
+    LK_TRY(LK_APPLY(ne, &y, LK_TENSOR(y), LK_INTEGER(0)));
+    return lk_sum(y, dims, keepdim, out);
+  }
+  LK_TRY(power(y, p, &y));
+  LK_TRY(lk_sum(y, dims, keepdim, &y));
+  return power(y, 1 / p, out);
+}
+
+lk_status lk_norm(lk_tensor *x, double p, const lk_dims *dims, bool keepdim, lk_tensor **out) {
+  LK_AUTO lk_tensor *y = NULL;
+  LK_TRY(wide_norm(x, p, dims, keepdim, &y));
+  return round_like(x, y, out);
+}
+
+lk_status lk_normalize(lk_tensor *x, double p, const lk_dims *dims, double eps, lk_tensor **out) {
+  LK_AUTO lk_tensor *wide = NULL;
+  LK_AUTO lk_tensor *y = NULL;
+  LK_TRY(lk_tensor_check_floating(x));
+  LK_TRY(widen(x, &wide));
+  LK_TRY(wide_norm(wide, p, dims, true, &y));
+  LK_TRY(LK_APPLY(clamp_min, &y, LK_TENSOR(y), LK_REAL(eps)));
+  LK_TRY(LK_APPLY(div, &y, LK_TENSOR(wide), LK_TENSOR(y)));
+  return round_like(x, y, out);
+}
+
+/* What keeps the exponentials in range: the maximum, or 0 where subtracting that would give NaN. */
+static lk_status finite_maximum(lk_tensor *x, const lk_dims *dims, lk_tensor **out) {
+  LK_NO_GRAD();
+  if (x->numel == 0) return lk_sum(x, dims, true, out);
+  LK_AUTO lk_tensor *infinite = NULL;
+  LK_TRY(lk_extreme_value(LK_MAXIMUM, x, dims, true, out));
+  LK_TRY(LK_APPLY(isinf, &infinite, LK_TENSOR(*out)));
+  return LK_APPLY(where, out, LK_TENSOR(infinite), LK_INTEGER(0), LK_TENSOR(*out));
+}
+
+lk_status lk_logsumexp(lk_tensor *x, const lk_dims *dims, bool keepdim, lk_tensor **out) {
+  LK_AUTO lk_tensor *y = NULL;
+  LK_AUTO lk_tensor *shift = NULL;
+  LK_TRY(widen(x, &y));
+  LK_TRY(finite_maximum(y, dims, &shift));
+  LK_TRY(LK_APPLY(sub, &y, LK_TENSOR(y), LK_TENSOR(shift)));
+  LK_TRY(LK_APPLY(exp, &y, LK_TENSOR(y)));
+  LK_TRY(lk_sum(y, dims, keepdim, &y));
+  LK_TRY(LK_APPLY(log, &y, LK_TENSOR(y)));
+  LK_TRY(lk_reshape(shift, &y->layout.shape, &shift));
+  LK_TRY(LK_APPLY(add, &y, LK_TENSOR(y), LK_TENSOR(shift)));
+  return round_like(x, y, out);
+}
+
+#define SPREAD "tensor x, dims? dim, bool? unbiased, bool keepdim = false, *, number? correction -> tensor"
+
+static lk_status call_spread(double exponent, const lk_value *in, lk_results *out) {
+  LK_REQUIRE(!(in[2].given && in[4].given), "give unbiased or correction, not both");
+  double correction = in[4].given ? in[4].number : !in[2].given || in[2].flag;
+  return variance_power(in[0].tensor, in[1].given ? &in[1].dims : NULL, correction, in[3].flag, exponent,
+                        &out->tensor);
+}
+
+LK_OP(var, SPREAD, "The variance over some dimensions, or all. It divides by n - correction, by default n - 1.") {
+  return call_spread(1, in, out);
+}
+
+LK_OP(std, SPREAD, "The square root of var.") { return call_spread(0.5, in, out); }
+
+LK_OP(norm, "tensor x, number p = 2, dims? dim, bool keepdim = false, *, dtype? dtype -> tensor",
+      "The p-norm over some dimensions, or all.") {
+  LK_AUTO lk_tensor *x = lk_tensor_retain(in[0].tensor);
+  if (in[4].given) LK_TRY(lk_to(x, in[4].dtype, x->storage->device, &x));
+  return lk_norm(x, in[1].number, in[2].given ? &in[2].dims : NULL, in[3].flag, &out->tensor);
+}
+
+LK_FUNCTIONAL_OP(normalize, "tensor x, number p = 2, dims? dim, number eps = 1e-12 -> tensor",
+                 "x divided by its p-norm along dim, by default 2, or by eps if that is greater.") {
+  return lk_normalize(in[0].tensor, in[1].number, in[2].given ? &in[2].dims : &(lk_dims){1, {1}},
+                      in[3].number, &out->tensor);
+}
+
+LK_OP(logsumexp, "tensor x, dims dim, bool keepdim = false -> tensor",
+      "The logarithm of the sum of exponentials, computed stably.") {
+  return lk_logsumexp(in[0].tensor, &in[1].dims, in[2].flag, &out->tensor);
+}
