@@ -56,7 +56,8 @@ describe("checkpoint #device", function()
       counter:register_buffer("written", lk.zeros({}))
       counter:register_buffer("replaced", lk.ones({}))
       model:append(counter):to(device)
-      local y = run(model, lk.randn({ 4, 2 }, { device = device })) + run(model, lk.randn({ 4, 2 }, { device = device }))
+      local x = lk.randn({ 2, 4, 2 }, { device = device })
+      local y = run(model, x[1]) + run(model, x[2])
       model:eval()
       y:sum():backward()
       local state = { model[1].weight.grad:tolist(), counter.w.grad:item(), model[3].training }
@@ -83,7 +84,8 @@ describe("checkpoint #device", function()
     job.on_ranks(2, function(rank, _, own_device)
       local results = {}
       for i, run in ipairs({ call, lk.autograd.checkpoint }) do
-        local x, before = lk.tensor({ 1, 2 + rank }, { device = own_device, requires_grad = true }), dist.stats().collectives
+        local x = lk.tensor({ 1, 2 + rank }, { device = own_device, requires_grad = true })
+        local before = dist.stats().collectives
         run(function(v)
           local scale = dist.all_reduce(v:detach():sum(), { async = true }):wait()
           local shift = dist.broadcast(v:detach() * 2) * dist.all_gather_object(rank)[2]

@@ -111,8 +111,8 @@ describe("DDP without it #device", function()
       function model:forward(x, both) return both and self.net2(self.net1(x)) or self.net1(x) end
       local ddp, x = nn.DDP(model:to(device), { bucket_cap_mb = 0 }), lk.full({ 1, 2 }, rank, { device = device })
       for _ = 1, 4 do
-        expect.raises(function() ddp(x):sum():backward() end, "on ranks 0-1 this backward gave no gradient to net2.weight",
-          "find_unused_parameters")
+        expect.raises(function() ddp(x):sum():backward() end,
+          "on ranks 0-1 this backward gave no gradient to net2.weight", "find_unused_parameters")
       end
       assert.equal(0, ddp:stats().rebuilds)
       ddp(x, true):sum():backward()

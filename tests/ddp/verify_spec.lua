@@ -47,7 +47,8 @@ describe("dist.verify #device", function()
         return report.parameters["0.0.weight"].cause
       end
       assert.equal("off by the world size: too small", cause(function(model, x) return model(x):sum() end))
-      assert.equal("off by the world size: too large", cause(function(...) return mean_loss(...) * dist.world_size() end))
+      assert.equal("off by the world size: too large",
+        cause(function(...) return mean_loss(...) * dist.world_size() end))
       assert.equal("never reduced", cause(function(model, ...) return mean_loss(model.module, ...) end))
       assert.equal("cross-rank terms lost", cause(contrast(function(z) return z end)))
       assert.equal("cross-rank terms lost", cause(function(model, x)
@@ -64,7 +65,8 @@ describe("dist.verify #device", function()
 
   it("leaves gradients, marks, buffers and random state as it found them, even on an error", function()
     job.on_ranks(2, function(rank, _, device)
-      local ddp, data = nn.DDP(nn.Sequential(models.perceptron(0, device), nn.SyncBatchNorm(4)):to(device)), batch(rank, device)
+      local ddp = nn.DDP(nn.Sequential(models.perceptron(0, device), nn.SyncBatchNorm(4)):to(device))
+      local data = batch(rank, device)
       ddp:no_sync(function() mean_loss(ddp, table.unpack(data)):backward() end)
       local function state()
         local values = { require("lockstep.random").state() }
