@@ -23,23 +23,42 @@ static void ask_to_stop(lk_supervisor *job, int signal, uint64_t grace_ms) {
   uv_timer_start(&job->deadline, on_kill_deadline, grace_ms, 0);
 }
 
-static void on_failure_deadline(uv_timer_t *timer) { ask_to_stop(timer->data, SIGTERM, TERM_GRACE_MS); }
+static void on_failure_deadline(uv_timer_t *timer) {
+  lk_supervisor *job = timer->data;
+  job->attempt->saving = false;
+  ask_to_stop(job, SIGTERM, TERM_GRACE_MS);
+}
+
+/* What scripts that save on SIGTERM have asked for. */
+static int longest_grace_ms(const lk_supervisor *job) {
+  int longest = 0;
+  for (int rank = job->first_rank; rank < job->first_rank + job->process_count; rank++)
+    longest = LK_MAX(longest, atomic_load(&job->attempt->head->ranks[rank].grace_ms));
+  return longest;
+}
 
 void lk_supervisor_note_signal(lk_supervisor *job, int signal) {
   bool repeated = job->received_signal != 0;
   if (!repeated) job->received_signal = signal;
   if (!job->attempt || job->attempt->running == 0) return;
+  int wanted_ms = !repeated && signal == SIGTERM && !job->attempt->failures ? longest_grace_ms(job) : 0;
+  job->attempt->saving = wanted_ms > 0;
   if (repeated)
     lk_supervisor_signal_ranks(job, SIGKILL);
   else
-    ask_to_stop(job, signal, SIGNAL_GRACE_MS);
+    ask_to_stop(job, signal, (uint64_t)LK_MAX(wanted_ms, SIGNAL_GRACE_MS));
+}
+
+/* A rank that has saved exits as if by SIGTERM. After any other end no checkpoint can follow. */
+static bool spoils_saving(const lk_attempt *attempt, const lk_outcome *outcome) {
+  return attempt->saving && (outcome->report || outcome->exit_code != 128 + SIGTERM);
 }
 
 void lk_supervisor_note_failure(lk_supervisor *job, int rank) {
   lk_attempt *attempt = job->attempt;
   lk_outcome *outcome = &attempt->outcomes[rank];
   if (outcome->failed_as || outcome->stopped) return;
-  outcome->stopped = attempt->stopping;
+  outcome->stopped = attempt->stopping && !spoils_saving(attempt, outcome);
   if (!outcome->stopped) outcome->failed_as = ++attempt->failures;
   int blamed = atomic_load(&attempt->head->ranks[rank].blames) - 1;
   outcome->blames = blamed >= 0 && blamed < job->options->ranks ? blamed : -1;

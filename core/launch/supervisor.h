@@ -31,6 +31,7 @@ typedef struct lk_attempt {
   lk_job_head *head;
   int memory_fd, running, failures;
   bool stopping;              /* the ranks have been told to end, so their ends are no news */
+  bool saving;                /* unless they have been given time to save, and fail at that */
   bool held[LK_STREAM_COUNT]; /* that stream of the ranks is not being read */
   lk_outcome outcomes[LK_MAX_RANKS];
   lk_process processes[LK_MAX_RANKS];

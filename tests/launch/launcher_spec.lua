@@ -139,6 +139,23 @@ describe("the first cause", function()
     assert.matches("rank 2 failed: %S+ own\n.*rank 1 failed: %S+ boom\n", said)
   end)
 
+  local BACKWARD = [[
+    local lk = require("lockstep")
+    local rank, ddp = lk.dist.rank(), lk.nn.DDP(lk.nn.Linear(2, 2))
+    ddp.module.weight:register_hook(function() assert(rank ~= 1, "boom") end)
+    local _, failure = pcall(function() ddp(lk.ones({ 1, 2 })):sum():backward() end)
+  ]]
+
+  it("is the error of a rank whose backward failed, even if those that blame it exit first", function()
+    local result = job.run(3, BACKWARD .. "lk.sleep(rank == 1 and 0.3 or 0) error(failure, 0)")
+    assert.matches("^lockstep: stopped ranks 0, 2, because:\nlockstep: rank 1 failed: %S+ boom", result.stderr)
+  end)
+
+  it("is not hidden by the blame for an error that was caught", function()
+    local result = job.run(2, BACKWARD .. "lk.sleep(0.3 * rank) error('later on ' .. rank, 0)")
+    assert.matches("rank 0 failed: later on 0\nstack traceback:\n[^\n]*\n$", result.stderr)
+  end)
+
   it("is given once when it is a mismatch between different lines", function()
     local said = run_with("dist.barrier()\n", "dist.all_reduce(lk.ones({ 1 }))")
     assert.matches("^lockstep: ranks 0%-2 failed: ", said)
