@@ -1,10 +1,11 @@
 pkg_search_module(LUA REQUIRED IMPORTED_TARGET lua5.4 lua-5.4 lua54 lua>=5.4)
+pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson>=2.13)
 
 # The module takes Lua's functions from the program that loads it.
 file(GLOB binding_sources CONFIGURE_DEPENDS bind/*.c)
 add_library(lockstep_lua MODULE ${binding_sources})
 target_include_directories(lockstep_lua SYSTEM PRIVATE ${LUA_INCLUDE_DIRS})
-target_link_libraries(lockstep_lua PRIVATE lockstep)
+target_link_libraries(lockstep_lua PRIVATE lockstep PkgConfig::JANSSON)
 set_target_properties(lockstep_lua PROPERTIES
   PREFIX "" OUTPUT_NAME core C_VISIBILITY_PRESET hidden
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/lua/5.4/lockstep)

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
@@ -106,9 +107,16 @@ static lk_status replace(replacement *job, const char *path, lk_file_writer writ
 }
 
 lk_status lk_file_replace(const char *path, lk_file_writer writer, void *data) {
+  /* Passing the limit on a file's size is then an error, as a full disk is, and does not kill the process. */
+  sigset_t too_large, blocked;
+  sigemptyset(&too_large);
+  sigaddset(&too_large, SIGXFSZ);
+  pthread_sigmask(SIG_BLOCK, &too_large, &blocked);
   replacement job = {0};
   lk_status status = replace(&job, path, writer, data);
   if (job.file) fclose(job.file);
+  sigtimedwait(&too_large, NULL, &(struct timespec){0});
+  pthread_sigmask(SIG_SETMASK, &blocked, NULL);
   if (status != LK_OK && job.draft_is_named) unlink(job.draft);
   return status;
 }

@@ -3,14 +3,11 @@
 
 #include "tensor/dtype.h"
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "elements are stored as they are in memory");
-
 #define LK_SAFETENSORS_NOTES "__metadata__"
+/* Our own addition: a last tensor of four bytes, which are the CRC-32 of all the file's others. */
+#define LK_SAFETENSORS_CHECKSUM "__checksum__"
 
-enum {
-  LK_SAFETENSORS_MOST_HEADER = 100000000, /* bytes; the reference library's limit */
-  LK_SAFETENSORS_PIECE = 1 << 23,         /* bytes that pass through the host at a time, for a GPU */
-};
+enum { LK_SAFETENSORS_MOST_HEADER = 100000000 }; /* bytes; the reference library's limit */
 
 /* Tensors are stored in order of `place`, as the reference library does. Wide elements come first, so that
  * every tensor is aligned with no padding. */

@@ -1,20 +1,14 @@
 #include "io/safetensors.h"
 
 #include "device/table.h"
+#include "io/elements.h"
 #include "io/safetensors_format.h"
+#include "io/source.h"
 #include "tensor/layout.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <jansson.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#define EXPECT(condition, ...)                                  \
-  do {                                                          \
-    if (!(condition)) return LK_FAIL(LK_ERROR_IO, __VA_ARGS__); \
-  } while (0)
+#include <zlib.h>
 
 /* What the header says of one tensor. The offsets count from the end of the header. */
 typedef struct record {
@@ -23,16 +17,6 @@ typedef struct record {
   lk_shape shape;
   long long begin, end;
 } record;
-
-static lk_status read_at(int fd, long long offset, void *buffer, size_t bytes) {
-  for (size_t done = 0; done < bytes;) {
-    ssize_t count = pread(fd, (char *)buffer + done, bytes - done, (off_t)offset + (off_t)done);
-    if (count < 0 && errno == EINTR) continue;
-    EXPECT(count > 0, "%s", count < 0 ? strerror(errno) : "it was truncated while it was being read");
-    done += (size_t)count;
-  }
-  return LK_OK;
-}
 
 /* The header's text */
 
@@ -49,33 +33,33 @@ static lk_status refuse_other_format(const char *start) {
       {"{", "JSON, such as the index that lists a model's shards"},
   };
   for (int i = 0; i < LK_LENGTH(formats); i++) {
-    EXPECT(strncmp(start, formats[i][0], strlen(formats[i][0])) != 0,
-           "it is not a safetensors file, and looks like %s", formats[i][1]);
+    LK_EXPECT(strncmp(start, formats[i][0], strlen(formats[i][0])) != 0,
+              "it is not a safetensors file, and looks like %s", formats[i][1]);
   }
   return LK_FAIL(LK_ERROR_IO, "it is not a safetensors file: it does not begin with a header's length");
 }
 
-static lk_status read_header_length(int fd, long long file_bytes, uint64_t *length) {
+static lk_status read_header_length(const lk_source *file, uint64_t *length) {
   char start[32] = {0};
-  EXPECT(file_bytes >= 8, "it is truncated: it has %lld bytes, and the header's length alone takes 8",
-         file_bytes);
-  LK_TRY(read_at(fd, 0, start, (size_t)LK_MIN(file_bytes, (long long)sizeof start - 1)));
+  LK_EXPECT(file->size >= 8, "it is truncated: it has %lld bytes, and the header's length alone takes 8",
+            file->size);
+  LK_TRY(lk_source_read(file, 0, start, (size_t)LK_MIN(file->size, (long long)sizeof start - 1)));
   memcpy(length, start, sizeof *length);
   if (*length > LK_SAFETENSORS_MOST_HEADER && start[8] != '{') return refuse_other_format(start);
-  EXPECT(*length <= LK_SAFETENSORS_MOST_HEADER,
-         "its header is too large: it claims %llu bytes, and the format's limit is %d",
-         (unsigned long long)*length, LK_SAFETENSORS_MOST_HEADER);
-  EXPECT((long long)*length <= file_bytes - 8,
-         "it is truncated: its header needs %llu bytes, but %lld remain", (unsigned long long)*length,
-         file_bytes - 8);
+  LK_EXPECT(*length <= LK_SAFETENSORS_MOST_HEADER,
+            "its header is too large: it claims %llu bytes, and the format's limit is %d",
+            (unsigned long long)*length, LK_SAFETENSORS_MOST_HEADER);
+  LK_EXPECT((long long)*length <= file->size - 8,
+            "it is truncated: its header needs %llu bytes, but %lld remain", (unsigned long long)*length,
+            file->size - 8);
   return LK_OK;
 }
 
-static lk_status read_header(int fd, size_t length, json_t **header) {
-  EXPECT(length > 0, "it is not a safetensors file: its header is empty");
+static lk_status read_header(const lk_source *file, size_t length, json_t **header) {
+  LK_EXPECT(length > 0, "it is not a safetensors file: its header is empty");
   LK_AUTO_FREE char *text = NULL;
   LK_TRY(LK_NEW(text, length));
-  LK_TRY(read_at(fd, 8, text, length));
+  LK_TRY(lk_source_read(file, 8, text, length));
   json_error_t error;
   *header = json_loadb(text, length, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL | JSON_DECODE_ANY, &error);
   if (!*header) {
@@ -85,18 +69,18 @@ static lk_status read_header(int fd, size_t length, json_t **header) {
                                                               : "is not valid JSON";
     return LK_FAIL(LK_ERROR_IO, "its header %s: %s, at byte %d", fault, error.text, 8 + error.position);
   }
-  EXPECT(json_is_object(*header), "its header is not a JSON object");
+  LK_EXPECT(json_is_object(*header), "its header is not a JSON object");
   return LK_OK;
 }
 
 /* The header's meaning */
 
 static lk_status read_notes(json_t *notes, lk_archive *out) {
-  EXPECT(json_is_object(notes) || json_is_null(notes), "its metadata is not a JSON object");
+  LK_EXPECT(json_is_object(notes) || json_is_null(notes), "its metadata is not a JSON object");
   const char *key = NULL;
   json_t *text = NULL;
   json_object_foreach(notes, key, text) {
-    EXPECT(json_is_string(text), "its metadata '%s' is not a string", key);
+    LK_EXPECT(json_is_string(text), "its metadata '%s' is not a string", key);
     LK_TRY(lk_archive_add_note(out, key, json_string_value(text), json_string_length(text)));
   }
   return LK_OK;
@@ -104,7 +88,7 @@ static lk_status read_notes(json_t *notes, lk_archive *out) {
 
 static lk_status read_dtype(const json_t *field, lk_dtype *out) {
   const char *name = json_string_value(field);
-  EXPECT(name && strlen(name) == json_string_length(field), "its dtype is missing, or is not a name");
+  LK_EXPECT(name && strlen(name) == json_string_length(field), "its dtype is missing, or is not a name");
   for (*out = 0; *out < LK_DTYPE_COUNT; ++*out) {
     if (strcmp(name, lk_safetensors_dtypes[*out].name) == 0) return LK_OK;
   }
@@ -122,13 +106,13 @@ static bool is_list_of_counts(const json_t *list) {
 }
 
 static lk_status read_record(const json_t *fields, record *out) {
-  EXPECT(json_is_object(fields), "its description is not a JSON object");
+  LK_EXPECT(json_is_object(fields), "its description is not a JSON object");
   LK_TRY(read_dtype(json_object_get(fields, "dtype"), &out->dtype));
 
   const json_t *shape = json_object_get(fields, "shape");
-  EXPECT(is_list_of_counts(shape), "its shape must be a list of integers that are not negative");
-  EXPECT(json_array_size(shape) <= LK_MAX_DIMS, "its shape has %zu dimensions; the limit is %d",
-         json_array_size(shape), LK_MAX_DIMS);
+  LK_EXPECT(is_list_of_counts(shape), "its shape must be a list of integers that are not negative");
+  LK_EXPECT(json_array_size(shape) <= LK_MAX_DIMS, "its shape has %zu dimensions; the limit is %d",
+            json_array_size(shape), LK_MAX_DIMS);
   out->shape.ndim = (int)json_array_size(shape);
   for (int dim = 0; dim < out->shape.ndim; dim++)
     out->shape.size[dim] = json_integer_value(json_array_get(shape, (size_t)dim));
@@ -136,14 +120,14 @@ static lk_status read_record(const json_t *fields, record *out) {
   LK_TRY(lk_shape_count(&out->shape, &numel));
 
   const json_t *offsets = json_object_get(fields, "data_offsets");
-  EXPECT(is_list_of_counts(offsets) && json_array_size(offsets) == 2,
-         "its data_offsets must be two integers that are not negative");
+  LK_EXPECT(is_list_of_counts(offsets) && json_array_size(offsets) == 2,
+            "its data_offsets must be two integers that are not negative");
   out->begin = json_integer_value(json_array_get(offsets, 0));
   out->end = json_integer_value(json_array_get(offsets, 1));
   long long bytes = numel * lk_dtype_size(out->dtype);
-  EXPECT(out->end - out->begin == bytes,
-         "%s of shape %s takes %lld bytes, but its data_offsets are [%lld, %lld]", lk_dtype_name(out->dtype),
-         LK_SHAPE_TEXT(&out->shape), bytes, out->begin, out->end);
+  LK_EXPECT(out->end - out->begin == bytes,
+            "%s of shape %s takes %lld bytes, but its data_offsets are [%lld, %lld]",
+            lk_dtype_name(out->dtype), LK_SHAPE_TEXT(&out->shape), bytes, out->begin, out->end);
   return LK_OK;
 }
 
@@ -159,50 +143,70 @@ static lk_status check_coverage(const record *sorted, size_t count, long long da
   long long covered = 0;
   for (size_t i = 0; i < count; i++) {
     const record *next = &sorted[i];
-    EXPECT(i == 0 || next->begin >= covered, "the data of tensors '%s' and '%s' overlap", sorted[i - 1].name,
-           next->name);
-    EXPECT(next->begin == covered, "there is a hole of %lld bytes before the data of tensor '%s'",
-           next->begin - covered, next->name);
-    EXPECT(next->end <= data_bytes,
-           "it is truncated: tensor '%s' ends at byte %lld of the data, which has %lld", next->name,
-           next->end, data_bytes);
+    LK_EXPECT(i == 0 || next->begin >= covered, "the data of tensors '%s' and '%s' overlap",
+              sorted[i - 1].name, next->name);
+    LK_EXPECT(next->begin == covered, "there is a hole of %lld bytes before the data of tensor '%s'",
+              next->begin - covered, next->name);
+    LK_EXPECT(next->end <= data_bytes,
+              "it is truncated: tensor '%s' ends at byte %lld of the data, which has %lld", next->name,
+              next->end, data_bytes);
     covered = next->end;
   }
-  EXPECT(covered == data_bytes, "it ends with %lld bytes that belong to no tensor", data_bytes - covered);
+  LK_EXPECT(covered == data_bytes, "it ends with %lld bytes that belong to no tensor", data_bytes - covered);
   return LK_OK;
 }
 
 /* The data */
 
-static lk_status read_elements(int fd, long long offset, lk_dtype dtype, uint8_t *host, size_t bytes) {
-  LK_TRY(read_at(fd, offset, host, bytes));
+static bool is_checksum(const record *last) {
+  return strcmp(last->name, LK_SAFETENSORS_CHECKSUM) == 0 && last->end - last->begin == sizeof(uint32_t);
+}
+
+static lk_status verify_checksum(const lk_source *file) {
+  uint32_t stored = 0, found = 0;
+  long long covered = file->size - (long long)sizeof stored;
+  LK_AUTO_FREE uint8_t *piece = NULL;
+  LK_TRY(LK_NEW(piece, LK_MIN(covered, LK_ELEMENTS_PIECE)));
+  for (long long done = 0; done < covered; done += LK_ELEMENTS_PIECE) {
+    size_t count = (size_t)LK_MIN(covered - done, LK_ELEMENTS_PIECE);
+    LK_TRY(lk_source_read(file, done, piece, count));
+    found = (uint32_t)crc32_z(found, piece, count);
+  }
+  LK_TRY(lk_source_read(file, covered, &stored, sizeof stored));
+  LK_EXPECT(found == stored, "its checksum is %08x, but its contents give %08x", stored, found);
+  return LK_OK;
+}
+
+static lk_status read_elements(const lk_source *file, long long offset, lk_dtype dtype, uint8_t *host,
+                               size_t bytes) {
+  LK_TRY(lk_source_read(file, offset, host, bytes));
   /* Other writers may store any byte for true, and kernels rely on 1. */
   for (size_t i = 0; dtype == LK_BOOL && i < bytes; i++) host[i] = host[i] != 0;
   return LK_OK;
 }
 
-static lk_status fill_tensor(int fd, long long offset, lk_tensor *tensor) {
+static lk_status fill_tensor(const lk_source *file, long long offset, lk_tensor *tensor) {
   if (tensor->numel == 0) return LK_OK;
   lk_device *device = lk_tensor_device(tensor);
   uint8_t *data = lk_tensor_data(tensor);
   size_t bytes = lk_tensor_bytes(tensor);
-  if (device->table->host_memory) return read_elements(fd, offset, tensor->dtype, data, bytes);
+  if (device->table->host_memory) return read_elements(file, offset, tensor->dtype, data, bytes);
 
   LK_AUTO_FREE uint8_t *piece = NULL;
-  LK_TRY(LK_NEW(piece, LK_MIN(bytes, LK_SAFETENSORS_PIECE)));
-  for (size_t done = 0; done < bytes; done += LK_SAFETENSORS_PIECE) {
-    size_t count = LK_MIN(bytes - done, LK_SAFETENSORS_PIECE);
-    LK_TRY(read_elements(fd, offset + (long long)done, tensor->dtype, piece, count));
+  LK_TRY(LK_NEW(piece, LK_MIN(bytes, LK_ELEMENTS_PIECE)));
+  for (size_t done = 0; done < bytes; done += LK_ELEMENTS_PIECE) {
+    size_t count = LK_MIN(bytes - done, LK_ELEMENTS_PIECE);
+    LK_TRY(read_elements(file, offset + (long long)done, tensor->dtype, piece, count));
     LK_TRY(lk_device_copy(device, data + done, lk_device_cpu(), piece, count));
   }
   return LK_OK;
 }
 
-static lk_status read_tensor(int fd, long long data_start, const record *about, lk_device *device,
-                             lk_archive *out) {
+static lk_status read_tensor(const lk_source *file, long long data_start, const record *about,
+                             lk_device *device, lk_archive *out) {
   LK_AUTO lk_tensor *tensor = NULL;
   LK_TRY(lk_tensor_new(&about->shape, about->dtype, device, &tensor));
-  LK_TRY(fill_tensor(fd, data_start + about->begin, tensor));
+  LK_TRY(fill_tensor(file, data_start + about->begin, tensor));
   return lk_archive_add(out, about->name, tensor);
 }
 
@@ -211,14 +215,11 @@ static lk_status blame_tensor(const char *name, lk_status status) {
   return status;
 }
 
-static lk_status read_archive(int fd, lk_device *device, lk_archive *out) {
-  struct stat file;
-  EXPECT(fstat(fd, &file) == 0, "%s", strerror(errno));
-  EXPECT(S_ISREG(file.st_mode), "it is %s", S_ISDIR(file.st_mode) ? "a directory" : "not a regular file");
+static lk_status read_archive(const lk_source *file, lk_device *device, lk_archive *out) {
   uint64_t header_length = 0;
   json_auto_t *header = NULL;
-  LK_TRY(read_header_length(fd, file.st_size, &header_length));
-  LK_TRY(read_header(fd, header_length, &header));
+  LK_TRY(read_header_length(file, &header_length));
+  LK_TRY(read_header(file, header_length, &header));
 
   LK_AUTO_FREE record *records = NULL;
   LK_TRY(LK_NEW(records, json_object_size(header)));
@@ -235,19 +236,27 @@ static lk_status read_archive(int fd, lk_device *device, lk_archive *out) {
   }
   qsort(records, count, sizeof *records, compare_records);
   long long data_start = 8 + (long long)header_length;
-  LK_TRY(check_coverage(records, count, file.st_size - data_start));
+  LK_TRY(check_coverage(records, count, file->size - data_start));
+  if (out->checksummed) {
+    LK_EXPECT(count > 0 && is_checksum(&records[--count]),
+              "it does not end with a checksum; lk.load reads a file that has only tensors");
+    LK_TRY(verify_checksum(file));
+  }
   for (size_t i = 0; i < count; i++)
-    LK_TRY(blame_tensor(records[i].name, read_tensor(fd, data_start, &records[i], device, out)));
+    LK_TRY(blame_tensor(records[i].name, read_tensor(file, data_start, &records[i], device, out)));
   return LK_OK;
 }
 
 lk_status lk_safetensors_load(const char *path, lk_device *device, lk_archive *out) {
-  int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a named pipe is refused, not waited for */
-  EXPECT(fd >= 0, "cannot open %s: %s", path, strerror(errno));
-  lk_status status = read_archive(fd, device, out);
-  close(fd);
+  LK_AUTO_SOURCE(file);
+  LK_TRY(lk_source_open(path, &file));
+  bool checksummed = out->checksummed;
+  lk_status status = read_archive(&file, device, out);
   if (status == LK_OK) return LK_OK;
   lk_archive_clear(out);
-  lk_error_prefix("cannot read %s", path);
+  if (checksummed && status != LK_ERROR_MEMORY)
+    lk_error_prefix("%s is damaged, or is not a checkpoint", path);
+  else
+    lk_error_prefix("cannot read %s", path);
   return status;
 }

@@ -1,13 +1,25 @@
 #include "io/safetensors.h"
 
-#include "device/table.h"
+#include "io/elements.h"
 #include "io/replacement.h"
 #include "io/safetensors_format.h"
-#include "tensor/copy.h"
 #include "tensor/layout.h"
 
 #include <jansson.h>
 #include <string.h>
+#include <zlib.h>
+
+typedef struct output {
+  FILE *file;
+  bool checksummed;
+  uint32_t checksum;
+} output;
+
+static lk_status write_bytes(void *sink, const void *bytes, size_t count) {
+  output *to = sink;
+  if (to->checksummed) to->checksum = (uint32_t)crc32_z(to->checksum, bytes, count);
+  return lk_file_write(to->file, bytes, count);
+}
 
 static int compare_entries(const void *left, const void *right) {
   const lk_archive_entry *a = left, *b = right;
@@ -58,12 +70,17 @@ static lk_status describe_tensor(const lk_archive_entry *entry, json_int_t *offs
   return add_field(header, entry->name, fields);
 }
 
-static lk_status write_header(FILE *file, const lk_archive *archive) {
+static lk_status write_header(output *to, const lk_archive *archive) {
   json_auto_t *header = json_object();
   if (archive->note_count > 0) LK_TRY(describe_notes(archive, header));
   json_int_t offset = 0;
   for (size_t i = 0; i < archive->entry_count; i++)
     LK_TRY(describe_tensor(&archive->entries[i], &offset, header));
+  if (archive->checksummed) {
+    json_auto_t *fields =
+        json_pack("{ss s[i] s[II]}", "dtype", "U8", "shape", 4, "data_offsets", offset, offset + 4);
+    LK_TRY(add_field(header, LK_SAFETENSORS_CHECKSUM, fields));
+  }
 
   LK_AUTO_FREE char *text = json_dumps(header, JSON_COMPACT);
   if (!text) return out_of_memory();
@@ -71,37 +88,20 @@ static lk_status write_header(FILE *file, const lk_archive *archive) {
   LK_REQUIRE(padded <= LK_SAFETENSORS_MOST_HEADER,
              "the names and metadata take %llu bytes, and the format's limit is %d",
              (unsigned long long)padded, LK_SAFETENSORS_MOST_HEADER);
-  LK_TRY(lk_file_write(file, &padded, sizeof padded));
-  LK_TRY(lk_file_write(file, text, length));
-  return lk_file_write(file, "       ", padded - length);
+  LK_TRY(write_bytes(to, &padded, sizeof padded));
+  LK_TRY(write_bytes(to, text, length));
+  return write_bytes(to, "       ", padded - length);
 }
 
 /* The data */
 
-static lk_status write_tensor(FILE *file, lk_tensor *tensor) {
-  if (tensor->numel == 0) return LK_OK;
-  LK_AUTO lk_tensor *dense = NULL;
-  LK_TRY(lk_tensor_dense(tensor, tensor->dtype, &dense));
-  lk_device *device = lk_tensor_device(dense);
-  const char *data = lk_tensor_data(dense);
-  size_t bytes = lk_tensor_bytes(dense);
-  if (device->table->host_memory) return lk_file_write(file, data, bytes);
-
-  LK_AUTO_FREE char *piece = NULL;
-  LK_TRY(LK_NEW(piece, LK_MIN(bytes, LK_SAFETENSORS_PIECE)));
-  for (size_t done = 0; done < bytes; done += LK_SAFETENSORS_PIECE) {
-    size_t count = LK_MIN(bytes - done, LK_SAFETENSORS_PIECE);
-    LK_TRY(lk_device_copy(lk_device_cpu(), piece, device, data + done, count));
-    LK_TRY(lk_file_write(file, piece, count));
-  }
-  return LK_OK;
-}
-
 static lk_status write_archive(FILE *file, void *data) {
   const lk_archive *archive = data;
-  LK_TRY(write_header(file, archive));
-  for (size_t i = 0; i < archive->entry_count; i++) LK_TRY(write_tensor(file, archive->entries[i].tensor));
-  return LK_OK;
+  output to = {.file = file, .checksummed = archive->checksummed};
+  LK_TRY(write_header(&to, archive));
+  for (size_t i = 0; i < archive->entry_count; i++)
+    LK_TRY(lk_elements_pour(archive->entries[i].tensor, write_bytes, &to));
+  return to.checksummed ? lk_file_write(file, &to.checksum, sizeof to.checksum) : LK_OK;
 }
 
 lk_status lk_safetensors_save(const char *path, lk_archive *archive) {

@@ -1,7 +1,9 @@
 /* core/io: safetensors, and the folders and child processes that `lockstep repro` needs. */
-#include "bind.h"
+#include "files.h"
 
 #include "io/capture.h"
+#include "io/elements.h"
+#include "io/replacement.h"
 #include "io/safetensors.h"
 
 #include <dirent.h>
@@ -52,24 +54,27 @@ static void add_notes(lua_State *L, int table, lk_archive *archive) {
   }
 }
 
-/* save_safetensors(path, tensors, metadata) */
+/* save_safetensors(path, tensors, metadata, checksummed) */
 static int save(lua_State *L) {
   const char *path = check_text(L, 1, "the path");
   luaL_checktype(L, 2, LUA_TTABLE);
   luaL_checktype(L, 3, LUA_TTABLE);
+  bool checksummed = lua_toboolean(L, 4);
   lk_archive *archive = push_archive(L);
+  archive->checksummed = checksummed;
   add_tensors(L, 2, archive);
   add_notes(L, 3, archive);
-  BIND_CALL(L, "save", lk_safetensors_save(path, archive));
+  BIND_CALL(L, checksummed ? "save_checkpoint" : "save", lk_safetensors_save(path, archive));
   lk_archive_clear(archive);
   return 0;
 }
 
 /* Returns the tensors and the metadata. */
 static int load(lua_State *L) {
-  BIND_ARGUMENTS(L, "load", 1, "string path, device? device");
+  BIND_ARGUMENTS(L, "load", 1, "string path, device? device, bool checksummed = false");
   lk_archive *archive = push_archive(L);
-  BIND_CALL(L, "load",
+  archive->checksummed = in[2].flag;
+  BIND_CALL(L, in[2].flag ? "load_checkpoint" : "load",
             lk_safetensors_load(in[0].string, in[1].given ? in[1].device : lk_device_cpu(), archive));
   lua_newtable(L);
   for (size_t i = 0; i < archive->entry_count; i++) {
@@ -85,7 +90,43 @@ static int load(lua_State *L) {
   return 2;
 }
 
-/* Folders */
+static int digest(lua_State *L) {
+  uint8_t bytes[LK_DIGEST_BYTES];
+  lk_tensor *tensor = bind_check_tensor(L, 1, "digest");
+  BIND_CALL(L, "digest", lk_elements_digest(tensor, bytes));
+  lua_pushlstring(L, (const char *)bytes, sizeof bytes);
+  return 1;
+}
+
+/* Other files, and folders */
+
+typedef struct span {
+  const char *bytes;
+  size_t length;
+} span;
+
+static lk_status write_text(FILE *file, void *data) {
+  return lk_file_write(file, ((span *)data)->bytes, ((span *)data)->length);
+}
+
+/* replace_file(path, contents) returns true, or nil and the reason. */
+static int replace_file(lua_State *L) {
+  span contents;
+  contents.bytes = luaL_checklstring(L, 2, &contents.length);
+  if (lk_file_replace(luaL_checkstring(L, 1), write_text, &contents) == LK_OK) {
+    lua_pushboolean(L, true);
+    return 1;
+  }
+  lua_pushnil(L);
+  lua_pushstring(L, lk_error_message());
+  return 2;
+}
+
+/* True only if there is certainly nothing there, and not if the path merely cannot be followed. */
+static int is_absent(lua_State *L) {
+  lua_pushboolean(L, access(luaL_checkstring(L, 1), F_OK) != 0 && errno == ENOENT);
+  return 1;
+}
 
 typedef struct folder_holder {
   bind_object object;
@@ -152,6 +193,9 @@ static int send_errors_to_output(lua_State *L) {
 void bind_open_files(lua_State *L) {
   static const luaL_Reg functions[] = {{"save_safetensors", save},
                                        {"load_safetensors", load},
+                                       {"digest", digest},
+                                       {"replace_file", replace_file},
+                                       {"is_absent", is_absent},
                                        {"list_folder", list_folder},
                                        {"capture", capture},
                                        {"send_errors_to_output", send_errors_to_output},
@@ -160,4 +204,6 @@ void bind_open_files(lua_State *L) {
   bind_define_class(L, &folder_class);
   lua_pop(L, 2);
   luaL_setfuncs(L, functions, 0);
+  bind_open_json(L);
+  bind_open_signals(L);
 }

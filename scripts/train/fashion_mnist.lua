@@ -1,37 +1,18 @@
 -- Trains a small classifier on Fashion-MNIST. Any number of ranks computes the same thing:
 --   lockstep run -n 2 scripts/train/fashion_mnist.lua [--data DIR]
-local argparse = require("argparse")
+local common = require("common")
 local lk = require("lockstep")
 local nn, F, optim, dist = lk.nn, lk.nn.functional, lk.optim, lk.dist
 
-local parser = argparse("fashion_mnist.lua", "Trains a 784-256-128-10 classifier on Fashion-MNIST.")
-parser:option("--data", "The folder of the four IDX files, plain or gzipped.", "/usr/share/datasets/fashion-mnist")
+local parser = common.parser("fashion_mnist.lua", "Trains a 784-256-128-10 classifier on Fashion-MNIST.")
+parser:option("--data", "The folder of the four IDX files, plain or gzipped.", common.FASHION_MNIST)
 parser:option("--epochs", "Passes over the training set.", "5"):convert(math.tointeger)
 parser:option("--batch", "Images in one step, over all ranks.", "128"):convert(math.tointeger)
 parser:option("--lr", "The initial learning rate, which falls linearly to 0.", "2e-3"):convert(tonumber)
 parser:option("--seed", "Decides the initial weights and the order of the images.", "0"):convert(math.tointeger)
 local args = parser:parse()
 
-local device = dist.device()
-
----@param format string
-local function say(format, ...)
-  if dist.rank() == 0 then
-    print(format:format(...))
-  end
-end
-
----@param name string
----@return lk.Tensor
-local function read(name)
-  for _, path in ipairs({ args.data .. "/" .. name .. ".gz", args.data .. "/" .. name }) do
-    local file <close> = io.open(path)
-    if file then
-      return lk.data.read_idx(path):to(device)
-    end
-  end
-  error(("%s has no %s or %s.gz; install dataset-fashion-mnist, or give --data DIR"):format(args.data, name, name), 0)
-end
+local device, say = dist.device(), common.say
 
 --- Images stay bytes until a batch needs them.
 ---@param images lk.Tensor
@@ -40,18 +21,22 @@ local function standardised(images)
   return (images:flatten(2) / 255):sub_(0.2860):div_(0.3530)
 end
 
-local train = lk.data.Loader({ read("train-images-idx3-ubyte"), read("train-labels-idx1-ubyte") }, {
+local train = lk.data.Loader({ common.fashion_mnist(args.data, "train") }, {
   global_batch_size = args.batch,
   shuffle = true,
   seed = args.seed,
   warn_uneven = false, -- the loss below is a global mean
 })
-local test = lk.data.Loader({ read("t10k-images-idx3-ubyte"), read("t10k-labels-idx1-ubyte") }, { batch_size = 500 })
+local test = lk.data.Loader({ common.fashion_mnist(args.data, "t10k") }, { batch_size = 500 })
 
 lk.manual_seed(args.seed)
 local model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10))
 local ddp = nn.DDP(model:to(device))
 local opt = optim.AdamW(ddp:parameters(), { lr = args.lr })
+local steps = args.epochs * #train
+local schedule = optim.lr_scheduler.LambdaLR(opt, function(step)
+  return math.max(1 - step / math.max(steps, 1), 0)
+end)
 
 --- One step, accumulated over two micro-batches. Only the second reduces the gradients.
 ---@param images lk.Tensor
@@ -68,6 +53,7 @@ local function train_step(images, labels)
   local loss = ddp:no_sync(accumulate, 1, half) + accumulate(half + 1, rows - half)
   opt:step()
   opt:zero_grad()
+  schedule:step()
   return loss
 end
 
@@ -94,23 +80,21 @@ local function weights_are_identical()
   return true
 end
 
-local ranks, steps = dist.world_size(), args.epochs * #train
+local ranks = dist.world_size()
 say("Fashion-MNIST on %d %s rank%s: %d steps of %d images", ranks, device:match("%a+"), ranks > 1 and "s" or "", steps,
   args.batch)
-local started, losses, step = lk.time(), lk.zeros({ steps }, { device = device }), 0
-for epoch = 1, args.epochs do
-  local progress = lk.console.Progress(#train, { label = ("epoch %d/%d"):format(epoch, args.epochs) })
-  for images, labels in train:epoch() do
-    opt.param_groups[1].lr = args.lr * (1 - step / steps)
-    step = step + 1
-    losses[step] = train_step(images, labels)
-    progress:step({ loss = losses[{ { math.max(1, step - 49), step } }]:mean() })
-  end
+local run = common.start(args, { model = ddp, optimizer = opt, schedule = schedule, loader = train })
+local started, first = lk.time(), run.state.step + 1
+local losses = lk.zeros({ steps }, { device = device })
+for step, images, labels in run:epochs(args.epochs) do
+  losses[step] = train_step(images, labels)
+  run:report({ loss = losses[step] })
 end
 local accuracy, seconds = test_accuracy(), lk.time() - started
+run:report({ test_accuracy = accuracy })
 
-if steps > 0 then
-  say("\n%s\n", lk.console.plot(losses, { title = "training loss, by step" }))
+if first <= steps then
+  say("\n%s\n", lk.console.plot(losses[{ { first, steps } }], { title = "training loss, by step" }))
 end
 assert(weights_are_identical(), "the ranks ended with different weights")
 say("trained in %.1f s, with identical weights on all ranks", seconds)

@@ -10,24 +10,19 @@ end
 
 describe("lk.save", function()
   --- A limit on file sizes fails a write part of the way through, as a full disk does.
-  local function save_past_limit(folder, preparation)
+  local function save_past_limit(folder)
     lk.save(folder.path .. "/model", { w = lk.ones({ 2 }) })
     local script = [[local lk = require "lockstep" lk.save("model", { w = lk.zeros({ 1 << 20 }) })]]
     folder.write("save.lua", script)
-    local result = shell(folder, preparation .. '; ulimit -f 1024; exec "$0" save.lua')
+    local result = shell(folder, 'ulimit -f 1024; exec "$0" save.lua')
     expect.equal({ 1, 1 }, lk.load(folder.path .. "/model").w)
     return result
   end
 
   it("leaves the old file, and nothing else, when a write fails", function()
     local folder <close> = process.folder()
-    expect.contains(save_past_limit(folder, "trap '' XFSZ").stderr, "cannot write model: File too large")
+    expect.contains(save_past_limit(folder).stderr, "cannot write model: File too large")
     assert.equal("model\nsave.lua\n", shell(folder, "ls -A").output)
-  end)
-
-  it("leaves the old file when it is killed in a write", function()
-    local folder <close> = process.folder()
-    assert.is_true(save_past_limit(folder, "ulimit -c 0").status > 128)
   end)
 
   it("lets ranks save to one path at once, while they read it", function()

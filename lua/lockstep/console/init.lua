@@ -3,6 +3,7 @@ local errors = require("lockstep.errors")
 
 ---@class lk.console
 local console = {
+  Log = require("lockstep.console.log"),
   Progress = require("lockstep.console.progress"),
   plot = require("lockstep.console.plot"),
 }

@@ -9,6 +9,7 @@ local ordered_pairs = require("lockstep.pairs")
 ---@field package label string
 ---@field package columns integer 0 when output is piped
 ---@field package done integer
+---@field package initial integer steps that an earlier run took
 ---@field package started number
 ---@field package shown_at number
 ---@field package metrics table<string, any>
@@ -36,7 +37,7 @@ local function figures(self)
     value = core.is_tensor(value) and value:item() or value -- read only now, since it waits for the device
     parts[#parts + 1] = (math.type(value) == "float" and "%s %.4f" or "%s %s"):format(name, value)
   end
-  local rate = self.done / math.max(core.time() - self.started, 1e-9)
+  local rate = (self.done - self.initial) / math.max(core.time() - self.started, 1e-9)
   parts[#parts + 1] = (rate >= 100 and "%.0f steps/s" or "%.2f steps/s"):format(rate)
   parts[#parts + 1] = clock(math.max(self.total - self.done, 0) / rate) .. " left"
   return table.concat(parts, "  ")
@@ -75,15 +76,17 @@ end
 errors.export(Progress)
 
 ---@param total integer steps
----@param options? { label?: string }
+---@param options? { label?: string, initial?: integer }
 ---@return lk.Progress
 return function(total, options)
-  local label = check.options("Progress", options, { label = check.string }).label
+  local given = check.options("Progress", options, { label = check.string, initial = check.count })
+  local label, initial = given.label, math.floor(given.initial or 0)
   return setmetatable({
     total = math.max(math.floor(check.argument("Progress", "the total", total, check.count)), 1),
     label = label and label .. "  " or "",
     columns = core.terminal_columns(),
-    done = 0,
+    done = initial,
+    initial = initial,
     started = core.time(),
     shown_at = core.time(),
     metrics = {},

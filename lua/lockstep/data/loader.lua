@@ -75,7 +75,8 @@ function Loader:epoch(...)
   self.resuming = false
   local order, epoch, position = order_of_epoch(self), self.epochs, self.position
   return function()
-    local rows = math.min(self.batch, self.rows - position)
+    local rows = math.min(self.batch, #order - position)
+    rows = self.options.drop_last and rows < self.batch and 0 or rows
     if self.epochs == epoch then
       self.position = rows > 0 and position + rows or nil
     end
@@ -112,6 +113,15 @@ function Loader:load_state_dict(state)
   self.options.seed = state.seed or self.options.seed
   self.position = state.position and math.tointeger(state.position)
   self.resuming = self.position ~= nil
+end
+
+--- For a checkpoint that fails to load. Loading its own state would make it finish an epoch that the script has left.
+---@return fun() undo
+function Loader:__undoer()
+  local epochs, position, resuming, seed = self.epochs, self.position, self.resuming, self.options.seed
+  return function()
+    self.epochs, self.position, self.resuming, self.options.seed = epochs, position, resuming, seed
+  end
 end
 
 errors.export(Loader)

@@ -12,9 +12,12 @@ local dist = {
   TCPStore = stores.TCPStore,
   all_gather_object = objects.all_gather_object,
   broadcast_object = objects.broadcast_object,
+  catch_sigterm = require("lockstep.dist.sigterm"),
   device = core.job_device,
   fault = require("lockstep.dist.fault"),
   global_mean = require("lockstep.dist.mean"),
+  load_checkpoint = require("lockstep.checkpoint.load"),
+  save_checkpoint = require("lockstep.checkpoint.save"),
   verify = require("lockstep.dist.verify"),
   ---@type { WORLD: lk.Group }
   group = setmetatable({}, {

@@ -4,7 +4,7 @@ local errors = require("lockstep.errors")
 local optimizer = require("lockstep.optim.optimizer")
 
 ---@class lk.optim
-local optim = {}
+local optim = { lr_scheduler = require("lockstep.optim.lr_scheduler") }
 
 local rate = check.non_negative
 

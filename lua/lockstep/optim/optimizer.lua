@@ -118,7 +118,7 @@ function Optimizer:state_dict()
   local algorithm = check.argument("state_dict", "self", self, optimizer_kind).algorithm
   local saved = { state = {}, param_groups = {} }
   for i, group in ipairs(self.param_groups) do
-    local settings = { params = {}, name = group.name }
+    local settings = { params = {}, name = group.name, initial_lr = group.initial_lr }
     for key in next, algorithm.kinds do
       settings[key] = copy_of(group[key])
     end
@@ -171,8 +171,30 @@ function Optimizer:load_state_dict(saved)
   end
   self.fused = fused
   for i, group in ipairs(self.param_groups) do
+    group.initial_lr = saved.param_groups[i].initial_lr or group.initial_lr
     for key in next, algorithm.kinds do
       group[key] = copy_of(saved.param_groups[i][key])
+    end
+  end
+end
+
+--- For a checkpoint that fails to load. Loading replaces the moments rather than writing to them, so they need no copy.
+---@return fun() undo
+function Optimizer:__undoer()
+  local fused, settings = self.fused, {}
+  for i, group in ipairs(self.param_groups) do
+    settings[i] = { initial_lr = group.initial_lr }
+    for key in next, self.algorithm.kinds do
+      settings[i][key] = group[key]
+    end
+  end
+  return function()
+    self.fused = fused
+    for i, group in ipairs(self.param_groups) do
+      group.initial_lr = settings[i].initial_lr
+      for key in next, self.algorithm.kinds do
+        group[key] = settings[i][key]
+      end
     end
   end
 end

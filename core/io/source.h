@@ -1,0 +1,29 @@
+/* A regular file that is open for reading. Messages call it "it", for the caller to put its path before. */
+#pragma once
+
+#include "base/status.h"
+
+#include <stddef.h>
+
+LK_BEGIN_C
+
+/* Rejects what a file holds. */
+#define LK_EXPECT(condition, ...)                               \
+  do {                                                          \
+    if (!(condition)) return LK_FAIL(LK_ERROR_IO, __VA_ARGS__); \
+  } while (0)
+
+typedef struct lk_source {
+  int fd;
+  long long size; /* when it was opened */
+} lk_source;
+
+/* This one's message does name the path. */
+lk_status lk_source_open(const char *path, lk_source *out);
+lk_status lk_source_read(const lk_source *source, long long offset, void *buffer, size_t bytes);
+void lk_source_close(lk_source *source);
+
+/* Declares a source that is closed when its block ends. */
+#define LK_AUTO_SOURCE(name) __attribute__((cleanup(lk_source_close))) lk_source name = {.fd = -1}
+
+LK_END_C

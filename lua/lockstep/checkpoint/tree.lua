@@ -1,0 +1,111 @@
+--- Plain data as a tree that JSON holds exactly, with its tensors set aside by name. docs/checkpoints.md has the form.
+local core = require("lockstep.core")
+local ordered_pairs = require("lockstep.pairs")
+
+local tree = {}
+
+local DEEPEST = 200
+local LONGEST_TEXT = 4096 -- a longer string goes in a tensor, because the header's size is limited
+local SCALARS = { boolean = true, integer = true, float = true, string = true }
+
+---@param value any
+---@return boolean
+function tree.is_object(value)
+  return type(value) == "table" and type(value.state_dict) == "function"
+end
+
+--- A name that is printable, is not taken, and cannot be mistaken for a rank's own or one that the format reserves.
+---@param tensors table<string, lk.Tensor>
+---@param path string
+---@param tensor lk.Tensor
+---@return string
+local function set_aside(tensors, path, tensor)
+  local stem = path:gsub("[^A-Za-z0-9_.-]", "?"):gsub("^__", "?")
+  local name, count = stem, 1
+  while tensors[name] do
+    count = count + 1
+    name = stem .. "#" .. count
+  end
+  tensors[name] = tensor
+  return name
+end
+
+---@param value any
+---@param path string
+---@param tensors table<string, lk.Tensor>
+---@param open table<table, true> the tables on the path
+---@param depth integer
+---@return any
+local function flatten(value, path, tensors, open, depth)
+  local kind = math.type(value) or type(value)
+  if kind == "float" and (value ~= value or math.abs(value) == math.huge) then
+    return { float = ("%016x"):format((("<i8"):unpack(("<d"):pack(value)))) }
+  elseif kind == "string" and (#value > LONGEST_TEXT or not utf8.len(value)) then
+    return { bytes = set_aside(tensors, path, core.from_bytes(value, { #value }, "uint8")) }
+  elseif SCALARS[kind] then
+    return value
+  elseif core.is_tensor(value) then
+    return { tensor = set_aside(tensors, path, value:detach()), device = value.device }
+  elseif kind ~= "table" then
+    error(("%s is a %s, and only plain data, tensors and objects with a state_dict are saved"):format(path, kind), 0)
+  elseif tree.is_object(value) then
+    error(("%s has a state_dict, so it needs a key of its own at the top of the checkpoint"):format(path), 0)
+  elseif open[value] or depth > DEEPEST then
+    error(("%s %s"):format(path:sub(1, 200), open[value] and "holds itself (a cycle)" or "is nested too deeply"), 0)
+  end
+  open[value] = true
+  local entries, list, is_list = {}, {}, true
+  for key, entry in ordered_pairs(value) do
+    if not SCALARS[math.type(key) or type(key)] then
+      error(("%s has a %s as a key, which could not be found again"):format(path, type(key)), 0)
+    end
+    local place = path .. "." .. tostring(key)
+    is_list = is_list and key == #list + 1
+    list[#list + 1] = flatten(entry, place, tensors, open, depth + 1)
+    entries[#list] = { flatten(key, place, tensors, open, depth + 1), list[#list] }
+  end
+  open[value] = nil
+  return is_list and list or { table = entries }
+end
+
+--- Adds the value's tensors to `tensors`, under names that begin with `path`. They are not copied.
+---@param value any
+---@param path string
+---@param tensors table<string, lk.Tensor>
+---@return any node
+function tree.flatten(value, path, tensors)
+  return flatten(value, path, tensors, {}, 1)
+end
+
+--- A GPU in the file need not exist, nor be this rank's.
+---@param device string
+---@return string
+local function local_device(device)
+  return device:find("^cpu") and device or core.job_device()
+end
+
+---@param node any
+---@param tensors table<string, lk.Tensor>
+---@param place? fun(device: string): string where a tensor goes that was on that device
+---@return any
+function tree.rebuild(node, tensors, place)
+  if type(node) ~= "table" then
+    return node
+  elseif node.float then
+    return (("<d"):unpack(("<i8"):pack(tonumber(node.float, 16))))
+  elseif node.tensor or node.bytes then
+    local name = node.tensor or node.bytes
+    local tensor = tensors[name] or error(("the file lacks the tensor '%s'"):format(name), 0)
+    return node.bytes and core.to_bytes(tensor) or tensor:to((place or local_device)(node.device))
+  end
+  local value = {}
+  for i, entry in ipairs(node) do
+    value[i] = tree.rebuild(entry, tensors, place)
+  end
+  for _, entry in ipairs(node.table or {}) do
+    value[tree.rebuild(entry[1], tensors, place)] = tree.rebuild(entry[2], tensors, place)
+  end
+  return value
+end
+
+return tree

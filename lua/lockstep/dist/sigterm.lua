@@ -1,0 +1,47 @@
+--- Putting off SIGTERM, so that all ranks can stop at one step.
+local check = require("lockstep.check")
+local collectives = require("lockstep.dist.collectives")
+local core = require("lockstep.core")
+local errors = require("lockstep.errors")
+local ops = require("lockstep.ops")
+
+---@class lk.SigtermCatch
+---@field package open boolean
+---@field package agreed boolean
+local Catch = { __name = "lockstep.SigtermCatch" }
+Catch.__index = Catch
+
+local catch_kind = check.kind("what catch_sigterm returned (a method is called with a colon)", function(value)
+  return getmetatable(value) == Catch
+end)
+
+--- Whether any rank has had the signal. Every rank calls this, and all get the same answer.
+---@return boolean
+function Catch:received()
+  check.argument("received", "self", self, catch_kind)
+  local count = collectives.all_reduce(ops.full({ 1 }, core.sigterm_received() and 1 or 0, { dtype = "int32" }))
+  self.agreed = self.agreed or count:item() > 0
+  return self.agreed
+end
+
+--- SIGTERM ends the process again, and at once if one has come that `received` never reported.
+function Catch:close()
+  if check.argument("close", "self", self, catch_kind).open then
+    self.open = false
+    core.release_sigterm(self.agreed)
+  end
+end
+
+Catch.__close = Catch.close
+errors.export(Catch)
+
+--- `grace` is the seconds for which the launcher waits, after it has passed the signal on, before it kills the rank.
+---@param options? { grace?: number }
+---@return lk.SigtermCatch
+return function(options)
+  local given = check.options("catch_sigterm", options, { grace = check.range("seconds, at most 10^6", 0, 1e6) })
+  if not core.catch_sigterm(given.grace or 30) then
+    errors.raise("catch_sigterm", "SIGTERM is being caught already; close the first catch")
+  end
+  return setmetatable({ open = true, agreed = false }, Catch)
+end

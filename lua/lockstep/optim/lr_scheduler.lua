@@ -1,0 +1,223 @@
+--- Learning-rate schedules, with PyTorch's names, defaults and arithmetic.
+local check = require("lockstep.check")
+local errors = require("lockstep.errors")
+local schedule = require("lockstep.optim.schedule")
+
+---@class lk.lr_scheduler
+local lr_scheduler = {}
+
+local milestones_kind = check.kind("a list of step counts", function(value)
+  local accepted = check.list.accepts(value)
+  for _, milestone in ipairs(accepted and value or {}) do
+    accepted = accepted and check.count.accepts(milestone)
+  end
+  return accepted
+end)
+
+---@param rate_of fun(self: lk.Schedule, lr: number, group: integer): number
+---@return fun(self: lk.Schedule)
+local function for_each_group(rate_of)
+  return function(self)
+    for i, group in ipairs(self.optimizer.param_groups) do
+      group.lr = rate_of(self, group.lr, i)
+    end
+  end
+end
+
+--- Makes a constructor. The setting that has no default comes after the optimizer, or by name among the options.
+---@param name string
+---@param kinds table<string, lk.Kind>
+---@param defaults table<string, number>
+---@param rate_of fun(self: lk.Schedule, lr: number, group: integer): number
+---@return fun(optimizer: lk.Optimizer, ...: any): lk.Schedule
+local function define(name, kinds, defaults, rate_of)
+  local rule = { name = name, kinds = kinds, advance = for_each_group(rate_of) }
+  return function(optimizer, ...)
+    local settings, rest = {}, { ... }
+    for key in next, kinds do
+      settings[key] = defaults[key]
+      if not defaults[key] and (type(rest[1]) ~= "table" or rest[1][1] ~= nil or next(rest[1]) == nil) then
+        settings[key] = table.remove(rest, 1)
+      end
+    end
+    for key, value in next, check.options(name, rest[1], kinds) do
+      settings[key] = value
+    end
+    return schedule.new(rule, optimizer, settings)
+  end
+end
+
+--- StepLR(opt, step_size, { gamma = 0.1 }) multiplies the rate by gamma every step_size steps.
+lr_scheduler.StepLR = define("StepLR", { step_size = check.positive_integer, gamma = check.non_negative },
+  { gamma = 0.1 }, function(self, lr)
+    return self.last_epoch > 0 and self.last_epoch % self.step_size == 0 and lr * self.gamma or lr
+  end)
+
+--- MultiStepLR(opt, milestones, { gamma = 0.1 }) multiplies it at each milestone.
+lr_scheduler.MultiStepLR = define("MultiStepLR", { milestones = milestones_kind, gamma = check.non_negative },
+  { gamma = 0.1 }, function(self, lr)
+    local times = 0
+    for _, milestone in ipairs(self.milestones) do
+      times = times + (milestone == self.last_epoch and 1 or 0)
+    end
+    return lr * self.gamma ^ times
+  end)
+
+--- ExponentialLR(opt, gamma) multiplies it at every step.
+lr_scheduler.ExponentialLR = define("ExponentialLR", { gamma = check.non_negative }, {}, function(self, lr)
+  return self.last_epoch > 0 and lr * self.gamma or lr
+end)
+
+local factor_kind = check.range("a number above 0 and at most 1", 1e-308, 1)
+
+--- ConstantLR(opt, { factor = 1 / 3, total_iters = 5 }) scales it for the first total_iters steps.
+lr_scheduler.ConstantLR = define("ConstantLR", { factor = factor_kind, total_iters = check.positive_integer },
+  { factor = 1 / 3, total_iters = 5 }, function(self, lr)
+    return lr * (self.last_epoch == 0 and self.factor or self.last_epoch == self.total_iters and 1 / self.factor or 1)
+  end)
+
+--- LinearLR(opt, { start_factor = 1 / 3, end_factor = 1, total_iters = 5 }) is a warm-up, or a linear decay.
+lr_scheduler.LinearLR = define("LinearLR",
+  { start_factor = factor_kind, end_factor = check.probability, total_iters = check.count },
+  { start_factor = 1 / 3, end_factor = 1, total_iters = 5 }, function(self, lr)
+    local step, rise = self.last_epoch, self.end_factor - self.start_factor
+    if step == 0 or step > self.total_iters then
+      return step == 0 and lr * self.start_factor or lr
+    end
+    -- Rounding can take the last rate of a decay just below 0, which an optimizer would refuse.
+    return math.max(lr * (1 + rise / (self.total_iters * self.start_factor + (step - 1) * rise)), 0.0)
+  end)
+
+--- CosineAnnealingLR(opt, T_max, { eta_min = 0 }) falls to eta_min in T_max steps, and then rises again.
+lr_scheduler.CosineAnnealingLR = define("CosineAnnealingLR",
+  { T_max = check.positive_integer, eta_min = check.non_negative }, { eta_min = 0 }, function(self, lr, group)
+    local step, length, least = self.last_epoch, self.T_max, self.eta_min
+    if step == 0 then
+      return lr
+    elseif (step - 1 - length) % (2 * length) == 0 then
+      return lr + (self.base_lrs[group] - least) * (1 - math.cos(math.pi / length)) / 2
+    end
+    local ratio = (1 + math.cos(math.pi * step / length)) / (1 + math.cos(math.pi * (step - 1) / length))
+    return ratio * (lr - least) + least
+  end)
+
+local scale_base_rates = for_each_group(function(self, _, group)
+  local factor = self.lr_lambdas[group](self.last_epoch)
+  return self.base_lrs[group] * check.argument(self.rule.name, "the function's result", factor, check.non_negative)
+end)
+
+---@param name string
+---@param optimizer lk.Optimizer
+---@param given function|function[]
+---@return lk.Schedule
+local function from_functions(name, optimizer, given)
+  local functions, groups = {}, type(optimizer) == "table" and optimizer.param_groups or {}
+  for i = 1, #groups do
+    functions[i] = check.argument(name, "lr_lambda", type(given) == "table" and given[i] or given, check.func)
+  end
+  if type(given) == "table" and #given > #groups then
+    errors.raise(name, "there are %d functions, but the optimizer has %d groups", #given, #groups)
+  end
+  return schedule.new({ name = name, kinds = {}, advance = scale_base_rates }, optimizer, { lr_lambdas = functions })
+end
+
+--- The rate is the initial one times lr_lambda(steps so far), which counts from 0.
+---@param optimizer lk.Optimizer
+---@param lr_lambda function|function[] one for all groups, or one for each
+---@return lk.Schedule
+function lr_scheduler.LambdaLR(optimizer, lr_lambda, ...)
+  check.nothing("LambdaLR", ...)
+  return from_functions("LambdaLR", optimizer, lr_lambda)
+end
+
+--- Rises in a line to the initial rate, then falls along a cosine to end_factor times that, and stays there. Its
+--- lengths are no part of its state, so a resumed run may be a longer one.
+---@param optimizer lk.Optimizer
+---@param total_steps integer with the warm-up
+---@param options? { warmup_steps?: integer, end_factor?: number }
+---@return lk.Schedule
+function lr_scheduler.WarmupCosineLR(optimizer, total_steps, options)
+  local name = "WarmupCosineLR"
+  local given = check.options(name, options, { warmup_steps = check.count, end_factor = check.probability })
+  local warmup, last = given.warmup_steps or 0, given.end_factor or 0
+  local length = math.max(check.argument(name, "total_steps", total_steps, check.count) - warmup, 1)
+  return from_functions(name, optimizer, function(step)
+    if step < warmup then
+      return (step + 1) / warmup
+    end
+    return last + (1 - last) * (1 + math.cos(math.pi * math.min((step - warmup) / length, 1))) / 2
+  end)
+end
+
+---@param name string
+---@param schedules any
+---@param optimizer? lk.Optimizer
+---@return lk.Schedule[]
+local function check_parts(name, schedules, optimizer)
+  local parts = {}
+  for i = 1, math.max(#check.argument(name, "the schedules", schedules, check.list), 1) do
+    parts[i] = check.argument(name, ("entry %d of the schedules"):format(i), schedules[i], schedule.kind)
+    if parts[i].optimizer ~= (optimizer or parts[1].optimizer) then
+      errors.raise(name, "schedule %d belongs to another optimizer", i)
+    end
+  end
+  return parts
+end
+
+---@param self lk.Schedule
+local function advance_current_part(self)
+  local current, began = 1, 0
+  for i, milestone in ipairs(self.milestones) do
+    if milestone <= self.last_epoch then
+      current, began = i + 1, milestone
+    end
+  end
+  if began == self.last_epoch then
+    schedule.reset_rates(self)
+    schedule.restart(self.parts[current])
+  else
+    self.parts[current]:step()
+  end
+end
+
+--- One schedule after another. At each milestone the next begins, from the initial rates.
+---@param optimizer lk.Optimizer
+---@param schedules lk.Schedule[]
+---@param milestones integer[]|{ milestones: integer[] }
+---@return lk.Schedule
+function lr_scheduler.SequentialLR(optimizer, schedules, milestones, ...)
+  local name = "SequentialLR"
+  check.nothing(name, ...)
+  local parts = check_parts(name, schedules, optimizer)
+  local between = check.kind(("a rising list of step counts, %d for these schedules"):format(#parts - 1), function(list)
+    local accepted = milestones_kind.accepts(list) and #list == #parts - 1
+    for i = 2, #parts - 1 do
+      accepted = accepted and list[i - 1] <= list[i]
+    end
+    return accepted
+  end)
+  return schedule.new({ name = name, kinds = { milestones = between }, advance = advance_current_part }, optimizer,
+    { parts = parts, milestones = type(milestones) == "table" and milestones.milestones or milestones })
+end
+
+---@param self lk.Schedule
+local function advance_all_parts(self)
+  if self.last_epoch == 0 then
+    schedule.reset_rates(self)
+  end
+  for _, part in ipairs(self.parts) do
+    (self.last_epoch == 0 and schedule.restart or part.step)(part)
+  end
+end
+
+--- Several schedules at once, whose factors multiply.
+---@param schedules lk.Schedule[]
+---@return lk.Schedule
+function lr_scheduler.ChainedScheduler(schedules, ...)
+  local name = "ChainedScheduler"
+  check.nothing(name, ...)
+  local parts = check_parts(name, schedules)
+  return schedule.new({ name = name, kinds = {}, advance = advance_all_parts }, parts[1].optimizer, { parts = parts })
+end
+
+return errors.export(lr_scheduler)

@@ -1,0 +1,152 @@
+-- What the training scripts share: their common options, and a loop that saves, resumes and reports.
+local argparse = require("argparse")
+local lk = require("lockstep")
+local dist = lk.dist
+
+local common = { FASHION_MNIST = "/usr/share/datasets/fashion-mnist" }
+
+local DEFAULT_CHECKPOINT = arg[0]:match("[^/]*$"):gsub("%.lua$", "") .. ".checkpoint.safetensors"
+local STATUS_AFTER_SIGTERM = 128 + 15
+
+--- Prints on rank 0.
+---@param format string
+function common.say(format, ...)
+  if dist.rank() == 0 then
+    print(format:format(...))
+  end
+end
+
+---@param folder string
+---@param part "train"|"t10k"
+---@return lk.Tensor images as bytes, on this rank's device
+---@return lk.Tensor labels
+function common.fashion_mnist(folder, part)
+  local function read(name)
+    for _, path in ipairs({ folder .. "/" .. name .. ".gz", folder .. "/" .. name }) do
+      local file <close> = io.open(path)
+      if file then
+        return lk.data.read_idx(path):to(dist.device())
+      end
+    end
+    error(("%s has no %s or %s.gz; install dataset-fashion-mnist, or give --data DIR"):format(folder, name, name), 0)
+  end
+  return read(part .. "-images-idx3-ubyte"), read(part .. "-labels-idx1-ubyte")
+end
+
+--- An argparse parser, to which the script adds options of its own.
+---@param name string
+---@param description string
+---@return table
+function common.parser(name, description)
+  local parser = argparse(name, description)
+  parser:option("--checkpoint", "Save here on SIGTERM, and at the end. Without it, nothing is saved at the end, and "
+    .. "the file is " .. DEFAULT_CHECKPOINT .. "."):argname("<file>")
+  parser:option("--save-every", "Also save after every n steps."):argname("<n>"):convert(function(text)
+    local steps = math.tointeger(text)
+    return steps and steps > 0 and steps or nil
+  end)
+  parser:flag("--resume", "Continue from the checkpoint, if there is one.")
+  parser:option("--metrics", "Write each step's metrics to this JSON Lines file."):argname("<file>")
+  return parser
+end
+
+---@class Run
+---@field args table
+---@field path string of the checkpoint
+---@field state table<string, any> what is saved; `step` counts the steps taken
+---@field log? lk.Log
+---@field metrics? table the latest, for the progress bar
+local Run = {}
+Run.__index = Run
+
+--- Under --resume, this restores the objects and the random state.
+---@param args table
+---@param state table<string, any> the model, optimizer and so on. The loop draws its batches from `loader`, if given.
+---@return Run
+function common.start(args, state)
+  local path, saved = args.checkpoint or DEFAULT_CHECKPOINT, nil
+  if args.resume then
+    saved = dist.load_checkpoint(path, state, { missing_ok = true })
+    common.say(saved and "resuming from %s, after step %d" or "there is no %s, so starting afresh", path,
+      saved and saved.step)
+  end
+  state.step = saved and saved.step or 0
+  local log = args.metrics and lk.console.Log(args.metrics, { resume = saved and state.step })
+  return setmetatable({ args = args, path = path, state = state, log = log }, Run)
+end
+
+--- Shows this step's metrics beside the bar, and writes them to the --metrics file.
+---@param metrics table<string, number|lk.Tensor>
+function Run:report(metrics)
+  self.metrics = metrics
+  if self.log then
+    self.log:write(self.state.step, metrics)
+  end
+end
+
+--- The loader's batches, epoch after epoch, or nothing if there is no loader.
+---@param loader? lk.Loader
+---@return fun(): lk.Tensor?, ...
+local function endless_batches(loader)
+  if not loader then
+    return function() end
+  end
+  assert(#loader > 0, "there is too little data for one batch")
+  local next_batch = loader:epoch()
+  return function()
+    local batch = { next_batch() }
+    if not batch[1] then
+      next_batch = loader:epoch()
+      return next_batch()
+    end
+    return table.unpack(batch)
+  end
+end
+
+--- What follows each step.
+---@param sigterm lk.SigtermCatch
+---@param is_last boolean
+function Run:save_if_due(sigterm, is_last)
+  local stopping, every = sigterm:received(), self.args.save_every
+  if stopping or every and self.state.step % every == 0 or is_last and self.args.checkpoint then
+    dist.save_checkpoint(self.path, self.state)
+  end
+  if stopping then
+    common.say("SIGTERM: saved step %d to %s; continue with --resume", self.state.step, self.path)
+    dist.barrier() -- the first rank to exit may have the others stopped
+    os.exit(STATUS_AFTER_SIGTERM)
+  end
+end
+
+--- `for step, x, y in run:steps(total) do`, from the step after the checkpoint's.
+---@param total integer
+---@param epoch_length? integer steps for each progress bar
+function Run:steps(total, epoch_length)
+  local state, sigterm, progress = self.state, dist.catch_sigterm(), nil
+  local next_batch = endless_batches(state.loader)
+  local function next_step()
+    if progress then
+      progress:step(self.metrics)
+      self:save_if_due(sigterm, state.step == total)
+    end
+    if state.step >= total then
+      return nil
+    end
+    local length = epoch_length or total
+    if not progress or state.step % length == 0 then
+      local label = epoch_length and ("epoch %d/%d"):format(state.step // length + 1, total // length)
+      progress = lk.console.Progress(length, { label = label, initial = state.step % length })
+    end
+    state.step = state.step + 1
+    return state.step, next_batch()
+  end
+  return next_step, nil, nil, sigterm -- the loop closes the last when it ends
+end
+
+--- The same, for passes over the loader's data.
+---@param count integer
+function Run:epochs(count)
+  return self:steps(count * #self.state.loader, #self.state.loader)
+end
+
+return common

@@ -1,0 +1,103 @@
+local expect = require("support.expect")
+local json = require("lockstep.json")
+local lk = require("lockstep")
+local lr_scheduler = lk.optim.lr_scheduler
+
+local function optimizer()
+  local function group(lr)
+    return { params = { lk.zeros({ 1 }, { requires_grad = true }) }, lr = lr }
+  end
+  return lk.optim.SGD({ group(0.1), group(0.03) })
+end
+
+local function make(opt, description)
+  local name, arguments, options = description[1], { table.unpack(description[2]) }, description[3]
+  if name == "SequentialLR" or name == "ChainedScheduler" then
+    arguments[1] = {}
+    for i, part in ipairs(description[2][1]) do
+      arguments[1][i] = make(opt, part)
+    end
+  end
+  if name ~= "ChainedScheduler" then
+    table.insert(arguments, 1, opt)
+  end
+  arguments[#arguments + 1] = next(options) and options
+  return lr_scheduler[name](table.unpack(arguments))
+end
+
+local function rates(schedule, steps)
+  local found, groups = {}, schedule.optimizer.param_groups
+  for step = 1, steps do
+    found[step] = schedule:get_last_lr()
+    assert.same({ groups[1].lr, groups[2].lr }, found[step])
+    schedule.optimizer:step()
+    schedule:step()
+  end
+  return found
+end
+
+describe("a schedule", function()
+  for _, case in ipairs(json.read("tests/optim/schedules.json")) do
+    it("gives PyTorch's rates, and resumes at any step: " .. json.encode(case.schedule), function()
+      local whole = rates(make(optimizer(), case.schedule), #case.rates)
+      expect.close(case.rates, whole, 1e-16)
+      for done = 0, #whole - 1 do
+        local first, second = make(optimizer(), case.schedule), make(optimizer(), case.schedule)
+        rates(first, done)
+        second:load_state_dict(first:state_dict())
+        assert.same({ table.unpack(whole, done + 1) }, rates(second, #whole - done))
+      end
+    end)
+  end
+
+  it("takes a function, or one for each group", function()
+    local function inverse(step)
+      return 1 / (step + 1)
+    end
+    expect.close({ { 0.1, 0.03 }, { 0.05, 0.015 } }, rates(lr_scheduler.LambdaLR(optimizer(), inverse), 2))
+    expect.close({ { 0.1, 0 }, { 0.05, 0.03 } }, rates(lr_scheduler.LambdaLR(optimizer(), { inverse, math.abs }), 2))
+  end)
+
+  it("warms up, falls along a cosine and stays down", function()
+    local schedule = lr_scheduler.WarmupCosineLR(optimizer(), 5, { warmup_steps = 2, end_factor = 0.2 })
+    expect.close({ 0.05, 0.1, 0.1, 0.08, 0.04, 0.02, 0.02 }, lk.tensor(rates(schedule, 7)):select(2, 1))
+  end)
+
+  it("keeps the initial rates in the optimizer's state", function()
+    local first, second = optimizer(), optimizer()
+    rates(lr_scheduler.ExponentialLR(first, 0.5), 3)
+    second:load_state_dict(first:state_dict())
+    assert.same({ 0.1, 0.03 }, lr_scheduler.ExponentialLR(second, 0.5).base_lrs)
+  end)
+
+  it("refuses bad settings", function()
+    local opt = optimizer()
+    local part = lr_scheduler.StepLR(opt, 2)
+    for message, call in pairs({
+      ["step_size must be a positive integer, got nil"] = { "StepLR", opt },
+      ["did you mean 'gamma'"] = { "StepLR", opt, 2, { gama = 1 } },
+      ["must be an optimizer"] = { "LinearLR", {} },
+      ["start_factor must be a number above 0"] = { "LinearLR", opt, { start_factor = 0 } },
+      ["the function's result must be"] = { "LambdaLR", opt, math.log },
+      ["there are 3 functions"] = { "LambdaLR", opt, { math.abs, math.abs, math.abs } },
+      ["a rising list of step counts, 1 for"] = { "SequentialLR", opt, { part, part }, {} },
+      ["another optimizer"] = { "SequentialLR", optimizer(), { part }, {} },
+    }) do
+      expect.raises(function()
+        lr_scheduler[call[1]](table.unpack(call, 2))
+      end, message)
+    end
+  end)
+
+  it("refuses another's state, and a group added later", function()
+    local opt = optimizer()
+    local schedule = lr_scheduler.StepLR(opt, 2)
+    expect.raises(function()
+      schedule:load_state_dict(lr_scheduler.LinearLR(optimizer()):state_dict())
+    end, "that of a LinearLR, not of a StepLR")
+    opt:add_param_group({ params = lk.zeros({ 1 }, { requires_grad = true }) })
+    expect.raises(function()
+      schedule:step()
+    end, "has 3 groups, but had 2")
+  end)
+end)
