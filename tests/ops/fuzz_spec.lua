@@ -1,9 +1,11 @@
 -- Calls every op with arguments that no sensible script would give. Each call must work or raise a Lua error;
 -- a crash, or a sanitizer's report, ends the run. LOCKSTEP_FUZZ_SEED and LOCKSTEP_FUZZ_CALLS vary the search.
 local declared = require("ops.harness.declared")
+local family = require("ops.harness.family")
 local input = require("ops.harness.input")
 local layouts = require("ops.harness.layouts")
 local lk = require("lockstep")
+local observe = require("ops.harness.observe")
 
 local SEED = math.tointeger(os.getenv("LOCKSTEP_FUZZ_SEED")) or 1
 local CALLS = math.tointeger(os.getenv("LOCKSTEP_FUZZ_CALLS")) or 150
@@ -16,7 +18,10 @@ local SHAPES = {
   {}, { 0 }, { 1 }, { 2 }, { 3 }, { 2, 3 }, { 2, 3 }, { 3, 2 }, { 1, 3 }, { 0, 3 }, { 2, 0 }, { 2, 3, 2 },
   { 1, 1, 1, 1, 1, 1, 2, 3 }, { 0, VAST }, { VAST, 0 },
 }
-local STRINGS = { "", "mean", "none", "sum", "tanh", "cpu:1", "cpu:-1", "cpu:99999999999", "float16", "%s%n", "a\0b" }
+local STRINGS = {
+  "", "mean", "none", "sum", "tanh", "same", "reflect", "replicate", "circular", "cpu:1", "cpu:-1", "cpu:99999999999",
+  "float16", "%s%n", "a\0b",
+}
 
 local function pick(list)
   return list[math.random(#list)]
@@ -74,6 +79,7 @@ local MAKERS = {
   index = integer,
   dims = function() return math.random(2) == 1 and integer() or list_of(integer) end,
   sizes = function() return math.random(2) == 1 and integer() or list_of(integer) end,
+  padding = function() return pick({ integer(), list_of(integer), pick(STRINGS) }) end,
   shape = function() return math.random(2) == 1 and pick(SHAPES) or list_of(integer) end,
   bool = function() return math.random(2) == 1 end,
   string = function() return pick(STRINGS) end,
@@ -105,6 +111,49 @@ local function arguments_for(parameters)
   end
   arguments[count + 1] = next(options) and options
   return table.unpack(arguments, 1, count + (next(options) and 1 or 0))
+end
+
+local function is_small(case)
+  for _, described in ipairs(case.inputs) do
+    if input.count(described.shape) > 500 then
+      return false
+    end
+  end
+  return true
+end
+
+local cases_of = {}
+for _, listed in ipairs(require("ops.cases")) do
+  for _, case in ipairs(listed.cases) do
+    if case.op and is_small(case) then
+      cases_of[case.op] = cases_of[case.op] or {}
+      table.insert(cases_of[case.op], case)
+    end
+  end
+end
+
+--- Chance seldom gets past the checks of an op that is strict about shapes, so this spoils one argument of a case.
+local function arguments_near(case, parameters)
+  local tensors = observe.tensors(case)
+  for i, x in ipairs(tensors) do
+    tensors[i] = x:detach():requires_grad_(case.inputs[i].requires_grad)
+  end
+  local arguments, place = observe.arguments(case, tensors), math.random(#parameters)
+  local options = family.is_options(arguments[#arguments]) and table.remove(arguments) or {}
+  local holder, key = options, parameters[place].name
+  if place <= #arguments then
+    holder, key = arguments, place
+  end
+  local count, old = #arguments, holder[key]
+  if type(old) == "table" and type(old[1]) == "number" then
+    old[math.random(#old)] = integer()
+  elseif lk.is_tensor(old) and math.random(2) == 1 then
+    holder[key] = pick(DISGUISES)(old)
+  else
+    holder[key] = argument(parameters[place].type)
+  end
+  arguments[count + 1] = next(options) and options
+  return table.unpack(arguments, 1, count + 1)
 end
 
 --- Reads a result and sends a gradient back through it, since either may be where a bad call shows.
@@ -156,7 +205,11 @@ describe("hostile arguments give only Lua errors in", function()
 
   for name, op in pairs(declared) do
     it(name, function()
+      local cases = cases_of[name] or cases_of[name:sub(1, -2)]
       fuzz(function()
+        if cases and math.random(2) == 1 then
+          return op.call(arguments_near(pick(cases), op.parameters))
+        end
         return op.call(arguments_for(op.parameters))
       end)
     end)

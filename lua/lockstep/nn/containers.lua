@@ -28,7 +28,8 @@ end
 ---@param module lk.Module
 ---@return lk.ModuleList
 function ModuleList:insert(position, module)
-  check.argument("insert", "the position", position, check.range(("from 1 to %d"):format(#self + 1), 1, #self + 1, true))
+  local last = #self + 1
+  check.argument("insert", "the position", position, check.range(("from 1 to %d"):format(last), 1, last, true))
   table.insert(self, position, check.argument("ModuleList", ("entry %d"):format(position), module, module_kind))
   return self
 end

@@ -2,6 +2,7 @@
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
+local hooks = require("lockstep.nn.hooks")
 local ops = require("lockstep.ops")
 local registry = require("lockstep.nn.registry")
 local snapshot = require("lockstep.nn.snapshot")
@@ -18,9 +19,14 @@ local Module = { class_name = "Module" }
 
 local module_kind = check.kind("a module (a method is called with a colon)", registry.is_module)
 
+local hooked = hooks.attached
+
 local call = core.entry(function(self, ...)
   if snapshot.on_call then
     snapshot.on_call(self)
+  end
+  if hooked[self] then
+    return hooks.call(self, ...)
   end
   return self:forward(...)
 end)
@@ -114,6 +120,16 @@ function Module:register_buffer(name, tensor, options)
   local given = check.options("register_buffer", options, { persistent = check.boolean })
   self[name] = tensor ~= nil and check.argument("register_buffer", name, tensor, check.tensor) or nil
   registry.note_buffer(self, name, given.persistent ~= false)
+end
+
+--- register_forward_pre_hook(hook) calls hook(module, inputs) before each forward, and register_forward_hook(hook)
+--- calls hook(module, inputs, outputs...) after it. What a hook returns replaces the inputs, or the outputs.
+for method, stage in next, { register_forward_pre_hook = "before", register_forward_hook = "after" } do
+  Module[method] = function(self, hook, options)
+    check.argument(method, "self", self, module_kind)
+    check.argument(method, "the hook", hook, check.func)
+    return hooks.add(self, stage, hook, check.options(method, options, { prepend = check.boolean }).prepend)
+  end
 end
 
 ---@param self lk.Module

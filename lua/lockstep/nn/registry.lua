@@ -3,6 +3,7 @@
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
+local hooks = require("lockstep.nn.hooks")
 local ordered_pairs = require("lockstep.pairs")
 
 local registry = {}
@@ -49,7 +50,7 @@ function registry.add_module(module)
   records[module] = { order = {}, known = {}, buffers = {} }
 end
 
---- A module of the same class and order of fields, for the caller to fill with rawset.
+--- A module of the same class, hooks and order of fields, for the caller to fill with rawset.
 ---@param module table
 ---@return table
 function registry.empty_replica(module)
@@ -60,7 +61,7 @@ function registry.empty_replica(module)
       record[part][key] = value
     end
   end
-  records[replica] = record
+  records[replica], hooks.attached[replica] = record, hooks.attached[module]
   return setmetatable(replica, getmetatable(module))
 end
 

@@ -17,6 +17,7 @@ for _, op in ipairs({ "var", "std" }) do
   case(op, float64 { 2 }:constant(), { correction = 3 })
   case(op, float64.of { { 2, 2 }, { NAN, 1 } }, 2)
   case(op, input.float32.of { 1e6, 1e6 + 0.0625, 1e6 + 0.25 }:constant())
+    :in_python(("return x.double().%s().float()"):format(op))
   case(op, input.int64 { 3 })
 end
 

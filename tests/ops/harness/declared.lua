@@ -17,7 +17,7 @@ for _, op in ipairs(require("lockstep.core").ops) do
       end
     end
     local home = op.functional and lk.nn.functional or op.name:find("_$") and lk.empty({}) or lk
-    declared[op.name] = { parameters = parameters, call = home[op.name] }
+    declared[op.name] = { parameters = parameters, functional = op.functional, call = home[op.name] }
   end
 end
 

@@ -70,9 +70,14 @@ local function function_of(case, how)
   end
 end
 
+--- A copy of the case's arguments, with these tensors as its inputs.
+function observe.arguments(case, tensors)
+  return substitute(case.arguments, table.move(tensors, 1, #tensors, 1, {}))
+end
+
 --- Calls the case on these tensors, and returns a list of its results.
 function observe.call(case, tensors, how)
-  local arguments = substitute(case.arguments, table.move(tensors, 1, #tensors, 1, {}))
+  local arguments = observe.arguments(case, tensors)
   if case.op and #tensors == 0 then
     if not family.is_options(arguments[#arguments]) then
       arguments[#arguments + 1] = {}
