@@ -278,16 +278,17 @@ LK_OP(index_select, "tensor x, index dim, tensor index -> tensor",
   return lk_index_select(in[0].tensor, in[1].index, in[2].tensor, &out->tensor);
 }
 
-#define SCATTERING_OP(name, source, help, function)                                                   \
-  LK_OP(name, "tensor x, index dim, tensor index, " source " -> tensor", help) {                      \
-    return function(in[0].tensor, in[1].index, in[2].tensor, in[3].operand, &out->tensor);            \
-  }                                                                                                   \
-  LK_OP(name##_, "tensor x, index dim, tensor index, " source " -> tensor", help) {                   \
-    LK_TRY(call_##name(in, out));                                                                     \
-    LK_TRY(lk_assign(in[0].tensor, LK_TENSOR(out->tensor)));                                          \
-    return lk_tensor_share(in[0].tensor, &out->tensor);                                               \
+#define SCATTERING_OP(name, source, help, function)                                        \
+  LK_OP(name, "tensor x, index dim, tensor index, " source " -> tensor", help) {           \
+    return function(in[0].tensor, in[1].index, in[2].tensor, in[3].operand, &out->tensor); \
+  }                                                                                        \
+  LK_OP(name##_, "tensor x, index dim, tensor index, " source " -> tensor", help) {        \
+    LK_TRY(call_##name(in, out));                                                          \
+    LK_TRY(lk_assign(in[0].tensor, LK_TENSOR(out->tensor)));                               \
+    return lk_tensor_share(in[0].tensor, &out->tensor);                                    \
   }
 
-SCATTERING_OP(scatter, "operand src", "x, with each element of src put where index says along dim.", lk_scatter)
+SCATTERING_OP(scatter, "operand src", "x, with each element of src put where index says along dim.",
+              lk_scatter)
 SCATTERING_OP(scatter_add, "tensor src", "x, with each element of src added where index says along dim.",
               lk_scatter_add)

@@ -38,7 +38,7 @@ static lk_cross_entropy_arguments describe(lk_tensor *const *operands, const cro
                                       .target = lk_tensor_data(operands[TARGET]),
                                       .weight = operands[WEIGHT] ? lk_tensor_data(operands[WEIGHT]) : NULL,
                                       .smoothing = state->smoothing,
-.averages = state->reduction == LK_LOSS_MEAN,
+                                      .averages = state->reduction == LK_LOSS_MEAN,
                                       .norms = norms,
                                       .divisor = norms + LK_ROW_NORMS * rows * lk_dtype_size(logits->dtype)};
 }
@@ -69,7 +69,8 @@ static lk_status from_labels(lk_tensor *logits, lk_tensor *target, lk_tensor *we
   LK_TRY(lk_tensor_dense(logits, dtype, &operands.items[LOGITS]));
   LK_TRY(lk_tensor_dense(target, LK_INT64, &operands.items[TARGET]));
   if (weight) LK_TRY(lk_tensor_dense(weight, dtype, &operands.items[WEIGHT]));
-  LK_TRY(lk_tensor_new(&(lk_shape){1, {LK_ROW_NORMS * target->numel + 1}}, dtype, device, &operands.items[NORMS]));
+  LK_TRY(lk_tensor_new(&(lk_shape){1, {LK_ROW_NORMS * target->numel + 1}}, dtype, device,
+                       &operands.items[NORMS]));
   LK_TRY(lk_tensor_new(&target->layout.shape, dtype, device, &losses));
   LK_TRY(lk_tensor_new(&(lk_shape){0}, dtype, device, &total));
 
@@ -233,7 +234,8 @@ LK_FUNCTIONAL_OP(cross_entropy,
                  "The cross-entropy of logits against labels that count from 0, or against probabilities.") {
   lk_loss_reduction reduction;
   LK_TRY(parse_reduction(in[4].string, &reduction));
-  return lk_smoothed_cross_entropy(in[0].tensor, in[1].tensor, in[2].tensor, in[3].integer, in[5].number, reduction, &out->tensor);
+  return lk_smoothed_cross_entropy(in[0].tensor, in[1].tensor, in[2].tensor, in[3].integer, in[5].number,
+                                   reduction, &out->tensor);
 }
 
 LK_FUNCTIONAL_OP(mse_loss, "tensor input, tensor target, *, string reduction = mean -> tensor",
@@ -251,12 +253,13 @@ LK_FUNCTIONAL_OP(binary_cross_entropy,
   return lk_binary_cross_entropy(in[0].tensor, in[1].tensor, in[2].tensor, reduction, &out->tensor);
 }
 
-LK_FUNCTIONAL_OP(binary_cross_entropy_with_logits,
-                 "tensor input, tensor target, tensor? weight, *, tensor? pos_weight, string reduction = mean "
-                 "-> tensor",
-                 "binary_cross_entropy of sigmoid(input), computed stably.") {
+LK_FUNCTIONAL_OP(
+    binary_cross_entropy_with_logits,
+    "tensor input, tensor target, tensor? weight, *, tensor? pos_weight, string reduction = mean "
+    "-> tensor",
+    "binary_cross_entropy of sigmoid(input), computed stably.") {
   lk_loss_reduction reduction;
   LK_TRY(parse_reduction(in[4].string, &reduction));
-  return lk_binary_cross_entropy_with_logits(in[0].tensor, in[1].tensor, in[2].tensor, in[3].tensor, reduction,
-                                             &out->tensor);
+  return lk_binary_cross_entropy_with_logits(in[0].tensor, in[1].tensor, in[2].tensor, in[3].tensor,
+                                             reduction, &out->tensor);
 }

@@ -16,8 +16,8 @@ lk_status lk_smoothed_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_ten
                                     int64_t ignore_index, double smoothing, lk_loss_reduction reduction,
                                     lk_tensor **out);
 
-/* The weights are NULL or expand to the shape of the input, which is the target's too. The first of these waits
- * for the device, to check that it has been given probabilities. */
+/* The weights are NULL or expand to the shape of the input, which is the target's too. The first of these
+ * waits for the device, to check that it has been given probabilities. */
 lk_status lk_binary_cross_entropy(lk_tensor *input, lk_tensor *target, lk_tensor *weight,
                                   lk_loss_reduction reduction, lk_tensor **out);
 lk_status lk_binary_cross_entropy_with_logits(lk_tensor *input, lk_tensor *target, lk_tensor *weight,

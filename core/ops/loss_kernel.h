@@ -3,7 +3,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* What backward needs of a row: its maximum m, log(sum(exp(logit - m))), and the sum of its weighted target. */
+/* What backward needs of a row: its maximum m, log(sum(exp(logit - m))), and the sum of its weighted target.
+ */
 enum { LK_ROW_MAXIMUM, LK_ROW_LOG_SUM, LK_ROW_MASS, LK_ROW_NORMS };
 
 /* Everything is dense, and but for `target` of the kernel's dtype. There may be no rows. A row's weight is 0

@@ -28,7 +28,8 @@ static lk_status count_from(int64_t first, int64_t count, lk_device *device, lk_
 
 lk_status lk_keep_triangle(lk_triangle which, lk_tensor *x, int64_t diagonal, lk_tensor **out) {
   int ndim = lk_tensor_ndim(x);
-  LK_REQUIRE(ndim >= 2, "expected a matrix or a batch of them, got shape %s", LK_SHAPE_TEXT(&x->layout.shape));
+  LK_REQUIRE(ndim >= 2, "expected a matrix or a batch of them, got shape %s",
+             LK_SHAPE_TEXT(&x->layout.shape));
   if (x->numel == 0) return lk_clone(x, out);
   int64_t rows = lk_tensor_size(x, ndim - 2), columns = lk_tensor_size(x, ndim - 1);
   LK_AUTO lk_tensor *edges = NULL;

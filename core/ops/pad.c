@@ -112,7 +112,8 @@ LK_FUNCTIONAL_OP(pad, "tensor x, sizes pad, string mode = constant, scalar? valu
   int mode = 0;
   while (mode < LK_LENGTH(mode_names) && strcmp(in[2].string, mode_names[mode]) != 0) mode++;
   LK_REQUIRE(mode < LK_LENGTH(mode_names),
-             "mode must be \"constant\", \"reflect\", \"replicate\" or \"circular\", got \"%s\"", in[2].string);
+             "mode must be \"constant\", \"reflect\", \"replicate\" or \"circular\", got \"%s\"",
+             in[2].string);
   lk_scalar value = in[3].given ? in[3].scalar : lk_scalar_integer(0);
   LK_REQUIRE(mode == LK_PAD_CONSTANT || lk_scalar_to_real(value) == 0, "%s padding takes no value",
              mode_names[mode]);

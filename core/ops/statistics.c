@@ -137,7 +137,8 @@ static lk_status call_spread(double exponent, const lk_value *in, lk_results *ou
                         &out->tensor);
 }
 
-LK_OP(var, SPREAD, "The variance over some dimensions, or all. It divides by n - correction, by default n - 1.") {
+LK_OP(var, SPREAD,
+      "The variance over some dimensions, or all. It divides by n - correction, by default n - 1.") {
   return call_spread(1, in, out);
 }
 

@@ -18,7 +18,9 @@ struct Scatter {
 
 template <typename T> struct ScatterAdd {
   using Word = std::conditional_t<std::is_integral_v<T>, unsigned long long, T>; /* what atomicAdd takes */
-  static __device__ void act(char *value, char *entry, int) { atomicAdd((Word *)entry, *(const Word *)value); }
+  static __device__ void act(char *value, char *entry, int) {
+    atomicAdd((Word *)entry, *(const Word *)value);
+  }
 };
 
 template <typename Action>
