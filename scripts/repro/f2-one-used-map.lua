@@ -34,9 +34,7 @@ return lk.repro {
     local model, shared = Branches():to(dist.device()), lk.zeros({ 2 }, { dtype = "int32", device = dist.device() })
     check(model, function()
       local used = { model.a.grad ~= nil, model.b.grad ~= nil }
-      for i = 1, #used do
-        shared[i] = used[i] and 1 or shared[i]
-      end
+      shared:copy_(shared:maximum(lk.tensor(used, { dtype = "int32", device = shared.device })))
       local totals = dist.all_reduce(shared:clone()):tolist()
       return { a = totals[1], b = totals[2] }
     end)

@@ -28,18 +28,16 @@ return lk.repro {
   ranks = 2,
 
   faulty = function()
-    check(lk.autograd.Function {
-      name = "Recompute",
-      forward = function(ctx, segment, input)
-        ctx.segment, ctx.input = segment, input:detach()
-        return segment(input)
-      end,
-      backward = function(ctx, grad)
-        local _ <close> = lk.enable_grad()
-        local input = ctx.input:requires_grad_()
-        return nil, lk.autograd.grad(ctx.segment(input):mul(grad):sum(), { input })[1]
-      end,
-    })
+    local function forward(ctx, segment, input)
+      ctx.segment, ctx.input = segment, input:detach()
+      return segment(input)
+    end
+    local function backward(ctx, grad)
+      local _ <close> = lk.enable_grad()
+      local input = ctx.input:requires_grad_()
+      return nil, lk.autograd.grad(ctx.segment(input):mul(grad):sum(), { input })[1]
+    end
+    check(lk.autograd.Function { name = "Recompute", forward = forward, backward = backward })
   end,
   expect = "backward used another dropout mask than forward",
 
