@@ -2,6 +2,7 @@
 #include "bind.h"
 
 #include "base/trace.h"
+#include "ops/autocast.h"
 
 #include <string.h>
 
@@ -20,9 +21,9 @@ static void parse(lua_State *L, bound_op *bound) {
   bound->results = strcmp(results, "tensors") == 0 ? LIST : strchr(results, ',') ? TWO_TENSORS : TENSOR;
 }
 
-static lk_status run(const lk_op *op, lk_value *in, lk_results *out) {
-  LK_TRACE("op", op->name);
-  return op->call(in, out);
+static lk_status run(const bound_op *bound, lk_value *in, lk_results *out) {
+  LK_TRACE("op", bound->op->name);
+  return lk_autocast_call(bound->op, &bound->signature, in, out);
 }
 
 static int call_op(lua_State *L) {
@@ -38,7 +39,7 @@ static int call_op(lua_State *L) {
 
   bind_enter(L, name);
   lk_results out = {0};
-  lk_status status = run(bound->op, in, &out);
+  lk_status status = run(bound, in, &out);
   if (status != LK_OK) {
     lk_results_clear(&out);
     bind_raise(L, name, status);

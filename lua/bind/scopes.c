@@ -1,6 +1,8 @@
 /* Each coroutine's chain of open scopes. lockstep.scope builds guards on it. */
 #include "bind.h"
 
+#include "ops/autocast.h"
+
 typedef struct scope_object {
   bind_object object;
   lk_scope scope;
@@ -78,14 +80,23 @@ static int is_grad_enabled(lua_State *L) {
   return 1;
 }
 
+static int is_autocast_enabled(lua_State *L) {
+  bind_enter(L, "is_autocast_enabled");
+  lua_pushboolean(L, lk_autocast_is_enabled());
+  return 1;
+}
+
 void bind_open_scopes(lua_State *L) {
   static const luaL_Reg functions[] = {{"open_scope", open_scope},
                                        {"close_scope", close_scope},
                                        {"is_grad_enabled", is_grad_enabled},
+                                       {"is_autocast_enabled", is_autocast_enabled},
                                        {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
   bind_define_class(L, &scope_class);
   lua_pop(L, 1);
   lua_pushlightuserdata(L, (void *)&lk_grad_scope_key);
   lua_setfield(L, -2, "grad_scope_key");
+  lua_pushlightuserdata(L, (void *)&lk_autocast_scope_key);
+  lua_setfield(L, -2, "autocast_scope_key");
 }

@@ -89,4 +89,29 @@ function scope.enable_grad(fn, ...)
   return scope.enter(ENABLE_GRAD, fn, ...)
 end
 
+local AUTOCAST = { name = "autocast", key = core.autocast_scope_key, value = 1 }
+local NO_AUTOCAST = { name = "autocast", key = core.autocast_scope_key, value = 0 }
+
+--- Products inside compute in bfloat16, and losses, softmax and norms in float32. With false, they do not.
+---@param dtype "bfloat16"|false
+---@param fn? function
+---@return any ...
+function scope.autocast(dtype, fn, ...)
+  if dtype == "float16" then
+    errors.raise("autocast", 'float16 is not offered yet, since it needs loss scaling; use "bfloat16"')
+  elseif dtype ~= "bfloat16" and dtype ~= false then
+    errors.raise("autocast", 'the first argument must be "bfloat16", or false to switch it off, got %s',
+      errors.describe(dtype))
+  end
+  return scope.enter(dtype and AUTOCAST or NO_AUTOCAST, fn, ...)
+end
+
+--- Calls a function on behalf of backward, which records no graph and ignores the autocast that it was started in.
+---@param fn function
+---@return any ...
+function scope.in_backward(fn, ...)
+  local _ <close> = core.is_autocast_enabled() and open(NO_AUTOCAST)
+  return scope.no_grad(fn, ...)
+end
+
 return scope

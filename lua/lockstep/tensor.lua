@@ -31,7 +31,7 @@ end
 function Tensor:register_hook(hook)
   check.argument("register_hook", "the hook", hook, check.func)
   local function without_grad(grad)
-    return scope.no_grad(hook, grad)
+    return scope.in_backward(hook, grad)
   end
   return { remove = core.add_hook(self, without_grad) }
 end

@@ -34,14 +34,14 @@ describe("the CUDA plug-in", function()
     assert.truthy(result.stdout:find("no NVIDIA driver was found") or result.stdout:find("the driver supports CUDA"))
   end)
 
-  it("has every kernel that the CPU has, and 16-bit products too", function()
+  it("has every kernel that the CPU has but fused attention, which it composes, and 16-bit products too", function()
     local result = run([[
       local core = require("lockstep.core")
       core.device_count("cuda")
       local on_cpu, on_cuda = core.kernels("cpu"), core.kernels("cuda")
       assert(on_cpu["tanh.a float64"] and on_cuda["matmul bfloat16"] and on_cuda["matmul float16"])
       for kernel in pairs(on_cpu) do
-        if not on_cuda[kernel] then
+        if not on_cuda[kernel] and not kernel:find("^attention") then
           print("missing: " .. kernel)
         end
       end

@@ -57,10 +57,11 @@ local DISGUISES = {
   function(x) return lk.ones({}, { dtype = x.dtype }):expand(pick({ { VAST }, { VAST, 3 }, { 2, VAST } })) end,
 }
 
-local usual_dtype
+-- The tensors of a call often agree, or an op that takes several would refuse nearly every call.
+local usual_dtype, usual_shape
 local function tensor()
-  local dtype = math.random(2) == 1 and usual_dtype or pick({ "int64", pick(input.DTYPES) })
-  local x = lk.randint(0, 2, pick(SHAPES), { dtype = dtype })
+  local dtype = math.random(3) > 1 and usual_dtype or pick({ "int64", pick(input.DTYPES) })
+  local x = lk.randint(0, 2, math.random(2) == 1 and usual_shape or pick(SHAPES), { dtype = dtype })
   x.requires_grad = input.is_floating(dtype) and math.random(2) == 1
   x = pick(DISGUISES)(x)
   if math.random(50) == 1 then
@@ -173,8 +174,8 @@ end
 local function fuzz(call)
   math.randomseed(SEED)
   local successes = 0
-  for attempt = 1, 20 * CALLS do
-    usual_dtype = pick({ "float32", "float64", pick(input.DTYPES) })
+  for attempt = 1, 200 * CALLS do
+    usual_dtype, usual_shape = pick({ "float32", "float64", pick(input.DTYPES) }), pick(SHAPES)
     local ok, message = pcall(function()
       use(call())
     end)

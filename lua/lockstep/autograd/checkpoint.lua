@@ -13,6 +13,7 @@ local snapshot = require("lockstep.nn.snapshot")
 ---@field fn function
 ---@field arguments { n: integer, [integer]: any }
 ---@field random_state string
+---@field autocast "bfloat16"|false
 ---@field modules lk.Snapshot
 ---@field tape lk.RecordedCall[]
 
@@ -54,11 +55,12 @@ local function run_again(segment)
   random.set_state(segment.random_state)
   local _ <close> = snapshot.impose(segment.modules)
   local _ <close> = calls.replay(segment.tape)
-  scope.enable_grad(segment.fn, table.unpack(segment.arguments, 1, segment.arguments.n))
+  scope.autocast(segment.autocast, scope.enable_grad, segment.fn,
+    table.unpack(segment.arguments, 1, segment.arguments.n))
 end
 
 --- Returns fn(...), but keeps none of the tensors that it makes: backward calls it again instead, with the same random
---- numbers, modes and buffers. That call changes no buffer, and gets its collectives' results from the first.
+--- numbers, autocast, modes and buffers. That call changes no buffer, and gets its collectives' results from the first.
 ---@param fn function|lk.Module
 ---@param ... any
 ---@return any ...
@@ -74,6 +76,7 @@ return function(fn, ...)
     end
   end
   local segment = { fn = fn, arguments = kept, random_state = random.state(), modules = {}, tape = {} }
+  segment.autocast = core.is_autocast_enabled() and "bfloat16"
   -- The graph holds this closure, so it lets go of each thing as soon as it can.
   core.checkpoint(function(again)
     if again then

@@ -79,7 +79,7 @@ local function backward_of(definition, ctx, is_tensor)
     for i = 1, count do
       grad_outputs[i] = grad_outputs[i] or nil
     end
-    local grads = table.pack(scope.no_grad(definition.backward, ctx, table.unpack(grad_outputs, 1, count)))
+    local grads = table.pack(scope.in_backward(definition.backward, ctx, table.unpack(grad_outputs, 1, count)))
     check_gradients(ctx._name, grads, is_tensor)
     if last_use and ctx._saved then
       ctx._saved, ctx._spent = nil, true

@@ -1,1 +1,134 @@
-return {}
+--- The layers that a transformer adds: embeddings, and normalisation over the last dimensions.
+local Module = require("lockstep.nn.module")
+local check = require("lockstep.check")
+local errors = require("lockstep.errors")
+local ops = require("lockstep.ops")
+local read_settings = require("lockstep.nn.settings")
+local registry = require("lockstep.nn.registry")
+
+local dtype, device = { "dtype", check.string }, { "device", check.string }
+
+--- A table of vectors, looked up by ids that count from 0.
+---@class lk.Embedding: lk.Module
+---@overload fun(...: any): any
+local Embedding = Module:extend("Embedding")
+
+local EMBEDDING = {
+  { "num_embeddings", check.count, required = true },
+  { "embedding_dim", check.count, required = true },
+  { "padding_idx", check.integer },
+  { "sparse", check.boolean },
+  device,
+  dtype,
+}
+
+---@param ... any num_embeddings, embedding_dim and padding_idx, in order or in a last table
+function Embedding:init(...)
+  local given = read_settings("Embedding", EMBEDDING, ...)
+  if given.sparse then
+    errors.raise("Embedding", "sparse gradients are not offered yet")
+  end
+  local rows, padding = math.tointeger(given.num_embeddings), math.tointeger(given.padding_idx)
+  if padding and (padding < -rows or padding >= rows) then
+    errors.raise("Embedding", "padding_idx is %d, but there are %d embeddings (ids count from 0)", padding, rows)
+  end
+  self.num_embeddings, self.embedding_dim = rows, math.tointeger(given.embedding_dim)
+  self.padding_idx = padding and padding % rows
+  local weight = ops.randn({ rows, self.embedding_dim }, { dtype = given.dtype, device = given.device })
+  if padding then
+    weight[self.padding_idx + 1] = 0
+  end
+  self.weight = registry.parameter(weight)
+end
+
+---@param ids lk.Tensor
+---@return lk.Tensor
+function Embedding:forward(ids)
+  return ops.embedding(ids, self.weight, self.padding_idx)
+end
+
+---@return string
+function Embedding:extra_repr()
+  local padding = self.padding_idx and ", padding_idx = " .. self.padding_idx or ""
+  return ("%d, %d%s"):format(self.num_embeddings, self.embedding_dim, padding)
+end
+
+--- Gives a norm its shape, its settings and its weight.
+---@param norm lk.Module
+---@param name string
+---@param sizes integer|integer[]
+---@param given table<string, any>
+local function init_norm(norm, name, sizes, given)
+  local shape = {}
+  for i, size in ipairs(check.list.accepts(sizes) and sizes or { sizes }) do
+    shape[i] = math.tointeger(check.argument(name, "each size in normalized_shape", size, check.count))
+  end
+  if #shape == 0 then
+    errors.raise(name, "normalized_shape needs at least one size")
+  end
+  norm.normalized_shape, norm.eps, norm.elementwise_affine = shape, given.eps, given.elementwise_affine
+  if given.elementwise_affine then
+    norm.weight = registry.parameter(ops.ones(shape, { dtype = given.dtype, device = given.device }))
+  end
+end
+
+---@param norm lk.Module
+---@return string
+local function describe_norm(norm)
+  return ("{ %s }%s%s"):format(table.concat(norm.normalized_shape, ", "), norm.eps and ", eps = " .. norm.eps or "",
+    norm.elementwise_affine and "" or ", elementwise_affine = false")
+end
+
+local affine = { "elementwise_affine", check.boolean, default = true }
+
+---@class lk.LayerNorm: lk.Module
+---@overload fun(...: any): any
+local LayerNorm = Module:extend("LayerNorm")
+LayerNorm.extra_repr = describe_norm
+
+local LAYER_NORM = {
+  { "eps", check.non_negative, default = 1e-5 },
+  affine,
+  { "bias", check.boolean, default = true },
+  device,
+  dtype,
+}
+
+---@param normalized_shape integer|integer[]
+---@param ... any eps, elementwise_affine and bias, in order or in a last table
+function LayerNorm:init(normalized_shape, ...)
+  local given = read_settings("LayerNorm", LAYER_NORM, ...)
+  init_norm(self, "LayerNorm", normalized_shape, given)
+  self.bias = self.weight and given.bias and registry.parameter(ops.zeros_like(self.weight)) or nil
+end
+
+---@param x lk.Tensor
+---@return lk.Tensor
+function LayerNorm:forward(x)
+  return ops.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+end
+
+---@class lk.RMSNorm: lk.Module
+---@overload fun(...: any): any
+local RMSNorm = Module:extend("RMSNorm")
+RMSNorm.extra_repr = describe_norm
+
+local RMS_NORM = { { "eps", check.non_negative }, affine, device, dtype }
+
+---@param normalized_shape integer|integer[]
+---@param ... any eps and elementwise_affine, in order or in a last table
+function RMSNorm:init(normalized_shape, ...)
+  init_norm(self, "RMSNorm", normalized_shape, read_settings("RMSNorm", RMS_NORM, ...))
+end
+
+---@param x lk.Tensor
+---@return lk.Tensor
+function RMSNorm:forward(x)
+  return ops.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+end
+
+---@class lk.Layers
+local layers = {}
+layers.Embedding, layers.LayerNorm, layers.RMSNorm = Embedding, LayerNorm, RMSNorm
+
+return layers

@@ -1,6 +1,7 @@
 --- A communication hook written in Lua.
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
+local scope = require("lockstep.scope")
 
 --- What a hook is given.
 ---@class lk.Bucket
@@ -24,7 +25,7 @@ Hook.__index = Hook
 function Hook:start(index, buffer)
   self.buckets = index == 1 and self.list_buckets() or self.buckets
   local version, lent = core.version(buffer), buffer:detach()
-  local returned = self.fn({
+  local returned = scope.in_backward(self.fn, {
     buffer = lent,
     index = index,
     is_last = index == #self.buckets,

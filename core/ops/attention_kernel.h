@@ -1,0 +1,33 @@
+#pragma once
+
+#include "base/random.h"
+#include "ops/attention.h"
+
+LK_BEGIN_C
+
+/* A batch of matrices. Strides count elements, and are 0 where it is broadcast. */
+typedef struct lk_attention_operand {
+  const void *data;
+  int64_t batch_stride[LK_MAX_DIMS], row_stride, column_stride;
+} lk_attention_operand;
+
+/* Fused kernels, which never hold all the weights at once. No size is 0, and results are dense. Except in the
+ * mask, rows are dense and do not overlap. Dropout keeps what "keep_mask" would of [batch, queries, keys].
+ *   "attention"           sets the output
+ *   "attention_backward"  sets each gradient that is not NULL */
+typedef struct lk_attention_arguments {
+  lk_shape batch;
+  int64_t queries, keys, width, value_width;
+  lk_attention_options options;
+  lk_random stream;
+  lk_attention_operand query, key, value, mask, grad; /* the mask's data may be NULL */
+  bool mask_is_bool;
+  void *output, *grad_query, *grad_key, *grad_value;
+} lk_attention_arguments;
+
+/* The same result from other ops, for a device with no fused kernel, a mask that needs a gradient, or empty
+ * tensors. `scores` is the shape [batch..., queries, keys]. */
+lk_status lk_attention_composed(lk_tensor *query, lk_tensor *key, lk_tensor *value, lk_tensor *mask,
+                                const lk_attention_options *options, const lk_shape *scores, lk_tensor **out);
+
+LK_END_C

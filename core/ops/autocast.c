@@ -1,0 +1,62 @@
+#include "ops/autocast.h"
+
+#include "base/scope.h"
+#include "ops/copy.h"
+
+#include <string.h>
+
+/* These follow PyTorch's lists for CUDA. Any other op runs in the dtype of its arguments. */
+static const char *const in_bfloat16[] = {"linear", "matmul", "conv2d", "scaled_dot_product_attention"};
+
+// clang-format off
+static const char *const in_float32[] = {
+    "cross_entropy", "mse_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits",
+    "softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm", "norm", "normalize",
+    "sum", "prod", "cumsum",
+    "exp", "expm1", "log", "log1p", "log2", "log10", "pow", "reciprocal", "rsqrt",
+    "tan", "asin", "acos", "sinh", "cosh"};
+// clang-format on
+
+const char lk_autocast_scope_key;
+
+bool lk_autocast_is_enabled(void) {
+  const lk_scope *scope = lk_scope_find(&lk_autocast_scope_key);
+  return scope && scope->value;
+}
+
+static bool is_listed(const lk_op *op, const char *const *names, int count) {
+  for (int i = 0; i < count; i++) {
+    if (strcmp(op->name, names[i]) == 0) return true;
+  }
+  return false;
+}
+
+/* float64 is taken to be deliberate. */
+static bool is_convertible(const lk_parameter *parameter, const lk_value *value) {
+  bool takes_tensor = parameter->type == LK_TYPE_TENSOR || parameter->type == LK_TYPE_OPERAND;
+  if (!takes_tensor || !value->given || !value->tensor) return false;
+  lk_dtype dtype = lk_tensor_dtype(value->tensor);
+  return lk_dtype_is_floating(dtype) && dtype != LK_FLOAT64;
+}
+
+static lk_status call_in(lk_dtype dtype, const lk_op *op, const lk_signature *signature, const lk_value *in,
+                         lk_results *out) {
+  lk_value converted[LK_MAX_PARAMETERS];
+  LK_AUTO_LIST lk_tensor_list owned = {0};
+  LK_TRY(lk_tensor_list_new(signature->count, &owned));
+  for (int i = 0; i < signature->count; i++) {
+    converted[i] = in[i];
+    if (!is_convertible(&signature->parameter[i], &in[i])) continue;
+    LK_TRY(lk_to(in[i].tensor, dtype, lk_tensor_device(in[i].tensor), &owned.items[i]));
+    converted[i].tensor = owned.items[i];
+  }
+  return op->call(converted, out);
+}
+
+lk_status lk_autocast_call(const lk_op *op, const lk_signature *signature, const lk_value *in,
+                           lk_results *out) {
+  if (!lk_autocast_is_enabled()) return op->call(in, out);
+  if (is_listed(op, in_bfloat16, LK_LENGTH(in_bfloat16))) return call_in(LK_BFLOAT16, op, signature, in, out);
+  if (is_listed(op, in_float32, LK_LENGTH(in_float32))) return call_in(LK_FLOAT32, op, signature, in, out);
+  return op->call(in, out);
+}

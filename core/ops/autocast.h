@@ -1,0 +1,17 @@
+/* Mixed precision. Inside the scope, an op's floating-point arguments are converted before it sees them, with
+ * gradients converted back. The ops' C functions never convert, so neither does any backward. */
+#pragma once
+
+#include "ops/op.h"
+
+LK_BEGIN_C
+
+/* A scope of this key switches autocast on with the value 1, and off with 0. */
+extern const char lk_autocast_scope_key;
+bool lk_autocast_is_enabled(void);
+
+/* Calls a declared op, as autocast would have it if that is on. */
+lk_status lk_autocast_call(const lk_op *op, const lk_signature *signature, const lk_value *in,
+                           lk_results *out);
+
+LK_END_C
