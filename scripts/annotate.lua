@@ -12,6 +12,7 @@ local TYPES = {
   dims = "integer|integer[]",
   shape = "integer|integer[]",
   sizes = "integer|integer[]",
+  padding = "integer|integer[]|string",
   bool = "boolean",
   string = "string",
   dtype = "string",

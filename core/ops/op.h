@@ -9,20 +9,21 @@
 
 LK_BEGIN_C
 
-#define LK_PARAMETER_TYPES(X)                                        \
-  X(LK_TYPE_TENSOR, "tensor")                                        \
-  X(LK_TYPE_OPERAND, "operand") /* a tensor or a number */           \
-  X(LK_TYPE_TENSORS, "tensors")                                      \
-  X(LK_TYPE_SCALAR, "scalar") /* an integer, a float or a boolean */ \
-  X(LK_TYPE_NUMBER, "number")                                        \
-  X(LK_TYPE_INTEGER, "integer")                                      \
-  X(LK_TYPE_INDEX, "index") /* a dimension or a position */          \
-  X(LK_TYPE_DIMS, "dims")   /* one dimension or several */           \
-  X(LK_TYPE_SHAPE, "shape")                                          \
-  X(LK_TYPE_SIZES, "sizes") /* one size or any number of them */     \
-  X(LK_TYPE_BOOL, "bool")                                            \
-  X(LK_TYPE_STRING, "string")                                        \
-  X(LK_TYPE_DTYPE, "dtype")                                          \
+#define LK_PARAMETER_TYPES(X)                                         \
+  X(LK_TYPE_TENSOR, "tensor")                                         \
+  X(LK_TYPE_OPERAND, "operand") /* a tensor or a number */            \
+  X(LK_TYPE_TENSORS, "tensors")                                       \
+  X(LK_TYPE_SCALAR, "scalar") /* an integer, a float or a boolean */  \
+  X(LK_TYPE_NUMBER, "number")                                         \
+  X(LK_TYPE_INTEGER, "integer")                                       \
+  X(LK_TYPE_INDEX, "index") /* a dimension or a position */           \
+  X(LK_TYPE_DIMS, "dims")   /* one dimension or several */            \
+  X(LK_TYPE_SHAPE, "shape")                                           \
+  X(LK_TYPE_SIZES, "sizes")     /* one size or any number of them */  \
+  X(LK_TYPE_PADDING, "padding") /* sizes, or a rule such as "same" */ \
+  X(LK_TYPE_BOOL, "bool")                                             \
+  X(LK_TYPE_STRING, "string")                                         \
+  X(LK_TYPE_DTYPE, "dtype")                                           \
   X(LK_TYPE_DEVICE, "device")
 
 #define LK_TYPE_ENUMERATOR(type, name) type,
@@ -41,6 +42,7 @@ typedef struct lk_sizes {
   const int64_t *size;
   int64_t count;
   bool is_list;
+  const char *rule; /* for padding that is given by name */
 } lk_sizes;
 
 typedef struct lk_value {

@@ -102,6 +102,12 @@ static const char *read_string(const argument *given) {
   return text;
 }
 
+static lk_sizes read_sizes(const argument *given) {
+  int64_t count = list_length(given), *sizes = lua_newuserdatauv(given->L, (size_t)count * sizeof *sizes, 0);
+  read_integers(given, count, false, sizes);
+  return (lk_sizes){sizes, count, lua_istable(given->L, given->index)};
+}
+
 static void read_value(const argument *given, lk_value *value) {
   lua_State *L = given->L;
   int index = given->index;
@@ -129,12 +135,11 @@ static void read_value(const argument *given, lk_value *value) {
   case LK_TYPE_INDEX: value->index = bind_check_index(L, index, name, given->parameter->name); break;
   case LK_TYPE_DIMS: value->dims.count = read_per_dimension(given, true, value->dims.dim); break;
   case LK_TYPE_SHAPE: value->shape.ndim = read_per_dimension(given, false, value->shape.size); break;
-  case LK_TYPE_SIZES: {
-    int64_t count = list_length(given), *sizes = lua_newuserdatauv(L, (size_t)count * sizeof *sizes, 0);
-    read_integers(given, count, false, sizes);
-    value->sizes = (lk_sizes){sizes, count, lua_istable(L, index)};
+  case LK_TYPE_SIZES: value->sizes = read_sizes(given); break;
+  case LK_TYPE_PADDING:
+    value->sizes =
+        lua_type(L, index) == LUA_TSTRING ? (lk_sizes){.rule = read_string(given)} : read_sizes(given);
     break;
-  }
   case LK_TYPE_BOOL:
     if (!lua_isboolean(L, index)) reject(given, index, "a boolean");
     value->flag = lua_toboolean(L, index);

@@ -23,11 +23,19 @@ library_folders() {
   printf '%s\n' ${CUDA_HOME:+"$CUDA_HOME/lib64"} /usr/local/cuda*/lib64
 }
 
+# unreachable_cudnn PLUGIN: the name of its cuDNN, unless the loader can find that. ldd does not list it, because the
+# first convolution loads it.
+unreachable_cudnn() {
+  local library
+  library=$(grep -ao 'libcudnn\.so\.[0-9]\+' "$1" | sort -u) || true
+  [[ -z $library || -z $(LD_PRELOAD=$library env true 2>&1) ]] || echo "$library"
+}
+
 # find_libraries_of PLUGIN PYTHON: extends LD_LIBRARY_PATH to reach what the plug-in needs and the loader cannot find.
 find_libraries_of() {
   local folder library
   while read -r folder; do
-    for library in $(ldd "$1" | awk '/=> not found/ { print $1 }'); do
+    for library in $(ldd "$1" | awk '/=> not found/ { print $1 }') $(unreachable_cudnn "$1"); do
       [[ -e $folder/$library ]] || continue
       export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$folder
       break

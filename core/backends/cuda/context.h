@@ -18,6 +18,7 @@ typedef struct lk_cuda_context {
   lk_cuda_faults faults;
   bool withholds_faults;        /* during a wait whose caller could not pass one on */
   struct cublasLtContext *blas; /* made by the first product, because that is slow */
+  struct cudnnContext *dnn;     /* likewise, by the first convolution */
 } lk_cuda_context;
 
 extern const lk_device_table lk_cuda_table;

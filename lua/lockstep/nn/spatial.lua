@@ -1,1 +1,71 @@
-return {}
+--- The layers for images. Those without parameters keep their settings as fields and call one op.
+local Module = require("lockstep.nn.module")
+local check = require("lockstep.check")
+local ops = require("lockstep.ops")
+local sizes = require("lockstep.nn.sizes")
+
+---@param name string
+---@param settings lk.Setting[]
+---@param forward fun(self: lk.Module, x: lk.Tensor): lk.Tensor, lk.Tensor?
+---@return lk.Module
+local function layer(name, settings, forward)
+  local Layer = Module:extend(name)
+  Layer.forward = forward
+
+  function Layer:init(...)
+    local values = sizes.read_settings(name, settings, ...)
+    for _, setting in ipairs(settings) do
+      self[setting[1]] = values[setting[1]]
+    end
+  end
+
+  function Layer:extra_repr()
+    return sizes.show_settings(self, settings)
+  end
+
+  return Layer
+end
+
+local kernel_size = { "kernel_size", sizes.positive, required = true }
+local stride = { "stride", sizes.positive }
+local padding = { "padding", sizes.count, default = 0 }
+local dilation = { "dilation", sizes.positive, default = 1 }
+local ceil_mode = { "ceil_mode", check.boolean, default = false }
+local return_indices = { "return_indices", check.boolean, default = false }
+local output_size = { "output_size", sizes.count, required = true }
+
+---@class lk.Layers
+local layers = {}
+
+layers.Conv2d = require("lockstep.nn.convolution")
+
+local maximum = { kernel_size, stride, padding, dilation, return_indices, ceil_mode }
+layers.MaxPool2d = layer("MaxPool2d", maximum, function(self, x)
+  return ops.max_pool2d(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode,
+    self.return_indices)
+end)
+
+local average = {
+  kernel_size, stride, padding, ceil_mode,
+  { "count_include_pad", check.boolean, default = true },
+  { "divisor_override", check.integer },
+}
+layers.AvgPool2d = layer("AvgPool2d", average, function(self, x)
+  return ops.avg_pool2d(x, self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad,
+    self.divisor_override)
+end)
+
+layers.AdaptiveMaxPool2d = layer("AdaptiveMaxPool2d", { output_size, return_indices }, function(self, x)
+  return ops.adaptive_max_pool2d(x, self.output_size, self.return_indices)
+end)
+
+layers.AdaptiveAvgPool2d = layer("AdaptiveAvgPool2d", { output_size }, function(self, x)
+  return ops.adaptive_avg_pool2d(x, self.output_size)
+end)
+
+local dropout = { { "p", check.probability, default = 0.5 }, { "inplace", check.boolean } }
+layers.Dropout2d = layer("Dropout2d", dropout, function(self, x)
+  return ops.dropout2d(x, self.p, self.training)
+end)
+
+return layers

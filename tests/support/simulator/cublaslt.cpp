@@ -1,9 +1,9 @@
 /* A stand-in for cuBLASLt: plain column-major loops that check their arguments as the documentation asks. */
+#include "elements.hpp"
 #include "memory.hpp"
 #include "runtime.hpp"
 #include "settings.hpp"
 #include "streams.hpp"
-#include "tensor/convert.h"
 
 #include <cstring>
 #include <cublasLt.h>
@@ -23,7 +23,7 @@ struct Layout {
   int32_t batch = 1;
   int64_t batch_stride = 0;
 
-  size_t element_bytes() const { return type == CUDA_R_64F ? 8 : type == CUDA_R_32F ? 4 : 2; }
+  size_t element_bytes() const { return size_of(type); }
   size_t bytes() const {
     return (size_t)((batch - 1) * batch_stride + (columns - 1) * leading + rows) * element_bytes();
   }
@@ -63,24 +63,6 @@ template <typename Field> cublasStatus_t set(Field &field, const void *value, si
   if (bytes != sizeof field) return CUBLAS_STATUS_INVALID_VALUE;
   std::memcpy(&field, value, bytes);
   return CUBLAS_STATUS_SUCCESS;
-}
-
-double load(cudaDataType type, const void *data, int64_t i) {
-  if (type == CUDA_R_64F) return ((const double *)data)[i];
-  if (type == CUDA_R_32F) return ((const float *)data)[i];
-  uint16_t bits = ((const uint16_t *)data)[i];
-  return type == CUDA_R_16F ? lk_float16_to_float(bits) : lk_bfloat16_to_float(bits);
-}
-
-void store(cudaDataType type, void *data, int64_t i, double value) {
-  if (type == CUDA_R_64F)
-    ((double *)data)[i] = value;
-  else if (type == CUDA_R_32F)
-    ((float *)data)[i] = (float)value;
-  else if (type == CUDA_R_16F)
-    ((uint16_t *)data)[i] = lk_float16_from_float((float)value);
-  else
-    ((uint16_t *)data)[i] = lk_bfloat16_from_float((float)value);
 }
 
 /* op(matrix), as the product sees it. */

@@ -38,6 +38,7 @@ const Settings &settings() {
                                 (size_t)number("LOCKSTEP_SIM_MEMORY_MB", 2048) << 20,
                                 number("LOCKSTEP_SIM_TRACE", 0) != 0,
                                 number("LOCKSTEP_SIM_BLAS", 1) != 0,
+                                number("LOCKSTEP_SIM_DNN", 1) != 0,
                                 number("LOCKSTEP_SIM_CRASH", 0)};
   return read;
 }

@@ -15,13 +15,14 @@ enum class Schedule {
 };
 
 struct Settings {
-  Schedule schedule;    /* LOCKSTEP_SIM_SCHEDULE */
-  long seed;            /* LOCKSTEP_SIM_SEED */
-  int devices;          /* LOCKSTEP_SIM_DEVICES */
-  size_t device_bytes;  /* LOCKSTEP_SIM_MEMORY_MB */
-  bool traces;          /* LOCKSTEP_SIM_TRACE */
-  bool has_algorithms;  /* LOCKSTEP_SIM_BLAS: with 0, cuBLASLt's heuristic finds nothing */
-  long crashing_kernel; /* LOCKSTEP_SIM_CRASH: which kernel, from 1, hits an illegal address */
+  Schedule schedule;     /* LOCKSTEP_SIM_SCHEDULE */
+  long seed;             /* LOCKSTEP_SIM_SEED */
+  int devices;           /* LOCKSTEP_SIM_DEVICES */
+  size_t device_bytes;   /* LOCKSTEP_SIM_MEMORY_MB */
+  bool traces;           /* LOCKSTEP_SIM_TRACE */
+  bool has_algorithms;   /* LOCKSTEP_SIM_BLAS: with 0, cuBLASLt's heuristic finds nothing */
+  bool has_convolutions; /* LOCKSTEP_SIM_DNN: with 0, cuDNN supports no sizes */
+  long crashing_kernel;  /* LOCKSTEP_SIM_CRASH: which kernel, from 1, hits an illegal address */
 };
 
 const Settings &settings();

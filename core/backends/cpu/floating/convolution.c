@@ -1,0 +1,24 @@
+/* float32 goes to oneDNN. float64, and whatever oneDNN declines, follow the definition. */
+#include "backends/cpu/convolution_plan.h"
+#include "backends/cpu/element.h"
+#include "ops/convolution_reference.h"
+
+__attribute__((flatten)) static void by_definition(const void *context, int64_t first, int64_t end) {
+  const lk_convolution_arguments p = *(const lk_convolution_arguments *)context;
+  for (int64_t at = first; at < end; at++)
+    ((T *)p.data[p.written])[at] = (T)lk_convolution_reference(&p, LK_ELEMENT, at);
+}
+
+static lk_status convolution(lk_device *device, const void *arguments) {
+  enum { USUAL_TERMS = 64 };
+  const lk_convolution_arguments *p = arguments;
+  bool done = false;
+  if (LK_ELEMENT == LK_FLOAT32) LK_TRY(lk_onednn_convolve(device, p, &done));
+  if (done) return LK_OK;
+  lk_shape written = lk_convolution_shape(&p->sizes, p->written);
+  lk_shape output = lk_convolution_shape(&p->sizes, LK_CONVOLUTION_OUTPUT);
+  lk_cpu_parallel(lk_shape_product(&written, 0, 4), lk_shape_product(&output, 0, 4) * USUAL_TERMS,
+                  by_definition, p);
+  return LK_OK;
+}
+LK_CPU_KERNEL("convolution", convolution);

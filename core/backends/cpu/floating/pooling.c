@@ -1,0 +1,143 @@
+/* Each thread takes whole planes, so a backward may scatter into them. */
+#include "backends/cpu/element.h"
+#include "ops/pooling_kernel.h"
+
+#include <string.h>
+
+typedef lk_pooling_arguments arguments;
+
+/* One plane of each tensor. */
+typedef struct plane {
+  T *input, *output;
+  int64_t *positions;
+} plane;
+
+static int64_t input_area(const lk_pooling *p) { return p->rows.input * p->columns.input; }
+static int64_t output_area(const lk_pooling *p) { return p->rows.output * p->columns.output; }
+
+static plane plane_at(const arguments *p, int64_t index) {
+  int64_t first_output = index * output_area(&p->sizes);
+  return (plane){(T *)p->input + index * input_area(&p->sizes), (T *)p->output + first_output,
+                 p->positions ? p->positions + first_output : NULL};
+}
+
+static inline void keep_larger(T value, int64_t at, T *best, int64_t *position) {
+  bool wins = (value > *best) | (value != value);
+  *best = wins ? value : *best;
+  *position = wins ? at : *position;
+}
+
+static void max_of_windows(const void *context, int64_t first, int64_t end) {
+  const lk_pooling sizes = ((const arguments *)context)->sizes;
+  for (int64_t index = first; index < end; index++) {
+    plane p = plane_at(context, index);
+    for (int64_t row = 0; row < sizes.rows.output; row++) {
+      lk_span ys = lk_pooling_window(&sizes, &sizes.rows, row);
+      for (int64_t column = 0; column < sizes.columns.output; column++) {
+        lk_span xs = lk_pooling_window(&sizes, &sizes.columns, column);
+        int64_t width = sizes.columns.input;
+        int64_t position = ys.first < ys.end && xs.first < xs.end ? ys.first * width + xs.first : -1;
+        T best = -INFINITY;
+        for (int64_t y = ys.first; y < ys.end; y += sizes.rows.dilation) {
+          for (int64_t x = xs.first; x < xs.end; x += sizes.columns.dilation)
+            keep_larger(p.input[y * width + x], y * width + x, &best, &position);
+        }
+        *p.output++ = best;
+        *p.positions++ = position;
+      }
+    }
+  }
+}
+
+static bool takes_pairs(const lk_axis *axis) {
+  return axis->taps == 2 && axis->stride == 2 && axis->padding == 0 && axis->dilation == 1 &&
+         2 * axis->output <= axis->input;
+}
+
+/* The usual 2 x 2 window, several columns at a time. */
+LK_VECTORISED static void max_of_squares(const void *context, int64_t first, int64_t end) {
+  const lk_pooling sizes = ((const arguments *)context)->sizes;
+  int64_t width = sizes.columns.input, columns = sizes.columns.output;
+  for (int64_t index = first; index < end; index++) {
+    plane p = plane_at(context, index);
+    for (int64_t row = 0; row < sizes.rows.output; row++) {
+      const T *upper = p.input + 2 * row * width, *lower = upper + width;
+#pragma omp simd simdlen(4)
+      for (int64_t column = 0; column < columns; column++) {
+        int64_t x = 2 * column, position = x;
+        T best = upper[x];
+        keep_larger(upper[x + 1], x + 1, &best, &position);
+        keep_larger(lower[x], width + x, &best, &position);
+        keep_larger(lower[x + 1], width + x + 1, &best, &position);
+        p.output[row * columns + column] = best;
+        p.positions[row * columns + column] = 2 * row * width + position;
+      }
+    }
+  }
+}
+
+static void max_of_planes(const void *context, int64_t first, int64_t end) {
+  const lk_pooling *sizes = &((const arguments *)context)->sizes;
+  (takes_pairs(&sizes->rows) && takes_pairs(&sizes->columns) ? max_of_squares : max_of_windows)(context,
+                                                                                                first, end);
+}
+
+static void scatter_to_maxima(const void *context, int64_t first, int64_t end) {
+  const lk_pooling sizes = ((const arguments *)context)->sizes;
+  for (int64_t index = first; index < end; index++) {
+    plane p = plane_at(context, index);
+    memset(p.input, 0, (size_t)input_area(&sizes) * sizeof(T));
+    for (int64_t i = 0; i < output_area(&sizes); i++) {
+      if (p.positions[i] >= 0) p.input[p.positions[i]] += p.output[i];
+    }
+  }
+}
+
+LK_VECTORISED static void average_windows(const void *context, int64_t first, int64_t end) {
+  const lk_pooling sizes = ((const arguments *)context)->sizes;
+  for (int64_t index = first; index < end; index++) {
+    plane p = plane_at(context, index);
+    for (int64_t row = 0; row < sizes.rows.output; row++) {
+      lk_span ys = lk_pooling_window(&sizes, &sizes.rows, row);
+      for (int64_t column = 0; column < sizes.columns.output; column++) {
+        lk_span xs = lk_pooling_window(&sizes, &sizes.columns, column);
+        Wide sum = 0;
+        for (int64_t y = ys.first; y < ys.end; y++)
+          sum += lk_cpu_sum(p.input + y * sizes.columns.input + xs.first, xs.end - xs.first);
+        *p.output++ = (T)(sum / lk_pooling_divisor(&sizes, row, column));
+      }
+    }
+  }
+}
+
+LK_VECTORISED static void spread_over_windows(const void *context, int64_t first, int64_t end) {
+  const lk_pooling sizes = ((const arguments *)context)->sizes;
+  for (int64_t index = first; index < end; index++) {
+    plane p = plane_at(context, index);
+    memset(p.input, 0, (size_t)input_area(&sizes) * sizeof(T));
+    for (int64_t row = 0; row < sizes.rows.output; row++) {
+      lk_span ys = lk_pooling_window(&sizes, &sizes.rows, row);
+      for (int64_t column = 0; column < sizes.columns.output; column++) {
+        lk_span xs = lk_pooling_window(&sizes, &sizes.columns, column);
+        T share = (T)(*p.output++ / lk_pooling_divisor(&sizes, row, column));
+        for (int64_t y = ys.first; y < ys.end; y++) {
+          for (int64_t x = xs.first; x < xs.end; x++) p.input[y * sizes.columns.input + x] += share;
+        }
+      }
+    }
+  }
+}
+
+#define POOLING_KERNEL(name, body)                                                                        \
+  static lk_status name(lk_device *device, const void *given) {                                           \
+    (void)device;                                                                                         \
+    const lk_pooling *sizes = &((const arguments *)given)->sizes;                                         \
+    lk_cpu_parallel(sizes->planes, sizes->planes *(input_area(sizes) + output_area(sizes)), body, given); \
+    return LK_OK;                                                                                         \
+  }                                                                                                       \
+  LK_CPU_KERNEL(#name, name)
+
+POOLING_KERNEL(max_pool, max_of_planes);
+POOLING_KERNEL(max_pool_backward, scatter_to_maxima);
+POOLING_KERNEL(average_pool, average_windows);
+POOLING_KERNEL(average_pool_backward, spread_over_windows);

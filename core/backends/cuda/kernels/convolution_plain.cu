@@ -1,0 +1,52 @@
+/* A thread for each element written. */
+#include "backends/cuda/convolution.h"
+#include "backends/cuda/kernels/element.cuh"
+#include "backends/cuda/kernels/launch.cuh"
+#include "ops/convolution_reference.h"
+
+namespace lk {
+namespace {
+
+struct Result {
+  char *data;
+  lk_dtype dtype;
+  int64_t element_bytes, count;
+
+  __device__ void write(int64_t at, double value) const {
+    write_element(data + at * element_bytes, dtype, value);
+  }
+};
+
+Result result_of(const lk_convolution_arguments &p, lk_dtype dtype) {
+  lk_shape shape = lk_convolution_shape(&p.sizes, p.written);
+  return {(char *)p.data[p.written], dtype, lk_dtype_size(dtype), lk_shape_product(&shape, 0, shape.ndim)};
+}
+
+__global__ void definition_kernel(lk_convolution_arguments p, Result result) {
+  int64_t at = thread_in_grid();
+  if (at < result.count) result.write(at, lk_convolution_reference(&p, result.dtype, at));
+}
+
+__global__ void bias_kernel(const void *bias, int64_t channels, int64_t area, Result result) {
+  int64_t at = thread_in_grid();
+  if (at >= result.count) return;
+  result.write(at, lk_reference_read(result.dtype, result.data, at) +
+                       lk_reference_read(result.dtype, bias, at / area % channels));
+}
+
+} // namespace
+} // namespace lk
+
+lk_status lk_cuda_convolve_by_definition(lk_device *device, lk_dtype dtype,
+                                         const lk_convolution_arguments *arguments) {
+  lk::Result result = lk::result_of(*arguments, dtype);
+  return lk::launch(device, lk::definition_kernel, lk::blocks_for(result.count), *arguments, result);
+}
+
+lk_status lk_cuda_add_convolution_bias(lk_device *device, lk_dtype dtype,
+                                       const lk_convolution_arguments *arguments) {
+  const lk_convolution &c = arguments->sizes;
+  lk::Result result = lk::result_of(*arguments, dtype);
+  return lk::launch(device, lk::bias_kernel, lk::blocks_for(result.count), arguments->bias,
+                    c.groups * c.outputs, c.rows.output * c.columns.output, result);
+}

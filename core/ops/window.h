@@ -1,0 +1,25 @@
+/* The checks that convolution and pooling share. */
+#pragma once
+
+#include "ops/op.h"
+#include "ops/window_kernel.h"
+
+LK_BEGIN_C
+
+/* Pairs give the rows, then the columns. */
+typedef struct lk_window {
+  int64_t size[2], stride[2], padding[2], dilation[2];
+} lk_window;
+
+/* Reads one number or a pair into `pair`, which keeps its values if the argument was left out. */
+lk_status lk_pair_read(const char *name, const lk_value *value, int64_t pair[2]);
+/* Each must be from `least` to INT32_MAX. */
+lk_status lk_pair_check(const char *name, const int64_t pair[2], int64_t least);
+lk_status lk_window_check(const lk_window *window);
+
+/* Accepts floating-point [batch, channels, rows, columns], or the same with no batch. */
+lk_status lk_images_check(const lk_tensor *x);
+/* The two axes of a checked window over checked images. With `ceil_mode`, the last window may overhang. */
+lk_status lk_window_slide(const lk_window *window, const lk_tensor *x, bool ceil_mode, lk_axis axes[2]);
+
+LK_END_C

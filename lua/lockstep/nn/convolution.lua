@@ -1,0 +1,70 @@
+local Module = require("lockstep.nn.module")
+local check = require("lockstep.check")
+local errors = require("lockstep.errors")
+local ops = require("lockstep.ops")
+local registry = require("lockstep.nn.registry")
+local sizes = require("lockstep.nn.sizes")
+
+--- `weight` is [out_channels, in_channels / groups, height, width].
+---@class lk.Conv2d: lk.Module
+---@overload fun(...: any): any
+local Conv2d = Module:extend("Conv2d")
+
+local RULE = check.one_of("same", "valid")
+local PADDING = check.kind(sizes.count.description .. ', or "same" or "valid"', function(value)
+  return RULE.accepts(value) or sizes.count.accepts(value)
+end)
+
+local SETTINGS = {
+  { "in_channels", check.positive_integer, required = true },
+  { "out_channels", check.positive_integer, required = true },
+  { "kernel_size", sizes.positive, required = true },
+  { "stride", sizes.positive, default = 1 },
+  { "padding", PADDING, default = 0 },
+  { "dilation", sizes.positive, default = 1 },
+  { "groups", check.positive_integer, default = 1 },
+  { "bias", check.boolean, default = true },
+  { "padding_mode", check.one_of("zeros"), default = "zeros" },
+  { "device", check.string },
+  { "dtype", check.string },
+}
+
+---@param ... any PyTorch's arguments, in order or in a last table
+function Conv2d:init(...)
+  local given = sizes.read_settings("Conv2d", SETTINGS, ...)
+  for _, name in ipairs({ "in_channels", "out_channels" }) do
+    if given[name] % given.groups ~= 0 then
+      errors.raise("Conv2d", "%s must be a multiple of groups, got %d and %d", name, given[name], given.groups)
+    end
+    self[name] = math.tointeger(given[name])
+  end
+  self.groups = math.tointeger(given.groups)
+  self.kernel_size, self.stride = sizes.pair(given.kernel_size), sizes.pair(given.stride)
+  self.padding = RULE.accepts(given.padding) and given.padding or sizes.pair(given.padding)
+  self.dilation = sizes.pair(given.dilation)
+  if self.padding == "same" and math.max(table.unpack(self.stride)) > 1 then
+    errors.raise("Conv2d", 'padding = "same" needs a stride of 1, got %s', sizes.show(given.stride))
+  end
+
+  local inputs, rows, columns = self.in_channels // self.groups, table.unpack(self.kernel_size)
+  local bound = 1 / math.sqrt(inputs * rows * columns)
+  local function initial(shape)
+    return registry.parameter(ops.empty(shape, { dtype = given.dtype, device = given.device }):uniform_(-bound, bound))
+  end
+  self.weight = initial({ self.out_channels, inputs, rows, columns })
+  self.bias = given.bias and initial({ self.out_channels }) or nil
+end
+
+---@param x lk.Tensor
+---@return lk.Tensor
+function Conv2d:forward(x)
+  return ops.conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+end
+
+---@return string
+function Conv2d:extra_repr()
+  local options = sizes.show_settings(self, table.move(SETTINGS, 3, 7, 1, {}))
+  return ("%d, %d, %s%s"):format(self.in_channels, self.out_channels, options, self.bias and "" or ", bias = false")
+end
+
+return Conv2d

@@ -1,0 +1,67 @@
+--- Settings that are one number, or a pair for the rows and the columns.
+local check = require("lockstep.check")
+local read_settings = require("lockstep.nn.settings")
+
+local sizes = {}
+
+---@param each lk.Kind
+---@return lk.Kind
+local function one_or_pair(each)
+  return check.kind(each.description .. " or a pair of them", function(value)
+    if check.list.accepts(value) then
+      return #value == 2 and each.accepts(value[1]) and each.accepts(value[2])
+    end
+    return each.accepts(value)
+  end)
+end
+
+sizes.positive = one_or_pair(check.positive_integer)
+sizes.count = one_or_pair(check.count)
+
+---@param value number|number[]
+---@return integer[]
+function sizes.pair(value)
+  local given = type(value) == "table" and value or { value, value }
+  return { math.tointeger(given[1]), math.tointeger(given[2]) }
+end
+
+--- As nn.settings, but a last table that is a list is a pair and holds no options.
+---@param name string
+---@param settings lk.Setting[]
+---@return table<string, any>
+function sizes.read_settings(name, settings, ...)
+  local arguments = table.pack(...)
+  local last = arguments[arguments.n]
+  if type(last) == "table" and last[1] ~= nil then
+    arguments.n = arguments.n + 1
+    arguments[arguments.n] = {}
+  end
+  return read_settings(name, settings, table.unpack(arguments, 1, arguments.n))
+end
+
+--- A pair of equals shows as one number.
+---@param value any
+---@return string
+function sizes.show(value)
+  if type(value) ~= "table" then
+    return tostring(value)
+  end
+  return value[1] == value[2] and tostring(value[1]) or ("{%s, %s}"):format(value[1], value[2])
+end
+
+--- The settings of a layer that are not at their defaults.
+---@param layer lk.Module
+---@param settings lk.Setting[]
+---@return string
+function sizes.show_settings(layer, settings)
+  local shown = {}
+  for _, setting in ipairs(settings) do
+    local text = sizes.show(layer[setting[1]])
+    if text ~= tostring(setting.default) then
+      shown[#shown + 1] = ("%s = %s"):format(setting[1], text)
+    end
+  end
+  return table.concat(shown, ", ")
+end
+
+return sizes

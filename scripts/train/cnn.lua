@@ -1,0 +1,91 @@
+-- Trains a convolutional net on Fashion-MNIST. SyncBatchNorm normalises by the whole batch and not by each rank's
+-- share, so any number of ranks computes the same thing:
+--   lockstep run -n 2 scripts/train/cnn.lua [--data DIR]
+local common = require("common")
+local lk = require("lockstep")
+local nn, F, optim, dist = lk.nn, lk.nn.functional, lk.optim, lk.dist
+
+local parser = common.parser("cnn.lua", "Trains a convolutional net with SyncBatchNorm on Fashion-MNIST.")
+parser:option("--data", "The folder of the four IDX files, plain or gzipped.", common.FASHION_MNIST)
+parser:option("--epochs", "Passes over the training set.", "5"):convert(math.tointeger)
+parser:option("--batch", "Images in one step, over all ranks.", "128"):convert(math.tointeger)
+parser:option("--lr", "The highest learning rate, between a warm-up and a cosine decay.", "3e-3"):convert(tonumber)
+parser:option("--seed", "Decides the initial weights and the order of the images.", "0"):convert(math.tointeger)
+parser:flag("--verify", "Only check that the ranks get one process's gradients for the first batch.")
+local args = parser:parse()
+
+local train = lk.data.Loader({ common.fashion_mnist(args.data, "train") }, {
+  global_batch_size = args.batch,
+  shuffle = true,
+  seed = args.seed,
+  warn_uneven = false, -- the loss below is a global mean
+})
+local test = lk.data.Loader({ common.fashion_mnist(args.data, "t10k") }, { batch_size = 250 })
+
+--- Halves the height and the width. The normalisation would cancel a bias.
+---@param inputs integer
+---@param outputs integer
+---@return lk.Module
+local function stage(inputs, outputs)
+  return nn.Sequential(
+    nn.Conv2d(inputs, outputs, 3, { padding = "same", bias = false }),
+    nn.SyncBatchNorm(outputs),
+    nn.MaxPool2d(2),
+    nn.ReLU())
+end
+
+local Net = nn.Module:extend("Net")
+
+function Net:init()
+  self.features = nn.Sequential(stage(1, 16), stage(16, 32))
+  self.classifier = nn.Sequential(nn.Flatten(), nn.Linear(32 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10))
+end
+
+---@param images lk.Tensor bytes, of shape [batch, 28, 28]
+---@return lk.Tensor logits
+function Net:forward(images)
+  return self.classifier(self.features(images:unsqueeze(2) / 255))
+end
+
+--- The mean over the whole batch, however unevenly the ranks share it.
+---@param net lk.Module
+---@param images lk.Tensor
+---@param labels lk.Tensor
+---@return lk.Tensor
+local function loss_of(net, images, labels)
+  return dist.global_mean(F.cross_entropy(net(images), labels, { reduction = "sum" }), #labels)
+end
+
+lk.manual_seed(args.seed)
+local model = Net():to(dist.device())
+local ddp = nn.DDP(model)
+
+if args.verify then
+  assert(dist.verify({ model = ddp, loss = loss_of, batch = { train:epoch()() } }))
+  return
+end
+
+local steps = args.epochs * #train
+local opt = optim.AdamW(ddp:parameters(), { lr = args.lr })
+local schedule = optim.lr_scheduler.WarmupCosineLR(opt, steps, { warmup_steps = steps // 20 })
+local run = common.start(args, { model = ddp, optimizer = opt, schedule = schedule, loader = train })
+
+for _, images, labels in run:epochs(args.epochs) do
+  local loss = loss_of(ddp, images, labels)
+  loss:backward()
+  opt:step()
+  opt:zero_grad()
+  schedule:step()
+  run:report({ loss = loss })
+end
+
+model:eval() -- normalises by the running statistics
+local _ <close> = lk.no_grad()
+local correct, seen = 0, 0
+for images, labels in test:epoch() do
+  correct = correct + model(images):argmax(2):eq(labels):sum():item()
+  seen = seen + #labels
+end
+local accuracy = dist.global_mean(correct, seen)
+run:report({ accuracy = accuracy })
+common.say("test accuracy %.4f", accuracy)

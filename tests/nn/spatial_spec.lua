@@ -1,0 +1,180 @@
+-- What the op cases are too few or too small to show: the libraries' many kernels, their caches, and the layers.
+local expect = require("support.expect")
+local gpu = require("backends.gpu")
+local job = require("support.job")
+local lk = require("lockstep")
+local target = require("support.target")
+local nn, F = lk.nn, lk.nn.functional
+
+local SEED = math.tointeger(os.getenv("LOCKSTEP_FUZZ_SEED")) or 1
+local TRIALS = math.tointeger(os.getenv("LOCKSTEP_CONVOLUTIONS")) or 100 -- enough to overflow the cache of plans
+
+--- Small whole numbers, so that sums are exact in any order.
+local function whole(shape)
+  return lk.randint(-2, 3, shape):to("float32")
+end
+
+--- The result and the gradients of `fn`, as float64 on the CPU.
+local function observe(fn, inputs, dtype, device)
+  local leaves = {}
+  for i, input in ipairs(inputs) do
+    leaves[i] = input:to(dtype, device):detach():requires_grad_()
+  end
+  local y = fn(table.unpack(leaves))
+  y:backward({ gradient = (lk.arange(0, y:numel()) % 5 - 2):reshape(y.shape):to(dtype, device) })
+  local observed = { y:detach():to("float64", "cpu") }
+  for i, leaf in ipairs(leaves) do
+    observed[i + 1] = leaf.grad:to("float64", "cpu")
+  end
+  return observed
+end
+
+local function agrees_with_float64(fn, inputs, dtype, device, title)
+  local expected, actual = observe(fn, inputs, "float64", "cpu"), observe(fn, inputs, dtype, device)
+  for i, tensor in ipairs(expected) do
+    assert(lk.equal(tensor, actual[i]), ("result %d differs for %s"):format(i, title))
+  end
+end
+
+local function pick(...)
+  return (select(math.random(select("#", ...)), ...))
+end
+
+local function random_convolution(device)
+  local groups = pick(1, 1, 1, 2, 8)
+  local inputs, outputs = pick(1, 1, 3, 8, 16, 17), pick(1, 1, 5, 8, 16)
+  local x, weight = { math.random(3), groups * inputs }, { groups * outputs, inputs }
+  local options, words = { groups = groups, stride = {}, padding = {}, dilation = {} }, {}
+  for axis = 1, 2 do
+    local taps, dilation, padding = pick(1, 1, 2, 3, 3, 5), pick(1, 1, 1, 2, 3), pick(0, 0, 1, 1, 2, 6)
+    x[2 + axis] = math.max(1, (taps - 1) * dilation + 1 - 2 * padding) + math.random(0, 9)
+    weight[2 + axis] = taps
+    options.stride[axis], options.padding[axis], options.dilation[axis] = pick(1, 1, 2, 4), padding, dilation
+    words[axis] = ("stride %d, padding %d, dilation %d"):format(options.stride[axis], padding, dilation)
+  end
+  local title = ("[%s] by [%s]: %s"):format(table.concat(x, ", "), table.concat(weight, ", "), table.concat(words, "; "))
+  agrees_with_float64(function(a, b, bias)
+    return F.conv2d(a, b, bias, options)
+  end, { whole(x), whole(weight), whole({ weight[1] }) }, "float32", device, title)
+end
+
+local function every_dtype_agrees()
+  for _, dtype in ipairs({ "float64", "float32", "bfloat16", "float16" }) do
+    agrees_with_float64(function(x, weight, bias)
+      local odd = weight:narrow(1, 2, 36):reshape({ 6, 1, 3, 2 }) -- aligned to one element only
+      return F.conv2d(x, odd, bias, { stride = { 2, 1 }, padding = 1, dilation = { 1, 2 }, groups = 2 })
+    end, { whole({ 2, 2, 5, 4 }), whole({ 37 }), whole({ 6 }) }, dtype, target.type, dtype)
+  end
+end
+
+describe("convolution #device", function()
+  local usual_threads = lk.get_num_threads()
+  local _, on_simulator = gpu.spec_makers(it, pending)
+
+  before_each(function()
+    lk.manual_seed(SEED)
+  end)
+
+  after_each(function()
+    lk.set_num_threads(usual_threads)
+  end)
+
+  it("gives the definition's results at random sizes", function()
+    for trial = 1, gpu.is_simulated and TRIALS // 5 or TRIALS do
+      lk.set_num_threads(trial % 10 == 0 and 2 or 1)
+      random_convolution(target.type)
+    end
+  end)
+
+  it("takes every floating dtype, and views", every_dtype_agrees)
+
+  on_simulator("uses a plain kernel for sizes that cuDNN declines #simulator", function()
+    local function calls(supported)
+      local env = { LOCKSTEP_SIM_DNN = supported, LOCKSTEP_SIM_TRACE = "1" }
+      return gpu.traced_calls(job.on_ranks(1, every_dtype_agrees, { env = env }), 0).start.cudnnConvolution
+    end
+    assert.same({ 12 }, { calls("1"), calls("0") })
+  end)
+
+  it("repeats its bits, also after the number of threads has changed and changed back", function()
+    local inputs = { lk.randn({ 6, 8, 9, 9 }), lk.randn({ 8, 8, 3, 3 }) }
+    local runs = {}
+    for i, threads in ipairs({ 3, 1, 3 }) do
+      lk.set_num_threads(threads)
+      runs[i] = observe(F.conv2d, inputs, "float32", target.type)
+    end
+    for i, first in ipairs(runs[1]) do
+      expect.close(first, runs[2][i], 1e-3)
+      expect.equal(first, runs[3][i])
+    end
+  end)
+
+  it("adds to the gradients of an earlier backward", function()
+    local layer, x = nn.Conv2d(2, 3, 2, { device = target.type }), whole({ 2, 2, 3, 3 }):to(target.type)
+    layer(x):sum():backward()
+    local once = layer.weight.grad:clone()
+    layer(x):sum():backward()
+    expect.equal(once * 2, layer.weight.grad)
+    assert.same({ 16, 16, 16 }, layer.bias.grad:tolist())
+  end)
+
+  it("computes in bfloat16 under autocast, and keeps float32 weights", function()
+    local layer, x = nn.Conv2d(2, 3, 2, { device = target.type }), lk.randn({ 2, 2, 3, 3 }, { device = target.type })
+    local y = lk.autocast("bfloat16", layer, x)
+    expect.equal(F.conv2d(x:to("bfloat16"), layer.weight:to("bfloat16"), layer.bias:to("bfloat16")), y)
+    y:sum():backward()
+    assert.same({ "bfloat16", "float32" }, { y.dtype, layer.weight.grad.dtype })
+  end)
+end)
+
+describe("pooling #device", function()
+  it("gives no gradient from a dilated window that meets only padding", function()
+    local x = lk.ones({ 1, 2, 2 }, { device = target.type, requires_grad = true })
+    local y, positions = F.max_pool2d(x, 2, 1, 1, 3, { return_indices = true })
+    y:sum():backward()
+    assert.same({ -math.huge, -1, 0 }, { y:item(), positions:item(), x.grad:abs():sum():item() })
+  end)
+
+  it("drops whole channels in Dropout2d", function()
+    lk.manual_seed(SEED)
+    local planes = nn.Dropout2d(0.25)(lk.ones({ 40, 50, 2, 3 }, { device = target.type })):flatten(3)
+    expect.equal((planes:min(3)), (planes:max(3)))
+    expect.close(4 / 3, planes:max(), 1e-6)
+    expect.close(0.25, planes:eq(0):to("float32"):mean(), 0.04)
+  end)
+end)
+
+describe("the layers for images", function()
+  it("start Conv2d with PyTorch's shapes and range", function()
+    lk.manual_seed(SEED)
+    local layer = nn.Conv2d(8, 64, { 3, 2 }, { groups = 2 })
+    assert.same({ { 64, 4, 3, 2 }, { 64 } }, { layer.weight.shape, layer.bias.shape })
+    expect.close(1, layer.weight:abs():max() * math.sqrt(4 * 3 * 2), 0.01)
+    assert.is_nil(nn.Conv2d(1, 1, 1, { bias = false }).bias)
+  end)
+
+  it("show the settings that were changed", function()
+    assert.equal("Conv2d(1, 2, kernel_size = {3, 1}, padding = same, bias = false)",
+      tostring(nn.Conv2d(1, 2, { 3, 1 }, { padding = "same", bias = false })))
+    assert.equal("MaxPool2d(kernel_size = 2, ceil_mode = true)", tostring(nn.MaxPool2d(2, { ceil_mode = true })))
+  end)
+
+  it("name what is wrong", function()
+    local x = lk.ones({ 1, 3, 4, 4 })
+    expect.raises(function() nn.Conv2d(3, 4, 3, { groups = 2 }) end, "in_channels must be a multiple of groups")
+    expect.raises(function() nn.Conv2d(3, 4, { 3, 3, 3 }) end, "kernel_size must be a positive integer or a pair")
+    expect.raises(function() nn.Conv2d(3, 4, 3, 2, "same") end, "needs a stride of 1, got 2")
+    expect.raises(function() nn.MaxPool2d(2, { strides = 1 }) end, "strides", "stride")
+    expect.raises(function() nn.Conv2d(1, 4, 3)(x) end, "has 3 channels", "needs 1")
+    expect.raises(function() nn.Conv2d(3, 4, { 1, 5 })(x) end, "spans 5 columns", "only 4")
+    expect.raises(function() F.avg_pool2d(x, 2, { padding = 2 }) end, "at most half of kernel_size")
+  end)
+
+  it("refuse sizes beyond any memory, and take the largest steps", function()
+    local x, most = lk.ones({ 1, 1, 2, 2 }), (1 << 31) - 1
+    expect.raises(function() F.conv2d(x, x, { padding = most }) end, "height and width of the result")
+    expect.raises(function() F.conv2d(x, x, { dilation = math.maxinteger }) end, "dilation must be from 1")
+    assert.equal(4, F.conv2d(x, x, { stride = most }):item())
+    assert.equal(1, F.max_pool2d(x, most, most, most // 2):item())
+  end)
+end)
