@@ -52,7 +52,7 @@ local function random_convolution(device)
     options.stride[axis], options.padding[axis], options.dilation[axis] = pick(1, 1, 2, 4), padding, dilation
     words[axis] = ("stride %d, padding %d, dilation %d"):format(options.stride[axis], padding, dilation)
   end
-  local title = ("[%s] by [%s]: %s"):format(table.concat(x, ", "), table.concat(weight, ", "), table.concat(words, "; "))
+  local title = ("%s by %s: %s"):format(table.concat(x, "x"), table.concat(weight, "x"), table.concat(words, "; "))
   agrees_with_float64(function(a, b, bias)
     return F.conv2d(a, b, bias, options)
   end, { whole(x), whole(weight), whole({ weight[1] }) }, "float32", device, title)
