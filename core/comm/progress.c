@@ -191,6 +191,7 @@ static lk_lane *likeliest_queued_lane(void) {
 static lk_status watchdog(double seconds_waited) {
   bool stalled = seconds_waited > spin_seconds;
   lock_for_script();
+  if (!stalled) lk_stall_confirm_deadlock();
   lk_status status = check_queued_lanes(stalled && !lk_stall_is_deadlock());
   lk_lane *suspect = status == LK_OK && stalled ? likeliest_queued_lane() : NULL;
   if (suspect) {

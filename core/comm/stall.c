@@ -17,6 +17,7 @@ static struct {
   double last_look, last_excuse;
   bool saw_cycle, cycle[LK_MAX_RANKS];
   double certain_since;
+  lk_lane *lane;
 } stall;
 static char deadlock_report[LK_ERROR_CAPACITY];
 
@@ -33,6 +34,8 @@ static void describe(const lk_lane *lane, uint64_t sequence, const lk_descriptor
   const lk_board *board = &lane->board;
   lk_text text = lk_text_over(wait->call, sizeof wait->call);
   lk_descriptor_describe(call, &text);
+  uint32_t group = lk_history_id(lane, sequence).group;
+  if (group > 0) lk_text_add(&text, ", in group %u", group);
   wait->all_arrived = true;
   for (int member = 0; member < board->size; member++) {
     if (member == board->index || lk_board_entry(board, member, sequence)) continue;
@@ -56,10 +59,9 @@ static bool same_needs(const lk_wait *a, const lk_wait *b) {
 /* Others' claims name a wait by its number, so one with other needs gets another. */
 static void publish(lk_wait *wait, double since) {
   lk_wait *own = &lk_activity_edit()->wait;
-  if (!stall.published || !same_needs(own, wait)) {
+  if (!stall.published || (stall.certain_since == 0 && !same_needs(own, wait))) {
     wait_count++;
     stall.saw_cycle = false;
-    stall.certain_since = 0;
   }
   wait->number = wait_count;
   wait->since = LK_MAX(stall.published ? own->since : since, stall.last_excuse);
@@ -99,6 +101,10 @@ static void give_up(lk_lane *lane, const char *report) {
   lk_lane_break(lane);
 }
 
+void lk_stall_confirm_deadlock(void) {
+  if (stall.certain_since > 0) give_up(stall.lane, deadlock_report);
+}
+
 static void time_out(lk_lane *lane) {
   lk_survey_expect_answers(&survey);
   lk_watch_ask();
@@ -122,17 +128,30 @@ static bool is_time_to_look(double seconds_waited) {
          lk_clock_now() >= stall.last_look + look_seconds;
 }
 
+/* On a GPU, a call that every rank has made may be queued behind another. */
+static void name_those_who_hold_up(lk_wait *wait) {
+  for (int rank = 0; rank < survey.size && stall.published; rank++) {
+    if (!lk_survey_is_waiting(&survey, rank) || survey.ranks[rank].wait.holds_up[lk_job_rank()] != wait_count)
+      continue;
+    if (wait->all_arrived) memset(wait->awaited, 0, sizeof wait->awaited);
+    wait->all_arrived = false;
+    wait->awaited[rank] = true;
+  }
+}
+
 static void look(lk_lane *lane, lk_wait *wait, const lk_blockage *blockage, double seconds_waited) {
   double now = stall.last_look = lk_clock_now();
+  if (stall.certain_since == 0) stall.lane = lane;
   lk_survey_refresh(&survey, lk_job());
   for (int rank = 0; rank < survey.size; rank++) {
     if (survey.states[rank] == LK_RANK_RUNNING && survey.ranks[rank].excused) stall.last_excuse = now;
   }
   lk_cycle_find_held_up(&survey, blockage, wait->holds_up);
+  name_those_who_hold_up(wait);
   publish(wait, now - seconds_waited);
   lk_survey_refresh(&survey, lk_job());
   if (is_deadlocked(now))
-    give_up(lane, deadlock_report);
+    give_up(stall.lane, deadlock_report);
   else if (stall.certain_since == 0 && now - wait->since > lk_job_timeout())
     time_out(lane);
 }

@@ -11,5 +11,8 @@ void lk_stall_on_host(lk_lane *lane, const lk_work *work, double seconds_waited)
 void lk_stall_on_device(lk_lane *suspect, double seconds_waited);
 /* Whether it is about to end as one. Its peers may have left by then, but their leaving is not the cause. */
 bool lk_stall_is_deadlock(void);
+/* Breaks the lane of such a wait now. A peer that aborts its communicator may let the device go on, with no
+ * data. */
+void lk_stall_confirm_deadlock(void);
 /* The wait has ended, or has made progress. */
 void lk_stall_end(void);

@@ -52,7 +52,7 @@ describe("a cycle of waits #device", function()
         end
         dist.all_reduce(t, { group = groups[1 + rank] })
         dist.all_reduce(t, { group = groups[2 - rank] }):tolist()
-      end, "ranks 0-1 wait for each other", state == "used" and "in all_reduce(float32 [3]" or "all_reduce: ")
+      end, "rank 0: waiting for rank 1", ", in group 1\n", "rank 1: waiting for rank 0", ", in group 2\n")
     end)
   end
 
