@@ -204,6 +204,7 @@ void bind_open_files(lua_State *L) {
   bind_define_class(L, &folder_class);
   lua_pop(L, 2);
   luaL_setfuncs(L, functions, 0);
+  bind_open_datasets(L);
   bind_open_json(L);
   bind_open_signals(L);
 }

@@ -3,5 +3,6 @@
 
 #include "bind.h"
 
+void bind_open_datasets(lua_State *L);
 void bind_open_json(lua_State *L);
 void bind_open_signals(lua_State *L);

@@ -7,6 +7,11 @@
 ---@field digest fun(tensor: lk.Tensor): string
 ---@field replace_file fun(path: string, contents: string): true?, string?
 ---@field is_absent fun(path: string): boolean
+---@field read_npy fun(path: string): lk.Tensor
+---@field write_npy fun(path: string, tensor: lk.Tensor)
+---@field open_tokens fun(path: string, width: integer): userdata, integer
+---@field token_windows fun(tokens: userdata, starts: lk.Tensor, length: integer): lk.Tensor
+---@field close_tokens fun(tokens: userdata)
 ---@field decode_json fun(text: string): any, string?
 ---@field json_null lightuserdata
 ---@field catch_sigterm fun(grace: number): boolean

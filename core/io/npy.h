@@ -1,0 +1,14 @@
+/* NumPy's .npy files, in every dtype that both have. */
+#pragma once
+
+#include "tensor/tensor.h"
+
+LK_BEGIN_C
+
+/* Reads a contiguous tensor onto the CPU, whatever the file's order of bytes and of elements. */
+lk_status lk_npy_read(const char *path, lk_tensor **out);
+
+/* Writes the bytes that numpy.save would. It replaces the file as lk_file_replace does. */
+lk_status lk_npy_write(const char *path, lk_tensor *tensor);
+
+LK_END_C

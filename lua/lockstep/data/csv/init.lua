@@ -1,0 +1,214 @@
+--- Numeric CSV as people save it. What could be read in two ways is an error that names the row and an option.
+local check = require("lockstep.check")
+local core = require("lockstep.core")
+local errors = require("lockstep.errors")
+local layout = require("lockstep.data.csv.layout")
+local numerals = require("lockstep.data.csv.numerals")
+local text = require("lockstep.data.csv.text")
+
+local NAME = "read_csv"
+local BLOCK = 4096 -- values that are packed at a time
+
+local DTYPES = {
+  float32 = { code = "f", least = -0x1.ffffffp127, most = 0x1.ffffffp127 },
+  float64 = { code = "d", least = -0x1.fffffffffffffp1023, most = 0x1.fffffffffffffp1023 },
+  int64 = { code = "i8", least = math.mininteger, most = math.maxinteger, whole = true },
+  int32 = { code = "i4", least = -(1 << 31), most = (1 << 31) - 1, whole = true },
+  uint8 = { code = "B", least = 0, most = 255, whole = true },
+}
+
+local OPTIONS = {
+  delimiter = check.one_of(",", ";", "\t", "|", " "),
+  decimal = check.one_of(".", ","),
+  header = check.kind("a boolean, or the header's row", function(value)
+    return type(value) == "boolean" or check.positive_integer.accepts(value)
+  end),
+  skip_rows = check.count,
+  columns = check.list,
+  missing = check.kind("a number", function(value)
+    return type(value) == "number"
+  end),
+  dtype = check.one_of("float32", "float64", "int64", "int32", "uint8"),
+  return_header = check.boolean,
+}
+
+---@class lk.CsvReader
+---@field found lk.CsvLayout
+---@field options table
+---@field columns integer[] places among a row's fields
+---@field decimal? string once it is known
+---@field may_group? boolean the other mark is known to separate thousands
+
+---@param found lk.CsvLayout
+---@param wanted? (string|integer)[]
+---@return integer[]
+local function choose_columns(found, wanted)
+  local columns, width = {}, found.last - found.first + 1
+  local place_kind = check.range(("a name, or a place from 1 to %d"):format(width), 1, width, true)
+  for i = 1, wanted and #wanted or width do
+    local column = wanted and wanted[i] or not wanted and i
+    if type(column) == "string" then
+      local names = layout.names(found) or errors.raise(NAME, "%s has no header to find '%s' in", found.path, column)
+      for place, name in ipairs(names) do
+        if name == column and columns[i] then
+          layout.refuse(found, found.headers[1].row, "two columns are named '%s'; give its place", column)
+        end
+        columns[i] = name == column and place or columns[i]
+      end
+      if not columns[i] then
+        errors.raise(NAME, "%s has no column '%s'; did you mean '%s'?", found.path, column,
+          errors.nearest(column, names))
+      end
+    else
+      columns[i] = found.first - 1 + math.floor(check.argument(NAME, "a column", column, place_kind))
+    end
+  end
+  return columns
+end
+
+--- The decimal mark of the first field that can have only one, and that also has groups of digits if those are sought.
+---@param reader lk.CsvReader
+---@param needs_groups boolean
+---@return string?
+local function find_mark(reader, needs_groups)
+  local found = reader.found
+  for _, fields in text.rows(found.source, found.delimiter, found.first_row - 1) do
+    for _, column in ipairs(reader.columns) do
+      local mark, grouped = numerals.shown_mark(fields[column] or "")
+      if mark and (grouped or not needs_groups) then
+        return mark
+      end
+    end
+  end
+end
+
+--- For a field that tonumber might misread. Returns its value, or nil and why it has none.
+---@param reader lk.CsvReader
+---@param field string
+---@return number?, string?
+local function value_of(reader, field)
+  if numerals.is_missing(field) then
+    return reader.options.missing, "is a missing value; give missing = 0 / 0, or another number, to stand for it"
+  elseif not numerals.is_number(field) then
+    return nil, "is not a number; give columns to leave a column out, or header or skip_rows for a row above the data"
+  elseif not field:find("[.,]") then
+    return (numerals.read(field, "."))
+  end
+  local delimiter = reader.found.delimiter
+  local is_point_usual = (delimiter == "," or delimiter == text.SPACES) and not field:find(",", 1, true)
+  reader.decimal = reader.decimal or find_mark(reader, false) or is_point_usual and "." or nil
+  if not reader.decimal then
+    return nil, 'is ambiguous, since its mark may separate thousands; give decimal = "." or decimal = ","'
+  end
+  local value, grouped = numerals.read(field, reader.decimal)
+  reader.may_group = reader.may_group or grouped and find_mark(reader, true) == reader.decimal
+  if grouped and not reader.may_group then
+    return nil, ("is ambiguous, since other values have %q as their decimal mark; give decimal = %q if this one "
+      .. "separates thousands"):format(reader.decimal, reader.decimal)
+  end
+  return value, ("does not have %q as its decimal mark, as the other values do"):format(reader.decimal)
+end
+
+---@param found lk.CsvLayout
+---@param row integer
+---@param fields string[]
+local function check_width(found, row, fields)
+  if #fields == found.last and found.first == 1 then
+    return
+  end
+  local first, last = text.extent(fields)
+  if #fields < found.last or first < found.first or last > found.last then
+    layout.refuse(found, row, "it has %d fields, but the table that begins in row %d has %d",
+      math.max(last, math.min(#fields, found.last)) - math.min(first, found.first) + 1, found.first_row,
+      found.last - found.first + 1)
+  end
+end
+
+---@param kind table one of DTYPES
+---@param value number
+---@param field string
+---@return boolean
+local function fits(kind, value, field)
+  if value < kind.least or value > kind.most then
+    return not kind.whole and not field:find("%d") -- it is spelt as an infinity
+  end
+  -- A larger float may have lost digits that the text had.
+  return not kind.whole or math.type(value) == "integer" or value % 1 == 0 and math.abs(value) < 2 ^ 53
+end
+
+---@param reader lk.CsvReader
+---@return lk.Tensor
+local function read_values(reader)
+  local found, dtype = reader.found, reader.options.dtype or "float32"
+  local kind, blocks, values, count, rows = DTYPES[dtype], {}, {}, 0, 0
+  local may_be_hex = found.source:find("0x", 1, true) or found.source:find("0X", 1, true) -- which tonumber accepts
+  local function pack_values()
+    blocks[#blocks + 1], count = kind.code:rep(count):pack(table.unpack(values, 1, count)), 0
+  end
+  for row, fields in text.rows(found.source, found.delimiter, found.first_row - 1) do
+    check_width(found, row, fields)
+    for _, column in ipairs(reader.columns) do
+      local field = fields[column]
+      local value, problem = not may_be_hex and tonumber(field), nil
+      if not value or reader.decimal ~= "." and math.type(value) == "float" then
+        value, problem = value_of(reader, field)
+      end
+      if value and not fits(kind, value, field) then
+        value, problem = nil, "cannot be held in " .. dtype
+      end
+      if not value then
+        layout.refuse(found, row, "%q in column %d %s", field:sub(1, 40), column - found.first + 1, problem)
+      end
+      count = count + 1
+      values[count] = value
+      if count == BLOCK then
+        pack_values()
+      end
+    end
+    rows = rows + 1
+  end
+  pack_values()
+  return core.from_bytes(table.concat(blocks), { rows, #reader.columns }, dtype)
+end
+
+---@param path string
+---@return string
+local function read_text(path)
+  local file <close>, failure = io.open(path, "rb")
+  if not file then
+    return errors.raise(NAME, "cannot open %s", failure)
+  end
+  local bytes, reason = file:read("a")
+  local source = text.decode(bytes or errors.raise(NAME, "cannot read %s: %s", path, reason))
+  if source:find("\0", 1, true) then
+    errors.raise(NAME, "%s is not text: it may be a workbook, compressed, or UTF-16 with no byte-order mark", path)
+  end
+  return source
+end
+
+--- A tensor on the CPU, with a row for each of the file's. docs/files.md has the options.
+---@param path string
+---@param options? table
+---@return lk.Tensor values
+---@return string[]? names only on request, and nil if the file has no header
+return function(path, options)
+  check.argument(NAME, "the path", path, check.string)
+  local given = check.options(NAME, options, OPTIONS)
+  local found = layout.find(path, read_text(path), given)
+  local columns = choose_columns(found, given.columns)
+  local values = read_values({
+    found = found,
+    options = given,
+    columns = columns,
+    decimal = given.decimal,
+    may_group = given.decimal ~= nil,
+  })
+  if not given.return_header then
+    return values
+  end
+  local header, names = layout.names(found), {}
+  for i, column in ipairs(columns) do
+    names[i] = header and header[column]
+  end
+  return values, header and names
+end

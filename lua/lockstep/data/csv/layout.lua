@@ -1,0 +1,179 @@
+--- Finds the table in a CSV file: its delimiter, its header, its first row and its columns.
+local errors = require("lockstep.errors")
+local numerals = require("lockstep.data.csv.numerals")
+local text = require("lockstep.data.csv.text")
+
+local layout = {}
+
+local SAMPLE = 100 -- rows that have a say in the delimiter
+local DELIMITERS = { "\t", ";", "|", "," } -- a comma may be part of a number, so it comes last
+
+---@class lk.CsvLayout
+---@field path string
+---@field source string
+---@field delimiter string
+---@field first_row integer of the data
+---@field first integer the table's leftmost column, since a spreadsheet may save empty ones beside it
+---@field last integer
+---@field headers { row: integer, fields: string[] }[] the rows that could be its header
+
+---@param found lk.CsvLayout
+---@param row integer
+---@param format string
+function layout.refuse(found, row, format, ...)
+  errors.raise("read_csv", "%s, row %d: %s", found.path, row, format:format(...))
+end
+
+---@param fields string[]
+---@param accepts fun(field: string): any
+---@return integer
+local function count(fields, accepts)
+  local accepted = 0
+  for _, field in ipairs(fields) do
+    accepted = accepted + (accepts(field) and 1 or 0)
+  end
+  return accepted
+end
+
+--- The delimiter that sets numbers apart in most rows. Titles come first, so a later row wins a tie.
+---@param source string
+---@param skipped integer
+---@return string
+local function find_delimiter(source, skipped)
+  local votes, best, at, row, voters = {}, text.SPACES, 1, 0, 0
+  while at <= #source and voters < SAMPLE do
+    local line, choice = source:match("^[^\n]*", at), nil
+    at, row = at + #line + 1, row + 1
+    for _, delimiter in ipairs(row > skipped and DELIMITERS or {}) do
+      local _, fields = text.rows(line, delimiter, 0)()
+      choice = choice or fields and #fields > 1 and count(fields, numerals.is_number) > 0 and delimiter or nil
+    end
+    choice = choice or row > skipped and line:find('^[ "]*[+-]?%.?%d') and text.SPACES
+    if choice then
+      votes[choice], voters = (votes[choice] or 0) + 1, voters + 1
+      best = votes[choice] >= (votes[best] or 0) and choice or best
+    end
+  end
+  -- In one column with decimal commas, the whole numbers have none.
+  return best == text.SPACES and (votes[","] or 0) > 0 and not source:find("%d +[+-]?%d") and "," or best
+end
+
+--- The rows above the data, which begins where a field is first a number or stands for a missing one.
+---@param found lk.CsvLayout
+---@param skipped integer
+---@param header? boolean|integer
+---@return { row: integer, fields: string[] }[] above
+---@return string[] first_fields
+local function find_data(found, skipped, header)
+  local above = {}
+  for row, fields in text.rows(found.source, found.delimiter, skipped) do
+    local is_data = header == false or count(fields, function(field)
+      return numerals.is_number(field) or #field > 1 and numerals.is_missing(field)
+    end) > 0
+    if is_data and not (header and #above == 0) then
+      found.first_row = row
+      return above, fields
+    end
+    above[#above + 1] = { row = row, fields = fields }
+  end
+  return errors.raise("read_csv", "%s has no row with a number in it%s", found.path,
+    #above > 0 and (", and its last begins %q"):format(above[#above].fields[1]:sub(1, 40)) or "")
+end
+
+--- A header spans the data's columns, and perhaps more whose first values are missing.
+---@param found lk.CsvLayout
+---@param above { row: integer, fields: string[] }[]
+---@param fields string[] of the first row of data
+---@param is_named boolean the script has said that the first of `above` is the header
+local function find_columns(found, above, fields, is_named)
+  local first, last = text.extent(fields)
+  local misfit
+  for _, candidate in ipairs(is_named and { above[1] } or above) do
+    local from, to, filled = text.extent(candidate.fields)
+    if to >= last and to <= #fields and (filled > 1 or from >= first) then
+      found.headers[#found.headers + 1] = candidate
+      found.first, found.last = math.min(found.first or first, from), math.max(found.last or last, to)
+    elseif filled > 1 or is_named then
+      misfit = candidate
+    end
+  end
+  if misfit and #found.headers == 0 then
+    layout.refuse(found, misfit.row, "it has %d fields, but the data in row %d has %d; for a title, give skip_rows",
+      select(2, text.extent(misfit.fields)), found.first_row, last)
+  end
+  found.first, found.last = found.first or first, found.last or last
+end
+
+--- "1,5" is two numbers, or one. A header of two names decides it, and so does any row that is not one number.
+---@param found lk.CsvLayout
+local function check_comma_separates(found)
+  local example
+  for row, fields in text.rows(found.source, ",", found.first_row - 1) do
+    local joined = table.concat(fields, ",")
+    if #fields > 2 or not numerals.read(joined, ",") then
+      return
+    end
+    example = example or #fields == 2 and { row, joined } or nil
+  end
+  if example and not (found.headers[1] and found.last == 2) then
+    layout.refuse(found, example[1], '%s is ambiguous: give delimiter = "," if it is two numbers, or decimal = "," if '
+      .. "it is one", example[2])
+  end
+end
+
+--- Column names such as 0, 1, 2 or 2023, 2024 look like data, and a row of data with units looks like names.
+---@param found lk.CsvLayout
+local function check_header_is_clear(found)
+  local rows, header = text.rows(found.source, found.delimiter, found.first_row - 1), found.headers[#found.headers]
+  local first, second = select(2, rows()), select(2, rows()) or {}
+  local doubtful = header ~= nil or found.last > found.first
+  for column = found.first, found.last do
+    if header then
+      doubtful = doubtful and (header.fields[column] or ""):find("^[+-]?%.?%d")
+    else
+      doubtful = doubtful and first[column]:find("^%d+$") and (second[column] or ""):find("[.,]")
+        and tonumber(first[column]) == tonumber(first[found.first]) + column - found.first
+    end
+  end
+  if doubtful then
+    local row = header and header.row or found.first_row
+    layout.refuse(found, row, "it could be a header or data; give header = %d or header = false", row)
+  end
+end
+
+---@param path string
+---@param source string
+---@param options table
+---@return lk.CsvLayout
+function layout.find(path, source, options)
+  local header, declared = options.header, source:match("^sep=([^\n%w%%^%]])\n") -- Excel's way to say it
+  local skipped = math.max(options.skip_rows or 0, type(header) == "number" and header - 1 or 0, declared and 1 or 0)
+  local found = { path = path, source = source, headers = {} }
+  found.delimiter = options.delimiter or declared or find_delimiter(source, skipped)
+  local is_guessed_comma = found.delimiter == "," and not (options.delimiter or declared)
+  if is_guessed_comma and options.decimal == "," and not source:find('"', 1, true) then
+    found.delimiter = ";"
+  end
+  local above, fields = find_data(found, skipped, header)
+  find_columns(found, above, fields, header and true or false)
+  if is_guessed_comma and not options.decimal then
+    check_comma_separates(found)
+  end
+  if header == nil then
+    check_header_is_clear(found)
+  end
+  return found
+end
+
+--- The header's fields, or nil if there is none.
+---@param found lk.CsvLayout
+---@return string[]?
+function layout.names(found)
+  local first, second = found.headers[1], found.headers[2]
+  if second then
+    layout.refuse(found, first.row, "the header could be this row or row %d; give header = N", second.row)
+  end
+  return first and first.fields
+end
+
+return layout
