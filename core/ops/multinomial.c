@@ -71,7 +71,7 @@ static lk_status race(lk_tensor *weights, int64_t count, lk_tensor **out) {
   LK_TRY(uniform(&weights->layout.shape, weights->storage->device, &keys));
   LK_TRY(LK_APPLY(log, &keys, LK_TENSOR(keys)));
   LK_TRY(LK_APPLY(div, &keys, LK_TENSOR(weights), LK_TENSOR(keys)));
-  return lk_topk(keys, count, -1, false, NULL, out);
+  return lk_argsort(keys, -1, false, &count, out);
 }
 
 lk_status lk_multinomial(lk_tensor *weights, int64_t count, bool replacement, lk_tensor **out) {

@@ -40,37 +40,35 @@ static lk_status find_order(lk_tensor *x, int64_t count, int dim, bool descendin
   return swap_with_last(positions, dim, LK_INT64, out);
 }
 
-lk_status lk_topk(lk_tensor *x, int64_t count, int64_t dim, bool descending, lk_tensor **values,
-                  lk_tensor **positions) {
+lk_status lk_argsort(lk_tensor *x, int64_t dim, bool descending, const int64_t *count, lk_tensor **out) {
   int along = 0;
   LK_TRY(lk_shape_dim(&x->layout.shape, dim, &along));
-  LK_REQUIRE(count >= 0 && count <= length_along(x, along),
-             "k is %lld, but dimension %d of shape %s has %lld elements", (long long)count, along + 1,
-             LK_SHAPE_TEXT(&x->layout.shape), (long long)length_along(x, along));
-  LK_AUTO lk_tensor *order = NULL;
-  LK_TRY(find_order(x, lk_tensor_ndim(x) > 0 ? count : 1, along, descending, &order));
-  if (values) LK_TRY(lk_gather(x, along, order, values));
-  return lk_tensor_move(&order, positions);
+  int64_t length = length_along(x, along), wanted = count ? *count : length;
+  LK_REQUIRE(wanted >= 0 && wanted <= length, "k is %lld, but dimension %d of shape %s has %lld elements",
+             (long long)wanted, along + 1, LK_SHAPE_TEXT(&x->layout.shape), (long long)length);
+  return find_order(x, lk_tensor_ndim(x) > 0 ? wanted : 1, along, descending, out);
 }
 
-lk_status lk_sort(lk_tensor *x, int64_t dim, bool descending, lk_tensor **values, lk_tensor **positions) {
-  int along = 0;
-  LK_TRY(lk_shape_dim(&x->layout.shape, dim, &along));
-  return lk_topk(x, length_along(x, along), along, descending, values, positions);
+lk_status lk_sort(lk_tensor *x, int64_t dim, bool descending, const int64_t *count, lk_tensor **values,
+                  lk_tensor **positions) {
+  LK_AUTO lk_tensor *order = NULL;
+  LK_TRY(lk_argsort(x, dim, descending, count, &order));
+  LK_TRY(lk_gather(x, dim, order, values));
+  return lk_tensor_move(&order, positions);
 }
 
 /* `stable` and `sorted` only permit a weaker order, so they change nothing. */
 #define SORTING "tensor x, index dim = -1, bool descending = false, *, bool stable = false"
 
 LK_OP(sort, SORTING " -> tensor, tensor", "The values in stable order along dim, and their indices.") {
-  return lk_sort(in[0].tensor, in[1].index, in[2].flag, &out->tensor, &out->second);
+  return lk_sort(in[0].tensor, in[1].index, in[2].flag, NULL, &out->tensor, &out->second);
 }
 
 LK_OP(argsort, SORTING " -> tensor", "The indices, from 0, that put x in stable order along dim.") {
-  return lk_sort(in[0].tensor, in[1].index, in[2].flag, NULL, &out->tensor);
+  return lk_argsort(in[0].tensor, in[1].index, in[2].flag, NULL, &out->tensor);
 }
 
 LK_OP(topk, "tensor x, integer k, index dim = -1, bool largest = true, bool sorted = true -> tensor, tensor",
       "The k greatest, or least, values along dim in order, and their indices.") {
-  return lk_topk(in[0].tensor, in[1].integer, in[2].index, in[3].flag, &out->tensor, &out->second);
+  return lk_sort(in[0].tensor, in[2].index, in[3].flag, &in[1].integer, &out->tensor, &out->second);
 }

@@ -5,10 +5,10 @@
 
 LK_BEGIN_C
 
-/* `values` may be NULL in both. */
-lk_status lk_sort(lk_tensor *x, int64_t dim, bool descending, lk_tensor **values, lk_tensor **positions);
-/* The first `count` of those. */
-lk_status lk_topk(lk_tensor *x, int64_t count, int64_t dim, bool descending, lk_tensor **values,
+/* Where the elements are that come first: `count` of them or, if that is NULL, all. */
+lk_status lk_argsort(lk_tensor *x, int64_t dim, bool descending, const int64_t *count, lk_tensor **out);
+/* Those elements too. */
+lk_status lk_sort(lk_tensor *x, int64_t dim, bool descending, const int64_t *count, lk_tensor **values,
                   lk_tensor **positions);
 
 LK_END_C

@@ -58,7 +58,7 @@ local function as_arguments(returned)
 end
 
 --- Calls a module that has hooks.
----@param module lk.Module
+---@param module any
 ---@return any ...
 function hooks.call(module, ...)
   local attached, inputs = hooks.attached[module], table.pack(...)
