@@ -36,8 +36,9 @@ def difference(a, b):
 
 def texts():
     # Unicode 3.2's characters have the same classes in every library. Later ones depend on its version.
-    settled = [chr(code) for code in range(1, 0x30000) if unicodedata.ucd_3_2_0.category(chr(code)) not in ("Cn", "Cs")]
-    fragments = [*" \t\n\r\x0b\x1c\x85\xa0\u180e\u200b\u2028\u3000'a9.é中٣½\u0301😀", "'s", "'LL", "  ", "<|endoftext|>"]
+    settled = [c for c in map(chr, range(1, 0x30000)) if unicodedata.ucd_3_2_0.category(c) not in ("Cn", "Cs")]
+    fragments = [*" \t\n\r\x0b\x1c\x85\xa0\u180e\u200b\u2028\u3000'a9.é中٣½\u0301😀",
+                 "'s", "'LL", "  ", "<|endoftext|>"]
     choices = random.Random(0).choices
     return [
         "", TRAINING_TEXT, "It's  naïve:\r\n\tЗдравствуй, 世界! नमस्ते مرحبا ١٢٣ x² 👩‍👩‍👧 <|endoftext|><|endoftext|> end  ",
@@ -122,7 +123,8 @@ def main():
     report("exported weights that are missing, unexpected or misshapen", problems, 0)
     compare_forward("exported", exported, observe(scratch / "tuned", []))
     with torch.no_grad():
-        report("exported loss against PyTorch's own training", difference(*(loss_of(m, seen, 1) for m in (exported, model))))
+        gap = difference(loss_of(exported, seen, 1), loss_of(model, seen, 1))
+    report("exported loss against PyTorch's own training", gap)
     exported_ids = transformers.AutoTokenizer.from_pretrained(scratch / "tuned")(samples[2])["input_ids"]
     report("exported tokenizers that differ", exported_ids != expected[2], 0)
     sys.exit(bool(failures))

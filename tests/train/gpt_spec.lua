@@ -15,10 +15,10 @@ local sample = require("gpt.sample")
 
 local TEXT = ("the quick brown fox jumps over the lazy dog\n"):rep(20)
 
-local function command(ranks, text, options)
+local function command(ranks, text, options, script)
   local words = { process.lockstep, "run", "-n", ranks, table.unpack(target.run_flags) }
-  for word in ("scripts/train/gpt.lua %s --layers 1 --heads 2 --width 16 --context 8 %s"):format(text, options)
-    :gmatch("%S+") do
+  words[#words + 1] = script or "scripts/train/gpt.lua"
+  for word in ("%s --layers 1 --heads 2 --width 16 --context 8 %s"):format(text, options):gmatch("%S+") do
     words[#words + 1] = word
   end
   return words
@@ -48,7 +48,7 @@ local function it_with_pcre(title, body)
   end
 end
 
---- A GPT-2 of one block in the published layout. The ids from 256 are th, the, Ġthe, aa, é, 's, Ġ4, ĊĊ, aÃ and the separator.
+--- A GPT-2 of one block in the published layout. Its merges have the ids from 256, in order.
 local function made_up_folder(settings)
   local folder, ids = process.folder(), Tokenizer.of_bytes().ids
   local merges = { "t h", "th e", "Ġ the", "a a", "Ã ©", "' s", "Ġ 4", "Ċ Ċ", "a Ã" }
@@ -188,20 +188,28 @@ describe("gpt.lua", function()
     assert.same(losses(1, text, "--steps 2"), losses(1, ids, "--steps 2 --uint16"))
   end)
 
-  it("saves on SIGTERM, and resumes to the same bits", function()
+  it("saves when one rank gets SIGTERM, and resumes to the same bits", function()
     local function options(name)
-      return ("--steps 200 --batch 4 --dropout 0.1 --sample 0 --resume --checkpoint %s.checkpoint --export %s "
-        .. "--metrics %s.jsonl"):gsub("%%s", folder.path .. "/" .. name)
+      return (("--steps 20 --dropout 0.1 --resume --checkpoint @.checkpoint --export @"):gsub("@", folder.path .. name))
     end
-    local stop_when_started = '"$@" & until test -s "$0" || ! kill -0 $!; do sleep 0.01; done; kill $!; wait $!'
-    local stopped = process.run({
-      "sh", "-c", stop_when_started, folder.path .. "/stopped.jsonl", table.unpack(command(2, text, options("stopped"))),
-    })
-    assert.equal(143, stopped.status, stopped.output)
-    local step = stopped.stdout:match("SIGTERM: saved step (%d+)")
-    assert.is_true(tonumber(step) < 200)
-    expect.contains(train(2, text, options("stopped")), "after step " .. step)
-    train(2, text, options("whole"))
+    local stopping = folder.write("stopping.lua", [[
+      local lk, steps = require("lockstep"), 0
+      local clip = lk.nn.utils.clip_grad_norm_
+      function lk.nn.utils.clip_grad_norm_(...)
+        steps = steps + 1
+        if steps == 5 and lk.dist.rank() == 1 then
+          os.execute("kill $PPID")
+        end
+        return clip(...)
+      end
+      package.path = package.path .. ";./scripts/train/?.lua"
+      dofile("scripts/train/gpt.lua")
+    ]])
+    local stopped = process.run(command(2, text, options("/stopped"), stopping))
+    local step = assert(stopped.stdout:match("SIGTERM: saved step (%d+)"), stopped.output)
+    assert.is_true(tonumber(step) < 20)
+    expect.contains(train(2, text, options("/stopped")), "after step " .. step)
+    train(2, text, options("/whole"))
     assert(process.read_file(folder.path .. "/whole/model.safetensors")
       == process.read_file(folder.path .. "/stopped/model.safetensors"), "the weights differ")
   end)
