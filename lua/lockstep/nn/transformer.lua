@@ -36,7 +36,7 @@ function Embedding:init(...)
   self.padding_idx = padding and padding % rows
   local weight = ops.randn({ rows, self.embedding_dim }, { dtype = given.dtype, device = given.device })
   if padding then
-    weight[self.padding_idx + 1] = 0
+    weight[self.padding_idx + 1]:zero_()
   end
   self.weight = registry.parameter(weight)
 end
@@ -56,7 +56,7 @@ end
 --- Gives a norm its shape, its settings and its weight.
 ---@param norm lk.Module
 ---@param name string
----@param sizes integer|integer[]
+---@param sizes any one size, or a list of them
 ---@param given table<string, any>
 local function init_norm(norm, name, sizes, given)
   local shape = {}

@@ -94,7 +94,7 @@ function GPT.config(given)
   for name, default in pairs(DEFAULTS) do
     config[name] = given[name] or default
   end
-  config.n_inner = given.n_inner or 4 * config.n_embd
+  config.n_inner = given.n_inner or (4 * config.n_embd)
   if config.n_embd % config.n_head ~= 0 then
     error(("a width of %d does not divide among %d heads"):format(config.n_embd, config.n_head), 0)
   end
