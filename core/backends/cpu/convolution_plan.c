@@ -71,8 +71,10 @@ static dnnl_status_t choose(const plan_key *key, dnnl_primitive_desc_t *out) {
                                    .stride = {c->rows.stride, c->columns.stride},
                                    .gaps = {c->rows.dilation - 1, c->columns.dilation - 1},
                                    .padding = {c->rows.padding, c->columns.padding}};
+  /* With a grey input, its choice for the weight's gradient is several times slower than our layout. */
+  bool plain = key->written == LK_CONVOLUTION_WEIGHT && c->groups * c->inputs == 1;
   for (int role = 0; role < LK_CONVOLUTION_ROLES; role++)
-    LK_ONEDNN_TRY(describe(c, role, false, &problem.layouts[role]));
+    LK_ONEDNN_TRY(describe(c, role, plain, &problem.layouts[role]));
   if (key->has_bias)
     LK_ONEDNN_TRY(lk_onednn_layout_create(&(lk_shape){1, {c->groups * c->outputs}}, dnnl_a, &problem.bias));
   /* Scratch memory comes from our allocator, which counts it and reuses it. */

@@ -24,7 +24,7 @@ local SETTINGS = {
   { "dilation", sizes.positive, default = 1 },
   { "groups", check.positive_integer, default = 1 },
   { "bias", check.boolean, default = true },
-  { "padding_mode", check.one_of("zeros"), default = "zeros" },
+  { "padding_mode", check.one_of("zeros", "reflect", "replicate", "circular"), default = "zeros" },
   { "device", check.string },
   { "dtype", check.string },
 }
@@ -38,7 +38,7 @@ function Conv2d:init(...)
     end
     self[name] = math.tointeger(given[name])
   end
-  self.groups = math.tointeger(given.groups)
+  self.groups, self.padding_mode = math.tointeger(given.groups), given.padding_mode
   self.kernel_size, self.stride = sizes.pair(given.kernel_size), sizes.pair(given.stride)
   self.padding = RULE.accepts(given.padding) and given.padding or sizes.pair(given.padding)
   self.dilation = sizes.pair(given.dilation)
@@ -55,16 +55,35 @@ function Conv2d:init(...)
   self.bias = given.bias and initial({ self.out_channels }) or nil
 end
 
+--- The padding as F.pad takes it: left, right, top and bottom.
+---@param layer lk.Conv2d
+---@return integer[]
+local function margins(layer)
+  local function total(axis)
+    if layer.padding == "same" then
+      return (layer.kernel_size[axis] - 1) * layer.dilation[axis]
+    end
+    return layer.padding == "valid" and 0 or 2 * layer.padding[axis]
+  end
+  return { total(2) // 2, (total(2) + 1) // 2, total(1) // 2, (total(1) + 1) // 2 }
+end
+
 ---@param x lk.Tensor
 ---@return lk.Tensor
 function Conv2d:forward(x)
-  return ops.conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+  local padding = self.padding
+  if self.padding_mode ~= "zeros" then
+    x, padding = ops.pad(x, margins(self), self.padding_mode), "valid"
+  end
+  return ops.conv2d(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 end
 
 ---@return string
 function Conv2d:extra_repr()
-  local options = sizes.show_settings(self, table.move(SETTINGS, 3, 7, 1, {}))
-  return ("%d, %d, %s%s"):format(self.in_channels, self.out_channels, options, self.bias and "" or ", bias = false")
+  local options = sizes.show_settings(self, { table.unpack(SETTINGS, 3, 7) })
+  local bias = self.bias and "" or ", bias = false"
+  local mode = self.padding_mode == "zeros" and "" or ", padding_mode = " .. self.padding_mode
+  return ("%d, %d, %s%s"):format(self.in_channels, self.out_channels, options, mode) .. bias
 end
 
 return Conv2d

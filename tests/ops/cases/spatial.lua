@@ -1,5 +1,6 @@
 -- Convolution and pooling.
 local input = require("ops.harness.input")
+local lk = require("lockstep")
 local cases, case, program = require("ops.harness.family").new()
 local float64 = input.float64
 
@@ -32,6 +33,11 @@ for _, dtype in ipairs({ "float32", "float16", "bfloat16" }) do
 end
 program("return require('ops.harness.modules')(y, 'Conv2d', 2, 4, { 2, 3 }, 2, { 0, 1 }, { groups = 2 })(x)",
   "return with_weights(y, 'Conv2d', 2, 4, (2, 3), 2, (0, 1), groups=2)(x)", float64 { 1, 2, 4, 4 }, float64 { 28 })
+for mode, padding in lk.pairs({ circular = "1", reflect = "'same'", replicate = "'valid'" }) do
+  local options = ("padding=%s, padding_mode='%s'"):format(padding, mode)
+  program(("return require('ops.harness.modules')(y, 'Conv2d', 1, 1, { 2, 3 }, { %s })(x)"):format(options),
+    ("return with_weights(y, 'Conv2d', 1, 1, (2, 3), %s)(x)"):format(options), float64 { 1, 1, 3, 3 }, float64 { 7 })
+end
 program("local conv2d = lk.nn.functional.conv2d; return conv2d(conv2d(x, y), y)", "return F.conv2d(F.conv2d(x, y), y)",
   float64 { 1, 2, 4, 4 }, float64({ 2, 2, 2, 2 }, -1, 1))
 
@@ -44,6 +50,7 @@ for _, pool in ipairs({ "max_pool2d", "avg_pool2d" }) do
   case(pool, float64 { 1, 3, 5 }, 2, 2, 1, { ceil_mode = true })
   case(pool, float64 { 1, 2, 2 }, 3, { ceil_mode = true })
   case(pool, float64 { 1, 5, 5 }, 1, 3)
+  case(pool, float64 { 2, 2, 131 }, { 2, 3 }, 1, 1)
   case(pool, float64 { 0, 2, 4, 4 }, 2)
   case(pool, float64 { 1, 2, 2 }, 3)
   case(pool, float64 { 1, 4, 4 }, 2, { padding = 2 })

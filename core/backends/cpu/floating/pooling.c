@@ -21,31 +21,55 @@ static plane plane_at(const arguments *p, int64_t index) {
                  p->positions ? p->positions + first_output : NULL};
 }
 
+/* Who wins is unpredictable, so it must not be a branch. */
 static inline void keep_larger(T value, int64_t at, T *best, int64_t *position) {
-  bool wins = (value > *best) | (value != value);
-  *best = wins ? value : *best;
-  *position = wins ? at : *position;
+  int64_t wins = (value > *best) | (value != value);
+  T larger = value > *best ? value : *best;
+  *best = value != value ? value : larger;
+  *position ^= (*position ^ at) & -wins;
 }
 
-static void max_of_windows(const void *context, int64_t first, int64_t end) {
-  const lk_pooling sizes = ((const arguments *)context)->sizes;
-  for (int64_t index = first; index < end; index++) {
-    plane p = plane_at(context, index);
-    for (int64_t row = 0; row < sizes.rows.output; row++) {
-      lk_span ys = lk_pooling_window(&sizes, &sizes.rows, row);
-      for (int64_t column = 0; column < sizes.columns.output; column++) {
-        lk_span xs = lk_pooling_window(&sizes, &sizes.columns, column);
-        int64_t width = sizes.columns.input;
-        int64_t position = ys.first < ys.end && xs.first < xs.end ? ys.first * width + xs.first : -1;
-        T best = -INFINITY;
-        for (int64_t y = ys.first; y < ys.end; y += sizes.rows.dilation) {
-          for (int64_t x = xs.first; x < xs.end; x += sizes.columns.dilation)
-            keep_larger(p.input[y * width + x], y * width + x, &best, &position);
-        }
-        *p.output++ = best;
-        *p.positions++ = position;
+/* Some neighbouring columns of the output, whose windows are found once for all rows. */
+enum { STRIP_COLUMNS = 128 };
+typedef struct strip {
+  int64_t first, count;
+  lk_span windows[STRIP_COLUMNS];
+} strip;
+
+typedef void (*row_function)(const lk_pooling *sizes, plane p, int64_t row, const strip *columns);
+
+/* The function is given a plane whose output and positions begin at the strip's part of the row. */
+static inline void each_row(const arguments *given, int64_t first, int64_t end, row_function function) {
+  const lk_pooling sizes = given->sizes;
+  strip columns;
+  for (columns.first = 0; columns.first < sizes.columns.output; columns.first += STRIP_COLUMNS) {
+    columns.count = LK_MIN(STRIP_COLUMNS, sizes.columns.output - columns.first);
+    for (int64_t i = 0; i < columns.count; i++)
+      columns.windows[i] = lk_pooling_window(&sizes, &sizes.columns, columns.first + i);
+    for (int64_t index = first; index < end; index++) {
+      plane p = plane_at(given, index);
+      for (int64_t row = 0; row < sizes.rows.output; row++) {
+        int64_t at = row * sizes.columns.output + columns.first;
+        function(&sizes, (plane){p.input, p.output + at, p.positions ? p.positions + at : NULL}, row,
+                 &columns);
       }
     }
+  }
+}
+
+static void max_of_row(const lk_pooling *sizes, plane p, int64_t row, const strip *columns) {
+  lk_span ys = lk_pooling_window(sizes, &sizes->rows, row);
+  int64_t width = sizes->columns.input, down = sizes->rows.dilation, across = sizes->columns.dilation;
+  for (int64_t i = 0; i < columns->count; i++) {
+    lk_span xs = columns->windows[i];
+    int64_t position = ys.first < ys.end && xs.first < xs.end ? ys.first * width + xs.first : -1;
+    T best = -INFINITY;
+    for (int64_t y = ys.first; y < ys.end; y += down) {
+      for (int64_t at = y * width + xs.first; at < y * width + xs.end; at += across)
+        keep_larger(p.input[at], at, &best, &position);
+    }
+    p.output[i] = best;
+    p.positions[i] = position;
   }
 }
 
@@ -78,8 +102,10 @@ LK_VECTORISED static void max_of_squares(const void *context, int64_t first, int
 
 static void max_of_planes(const void *context, int64_t first, int64_t end) {
   const lk_pooling *sizes = &((const arguments *)context)->sizes;
-  (takes_pairs(&sizes->rows) && takes_pairs(&sizes->columns) ? max_of_squares : max_of_windows)(context,
-                                                                                                first, end);
+  if (takes_pairs(&sizes->rows) && takes_pairs(&sizes->columns))
+    max_of_squares(context, first, end);
+  else
+    each_row(context, first, end, max_of_row);
 }
 
 static void scatter_to_maxima(const void *context, int64_t first, int64_t end) {
@@ -93,39 +119,39 @@ static void scatter_to_maxima(const void *context, int64_t first, int64_t end) {
   }
 }
 
-LK_VECTORISED static void average_windows(const void *context, int64_t first, int64_t end) {
-  const lk_pooling sizes = ((const arguments *)context)->sizes;
-  for (int64_t index = first; index < end; index++) {
-    plane p = plane_at(context, index);
-    for (int64_t row = 0; row < sizes.rows.output; row++) {
-      lk_span ys = lk_pooling_window(&sizes, &sizes.rows, row);
-      for (int64_t column = 0; column < sizes.columns.output; column++) {
-        lk_span xs = lk_pooling_window(&sizes, &sizes.columns, column);
-        Wide sum = 0;
-        for (int64_t y = ys.first; y < ys.end; y++)
-          sum += lk_cpu_sum(p.input + y * sizes.columns.input + xs.first, xs.end - xs.first);
-        *p.output++ = (T)(sum / lk_pooling_divisor(&sizes, row, column));
-      }
+static void average_row(const lk_pooling *sizes, plane p, int64_t row, const strip *columns) {
+  lk_span ys = lk_pooling_window(sizes, &sizes->rows, row);
+  for (int64_t i = 0; i < columns->count; i++) {
+    lk_span xs = columns->windows[i];
+    Wide sum = 0;
+    for (int64_t y = ys.first; y < ys.end; y++) {
+      Wide line = 0;
+      for (int64_t x = xs.first; x < xs.end; x++) line += p.input[y * sizes->columns.input + x];
+      sum += line;
+    }
+    p.output[i] = (T)(sum / lk_pooling_divisor(sizes, row, columns->first + i));
+  }
+}
+
+static void average_planes(const void *context, int64_t first, int64_t end) {
+  each_row(context, first, end, average_row);
+}
+
+static void spread_row(const lk_pooling *sizes, plane p, int64_t row, const strip *columns) {
+  lk_span ys = lk_pooling_window(sizes, &sizes->rows, row);
+  for (int64_t i = 0; i < columns->count; i++) {
+    lk_span xs = columns->windows[i];
+    T share = (T)(p.output[i] / lk_pooling_divisor(sizes, row, columns->first + i));
+    for (int64_t y = ys.first; y < ys.end; y++) {
+      for (int64_t x = xs.first; x < xs.end; x++) p.input[y * sizes->columns.input + x] += share;
     }
   }
 }
 
-LK_VECTORISED static void spread_over_windows(const void *context, int64_t first, int64_t end) {
-  const lk_pooling sizes = ((const arguments *)context)->sizes;
-  for (int64_t index = first; index < end; index++) {
-    plane p = plane_at(context, index);
-    memset(p.input, 0, (size_t)input_area(&sizes) * sizeof(T));
-    for (int64_t row = 0; row < sizes.rows.output; row++) {
-      lk_span ys = lk_pooling_window(&sizes, &sizes.rows, row);
-      for (int64_t column = 0; column < sizes.columns.output; column++) {
-        lk_span xs = lk_pooling_window(&sizes, &sizes.columns, column);
-        T share = (T)(*p.output++ / lk_pooling_divisor(&sizes, row, column));
-        for (int64_t y = ys.first; y < ys.end; y++) {
-          for (int64_t x = xs.first; x < xs.end; x++) p.input[y * sizes.columns.input + x] += share;
-        }
-      }
-    }
-  }
+static void spread_over_windows(const void *context, int64_t first, int64_t end) {
+  const arguments *p = context;
+  memset(plane_at(p, first).input, 0, (size_t)((end - first) * input_area(&p->sizes)) * sizeof(T));
+  each_row(p, first, end, spread_row);
 }
 
 #define POOLING_KERNEL(name, body)                                                                        \
@@ -139,5 +165,5 @@ LK_VECTORISED static void spread_over_windows(const void *context, int64_t first
 
 POOLING_KERNEL(max_pool, max_of_planes);
 POOLING_KERNEL(max_pool_backward, scatter_to_maxima);
-POOLING_KERNEL(average_pool, average_windows);
+POOLING_KERNEL(average_pool, average_planes);
 POOLING_KERNEL(average_pool_backward, spread_over_windows);
