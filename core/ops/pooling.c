@@ -145,7 +145,9 @@ LK_FUNCTIONAL_OP(max_pool2d,
   lk_window window;
   LK_TRY(read_window(in, &window));
   LK_TRY(lk_pair_read("dilation", &in[4], window.dilation));
-  return lk_max_pool2d(in[0].tensor, &window, in[5].flag, &out->tensor, in[6].flag ? &out->second : NULL);
+  LK_TRY(lk_max_pool2d(in[0].tensor, &window, in[5].flag, &out->tensor, &out->second));
+  if (!in[6].flag) lk_tensor_clear(&out->second);
+  return LK_OK;
 }
 
 LK_FUNCTIONAL_OP(avg_pool2d,
@@ -164,7 +166,9 @@ LK_FUNCTIONAL_OP(adaptive_max_pool2d,
                  "The maxima of windows that are chosen to give each plane the size asked for.") {
   int64_t size[2] = {0};
   LK_TRY(lk_pair_read("output_size", &in[1], size));
-  return lk_adaptive_max_pool2d(in[0].tensor, size, &out->tensor, in[2].flag ? &out->second : NULL);
+  LK_TRY(lk_adaptive_max_pool2d(in[0].tensor, size, &out->tensor, &out->second));
+  if (!in[2].flag) lk_tensor_clear(&out->second);
+  return LK_OK;
 }
 
 LK_FUNCTIONAL_OP(adaptive_avg_pool2d, "tensor x, sizes output_size -> tensor",

@@ -66,6 +66,7 @@ end
 losses["local"] = function(net, images)
   local tops, bottoms, temperature = net(images)
   local all_tops, sizes = dist.all_gather(tops, { return_sizes = true })
+  ---@cast sizes integer[]
   local all_bottoms = dist.all_gather(bottoms)
   local first = 0 -- where this rank's rows begin; the ranks before it may hold more than it does
   for earlier = 1, dist.rank() do

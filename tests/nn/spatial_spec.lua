@@ -128,6 +128,29 @@ describe("convolution #device", function()
 end)
 
 describe("pooling #device", function()
+  it("gives what slicing and reducing give, at random sizes", function()
+    lk.manual_seed(SEED)
+    for _ = 1, 20 do
+      local size, stride = { math.random(3), math.random(4) }, { math.random(3), math.random(3) }
+      local x = lk.randn({ 2, size[1] + math.random(0, 4), size[2] + math.random(0, 4) })
+      for pool, reduce in pairs({ max_pool2d = "max", avg_pool2d = "mean" }) do
+        local function by_slices(images)
+          local windows = {}
+          for top = 1, images:size(2) - size[1] + 1, stride[1] do
+            for left = 1, images:size(3) - size[2] + 1, stride[2] do
+              windows[#windows + 1] = images:narrow(2, top, size[1]):narrow(3, left, size[2]):flatten(2)
+            end
+          end
+          return (lk[reduce](lk.stack(windows, 2), 3))
+        end
+        expect.close(observe(by_slices, { x }, "float64", "cpu"), observe(function(images)
+          return F[pool](images, size, stride):flatten(2)
+        end, { x }, "float32", target.type), 1e-5)
+      end
+    end
+  end)
+
+
   it("gives no gradient from a dilated window that meets only padding", function()
     local x = lk.ones({ 1, 2, 2 }, { device = target.type, requires_grad = true })
     local y, positions = F.max_pool2d(x, 2, 1, 1, 3, { return_indices = true })

@@ -12,9 +12,14 @@ __attribute__((flatten)) static void by_definition(const void *context, int64_t 
 static lk_status convolution(lk_device *device, const void *arguments) {
   enum { USUAL_TERMS = 64 };
   const lk_convolution_arguments *p = arguments;
+
+#ifdef LK_ELEMENT_FLOAT32
   bool done = false;
-  if (LK_ELEMENT == LK_FLOAT32) LK_TRY(lk_onednn_convolve(device, p, &done));
+  LK_TRY(lk_onednn_convolve(device, p, &done));
   if (done) return LK_OK;
+#else
+  (void)device;
+#endif
   lk_shape written = lk_convolution_shape(&p->sizes, p->written);
   lk_shape output = lk_convolution_shape(&p->sizes, LK_CONVOLUTION_OUTPUT);
   lk_cpu_parallel(lk_shape_product(&written, 0, 4), lk_shape_product(&output, 0, 4) * USUAL_TERMS,

@@ -6,19 +6,18 @@
 
 typedef lk_pooling_arguments arguments;
 
-/* One plane of each tensor. */
+/* One plane of the input, and the place `at` in the output and the positions that is being worked on. */
 typedef struct plane {
   T *input, *output;
-  int64_t *positions;
+  int64_t *positions, at;
 } plane;
 
 static int64_t input_area(const lk_pooling *p) { return p->rows.input * p->columns.input; }
 static int64_t output_area(const lk_pooling *p) { return p->rows.output * p->columns.output; }
 
 static plane plane_at(const arguments *p, int64_t index) {
-  int64_t first_output = index * output_area(&p->sizes);
-  return (plane){(T *)p->input + index * input_area(&p->sizes), (T *)p->output + first_output,
-                 p->positions ? p->positions + first_output : NULL};
+  return (plane){(T *)p->input + index * input_area(&p->sizes), p->output, p->positions,
+                 index * output_area(&p->sizes)};
 }
 
 /* Who wins is unpredictable, so it must not be a branch. */
@@ -38,7 +37,6 @@ typedef struct strip {
 
 typedef void (*row_function)(const lk_pooling *sizes, plane p, int64_t row, const strip *columns);
 
-/* The function is given a plane whose output and positions begin at the strip's part of the row. */
 static inline void each_row(const arguments *given, int64_t first, int64_t end, row_function function) {
   const lk_pooling sizes = given->sizes;
   strip columns;
@@ -48,11 +46,9 @@ static inline void each_row(const arguments *given, int64_t first, int64_t end, 
       columns.windows[i] = lk_pooling_window(&sizes, &sizes.columns, columns.first + i);
     for (int64_t index = first; index < end; index++) {
       plane p = plane_at(given, index);
-      for (int64_t row = 0; row < sizes.rows.output; row++) {
-        int64_t at = row * sizes.columns.output + columns.first;
-        function(&sizes, (plane){p.input, p.output + at, p.positions ? p.positions + at : NULL}, row,
-                 &columns);
-      }
+      p.at += columns.first;
+      for (int64_t row = 0; row < sizes.rows.output; row++, p.at += sizes.columns.output)
+        function(&sizes, p, row, &columns);
     }
   }
 }
@@ -68,8 +64,8 @@ static void max_of_row(const lk_pooling *sizes, plane p, int64_t row, const stri
       for (int64_t at = y * width + xs.first; at < y * width + xs.end; at += across)
         keep_larger(p.input[at], at, &best, &position);
     }
-    p.output[i] = best;
-    p.positions[i] = position;
+    p.output[p.at + i] = best;
+    p.positions[p.at + i] = position;
   }
 }
 
@@ -93,8 +89,8 @@ LK_VECTORISED static void max_of_squares(const void *context, int64_t first, int
         keep_larger(upper[x + 1], x + 1, &best, &position);
         keep_larger(lower[x], width + x, &best, &position);
         keep_larger(lower[x + 1], width + x + 1, &best, &position);
-        p.output[row * columns + column] = best;
-        p.positions[row * columns + column] = 2 * row * width + position;
+        p.output[p.at + row * columns + column] = best;
+        p.positions[p.at + row * columns + column] = 2 * row * width + position;
       }
     }
   }
@@ -114,7 +110,7 @@ static void scatter_to_maxima(const void *context, int64_t first, int64_t end) {
     plane p = plane_at(context, index);
     memset(p.input, 0, (size_t)input_area(&sizes) * sizeof(T));
     for (int64_t i = 0; i < output_area(&sizes); i++) {
-      if (p.positions[i] >= 0) p.input[p.positions[i]] += p.output[i];
+      if (p.positions[p.at + i] >= 0) p.input[p.positions[p.at + i]] += p.output[p.at + i];
     }
   }
 }
@@ -129,7 +125,7 @@ static void average_row(const lk_pooling *sizes, plane p, int64_t row, const str
       for (int64_t x = xs.first; x < xs.end; x++) line += p.input[y * sizes->columns.input + x];
       sum += line;
     }
-    p.output[i] = (T)(sum / lk_pooling_divisor(sizes, row, columns->first + i));
+    p.output[p.at + i] = (T)(sum / lk_pooling_divisor(sizes, row, columns->first + i));
   }
 }
 
@@ -141,7 +137,7 @@ static void spread_row(const lk_pooling *sizes, plane p, int64_t row, const stri
   lk_span ys = lk_pooling_window(sizes, &sizes->rows, row);
   for (int64_t i = 0; i < columns->count; i++) {
     lk_span xs = columns->windows[i];
-    T share = (T)(p.output[i] / lk_pooling_divisor(sizes, row, columns->first + i));
+    T share = (T)(p.output[p.at + i] / lk_pooling_divisor(sizes, row, columns->first + i));
     for (int64_t y = ys.first; y < ys.end; y++) {
       for (int64_t x = xs.first; x < xs.end; x++) p.input[y * sizes->columns.input + x] += share;
     }
