@@ -58,7 +58,7 @@ static lk_status pool(const char *name, lk_kernel *kernel, lk_tensor *x, lk_pool
     *(lk_pooling *)node->state = sizes;
     LK_TRY(lk_node_save(node, 0, positions));
   }
-  if (positions_out) LK_TRY(lk_tensor_move(&positions, positions_out));
+  if (kernel == &max_kernel) LK_TRY(lk_tensor_move(&positions, positions_out));
   return lk_tensor_move(&y, out);
 }
 

@@ -5,7 +5,7 @@
 
 LK_BEGIN_C
 
-/* `positions`, unless NULL, receives where each maximum is in its flattened plane. */
+/* `positions` receives where each maximum is in its flattened plane. */
 lk_status lk_max_pool2d(lk_tensor *x, const lk_window *window, bool ceil_mode, lk_tensor **out,
                         lk_tensor **positions);
 lk_status lk_adaptive_max_pool2d(lk_tensor *x, const int64_t size[2], lk_tensor **out, lk_tensor **positions);

@@ -143,9 +143,12 @@ describe("pooling #device", function()
           end
           return (lk[reduce](lk.stack(windows, 2), 3))
         end
-        expect.close(observe(by_slices, { x }, "float64", "cpu"), observe(function(images)
+        local actual = observe(function(images)
           return F[pool](images, size, stride):flatten(2)
-        end, { x }, "float32", target.type), 1e-5)
+        end, { x }, "float32", target.type)
+        for i, expected in ipairs(observe(by_slices, { x }, "float64", "cpu")) do
+          expect.close(expected, actual[i], 1e-5)
+        end
       end
     end
   end)
