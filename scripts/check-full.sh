@@ -11,6 +11,9 @@
 #   hosts       jobs on two network namespaces (needs root), and under the real mpirun, srun and torchrun. The last
 #               is skipped unless it is on PATH, or LOCKSTEP_TORCHRUN names it
 #   spread      the specs of collectives and of the reducer, with a launcher for each rank, and so over Gloo
+#   faults      200 jobs, each with a random fault
+#   gpt2        scripts/check-gpt2.sh, with the Python of LOCKSTEP_PYTHON, which must have PyTorch
+#   cnn         scripts/train/cnn.lua on 2 ranks, which must reach 91% on Fashion-MNIST
 #   bundle      the bundle, in a root file system that has only glibc, libstdc++, libgcc_s and BusyBox
 #   gpu-check   the bundle's scripts/gpu-check.sh, rehearsed on the simulator
 source "$(dirname "$0")/lib/common.sh"
@@ -28,7 +31,7 @@ build_variant() {
 
 build_simulator() {
   configure -DLOCKSTEP_SIMULATOR=ON
-  builds lockstep-cuda-sim || die "the simulator needs the headers of CUDA and NCCL"
+  builds lockstep-cuda-sim || die "the simulator needs the headers of CUDA, cuDNN and NCCL"
   compile
 }
 
@@ -92,6 +95,28 @@ check_spread() {
   finish_tally
 }
 
+check_faults() {
+  configure
+  compile
+  start_tally
+  LOCKSTEP_TEST_FAULT_RUNS=200 run_specs "200 random faults" tests/comm/faults_spec.lua
+  finish_tally
+}
+
+check_gpt2() {
+  configure
+  compile
+  "$root/scripts/check-gpt2.sh" "${LOCKSTEP_PYTHON:-python3}"
+}
+
+check_cnn() {
+  need_packages dataset
+  configure
+  compile
+  "$build/bin/lockstep" run -n 2 --device cpu "$root/scripts/train/cnn.lua" | tee "$scratch/cnn"
+  awk '/test accuracy/ { reached = $NF >= 0.91 } END { exit !reached }' "$scratch/cnn" || die "the accuracy is below 91%"
+}
+
 # unpack_bundle FOLDER: two checks use one archive.
 unpack_bundle() {
   [[ -e $scratch/bundle.tar.xz ]] || "$root/scripts/bundle.sh" "$scratch/bundle.tar.xz"
@@ -121,4 +146,4 @@ check_gpu_check() {
 
 offer_help "$@"
 need_packages build test
-run_checks "tsan clang onednn3 schedules mutants hosts spread bundle gpu-check" "$@"
+run_checks "tsan clang onednn3 schedules mutants hosts spread faults gpt2 cnn bundle gpu-check" "$@"

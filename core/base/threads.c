@@ -57,3 +57,7 @@ void lk_clock_sleep(double seconds) {
   while (nanosleep(&left, &left) != 0 && errno == EINTR) {
   }
 }
+
+void lk_clock_back_off(int64_t attempt, double longest_seconds) {
+  lk_clock_sleep(LK_MIN(100e-6 * (double)(1 << LK_MIN(attempt, 20)), longest_seconds));
+}

@@ -22,5 +22,7 @@ lk_status lk_thread_start(const char *name, void *(*run)(void *), void *data);
 /* Monotonic seconds, comparable between the processes of one host. */
 double lk_clock_now(void);
 void lk_clock_sleep(double seconds);
+/* Sleeps between the attempts of a poll, which count from 0: briefly at first, then ever longer. */
+void lk_clock_back_off(int64_t attempt, double longest_seconds);
 
 LK_END_C

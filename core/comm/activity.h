@@ -60,6 +60,8 @@ typedef struct lk_activity {
 /* This rank's facts, locked until they are published. Take no other lock in between. */
 lk_facts *lk_activity_edit(void);
 void lk_activity_publish(void);
+/* For the one writer of a copy. */
+void lk_activity_write(lk_activity *activity, const lk_facts *facts);
 /* Copies the facts if they are newer than `version`, and whole. Any bytes are safe to read this way. */
 void lk_activity_read(const lk_activity *activity, uint64_t *version, lk_facts *facts);
 

@@ -44,8 +44,8 @@ void lk_board_post(const lk_board *board, uint64_t sequence, const lk_descriptor
   row->ring[sequence % LK_BOARD_DEPTH] = *call;
   atomic_store(&row->posted, sequence + 1);
   if (lk_job_spans_hosts()) {
-    lk_post_news news = {board->name, sequence, *call};
-    lk_bridge_send(board, LK_POST, LK_BYTES_OF(news));
+    lk_post_update update = {board->name, sequence, *call};
+    lk_bridge_send(board, LK_POST, LK_BYTES_OF(update));
   }
   /* Waking everyone on every arrival would cost the square of the number of ranks. */
   lk_verdict verdict = lk_board_compare(board, sequence);
@@ -55,8 +55,8 @@ void lk_board_post(const lk_board *board, uint64_t sequence, const lk_descriptor
 void lk_board_mark_verified(const lk_board *board, uint64_t count) {
   uint64_t before = atomic_exchange(&board->rows[board->index].verified, count);
   if (count % (LK_BOARD_DEPTH / 4) == 0) { /* often enough to keep the ring from filling */
-    lk_verified_news news = {board->name, count};
-    lk_bridge_send(board, LK_VERIFIED, LK_BYTES_OF(news));
+    lk_verified_update update = {board->name, count};
+    lk_bridge_send(board, LK_VERIFIED, LK_BYTES_OF(update));
   }
   for (int member = 0; member < board->size; member++) {
     bool may_lack_room = atomic_load(&board->rows[member].posted) >= before + LK_BOARD_DEPTH;
@@ -68,8 +68,8 @@ void lk_board_leave_note(const lk_board *board, const lk_note *note) {
   lk_board_row *row = &board->rows[board->index];
   row->note = *note;
   atomic_store(&row->has_note, true);
-  lk_note_news news = {board->name, *note};
-  lk_bridge_send(board, LK_NOTE, LK_BYTES_OF(news));
+  lk_note_update update = {board->name, *note};
+  lk_bridge_send(board, LK_NOTE, LK_BYTES_OF(update));
 }
 
 const lk_note *lk_board_note(const lk_board *board, int member) {

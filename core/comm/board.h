@@ -36,9 +36,10 @@ typedef struct lk_descriptor {
 typedef struct lk_board_row {
   _Alignas(64) _Atomic uint64_t posted;
   _Alignas(64) _Atomic uint64_t verified; /* this member has no more use for anyone's earlier entries */
-  _Alignas(64) lk_descriptor ring[LK_BOARD_DEPTH];
   atomic_bool has_note;
   lk_note note;
+  _Alignas(64) lk_descriptor ring[LK_BOARD_DEPTH];
+
 } lk_board_row;
 
 typedef struct lk_board {

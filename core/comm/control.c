@@ -3,6 +3,7 @@
 #include "base/threads.h"
 #include "base/trace.h"
 #include "comm/blame.h"
+#include "comm/hosts/bridge.h"
 #include "comm/job.h"
 #include "comm/watch.h"
 
@@ -109,6 +110,7 @@ void lk_control_notice(const char *format, ...) {
 
 static bool send_failure(const char *report, int blamed) {
   atomic_store(&lk_job()->ranks[lk_job_rank()].blames, blamed + 1);
+  lk_bridge_report_failure(report);
   return send_message(LK_NEWS_FAILURE, report);
 }
 

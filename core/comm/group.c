@@ -109,7 +109,7 @@ static lk_status create(const bool members[LK_MAX_RANKS], lk_group **out) {
       lk_job_reserve(lane_bytes(group->size) + (size_t)(group->size * group->size) * lane_bytes(2));
   group->next = newest_group;
   group->ordinal = group->next ? group->next->ordinal + 1 : 0;
-  *out = newest_group = group;
+  newest_group = *out = group;
   return LK_OK;
 }
 

@@ -76,6 +76,8 @@ void lk_job_fail(int rank, const lk_cause *cause) {
     job.head->cause = *cause;
     atomic_store(&job.head->cause_written, true);
   }
+  if (cause->rank >= 0)
+    atomic_store(&job.head->ranks[rank].blames, 1 + (cause->rank == rank ? cause->blames : cause->rank));
   lk_job_mark(job.head, rank, LK_RANK_FAILED);
 }
 
@@ -152,7 +154,7 @@ lk_status lk_job_join(void) {
   if (rank)
     LK_TRY(attach((int)strtol(rank, NULL, 10)));
   else if (lk_placement_read(&placement) == LK_OK) /* a fault in it is reported when the ranks meet */
-    take_rank(placement.rank, placement.local_rank < 0 ? placement.rank : placement.local_rank);
+    take_rank(placement.rank, placement.size > 1 ? placement.local_rank : LK_MAX(placement.local_rank, 0));
   job.reserved = lk_whole_pages(sizeof(lk_job_head));
   job.timeout = job.head->settings.timeout;
   return LK_OK;
@@ -194,6 +196,7 @@ lk_status lk_job_device(lk_device **out) {
   int gpus = job.head->settings.gpus;
   if (!job.device) {
     if (!job.launched && lk_device_count("cuda", &gpus) != LK_OK) gpus = 0;
+    if (gpus && job.local_rank < 0) LK_TRY(lk_group_world(&(lk_group *){NULL})); /* only meeting tells it */
     LK_TRY(
         lk_device_open(gpus ? LK_DEVICE_CUDA : LK_DEVICE_CPU, gpus ? job.local_rank % gpus : 0, &job.device));
   }

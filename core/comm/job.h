@@ -46,15 +46,16 @@ typedef struct lk_job_settings {
 /* The first failure that no launcher of this host has seen for itself. */
 typedef struct lk_cause {
   int32_t rank;
+  int32_t blames; /* see lk_job_blame; -1 for nobody */
   char text[2 * LK_ERROR_CAPACITY];
 } lk_cause;
 
 typedef struct lk_job_head {
   uint64_t magic;
   lk_job_settings settings;
-  lk_rank_status ranks[LK_MAX_RANKS];
   atomic_bool cause_claimed, cause_written;
   lk_cause cause;
+  lk_rank_status ranks[LK_MAX_RANKS];
 } lk_job_head;
 
 /* For the launcher. */
@@ -78,7 +79,7 @@ lk_job_head *lk_job(void);
 double lk_job_timeout(void);
 /* Updates this rank's `core`, and returns it. */
 int lk_job_note_core(void);
-/* This rank among those of its host. */
+/* This rank among those of its host, once the world group exists. */
 int lk_job_local_rank(void);
 /* Whether a rank is on this host. The status and rows of any other are copies, which lag a little. */
 bool lk_job_is_local(int rank);

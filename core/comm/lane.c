@@ -221,6 +221,12 @@ bool lk_lane_check_deserted(const lk_lane *lane) {
 }
 
 static bool check_failed(const lk_lane *lane, bool victims_too) {
+  /* This one ends every lane, member or not: news of other ranks may have stopped with it. */
+  const lk_cause *cause = lk_job_cause(lk_job());
+  if (cause && cause->rank != lk_job_rank() && (victims_too || cause->blames < 0)) {
+    accuse(lane, lane->verified, cause->rank, "failed");
+    return true;
+  }
   for (int member = 0; member < lane->board.size; member++) {
     int rank = lane->board.ranks[member];
     const lk_rank_status *status = &lk_job()->ranks[rank];

@@ -97,9 +97,11 @@ static lk_status start_thread_if_a_core_is_free(void) {
   if (decided) return LK_OK;
   decided = true;
   const char *choice = getenv("LOCKSTEP_COMM_THREAD");
+  bool mostly_sleeps = lk_job_spans_hosts(); /* it only hands calls over to Gloo */
   bool free_core = lk_job_size() > 1 && lk_job_size() * (lk_thread_count() + 1) <= lk_core_count();
-  return (choice ? strcmp(choice, "0") != 0 : free_core) ? lk_thread_start("lk-comm", communicate, NULL)
-                                                         : LK_OK;
+  return (choice ? strcmp(choice, "0") != 0 : free_core || mostly_sleeps)
+             ? lk_thread_start("lk-comm", communicate, NULL)
+             : LK_OK;
 }
 
 typedef struct waiting {

@@ -63,6 +63,7 @@ static void set_telling(lk_telling telling) {
 /* Of several ranks that begin to tell at once, the lowest goes on. */
 static bool another_tells(int below) {
   for (int rank = 0; rank < survey.size; rank++) {
+    if (!lk_job_is_local(rank)) continue; /* each host has a reader of its own */
     lk_telling telling = lk_survey_is_waiting(&survey, rank) ? survey.ranks[rank].wait.telling : LK_UNTOLD;
     if (telling == LK_TOLD || (telling == LK_TELLING && rank < below)) return true;
   }

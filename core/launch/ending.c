@@ -1,11 +1,14 @@
 /* How a job ends. The graces are short enough for a failure to end it within 2 s. */
 #include "launch/supervisor.h"
 
+#include <string.h>
+
 enum {
   FAILURE_GRACE_MS = 700, /* the others may reach their own error or their last print */
   BLAME_GRACE_MS = 1200,  /* a rank that is blamed has yet to say what happened to it */
   TERM_GRACE_MS = 400,
   SIGNAL_GRACE_MS = 1500,
+  HOSTS_POLL_MS = 50,
 };
 
 void lk_supervisor_signal_ranks(lk_supervisor *job, int signal) {
@@ -54,19 +57,48 @@ static bool spoils_saving(const lk_attempt *attempt, const lk_outcome *outcome) 
   return attempt->saving && (outcome->report || outcome->exit_code != 128 + SIGTERM);
 }
 
-void lk_supervisor_note_failure(lk_supervisor *job, int rank) {
+static void record_failure(lk_supervisor *job, int rank, int blamed) {
   lk_attempt *attempt = job->attempt;
   lk_outcome *outcome = &attempt->outcomes[rank];
   if (outcome->failed_as || outcome->stopped) return;
   outcome->stopped = attempt->stopping && !spoils_saving(attempt, outcome);
   if (!outcome->stopped) outcome->failed_as = ++attempt->failures;
-  int blamed = atomic_load(&attempt->head->ranks[rank].blames) - 1;
+
   outcome->blames = blamed >= 0 && blamed < job->options->ranks ? blamed : -1;
   lk_job_mark(attempt->head, rank, LK_RANK_FAILED);
   if (outcome->failed_as != 1) return;
   bool awaits_cause =
       outcome->blames >= 0 && atomic_load(&attempt->head->ranks[blamed].state) == LK_RANK_RUNNING;
   uv_timer_start(&job->deadline, on_failure_deadline, awaits_cause ? BLAME_GRACE_MS : FAILURE_GRACE_MS, 0);
+}
+
+static bool is_own(const lk_supervisor *job, int rank) {
+  return rank >= job->first_rank && rank < job->first_rank + job->process_count;
+}
+
+/* The cause names a rank of this host when it is the other host that has lost touch. */
+void lk_supervisor_note_other_hosts(lk_supervisor *job) {
+  lk_attempt *attempt = job->attempt;
+  for (int rank = 0; rank < job->options->ranks; rank++) {
+    if (!is_own(job, rank))
+      attempt->outcomes[rank].finished = atomic_load(&attempt->head->ranks[rank].state) == LK_RANK_FINISHED;
+  }
+  const lk_cause *cause = lk_job_cause(attempt->head);
+  if (!cause || attempt->stopping || attempt->outcomes[cause->rank].failed_as) return;
+  lk_outcome *outcome = &attempt->outcomes[cause->rank];
+  if (!outcome->report && !outcome->signal) outcome->report = strdup(cause->text);
+  record_failure(job, cause->rank, cause->blames);
+}
+
+static void on_hosts_poll(uv_timer_t *timer) { lk_supervisor_note_other_hosts(timer->data); }
+
+void lk_supervisor_watch_other_hosts(lk_supervisor *job) {
+  uv_timer_start(&job->hosts_poll, on_hosts_poll, HOSTS_POLL_MS, HOSTS_POLL_MS);
+}
+
+void lk_supervisor_note_failure(lk_supervisor *job, int rank) {
+  lk_supervisor_note_other_hosts(job); /* that came first */
+  record_failure(job, rank, atomic_load(&job->attempt->head->ranks[rank].blames) - 1);
 }
 
 void lk_supervisor_note_exit(lk_supervisor *job, int rank, int exit_code, int signal) {

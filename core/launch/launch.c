@@ -2,9 +2,9 @@
 
 #include "base/heap.h"
 #include "base/threads.h"
+#include "net/socket.h"
 
 #include <string.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #define RESTART_VARIABLE "LOCKSTEP_RESTART_COUNT"
@@ -32,7 +32,8 @@ static lk_job_settings settings_for(const lk_supervisor *job, int restarts) {
                               .columns = terminal_columns(options->ranks),
                               .gpus = options->gpus,
                               .timeout = options->timeout,
-                              .diagnosis = options->diagnosis};
+                              .diagnosis = options->diagnosis,
+                              .hosts = options->hosts};
   settings.diagnosis.traces = options->trace_path != NULL;
   if (restarts > 0) settings.diagnosis.fault_count = 0;
   return settings;
@@ -66,7 +67,11 @@ static lk_status run_ranks(lk_supervisor *job) {
   for (int i = 0; i < job->process_count && status == LK_OK; i++)
     status = lk_process_start(job, &attempt->processes[i], job->first_rank + i);
   if (status != LK_OK) lk_supervisor_signal_ranks(job, SIGKILL);
+  if (job->process_count < job->options->ranks) lk_supervisor_watch_other_hosts(job);
   while (attempt->running > 0) uv_run(&job->loop, UV_RUN_ONCE);
+  lk_supervisor_note_other_hosts(job);
+
+  uv_timer_stop(&job->hosts_poll);
 
   uv_timer_stop(&job->deadline);
   uv_timer_stop(&job->status_poll);
@@ -137,7 +142,7 @@ static void on_signal(uv_signal_t *handle, int number) {
 }
 
 static void open_handles(lk_supervisor *job) {
-  uv_timer_t *timers[] = {&job->deadline, &job->status_poll, &job->reader_poll};
+  uv_timer_t *timers[] = {&job->deadline, &job->status_poll, &job->reader_poll, &job->hosts_poll};
   for (int i = 0; i < LK_LENGTH(timers); i++) {
     uv_timer_init(&job->loop, timers[i]);
     timers[i]->data = job;
@@ -157,25 +162,23 @@ static void close_handle(uv_handle_t *handle, void *unused) {
   if (!uv_is_closing(handle)) uv_close(handle, NULL);
 }
 
-static void raise_file_limit(void) {
-  struct rlimit files;
-  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
-  files.rlim_cur = LK_MAX(files.rlim_cur, LK_MIN(files.rlim_max, (rlim_t)8 * LK_MAX_RANKS));
-  setrlimit(RLIMIT_NOFILE, &files);
-}
-
 void lk_launch_prepare(void) { signal(SIGUSR1, SIG_IGN); }
 
 lk_status lk_launch(const lk_launch_options *options, int *exit_status) {
   LK_REQUIRE(options->ranks >= 1 && options->ranks <= LK_MAX_RANKS,
              "the number of ranks must be from 1 to %d, got %d", LK_MAX_RANKS, options->ranks);
+  const lk_host_settings *hosts = &options->hosts;
+  LK_REQUIRE(hosts->first_rank >= 0 && hosts->local_size >= (hosts->first_rank > 0) &&
+                 hosts->local_size <= options->ranks - hosts->first_rank,
+             "this host's ranks are not among the job's %d", options->ranks);
   LK_AUTO_FREE lk_supervisor *job = NULL;
   LK_TRY(LK_NEW(job, 1));
   job->options = options;
-  job->process_count = options->ranks;
+  job->first_rank = hosts->first_rank;
+  job->process_count = hosts->local_size ? hosts->local_size : options->ranks;
   int error = uv_loop_init(&job->loop);
   if (error) return LK_FAIL(LK_ERROR_IO, "cannot start the launcher: %s", uv_strerror(error));
-  raise_file_limit();
+  lk_allow_open_files(8 * LK_MAX_RANKS);
   open_handles(job);
   bool failed = false;
   lk_status status = supervise(job, &failed);

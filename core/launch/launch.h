@@ -1,13 +1,14 @@
 /* The launcher: starts the ranks of a job on this host, relays their output, and ends them together. */
 #pragma once
 
-#include "comm/activity.h"
+#include "comm/job.h"
 
 LK_BEGIN_C
 
 typedef struct lk_launch_options {
   const char *const *command; /* the program of each rank, and its arguments, ending in NULL */
-  int ranks;
+  int ranks;                  /* of the whole job */
+  lk_host_settings hosts;
   int gpus;       /* 0 for the CPU. Fewer than there are ranks are shared, which is fit only for debugging */
   double timeout; /* for a collective, in seconds */
   int max_restarts;

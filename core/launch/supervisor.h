@@ -43,7 +43,7 @@ struct lk_supervisor {
   int first_rank, process_count; /* the ranks that this launcher starts */
   int received_signal;
   uv_loop_t loop;
-  uv_timer_t deadline, status_poll, reader_poll;
+  uv_timer_t deadline, status_poll, reader_poll, hosts_poll;
   uv_signal_t signals[LK_WATCHED_SIGNALS];
   lk_console console;
   lk_trace_file trace;
@@ -62,6 +62,9 @@ void lk_processes_order(lk_supervisor *job, char order);
 /* ending.c */
 
 void lk_supervisor_note_failure(lk_supervisor *job, int rank);
+/* Takes in what the ranks have heard from other hosts. */
+void lk_supervisor_note_other_hosts(lk_supervisor *job);
+void lk_supervisor_watch_other_hosts(lk_supervisor *job);
 void lk_supervisor_note_exit(lk_supervisor *job, int rank, int exit_code, int signal);
 void lk_supervisor_note_signal(lk_supervisor *job, int signal);
 void lk_supervisor_signal_ranks(lk_supervisor *job, int signal);

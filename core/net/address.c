@@ -25,8 +25,8 @@ lk_status lk_address_resolve(const char *host, int port, lk_address *out) {
   int error = getaddrinfo(host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
   if (error) return LK_FAIL(LK_ERROR_COMM, "cannot find the host '%s': %s", host, gai_strerror(error));
   const struct addrinfo *chosen = found;
-  while (chosen && chosen->ai_family != AF_INET) chosen = chosen->ai_next;
-  *out = copy_of((chosen ? chosen : found)->ai_addr);
+  while (chosen->ai_family != AF_INET && chosen->ai_next) chosen = chosen->ai_next;
+  *out = copy_of((chosen->ai_family == AF_INET ? chosen : found)->ai_addr);
   freeaddrinfo(found);
   lk_address_set_port(out, port);
   return LK_OK;

@@ -7,6 +7,7 @@
 #include <nettle/hmac.h>
 #include <nettle/memops.h>
 #include <nettle/version.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/random.h>
 #include <unistd.h>
@@ -16,7 +17,7 @@
 enum { CHALLENGE = 0x4c4b4431, ANSWER, WELCOME, REFUSAL };
 enum { MAX_VISITORS = LK_DOOR_SOCKETS - 1 };
 
-static const double patience_seconds = 10, first_retry_seconds = 0.002, last_retry_seconds = 0.2;
+static const double patience_seconds = 10, longest_pause_seconds = 0.2;
 
 typedef struct secret {
   uint8_t bytes[SHA256_DIGEST_SIZE];
@@ -67,6 +68,14 @@ static bool proves(const char *token, uint32_t type, const secret *challenge, co
   return memeql_sec(&right, proof, sizeof right);
 }
 
+static void warn_if_unguarded(const lk_address *address) {
+  static bool warned;
+  if (warned || *own_token() || lk_address_is_local(address) || lk_address_is_loopback(address)) return;
+  warned = true;
+  fprintf(stderr, "warning: " LK_TOKEN_VARIABLE " is not set, so anyone who can reach port %d may join in\n",
+          lk_address_port(address));
+}
+
 lk_status lk_door_open(lk_address *address, lk_door **out) {
   LK_AUTO_FREE lk_door *door = NULL;
   LK_TRY(LK_NEW(door, 1));
@@ -84,6 +93,7 @@ lk_status lk_door_open(lk_address *address, lk_door **out) {
                    strerror(error));
   }
   *address = lk_address_of_socket(door->listener);
+  warn_if_unguarded(address);
   *out = door;
   door = NULL;
   return LK_OK;
@@ -177,7 +187,7 @@ static reception introduce(lk_wire *wire, double deadline) {
 
 lk_status lk_door_knock(const lk_address *address, double deadline, bool may_open_later, lk_wire *out) {
   lk_address_text place = lk_address_describe(address);
-  for (double pause = first_retry_seconds;; pause = LK_MIN(2 * pause, last_retry_seconds)) {
+  for (int64_t attempt = 0;; attempt++) {
     double limit = LK_MIN(LK_MAX(deadline, lk_clock_now() + 1), lk_clock_now() + patience_seconds);
     *out = (lk_wire){.fd = lk_socket_connect(address, limit), .limit = sizeof(secret)};
     if (out->fd < 0) out->error = errno;
@@ -197,6 +207,6 @@ lk_status lk_door_knock(const lk_address *address, double deadline, bool may_ope
       return LK_FAIL(LK_ERROR_COMM, "%scannot reach %s: %s", hopeless ? "" : "timeout: ", place.whole,
                      lk_wire_problem(&failed));
     }
-    lk_clock_sleep(pause);
+    lk_clock_back_off(attempt, longest_pause_seconds);
   }
 }

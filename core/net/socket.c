@@ -7,9 +7,17 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 enum { QUIET_SECONDS = 3, PROBE_SECONDS = 1, PROBES = 12 };
+
+void lk_allow_open_files(int count) {
+  struct rlimit files;
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+  files.rlim_cur = LK_MAX(files.rlim_cur, LK_MIN(files.rlim_max, (rlim_t)count));
+  setrlimit(RLIMIT_NOFILE, &files);
+}
 
 static void set_option(int fd, int level, int name, int value) {
   setsockopt(fd, level, name, &value, sizeof value);

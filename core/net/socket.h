@@ -32,6 +32,9 @@ int lk_address_port(const lk_address *address);
 void lk_address_set_port(lk_address *address, int port);
 lk_address_text lk_address_describe(const lk_address *address);
 
+/* Raises the limit on open files to this many, as far as the process may. */
+void lk_allow_open_files(int count);
+
 /* These return a socket, or -1 with errno set. The other end of a Unix socket must be this user's. */
 int lk_socket_listen(const lk_address *address);
 int lk_socket_accept(int listener);

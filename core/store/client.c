@@ -71,14 +71,7 @@ lk_status lk_store_open_tcp(const char *host, int port, bool serves, double time
   /* Many a host finds its own name on loopback, although others reach it by that name. */
   bool is_private = lk_address_is_loopback(&address) &&
                     (strcmp(host, "localhost") == 0 || strcmp(host, lk_address_describe(&address).host) == 0);
-  LK_TRY(open_at(address, is_private, serves, timeout, out));
-  const char *token = getenv(LK_TOKEN_VARIABLE);
-  if (serves && !is_private && !(token && *token)) {
-    fprintf(stderr,
-            "warning: " LK_TOKEN_VARIABLE " is not set, so anyone who can reach port %d may join in\n",
-            lk_address_port(&(*out)->place));
-  }
-  return LK_OK;
+  return open_at(address, is_private, serves, timeout, out);
 }
 
 lk_status lk_store_open_local(const char *name, bool serves, double timeout, lk_store **out) {

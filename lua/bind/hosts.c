@@ -87,6 +87,10 @@ static int await_store(lua_State *L) {
 static int meet(lua_State *L) {
   lk_store *store = lua_isnoneornil(L, 1) ? NULL : check_store(L, "init");
   int rank = opt_int(L, 2), size = opt_int(L, 3);
+  if (store) { /* the collector must not close it under the job */
+    lua_pushvalue(L, 1);
+    lua_rawsetp(L, LUA_REGISTRYINDEX, store);
+  }
   BIND_CALL(L, "init", lk_job_meet(store, rank, size));
   return 0;
 }
@@ -101,6 +105,15 @@ static int spans_hosts(lua_State *L) {
   return 1;
 }
 
+/* Another rank that failed first and by itself, and its report, where no launcher will print them. */
+static int first_cause(lua_State *L) {
+  const lk_cause *cause = lk_job_cause(lk_job());
+  if (!cause || lk_job_is_launched() || cause->rank == lk_job_rank() || cause->blames >= 0) return 0;
+  lua_pushinteger(L, cause->rank);
+  lua_pushstring(L, cause->text);
+  return 2;
+}
+
 void bind_open_hosts(lua_State *L) {
   static const luaL_Reg functions[] = {{"open_file_store", open_file_store},
                                        {"open_tcp_store", open_tcp_store},
@@ -109,6 +122,7 @@ void bind_open_hosts(lua_State *L) {
                                        {"meet", meet},
                                        {"local_rank", local_rank},
                                        {"spans_hosts", spans_hosts},
+                                       {"first_cause", first_cause},
                                        {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
   bind_define_class(L, &store_class);

@@ -1,8 +1,9 @@
 #include "diagnosis.h"
 
 #include <limits.h>
+#include <stdio.h>
 
-enum { COMMAND = 1, FAULTS = 2, OPTIONS = 3 };
+enum { COMMAND = 1, FAULTS = 2, HOSTS = 3, OPTIONS = 4 };
 
 static const char **check_command(lua_State *L) {
   luaL_checktype(L, COMMAND, LUA_TTABLE);
@@ -32,7 +33,19 @@ static void check_faults(lua_State *L, lk_diagnosis_settings *settings) {
 
 static int int_of(const lk_value *value) { return (int)LK_MIN(value->integer, INT_MAX); }
 
-/* launch(command, faults, options) returns the exit status, and the reason if the launcher itself failed. */
+/* Nil for one host, or the fields in order. */
+static void check_hosts(lua_State *L, lk_host_settings *hosts) {
+  if (lua_isnil(L, HOSTS)) return;
+  luaL_checktype(L, HOSTS, LUA_TTABLE);
+  int first = lua_gettop(L) + 1;
+  for (int i = 1; i <= 4; i++) lua_rawgeti(L, HOSTS, i);
+  BIND_ARGUMENTS(L, "run", first, "integer first_rank, integer local_size, integer port, string address");
+  *hosts = (lk_host_settings){int_of(&in[0]), int_of(&in[1]), int_of(&in[2])};
+  snprintf(hosts->master_address, sizeof hosts->master_address, "%s", in[3].string);
+}
+
+/* launch(command, faults, hosts, options) returns the exit status, and the reason if the launcher itself
+ * failed. */
 static int launch(lua_State *L) {
   BIND_ARGUMENTS(L, "run", OPTIONS,
                  "*, integer ranks, integer gpus, number timeout, integer max_restarts, string? log_dir, "
@@ -46,6 +59,7 @@ static int launch(lua_State *L) {
                                .trace_path = in[5].given ? in[5].string : NULL,
                                .diagnosis = {.check_replicas = in[6].integer, .slow_after = in[7].number}};
   check_faults(L, &options.diagnosis);
+  check_hosts(L, &options.hosts);
   int exit_status = 0;
   bool launched = lk_launch(&options, &exit_status) == LK_OK;
   lua_pushinteger(L, launched || exit_status != 0 ? exit_status : 1);

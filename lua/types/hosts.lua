@@ -7,4 +7,5 @@
 ---@field await_store fun(store: userdata, name: string, key: string, deadline: number): string?
 ---@field meet fun(store?: userdata, rank?: integer, size?: integer)
 ---@field local_rank fun(): integer
+---@field first_cause fun(): integer?, string?
 ---@field spans_hosts fun(): boolean

@@ -2,6 +2,7 @@
 # The packages that the scripts need. Each is found by what it provides, so one installed by other means counts.
 
 # purpose | Debian or Ubuntu package | what it is | a command that succeeds when it is there
+# A purpose that ends in ? can do without the package.
 packages='
 build|build-essential|C and C++ compilers, and make|have_all cc c++ make
 build|cmake|CMake 3.22 or later|have cmake
@@ -13,8 +14,9 @@ build|zlib1g-dev|zlib, with headers|have_header zlib.h
 build|libjansson-dev|Jansson, with headers|have_header jansson.h
 build|nettle-dev|Nettle, with headers|have_library nettle
 build|lua-argparse|argparse for Lua 5.4|have_lua_module argparse
-test bundle|libgloo-dev|Gloo, with headers|have_header gloo/config.h
+build? hosts|libgloo-dev|Gloo, for jobs on several hosts|have_header gloo/config.h
 test|lua-busted|busted for Lua 5.4|have_lua_module busted
+test?|lua-rex-pcre2|PCRE2 for Lua 5.4|compgen -G "/usr/lib/*/lua/5.4/rex_pcre2.so" >/dev/null
 dataset|dataset-fashion-mnist|the Fashion-MNIST images|test -d /usr/share/datasets/fashion-mnist
 test download|curl|curl|have curl
 lint|git|git|have git
@@ -94,6 +96,18 @@ update_package_lists() {
   touch "$scratch/apt-updated"
 }
 
+install_optional_packages() {
+  local package description
+  while IFS='|' read -r package description; do
+    if can_install; then
+      say "Installing with apt-get: $package"
+      update_package_lists
+      apt_get install -y -qq --no-install-recommends "$package" </dev/null && continue
+    fi
+    say "Going on without $description [$package]"
+  done < <(missing_packages "${@/%/?}")
+}
+
 # need_packages PURPOSE...: installs what is missing, or says what to install.
 need_packages() {
   local missing names
@@ -104,6 +118,7 @@ need_packages() {
     update_package_lists
     apt_get install -y -qq --no-install-recommends "${names[@]}" || die "could not install ${names[*]}"
   fi
+  install_optional_packages "$@"
   borrow_lua_module argparse
   borrow_lua_module busted
   missing=$(missing_packages "$@")

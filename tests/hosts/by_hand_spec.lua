@@ -60,18 +60,19 @@ describe("ranks that are started by hand", function()
   for _, case in ipairs({
     { "is killed", 0, "os.execute('kill -KILL $PPID')", "rank 0 failed" },
     { "is killed", 2, "os.execute('kill -KILL $PPID')", "rank 2 failed" },
-    { "raises", 1, "error('no more data')", "rank 1 failed" },
+    { "raises", 1, "error('no more ' .. 'data')", "no more data" },
     { "finishes", 0, "os.exit(0)", "rank 0 finished" },
   }) do
     local how, culprit, statement, report = table.unpack(case)
     it(("notice at once when rank %d %s"):format(culprit, how), function()
       local folder <close> = process.folder()
       local results = start(folder, THREE,
-        ("dist.barrier() if rank == %d then lk.sleep(0.1) %s %s end dist.barrier()"):format(culprit, crowd.NOW, statement))
+        ("dist.barrier() if rank == %d then lk.sleep(0.1) %s %s end dist.barrier()")
+        :format(culprit, crowd.NOW, statement))
       for rank = 0, 2 do
         if rank ~= culprit then
           assert.equal(1, results[rank + 1].status)
-          expect.contains(results[rank + 1].stderr, report)
+          expect.contains(crowd.last_block(results[rank + 1]), report)
           assert(results[rank + 1].ended - crowd.moment(results[culprit + 1]) < 2 + crowd.slack)
         end
       end
@@ -119,7 +120,8 @@ describe("ranks that are started by hand", function()
       assert.equal(1, dist.all_reduce(lk.tensor(rank)):item())
     ]])
     local port = crowd.free_port()
-    crowd.succeed(crowd.run({ { process.lockstep, script, port, 0, delay = 0.2 }, { process.lockstep, script, port, 1 } }))
+    local master, client = { process.lockstep, script, port, 0, delay = 0.2 }, { process.lockstep, script, port, 1 }
+    crowd.succeed(crowd.run({ master, client }))
   end)
 end)
 

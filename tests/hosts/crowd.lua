@@ -94,4 +94,30 @@ function crowd.on_hosts(hosts, ranks_each, source, adjust)
   return crowd.run(members)
 end
 
+--- Runs a `lockstep run` command once for each host, and joins the results into one like process.run's.
+function crowd.spread(hosts, words, options)
+  local port, members = crowd.free_port(), {}
+  for node = 0, hosts - 1 do
+    members[node + 1] = {
+      words[1],
+      words[2],
+      "--nnodes",
+      hosts,
+      "--node-rank",
+      node,
+      "--master-port",
+      port,
+      env = options.env,
+      table.unpack(words, 3)
+    }
+  end
+  local joined = { status = 0, stdout = "", stderr = "" }
+  for _, result in ipairs(crowd.run(members, options.timeout or 120)) do
+    joined.status = math.max(joined.status, result.status)
+    joined.stdout, joined.stderr = joined.stdout .. result.stdout, joined.stderr .. result.stderr
+  end
+  joined.output = joined.stdout .. joined.stderr
+  return joined
+end
+
 return crowd

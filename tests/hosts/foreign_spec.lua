@@ -34,7 +34,7 @@ describe("lockstep SCRIPT", function()
         LOCAL_WORLD_SIZE = 2,
         MASTER_ADDR = "localhost",
         MASTER_PORT = agent.port,
-        TORCHELASTIC_USE_AGENT_STORE = "True"
+        TORCHELASTIC_USE_AGENT_STORE = "True",
       }
     end))
     assert.equal(0, agent:num_keys())
@@ -51,10 +51,11 @@ describe("lockstep SCRIPT", function()
         MASTER_ADDR = "127.0.0.1",
         MASTER_PORT = taken.port - 1,
         TORCHELASTIC_USE_AGENT_STORE = "True",
-        LOCKSTEP_PORT = chosen
+        LOCKSTEP_PORT = chosen,
       }
     end
-    expect.contains(start(1, function(rank) return variables(rank) end)[1].stderr, ("port %d is busy"):format(taken.port))
+    local refused = start(1, function(rank) return variables(rank) end)[1]
+    expect.contains(refused.stderr, ("port %d is busy"):format(taken.port))
     local port = crowd.free_port()
     expect_pair(start(2, function(rank) return variables(rank, port) end), { 0, 0 })
   end)
@@ -78,7 +79,7 @@ describe("lockstep SCRIPT", function()
         LOCAL_RANK = 5,
         SLURM_PROCID = 0,
         SLURM_LOCALID = 0,
-        SLURM_STEP_NUM_TASKS = 3
+        SLURM_STEP_NUM_TASKS = 3,
       }
     end))
   end)
@@ -95,7 +96,7 @@ describe("lockstep SCRIPT", function()
           SLURM_STEP_NODELIST = list,
           SLURM_JOB_ID = unique,
           SLURM_STEP_ID = 0,
-          MASTER_PORT = port
+          MASTER_PORT = port,
         }
       end))
     end

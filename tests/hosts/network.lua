@@ -11,7 +11,7 @@ function network.open()
   local hosts = { names = { stem .. 1, stem .. 2 } }
   local function remove()
     for _, name in ipairs(hosts.names) do
-      process.run({ "sh", "-c", 'for id in $(ip netns pids "$0"); do kill -KILL $id; done; ip netns delete "$0"', name })
+      process.run({ "sh", "-c", 'ip netns pids "$0" | xargs -r kill -KILL; ip netns delete "$0"', name })
     end
   end
   local lines = { "set -e", 'ip netns add "$0"', 'ip netns add "$1"',

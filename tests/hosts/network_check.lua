@@ -55,7 +55,8 @@ describe("two hosts", function()
     end
     local spread = figures(crowd.succeed(two_by_two(hosts, OWN, table.unpack(demo)))[1])
     assert(tonumber(spread[1]) < 0.5 and tonumber(spread[2]) > 0.8)
-    assert.same(figures(process.run({ process.lockstep, "run", "-n", 4, table.unpack(demo) }, { timeout = 900 })), spread)
+    local together = process.run({ process.lockstep, "run", "-n", 4, table.unpack(demo) }, { timeout = 900 })
+    assert.same(figures(together), spread)
   end)
 
   for activity, statement in pairs({ communicate = "dist.all_reduce(t)", ["do not communicate"] = "lk.sleep(0.1)" }) do
@@ -106,7 +107,8 @@ describe("torchrun", function()
   end)
 
   on_hosts("starts a job on two", TORCHRUN, function(hosts, folder)
-    local results = two_by_two(hosts, { TORCHRUN, "--no-python" }, process.lockstep, folder.write("script.lua", DESCRIBE))
+    local script = folder.write("script.lua", DESCRIBE)
+    local results = two_by_two(hosts, { TORCHRUN, "--no-python" }, process.lockstep, script)
     crowd.succeed(results)
     expect_two_by_two(results[1].stdout .. results[2].stdout)
   end)
@@ -158,7 +160,7 @@ PartitionName=all Nodes=ALL Default=YES
 
   on_hosts("starts a job on one node", "slurmctld", function(hosts, folder)
     local env = { SLURM_CONF = folder.write("slurm.conf", (SETTINGS:gsub("FOLDER", folder.path))) }
-    folder.write("cgroup.conf", "CgroupPlugin=cgroup/v1\n") -- which, unlike the other, needs no groups until they are used
+    folder.write("cgroup.conf", "CgroupPlugin=cgroup/v1\n") -- v2 would not start without control groups
     local words = { "sh", "-c", 'slurmctld && slurmd -N localhost && srun -n 3 "$@"', "sh", process.lockstep,
       folder.write("script.lua", DESCRIBE) }
     expect.contains(process.run(hosts.place(words, 1), { env = env }).output, "rank 0 of 3, local 0, sum 3",

@@ -87,7 +87,8 @@ describe("a store's file", function()
     store:add("count", 7)
     local whole, refused = process.read_file(store.path), 0
     for position = 1, #whole do
-      for _, damaged in ipairs({ whole:sub(1, position - 1) .. "\xff" .. whole:sub(position + 1), whole:sub(1, position) }) do
+      local changed = whole:sub(1, position - 1) .. "\xff" .. whole:sub(position + 1)
+      for _, damaged in ipairs({ changed, whole:sub(1, position) }) do
         local path = folder.write("damaged", damaged)
         local opened, problem = pcall(dist.FileStore, path)
         if not opened then

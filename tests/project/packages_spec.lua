@@ -29,6 +29,14 @@ describe("the scripts' package step", function()
     assert.not_matches("apt%-get", result.output)
   end)
 
+  it("installs an optional package where it can, and otherwise goes on", function()
+    local optional = "packages='build?|libextra-dev|Extra|false'; "
+    expect.contains(run(optional .. "need_packages build").stderr, "recommends libextra-dev")
+    local result = run(optional .. "apt_get() { false; }; need_packages build")
+    assert.equal(0, result.status)
+    expect.contains(result.stderr, "without Extra [libextra-dev]")
+  end)
+
   it("lists what to install where it cannot", function()
     local result = run("can_install() { false; }; need_packages build")
     assert.equal(1, result.status)

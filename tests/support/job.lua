@@ -9,12 +9,13 @@ local job = {}
 function job.run(ranks, source, options)
   options = options or {}
   local folder <close> = process.folder()
-  local words = { process.lockstep, "run", "-n", ranks }
+  local spread = os.getenv("LOCKSTEP_TEST_SPREAD") -- gives each rank a launcher, as if it had a host to itself
+  local words = { process.lockstep, "run", "-n", spread and 1 or ranks }
   local script = folder.write("script.lua", source)
   for _, list in ipairs({ target.run_flags, options.flags or {}, { script }, options.args or {} }) do
     table.move(list, 1, #list, #words + 1, words)
   end
-  return process.run(words, options)
+  return spread and require("hosts.crowd").spread(ranks, words, options) or process.run(words, options)
 end
 
 local function library_expression(value)

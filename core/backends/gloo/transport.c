@@ -47,9 +47,8 @@ static lk_status join_mesh(connection *self) {
   for (int member = 0; member < board->size; member++) {
     if (member == board->index) continue;
     const lk_note *theirs = NULL;
-    for (double pause = 100e-6; !(theirs = lk_board_note(board, member));
-         pause *= pause < longest_pause_seconds ? 2 : 1)
-      lk_clock_sleep(pause);
+    for (int64_t attempt = 0; !(theirs = lk_board_note(board, member)); attempt++)
+      lk_clock_back_off(attempt, longest_pause_seconds);
     LK_TRY(lk_mesh_connect(self->mesh, member, theirs->bytes, theirs->length));
   }
   return LK_OK;

@@ -18,32 +18,32 @@ static struct {
   lk_wire home; /* to this host's porter, unless that is this rank or a launcher watches over both */
   pthread_mutex_t lock;
   lk_wire abroad[LK_MAX_RANKS]; /* by porter; the rest have no socket */
-  bool has_ended;
+  atomic_bool has_ended;
 } bridge = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 static lk_rank_status *own_status(void) { return &lk_job()->ranks[lk_job_rank()]; }
 
-void lk_bridge_send(const lk_board *board, lk_news type, lk_bytes news) {
+void lk_bridge_send(const lk_board *board, lk_update type, lk_bytes update) {
   if (!lk_job_spans_hosts() || board->ranks[board->index] != lk_job_rank()) return;
   bool told[LK_MAX_RANKS] = {0};
   pthread_mutex_lock(&bridge.lock);
   for (int member = 0; member < board->size; member++) {
     int porter = bridge.roster->porters[board->ranks[member]];
-    if (!told[porter] && bridge.abroad[porter].fd >= 0) lk_wire_send(&bridge.abroad[porter], type, news);
+    if (!told[porter] && bridge.abroad[porter].fd >= 0) lk_wire_send(&bridge.abroad[porter], type, update);
     told[porter] = true;
   }
   pthread_mutex_unlock(&bridge.lock);
 }
 
 /* A link that is backed up gets no status, so that it cannot fill with them. Returns whether all got it. */
-static bool send_status(const lk_status_news *news) {
+static bool send_status(const lk_status_update *update) {
   bool all = true;
   pthread_mutex_lock(&bridge.lock);
   for (int porter = 0; porter < bridge.roster->size; porter++) {
     lk_wire *wire = &bridge.abroad[porter];
     if (wire->fd < 0) continue;
     bool is_clear = lk_wire_flush(wire);
-    if (is_clear && news) lk_wire_send(wire, LK_STATUS, LK_BYTES_OF(*news));
+    if (is_clear && update) lk_wire_send(wire, LK_STATUS, LK_BYTES_OF(*update));
     all = all && (is_clear || wire->error);
   }
   pthread_mutex_unlock(&bridge.lock);
@@ -61,35 +61,37 @@ static bool job_is_over(void) {
 }
 
 static void *watch(void *unused) {
-  static lk_status_news sent, now;
+  lk_status_update now = {0};
+  uint64_t version = 0;
+  bool unsent = false;
   const lk_roster *roster = bridge.roster;
   /* Nothing is ever written to `home`, so it becomes readable only by closing. */
   while (!lk_socket_await(bridge.home.fd, POLLIN, lk_clock_now() + tick_seconds)) {
+    uint64_t before = version + (uint64_t)now.finishing; /* both only grow */
     now.finishing = atomic_load(&own_status()->finishing);
-    bool is_news = now.finishing != sent.finishing;
-    if (send_status(is_news ? &now : NULL) && is_news) sent.finishing = now.finishing;
+    lk_activity_read(&own_status()->activity, &version, &now.facts);
+    unsent = unsent || version + (uint64_t)now.finishing != before;
+    if (send_status(unsent ? &now : NULL)) unsent = false;
   }
   if (!job_is_over()) lk_porter_mourn(roster, roster->porters[roster->rank], &bridge.home);
   return unused;
 }
 
-static void announce_end(const lk_end_news *news) {
+static void announce_end(const lk_end_update *update) {
   double deadline = lk_clock_now() + farewell_seconds;
   pthread_mutex_lock(&bridge.lock);
   for (int porter = 0; porter < lk_job_size(); porter++) {
-    if (bridge.abroad[porter].fd >= 0) lk_wire_send(&bridge.abroad[porter], LK_END, LK_BYTES_OF(*news));
+    if (bridge.abroad[porter].fd >= 0) lk_wire_send(&bridge.abroad[porter], LK_END, LK_BYTES_OF(*update));
   }
   for (int porter = 0; porter < lk_job_size(); porter++) {
     if (bridge.abroad[porter].fd >= 0) lk_wire_drain(&bridge.abroad[porter], deadline);
   }
   pthread_mutex_unlock(&bridge.lock);
-  bridge.has_ended = true;
 }
 
 /* Whether this rank's error only follows from another's failure, which may be a moment behind it. */
-static bool is_victim(void) {
-  int blamed = atomic_load(&own_status()->blames) - 1;
-  if (blamed < 0) return false;
+static bool is_victim_of(int blamed) {
+  if (blamed < 0 || blamed == lk_job_rank()) return false;
   const atomic_int *state = &lk_job()->ranks[blamed].state;
   double deadline = lk_clock_now() + culprit_seconds;
   while (atomic_load(state) == LK_RANK_RUNNING && lk_clock_now() < deadline) lk_clock_sleep(1e-3);
@@ -97,19 +99,21 @@ static bool is_victim(void) {
 }
 
 void lk_bridge_report_failure(const char *report) {
-  static lk_end_news news = {.failed = true, .cause.rank = -1};
-  if (!bridge.roster || bridge.has_ended) return;
-  bool victim = is_victim();
+  static lk_end_update update = {.failed = true, .cause = {-1, -1}};
+  if (!bridge.roster || atomic_exchange(&bridge.has_ended, true)) return;
+  int blamed = atomic_load(&own_status()->blames) - 1;
+  bool victim = is_victim_of(blamed);
   const lk_cause *first = lk_job_cause(lk_job());
   if (first) {
-    news.cause = *first;
+    update.cause = *first;
   } else if (!victim) {
-    news.cause.rank = lk_job_rank();
-    snprintf(news.cause.text, sizeof news.cause.text, "%s", report);
+    update.cause.rank = lk_job_rank();
+    update.cause.blames = blamed;
+    snprintf(update.cause.text, sizeof update.cause.text, "%s", report);
   }
-  announce_end(&news);
+  announce_end(&update);
   /* A launcher must hear of a failure before the other ranks do. */
-  if (!lk_job_is_launched()) lk_job_fail(lk_job_rank(), &news.cause);
+  if (!lk_job_is_launched()) lk_job_fail(lk_job_rank(), &update.cause);
 }
 
 static void leave(int exit_status, void *unused) {
@@ -120,14 +124,14 @@ static void leave(int exit_status, void *unused) {
     snprintf(report, sizeof report, "it exited with status %d", exit_status);
     lk_bridge_report_failure(report);
   }
-  if (bridge.has_ended) return;
-  static const lk_end_news finished;
+  if (atomic_exchange(&bridge.has_ended, true)) return;
+  static const lk_end_update finished;
   fflush(NULL);
   announce_end(&finished);
   lk_job_mark(lk_job(), lk_job_rank(), LK_RANK_FINISHED);
   /* A porter still has its duties, and across hosts any rank's last bytes may be on their way. */
   bool is_needed = lk_job_spans_hosts() || lk_job_rank() == 0;
-  while (is_needed && !job_is_over()) lk_clock_sleep(2e-3);
+  for (int64_t attempt = 0; is_needed && !job_is_over(); attempt++) lk_clock_back_off(attempt, tick_seconds);
 }
 
 static lk_status dial(const lk_roster *roster, int porter, const lk_address *door, double deadline) {

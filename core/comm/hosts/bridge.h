@@ -11,8 +11,8 @@
  * and where others may need it, first waits for them to finish. */
 lk_status lk_bridge_start(const lk_roster *roster, const lk_address *doors, double deadline);
 /* Tells the hosts of a board's other members about a change to this rank's row. It never blocks. */
-void lk_bridge_send(const lk_board *board, lk_news type, lk_bytes news);
-/* Tells the whole job why this rank is about to exit. */
+void lk_bridge_send(const lk_board *board, lk_update type, lk_bytes update);
+/* Tells the whole job why this rank has failed, once its `blames` is set. Only the first report counts. */
 void lk_bridge_report_failure(const char *report);
 /* The address by which the other hosts know this one. */
 lk_address lk_bridge_address(void);

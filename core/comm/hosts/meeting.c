@@ -10,8 +10,9 @@
 
 #include <stdio.h>
 #include <string.h>
-#include <sys/resource.h>
 #include <unistd.h>
+
+enum { FILES_FOR_EACH_RANK = 32 }; /* Gloo has a socket for every peer in every lane */
 
 /* Once all have come to the store, only a rank that has died since can take this long. */
 static const double linking_seconds = 25;
@@ -88,18 +89,11 @@ static lk_status link_up(lk_store *store, int local_rank) {
   return is_porter ? lk_porter_await_links(&porter) : LK_OK;
 }
 
-static void raise_file_limit(void) {
-  struct rlimit files;
-  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
-  files.rlim_cur = LK_MAX(files.rlim_cur, LK_MIN(files.rlim_max, (rlim_t)32 * (rlim_t)roster.size));
-  setrlimit(RLIMIT_NOFILE, &files);
-}
-
 static lk_status meet_in(lk_store *store, const lk_placement *placement) {
   double deadline = lk_clock_now() + lk_job_timeout();
   roster.rank = placement->rank;
   roster.size = placement->size;
-  raise_file_limit();
+  lk_allow_open_files(FILES_FOR_EACH_RANK * roster.size);
   if (!store) LK_TRY(lk_placement_open_store(placement, lk_job_timeout(), &own_store));
   if (!store) store = own_store;
   lk_status status = lk_roster_gather(store, deadline, &roster);

@@ -18,37 +18,55 @@ static bool is_sound_shape(const lk_shape *shape) {
   return true;
 }
 
+static bool are_sound_flags(const bool *flags, int count) {
+  for (int i = 0; i < count; i++) {
+    if (((const unsigned char *)flags)[i] > 1) return false;
+  }
+  return true;
+}
+
+static bool is_rank_or_none(int value) { return value == -1 || is_below(value, lk_job_size()); }
+
 static bool is_sound_call(lk_descriptor *call) {
-  unsigned char eager;
-  memcpy(&eager, &call->eager, sizeof eager);
   call->purpose[sizeof call->purpose - 1] = '\0'; /* it is compared, so it must stay as it is */
   lk_make_printable(call->site.text, sizeof call->site.text);
   return is_below((int)call->kind, LK_RECV + 1) && is_below((int)call->op, LK_PRODUCT + 1) &&
-         is_below(call->peer, lk_job_size()) && is_below((int)call->dtype, LK_DTYPE_COUNT) && eager <= 1 &&
+         is_below(call->peer, lk_job_size()) && is_below((int)call->dtype, LK_DTYPE_COUNT) &&
+         are_sound_flags(&call->eager, 1) &&
          (call->device_type == -1 || is_below(call->device_type, LK_DEVICE_TYPE_COUNT)) &&
          is_sound_shape(&call->shape);
+}
+
+/* The numbers among them are only ever compared. */
+static bool are_sound_facts(lk_facts *facts) {
+  lk_wait *wait = &facts->wait;
+  lk_make_printable(wait->call, sizeof wait->call);
+  lk_make_printable(facts->place, sizeof facts->place);
+  for (int i = 0; i < LK_RECENT_CALLS; i++) lk_make_printable(facts->recent[i], sizeof facts->recent[i]);
+  return are_sound_flags(wait->awaited, LK_MAX_RANKS) && are_sound_flags(wait->needs, LK_MAX_RANKS) &&
+         are_sound_flags(&wait->all_arrived, 1) && are_sound_flags(&facts->excused, 1);
 }
 
 /* `board` is as the sender sees it. */
 static bool mirror_row(const lk_board *board, const lk_frame *frame) {
   lk_board_row *row = &board->rows[board->index];
   if (frame->type == LK_POST) {
-    lk_post_news news;
-    if (!lk_bytes_read(frame->body, &news, sizeof news) || news.sequence != atomic_load(&row->posted) ||
-        !is_sound_call(&news.call) || !lk_board_may_overwrite(board, news.sequence))
+    lk_post_update update;
+    if (!lk_bytes_read(frame->body, &update, sizeof update) || update.sequence != atomic_load(&row->posted) ||
+        !is_sound_call(&update.call) || !lk_board_may_overwrite(board, update.sequence))
       return false;
-    lk_board_post(board, news.sequence, &news.call);
+    lk_board_post(board, update.sequence, &update.call);
   } else if (frame->type == LK_VERIFIED) {
-    lk_verified_news news;
-    if (!lk_bytes_read(frame->body, &news, sizeof news) || news.count > atomic_load(&row->posted))
+    lk_verified_update update;
+    if (!lk_bytes_read(frame->body, &update, sizeof update) || update.count > atomic_load(&row->posted))
       return false;
-    lk_board_mark_verified(board, news.count);
+    lk_board_mark_verified(board, update.count);
   } else {
-    lk_note_news news;
-    if (!lk_bytes_read(frame->body, &news, sizeof news) || news.note.length > sizeof news.note.bytes ||
-        lk_board_note(board, board->index))
+    lk_note_update update;
+    if (!lk_bytes_read(frame->body, &update, sizeof update) ||
+        update.note.length > sizeof update.note.bytes || lk_board_note(board, board->index))
       return false;
-    lk_board_leave_note(board, &news.note);
+    lk_board_leave_note(board, &update.note);
   }
   return true;
 }
@@ -68,21 +86,23 @@ static lk_receipt mirror_board(int rank, const lk_frame *frame) {
 }
 
 static lk_receipt mirror_status(int rank, const lk_frame *frame) {
-  lk_status_news news;
-  if (!lk_bytes_read(frame->body, &news, sizeof news)) return LK_DAMAGED;
-  atomic_store(&lk_job()->ranks[rank].finishing, news.finishing != 0);
+  lk_status_update update;
+  if (!lk_bytes_read(frame->body, &update, sizeof update) || !are_sound_facts(&update.facts))
+    return LK_DAMAGED;
+  lk_activity_write(&lk_job()->ranks[rank].activity, &update.facts);
+  atomic_store(&lk_job()->ranks[rank].finishing, update.finishing != 0);
   return LK_MIRRORED;
 }
 
 static lk_receipt mirror_end(int rank, const lk_frame *frame) {
-  lk_end_news news;
-  if (!lk_bytes_read(frame->body, &news, sizeof news) || news.cause.rank < -1 ||
-      news.cause.rank >= lk_job_size())
+  lk_end_update update;
+  if (!lk_bytes_read(frame->body, &update, sizeof update) || !is_rank_or_none(update.cause.rank) ||
+      !is_rank_or_none(update.cause.blames))
     return LK_DAMAGED;
-  lk_make_printable(news.cause.text, sizeof news.cause.text);
-  if (!news.failed) lk_job_mark(lk_job(), rank, LK_RANK_FINISHED);
+  lk_make_printable(update.cause.text, sizeof update.cause.text);
+  if (!update.failed) lk_job_mark(lk_job(), rank, LK_RANK_FINISHED);
   /* A victim that does not know the cause leaves it to the culprit's own link to tell. */
-  if (news.failed && news.cause.rank >= 0) lk_job_fail(rank, &news.cause);
+  if (update.failed && update.cause.rank >= 0) lk_job_fail(rank, &update.cause);
   return LK_LAST;
 }
 

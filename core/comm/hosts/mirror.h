@@ -1,5 +1,5 @@
-/* Copies news from a rank of another host into this host's memory. No byte of it is trusted: a rank can write
- * only its own rows and status, and only values that a rank of this host could have written. */
+/* Copies an update from a rank of another host into this host's memory. No byte of it is trusted: a rank can
+ * write only its own rows and status, and only values that a rank of this host could have written. */
 #pragma once
 
 #include "comm/hosts/protocol.h"

@@ -7,6 +7,8 @@
 #include <stdio.h>
 
 enum { DOOR_TICK_MS = 100, MOST_IN_A_TURN = 256 };
+/* This rank makes a group as soon as it leaves the barrier that the sender has left. A retry takes 1 ms. */
+enum { MOST_RETRIES = 20000 };
 
 static const double join_seconds = 10;
 
@@ -27,7 +29,7 @@ static bool welcome(lk_porter *porter, lk_wire *link) {
     lk_socket_probe_peer(link->fd);
   else if (!lk_socket_send_file(link->fd, porter->memory_fd))
     return false;
-  link->limit = LK_MAX_NEWS_BYTES;
+  link->limit = LK_MAX_UPDATE_BYTES;
   porter->links[rank] = *link;
   porter->absent[rank] = false;
   return true;
@@ -59,7 +61,7 @@ static void admit_all(lk_porter *porter) {
 
 void lk_porter_mourn(const lk_roster *roster, int rank, const lk_wire *link) {
   const lk_card *card = &roster->cards[rank];
-  lk_cause cause = {rank};
+  lk_cause cause = {rank, .blames = -1};
   const char *format = "process %d on %s %s";
   if (link->error == 0 || link->error == EPIPE) {
     snprintf(cause.text, sizeof cause.text, format, card->process, card->host_name,
@@ -81,10 +83,11 @@ static bool follow(lk_porter *porter, int rank) {
   for (int taken = 0; receipt == LK_MIRRORED && lk_wire_peek(link, &frame); taken++) {
     if (taken == MOST_IN_A_TURN) return true;
     receipt = lk_roster_is_local(porter->roster, rank) ? LK_DAMAGED : lk_mirror(rank, &frame);
-    if (receipt == LK_TOO_EARLY) return true;
+    if (receipt == LK_TOO_EARLY && ++porter->retries[rank] < MOST_RETRIES) return true;
+    porter->retries[rank] = 0;
     lk_wire_drop(link, &frame);
   }
-  if (receipt == LK_DAMAGED) link->error = EBADMSG;
+  if (receipt == LK_DAMAGED || receipt == LK_TOO_EARLY) link->error = EBADMSG;
   if (receipt != LK_LAST && !link->error) return false;
   if (receipt != LK_LAST && atomic_load(&lk_job()->ranks[rank].state) == LK_RANK_RUNNING)
     lk_porter_mourn(porter->roster, rank, link);

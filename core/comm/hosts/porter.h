@@ -15,6 +15,7 @@ typedef struct lk_porter {
   atomic_bool doors_closed;
   bool absent[LK_MAX_RANKS];
   lk_wire links[LK_MAX_RANKS];
+  int retries[LK_MAX_RANKS]; /* of a link's oldest frame */
 } lk_porter;
 
 /* Whether the first is a porter to which the second keeps a link. */

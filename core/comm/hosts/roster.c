@@ -75,13 +75,16 @@ static uint64_t host_digest(const char *host_name) {
   struct stat network = {0}, memory = {0};
   stat("/proc/self/ns/net", &network);
   if (lk_job_is_launched()) fstat(LK_JOB_MEMORY_FD, &memory);
-  uint64_t parts[] = {network.st_ino, memory.st_ino, geteuid()};
-  return lk_hash_add(lk_hash_add(LK_HASH_START, boot, sizeof boot), parts, sizeof parts);
+  char identity[160];
+  int length =
+      snprintf(identity, sizeof identity, "%.64s %llu %llu %u", boot, (unsigned long long)network.st_ino,
+               (unsigned long long)memory.st_ino, (unsigned)geteuid());
+  return lk_hash_add(LK_HASH_START, identity, (size_t)length);
 }
 
 static lk_card own_card(int size) {
-  uint64_t layout[] = {LK_JOB_MAGIC, sizeof(lk_job_head), sizeof(lk_board_row)};
-  lk_card card = {lk_hash_add(LK_HASH_START, layout, sizeof layout), .size = size, .process = getpid()};
+  lk_card card = {LK_JOB_MAGIC ^ (sizeof(lk_job_head) << 8) ^ (sizeof(lk_board_row) << 32), .size = size,
+                  .process = getpid()};
   gethostname(card.host_name, sizeof card.host_name - 1);
   card.host = host_digest(card.host_name);
   return card;

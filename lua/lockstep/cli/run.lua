@@ -1,13 +1,19 @@
 --- `lockstep run`: starts a script on several ranks.
 local argparse = require("argparse")
 local core = require("lockstep.core")
+local hosts = require("lockstep.cli.hosts")
 local usage = require("lockstep.cli.usage")
 
 local TAKES_NO_VALUE = { ["--share-gpu"] = true, ["--help"] = true, ["-h"] = true, ["--"] = true }
 
 ---@param text string
----@return integer?, string?
+---@return integer|"gpu"|"auto"|nil, string?
 local function rank_count(text)
+  if text == "gpu" or text == "auto" then
+    return text
+  elseif text == "cpu" then
+    return math.min(core.get_num_threads(), core.max_ranks)
+  end
   local count = text:find("^%d+$") and math.tointeger(tonumber(text))
   if not count or count < 1 or count > core.max_ranks then
     return nil, ("-n must be a number of ranks from 1 to %d, got '%s'"):format(core.max_ranks, text)
@@ -61,8 +67,9 @@ local function device_type(text)
 end
 
 local function make_parser()
-  local parser = argparse("lockstep run", "Runs a script on several ranks of this host.")
-  parser:option("-n", "The number of ranks. Default: one for each GPU, or one."):argname("N"):convert(rank_count)
+  local parser = argparse("lockstep run", "Runs a script on several ranks.")
+  parser:option("-n --nproc-per-node --nproc_per_node", "The ranks of this host. Default: one for each GPU, or one.")
+    :target("n"):argname("N"):convert(rank_count)
   parser:option("--device", "cpu or cuda. Default: cuda if there is a GPU."):convert(device_type)
   parser:option("--timeout", "How long a collective may wait.", "600"):argname("S"):convert(seconds("--timeout"))
   parser:option("--slow-after", "When to say who is late.", "30"):argname("S"):convert(seconds("--slow-after"))
@@ -76,6 +83,7 @@ local function make_parser()
   parser:option("--fault", "Inject a fault: kill:rank=1,at=3 or stall:rank=0,collective=barrier or "
     .. "delay:rank=1,seconds=2."):argname("FAULT"):count("0-" .. core.max_faults):overwrite(false)
   parser:flag("--share-gpu", "Let several ranks use one GPU. Slow; for debugging.")
+  hosts.add_options(parser)
   parser:argument("script", "The Lua script.")
   parser:argument("arg", "Passed to the script."):args("*")
   return parser
@@ -98,6 +106,11 @@ end
 ---@param options table
 ---@return integer?, integer|string|nil
 local function place_ranks(options)
+  if options.n == "gpu" then
+    options.n, options.device = nil, "cuda"
+  elseif options.n == "auto" then
+    options.n = (options.device == "cpu" or core.device_count("cuda") == 0) and rank_count("cpu") or nil
+  end
   if options.device == "cpu" then
     return options.n or 1, 0
   end
@@ -137,17 +150,22 @@ return function(words)
     io.stderr:write(("lockstep: %s\n"):format(gpus))
     return 1
   end
+  problem = hosts.problem(options, ranks)
+  if problem then
+    return usage.reject(problem, parser:get_usage())
+  end
+  local world_size = options.nnodes * ranks
   local script <close> = io.open(options.script)
   if not (script and script:seek("end")) or options.script == "/dev/stdin" then
     return usage.reject("every rank reads the script, so it must be a file and not a pipe", parser:get_usage())
   end
-  local understood, faults = pcall(parse_faults, options.fault, ranks)
+  local understood, faults = pcall(parse_faults, options.fault, world_size)
   if not understood then
     return usage.reject(faults --[[@as string]], parser:get_usage())
   end
   local command = table.move(words, position, #words, 3, { core.program_path(), "--" })
-  local status, reason = core.launch(command, faults, {
-    ranks = ranks,
+  local status, reason = core.launch(command, faults, hosts.settings(options, ranks), {
+    ranks = world_size,
     gpus = gpus,
     timeout = options.timeout,
     max_restarts = options.max_restarts,

@@ -20,6 +20,10 @@ local function fail(report)
   io.stdout:flush()
   if not core.report_failure(report) then
     io.stderr:write(("lockstep: %s\n"):format(report))
+    local rank, cause = core.first_cause()
+    if rank then
+      io.stderr:write(("lockstep: rank %d failed: %s\n"):format(rank, cause))
+    end
   end
   core.abort_job()
   return 1
@@ -63,6 +67,12 @@ end
 return function(path, arguments)
   prepare_globals(path, arguments)
   core.watch_script()
+  if core.spans_hosts() then -- they meet first, so that each hears of any failure on another
+    local met, report = xpcall(core.world, with_traceback)
+    if not met then
+      return fail(report --[[@as string]])
+    end
+  end
   local chunk, problem = loadfile(path, "t") -- Lua does not verify bytecode, so a damaged file could crash it
   if not chunk then
     return fail(problem --[[@as string]])

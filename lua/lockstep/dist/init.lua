@@ -71,9 +71,7 @@ local INIT_OPTIONS = {
   timeout = check.positive,
 }
 
---- The collector must not close a store in which the ranks met.
----@type table<lk.Store, true>
-local in_use = {}
+
 
 ---@class lk.InitOptions
 ---@field backend? "gloo"|"nccl"|"shm" only checked, since a tensor's device and the hosts decide
@@ -97,19 +95,17 @@ function dist.init(options)
   if given.timeout then
     core.set_timeout(given.timeout)
   end
-  if store then
-    in_use[store] = true
-  end
+
   core.meet(store and store.handle, given.rank, size)
   if core.initial_seed() ~= seed and package.loaded["lockstep.cli.script"] then
     math.randomseed(core.initial_seed())
   end
   local world = groups.world()
   if (given.rank or world:rank()) ~= world:rank() or (size or world:size()) ~= world:size() then
+    local is_alone = world:size() == 1 and not core.is_launched()
     errors.raise("init", "the script expects rank %d of %d, but this process was started as rank %d of %d%s",
       given.rank or world:rank(), size or world:size(), world:rank(), world:size(),
-      world:size() == 1 and not core.is_launched() and "; to join others, give init a store before any other use of dist"
-      or "")
+      is_alone and "; to join others, give init a store before any other use of dist" or "")
   end
   if given.backend == "shm" and core.spans_hosts() then
     errors.raise("init", "backend \"shm\" needs all ranks on one host")
