@@ -49,6 +49,7 @@ void bind_describe_place(const bind_visit *visit, lk_text *text) {
     for (int level = 0; shown < FRAMES_IN_A_PLACE && level < DEEPEST_SEARCH && lua_getstack(L, level, &frame);
          level++) {
       lua_getinfo(L, "Sln", &frame);
+      if (frame.name && frame.name[0] == '?') frame.name = NULL;
       if (!is_scripts(&frame)) {
         callee = frame.name ? frame.name : callee;
         continue;

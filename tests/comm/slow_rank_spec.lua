@@ -4,6 +4,8 @@ local process = require("support.process")
 local lk = require("lockstep")
 local dist = lk.dist
 
+local IN_EXECUTE = process.under_tsan and "busy where it cannot be interrupted" or "in execute at "
+
 describe("a slow rank", function()
   it("is reported once, with its place in Lua, and is no error", function()
     local folder <close> = process.folder()
@@ -19,6 +21,8 @@ describe("a slow rank", function()
         function() coroutine.wrap(function() repeat lk.sleep(1) until told() end)() end,
       }
       local function own_hook() end
+      io.open("ready", "a"):write(lk.dist.rank()):close() -- a barrier could itself be slow
+      while #io.open("ready"):read("a") < 8 do lk.sleep(0.01) end
       debug.sethook(own_hook, "", 1000000)
       if delays[lk.dist.rank()] then delays[lk.dist.rank()]() end
       assert(debug.gethook() == own_hook)
@@ -28,10 +32,10 @@ describe("a slow rank", function()
     assert.equal(0, result.status, said)
     assert.equal(1, select(2, said:gsub("still waiting", "")))
     expect.contains(said, "lockstep: still waiting after 0.3 s for ranks 1-5 (the timeout is 600 s):\n",
-      "ranks 0, 6-7: waiting for ranks 1-5 in all_reduce(float32 [4], op = sum) at s.lua:15\n",
+      "ranks 0, 6-7: waiting for ranks 1-5 in all_reduce(float32 [4], op = sum) at s.lua:17\n",
       "rank 1: has not arrived; running at s.lua:3 (function 'spin'), called from s.lua:5",
       "rank 2: has not arrived; running at s.lua:3, resumed from s.lua:6, resumed from s.lua:6",
-      "rank 3: has not arrived; in sleep at s.lua:7", "rank 4: has not arrived; in execute at s.lua:8",
+      "rank 3: has not arrived; in sleep at s.lua:7", "rank 4: has not arrived; " .. IN_EXECUTE,
       "rank 5: has not arrived; in sleep at s.lua:9, resumed from s.lua:9")
   end)
 
@@ -83,7 +87,7 @@ describe("SIGUSR1 to the launcher", function()
       dist.all_reduce(lk.ones({ 2 }))
     end)
     assert.equal(0, result.status)
-    expect.contains(result.stderr, "lockstep: where the ranks are:\n  rank 0: has not arrived; in execute at ",
+    expect.contains(result.stderr, "lockstep: where the ranks are:\n  rank 0: has not arrived; " .. IN_EXECUTE,
       "ranks 1-2: waiting for rank 0 in all_reduce(", "last collectives:", "#1 barrier() at ")
   end)
 

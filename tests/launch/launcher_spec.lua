@@ -114,7 +114,7 @@ describe("the first cause", function()
       if dist.rank() == 1 then print(lk.time()) %s else %s end
     ]]):format(deed, others), { timeout = 30 })
     assert.equal(1, result.status)
-    assert.is_true(lk.time() - result.stdout:match("%[1%] (%S+)") < 2)
+    assert.is_true(lk.time() - result.stdout:match("%[1%] (%S+)") < (process.under_tsan and 4 or 2))
     return result.stderr
   end
 

@@ -46,7 +46,8 @@ describe("a slow reader", function()
   end)
 
   it("that leaves ends the job", function()
-    local result = process.shell("env --default-signal=PIPE " .. RUN .. "s.lua | head -n 1", "while true do print(1) end")
+    local line = "env --default-signal=PIPE " .. RUN .. "s.lua | head -n 1"
+    local result = process.shell(line, "while true do print(1) end")
     assert.matches("^%[%d%] 1\n$", result.stdout)
   end)
 end)
@@ -63,7 +64,8 @@ describe("--log-dir", function()
     expect.contains(result.stdout, "[0] out 0\n", "[1] out 1\n")
     local first, second = process.read_file(folder.path .. "/logs/a/rank-0.log"),
       process.read_file(folder.path .. "/logs/a/rank-1.log")
-    assert.is_true(first == "out 0\nerr\n" or first == "err\nout 0\n")
+    expect.contains(first, "out 0\n", "err\n")
+    assert.is_nil(first:find("out 1") or first:find("boom"))
     expect.contains(second, "out 1\n", "err\n", "rank 1 failed: s.lua:4: boom\nstack traceback:")
   end)
 

@@ -13,6 +13,9 @@ function process.read_file(path)
   return file:read("a")
 end
 
+--- ThreadSanitizer holds signals back during a blocking call, and sleeps for a second as a process exits.
+process.under_tsan = process.read_file("/proc/self/maps"):find("libtsan") ~= nil
+
 function process.write_file(path, contents)
   local file <close> = assert(io.open(path, "wb"))
   assert(file:write(contents))
