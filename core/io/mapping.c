@@ -19,8 +19,8 @@ static void on_bus_error(int number, siginfo_t *about, void *context) {
   const lk_mapping *mapping = in_use;
   size_t size = (size_t)mapping->file.size;
   if (about->si_code > 0 && (uintptr_t)about->si_addr - (uintptr_t)mapping->bytes < size &&
-      mmap((void *)mapping->bytes, size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1,
-           0) != MAP_FAILED) {
+      mmap((void *)mapping->bytes, size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE,
+           -1, 0) != MAP_FAILED) {
     faulted = true;
     return;
   }

@@ -21,10 +21,11 @@ static lk_status find_dtype(const char *type, lk_dtype *out) {
     if (types[*out] && strcmp(type, types[*out]) == 0) return LK_OK;
   }
   LK_EXPECT(type[0] != 'O', "it holds pickled Python objects, which are never read");
-  return LK_FAIL(LK_ERROR_IO,
-                 "its dtype '%s' is not supported; convert it with astype to float64, float32, float16, int64, "
-                 "int32, uint8 or bool%s",
-                 type, strcmp(type, "u2") == 0 || strcmp(type, "u4") == 0 ? ", or open it as a TokenFile" : "");
+  return LK_FAIL(
+      LK_ERROR_IO,
+      "its dtype '%s' is not supported; convert it with astype to float64, float32, float16, int64, "
+      "int32, uint8 or bool%s",
+      type, strcmp(type, "u2") == 0 || strcmp(type, "u4") == 0 ? ", or open it as a TokenFile" : "");
 }
 
 static void reverse_bytes(uint8_t *data, int64_t count, int width) {
@@ -39,7 +40,8 @@ static void reverse_bytes(uint8_t *data, int64_t count, int width) {
 
 static lk_status from_fortran_order(lk_tensor *stored, lk_tensor **out) {
   lk_layout layout = stored->layout;
-  for (int dim = 0; dim < layout.shape.ndim; dim++) layout.stride[dim] = lk_shape_product(&layout.shape, 0, dim);
+  for (int dim = 0; dim < layout.shape.ndim; dim++)
+    layout.stride[dim] = lk_shape_product(&layout.shape, 0, dim);
   LK_AUTO lk_tensor *view = NULL;
   LK_TRY(lk_tensor_alias(stored, layout, &view));
   return lk_tensor_duplicate(view, stored->dtype, lk_device_cpu(), out);
@@ -88,7 +90,8 @@ static lk_status write_array(FILE *file, void *data) {
   for (int dim = 0; dim < ndim; dim++)
     lk_text_add(&header, "%s%lld", dim > 0 ? ", " : "", (long long)lk_tensor_size(tensor, dim));
   /* NumPy leaves room for the first size to grow in place. */
-  int room = ndim > 0 ? FIRST_SIZE_DIGITS - snprintf(NULL, 0, "%lld", (long long)lk_tensor_size(tensor, 0)) : 0;
+  int room =
+      ndim > 0 ? FIRST_SIZE_DIGITS - snprintf(NULL, 0, "%lld", (long long)lk_tensor_size(tensor, 0)) : 0;
   lk_text_add(&header, "%s), }%*s", ndim == 1 ? "," : "", room, "");
   lk_text_add(&header, "%*s\n", ALIGNMENT - (int)((PREAMBLE + header.length + 1) % ALIGNMENT), "");
 

@@ -70,13 +70,15 @@ static lk_status read_fields(const char *text, size_t length, lk_npy_header *out
                 : strcmp(key, "fortran_order") == 0 ? FORTRAN_ORDER
                 : strcmp(key, "shape") == 0         ? SHAPE
                                                     : 0;
-    LK_EXPECT(field && !(seen & field), "its header has %s key '%s'", field ? "a second" : "the unknown", key);
+    LK_EXPECT(field && !(seen & field), "its header has %s key '%s'", field ? "a second" : "the unknown",
+              key);
     seen |= field;
     LK_TRY(field == DESCR   ? read_type(&at, out)
            : field == SHAPE ? read_shape(&at, &out->shape)
                             : read_order(&at, out));
   }
-  LK_EXPECT(seen == (DESCR | FORTRAN_ORDER | SHAPE), "its header lacks one of descr, fortran_order and shape");
+  LK_EXPECT(seen == (DESCR | FORTRAN_ORDER | SHAPE),
+            "its header lacks one of descr, fortran_order and shape");
   LK_EXPECT(take(&at, "") && at == text + length, "its header has more after the dictionary");
   return LK_OK;
 }
@@ -95,8 +97,9 @@ lk_status lk_npy_read_header(const lk_source *file, lk_npy_header *out) {
   int length_bytes = major == 1 ? 2 : 4, text_start = MAGIC_BYTES + 2 + length_bytes;
   memcpy(&length, start + MAGIC_BYTES + 2, (size_t)length_bytes);
   *out = (lk_npy_header){.data_start = (long long)text_start + length};
-  LK_EXPECT(out->data_start <= file->size, "it is truncated: its header needs %lld bytes, but the file has %lld",
-            out->data_start, file->size);
+  LK_EXPECT(out->data_start <= file->size,
+            "it is truncated: its header needs %lld bytes, but the file has %lld", out->data_start,
+            file->size);
   LK_EXPECT(length <= MOST_HEADER, "its header of %u bytes is too large", length);
   LK_AUTO_FREE char *text = NULL;
   LK_TRY(LK_NEW(text, length + 1));

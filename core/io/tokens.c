@@ -40,15 +40,17 @@ static lk_status read_any_header(lk_token_file *file) {
   file->width = words[0] == LLMC_UINT16 ? 2 : 4;
   file->start = LLMC_HEADER_BYTES;
   long long needed = file->start + (long long)words[2] * file->width;
-  LK_EXPECT(needed == source->size, "its llm.c header counts %u tokens, which need %lld bytes, but it has %lld",
-            words[2], needed, source->size);
+  LK_EXPECT(needed == source->size,
+            "its llm.c header counts %u tokens, which need %lld bytes, but it has %lld", words[2], needed,
+            source->size);
   return LK_OK;
 }
 
 static lk_status map_tokens(lk_token_file *file, int width) {
   file->width = width;
   LK_TRY(read_any_header(file));
-  LK_EXPECT(file->width, "it has no header that says how wide a token is; give dtype \"uint16\" or \"uint32\"");
+  LK_EXPECT(file->width,
+            "it has no header that says how wide a token is; give dtype \"uint16\" or \"uint32\"");
   LK_EXPECT(!width || width == file->width, "its header says uint%d, not uint%d", 8 * file->width, 8 * width);
   long long bytes = file->mapping.file.size - file->start;
   LK_EXPECT(bytes % file->width == 0, "its %lld bytes are not a whole number of uint%d tokens", bytes,
@@ -107,8 +109,8 @@ static void copy_windows(void *data) {
 }
 
 lk_status lk_token_file_windows(lk_token_file *file, lk_tensor *starts, int64_t length, lk_tensor **out) {
-  LK_REQUIRE(starts->dtype == LK_INT64 || starts->dtype == LK_INT32, "the starts must be int64 or int32, got %s",
-             lk_dtype_name(starts->dtype));
+  LK_REQUIRE(starts->dtype == LK_INT64 || starts->dtype == LK_INT32,
+             "the starts must be int64 or int32, got %s", lk_dtype_name(starts->dtype));
   LK_REQUIRE(length >= 0, "the length cannot be negative, got %lld", (long long)length);
   LK_AUTO lk_tensor *places = NULL, *tokens = NULL;
   LK_TRY(lk_tensor_duplicate(starts, LK_INT64, lk_device_cpu(), &places));

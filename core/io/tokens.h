@@ -14,8 +14,8 @@ lk_status lk_token_file_open(const char *path, int width, lk_token_file **out);
 void lk_token_file_close(lk_token_file *file);
 int64_t lk_token_file_length(const lk_token_file *file);
 
-/* The `length` tokens from each of `starts`, which count from 0. The result is int64 on the CPU, with one more
- * dimension than `starts`. */
+/* The `length` tokens from each of `starts`, which count from 0. The result is int64 on the CPU, with one
+ * more dimension than `starts`. */
 lk_status lk_token_file_windows(lk_token_file *file, lk_tensor *starts, int64_t length, lk_tensor **out);
 
 LK_END_C

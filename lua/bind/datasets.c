@@ -56,12 +56,9 @@ static int close_tokens(lua_State *L) {
 }
 
 void bind_open_datasets(lua_State *L) {
-  static const luaL_Reg functions[] = {{"read_npy", read_npy},
-                                       {"write_npy", write_npy},
-                                       {"open_tokens", open_tokens},
-                                       {"token_windows", token_windows},
-                                       {"close_tokens", close_tokens},
-                                       {NULL, NULL}};
+  static const luaL_Reg functions[] = {{"read_npy", read_npy},         {"write_npy", write_npy},
+                                       {"open_tokens", open_tokens},   {"token_windows", token_windows},
+                                       {"close_tokens", close_tokens}, {NULL, NULL}};
   bind_define_class(L, &tokens_class);
   lua_pop(L, 1);
   luaL_setfuncs(L, functions, 0);

@@ -135,11 +135,12 @@ local function restore(path, given, part, tensors)
     end
   end)
   if not restored then
+    local message = tostring(failure)
     for i = touched, 1, -1 do
       local undone, reason = pcall(targets[i].undo)
-      failure = undone and failure or ("%s; and '%s' refused its old state: %s"):format(failure, targets[i].key, reason)
+      message = undone and message or ("%s; and '%s' refused its old state: %s"):format(message, targets[i].key, reason)
     end
-    error(failure, 0)
+    error(message, 0)
   end
 
   for key, wrapper in ordered_pairs(contents.wrappers(given)) do
@@ -180,7 +181,7 @@ end
 ---@return table<string, any>? state nil if there is no such file, and that is allowed
 return function(path, given, options)
   local world, stored = groups.world(), {}
-  given = given == nil and {} or given
+  given = given or {}
   local index = together.run(NAME, "reading the file", function()
     contents.check(NAME, path, given)
     local missing_ok = check.options(NAME, options, { missing_ok = check.boolean }).missing_ok

@@ -117,13 +117,13 @@ end
 ---@param given table<string, any> plain data, tensors, and objects with a state_dict
 ---@param options? table there are none
 return function(path, given, options)
-  local world, tensors, part, own = groups.world(), {}, nil, nil
+  local world, tensors, part, own = groups.world(), {}, {}, {}
   local is_first = world:rank() == 0
   local first = together.run(NAME, "collecting the state", function()
     contents.check(NAME, path, given)
     check.options(NAME, options, {})
     part = capture(given, tensors)
-    own = world:size() > 1 and fingerprints(part, tensors) or nil
+    own = world:size() > 1 and fingerprints(part, tensors) or own
     return is_first and own or nil
   end)[1]
 

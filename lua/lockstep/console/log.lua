@@ -2,6 +2,7 @@
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
+local groups = require("lockstep.dist.groups")
 local json = require("lockstep.json")
 
 ---@class lk.Log
@@ -82,7 +83,7 @@ return function(path, options)
   check.argument("Log", "the path", path, check.string)
   local resume = check.options("Log", options, { resume = check.count }).resume
   local self = setmetatable({ path = path }, Log)
-  if core.job_rank() == 0 then
+  if groups.world():rank() == 0 then
     if resume then
       rewind(path, resume)
     end

@@ -40,28 +40,33 @@ local OPTIONS = {
 ---@field may_group? boolean the other mark is known to separate thousands
 
 ---@param found lk.CsvLayout
+---@param column string
+---@return integer
+local function place_of(found, column)
+  local names, matches = layout.names(found) or {}, {}
+  for place, name in ipairs(names) do
+    matches[#matches + 1] = name == column and place or nil
+  end
+  if #names == 0 then
+    errors.raise(NAME, "%s has no header to find '%s' in", found.path, column)
+  elseif #matches == 0 then
+    errors.raise(NAME, "%s has no column '%s'; did you mean '%s'?", found.path, column, errors.nearest(column, names))
+  elseif #matches > 1 then
+    layout.refuse(found, found.headers[1].row, "two columns are named '%s'; give its place", column)
+  end
+  return matches[1]
+end
+
+---@param found lk.CsvLayout
 ---@param wanted? (string|integer)[]
 ---@return integer[]
 local function choose_columns(found, wanted)
   local columns, width = {}, found.last - found.first + 1
   local place_kind = check.range(("a name, or a place from 1 to %d"):format(width), 1, width, true)
   for i = 1, wanted and #wanted or width do
-    local column = wanted and wanted[i] or not wanted and i
-    if type(column) == "string" then
-      local names = layout.names(found) or errors.raise(NAME, "%s has no header to find '%s' in", found.path, column)
-      for place, name in ipairs(names) do
-        if name == column and columns[i] then
-          layout.refuse(found, found.headers[1].row, "two columns are named '%s'; give its place", column)
-        end
-        columns[i] = name == column and place or columns[i]
-      end
-      if not columns[i] then
-        errors.raise(NAME, "%s has no column '%s'; did you mean '%s'?", found.path, column,
-          errors.nearest(column, names))
-      end
-    else
-      columns[i] = found.first - 1 + math.floor(check.argument(NAME, "a column", column, place_kind))
-    end
+    local column = (wanted or {})[i] or i
+    columns[i] = type(column) == "string" and place_of(found, column)
+      or found.first - 1 + math.floor(check.argument(NAME, "a column", column --[[@as integer]], place_kind))
   end
   return columns
 end
@@ -176,9 +181,9 @@ end
 local function read_text(path)
   local file <close>, failure = io.open(path, "rb")
   if not file then
-    return errors.raise(NAME, "cannot open %s", failure)
+    errors.raise(NAME, "cannot open %s", failure)
   end
-  local bytes, reason = file:read("a")
+  local bytes, reason = assert(file):read("a")
   local source = text.decode(bytes or errors.raise(NAME, "cannot read %s: %s", path, reason))
   if source:find("\0", 1, true) then
     errors.raise(NAME, "%s is not text: it may be a workbook, compressed, or UTF-16 with no byte-order mark", path)

@@ -76,8 +76,9 @@ local function find_data(found, skipped, header)
     end
     above[#above + 1] = { row = row, fields = fields }
   end
-  return errors.raise("read_csv", "%s has no row with a number in it%s", found.path,
+  errors.raise("read_csv", "%s has no row with a number in it%s", found.path,
     #above > 0 and (", and its last begins %q"):format(above[#above].fields[1]:sub(1, 40)) or "")
+  return above, {}
 end
 
 --- A header spans the data's columns, and perhaps more whose first values are missing.
@@ -129,7 +130,7 @@ local function check_header_is_clear(found)
   local doubtful = header ~= nil or found.last > found.first
   for column = found.first, found.last do
     if header then
-      doubtful = doubtful and (header.fields[column] or ""):find("^[+-]?%.?%d")
+      doubtful = doubtful and (header.fields[column] or ""):find("^[+-]?%.?%d") ~= nil
     else
       doubtful = doubtful and first[column]:find("^%d+$") and (second[column] or ""):find("[.,]")
         and tonumber(first[column]) == tonumber(first[found.first]) + column - found.first

@@ -86,16 +86,16 @@ local function split_plain(line, delimiter)
   return fields
 end
 
---- The places of the first and last fields that are not empty, and how many are not.
+--- The places of the first and last fields that are not empty, and how many are not. With none, all are 0.
 ---@param fields string[]
----@return integer? first
----@return integer? last
+---@return integer first
+---@return integer last
 ---@return integer count
 function text.extent(fields)
-  local first, last, count = nil, nil, 0
+  local first, last, count = 0, 0, 0
   for place, field in ipairs(fields) do
     if field ~= "" then
-      first, last, count = first or place, place, count + 1
+      first, last, count = count == 0 and place or first, place, count + 1
     end
   end
   return first, last, count
@@ -121,7 +121,7 @@ function text.rows(source, delimiter, skipped)
         fields = split_plain(line, delimiter)
       end
       at, next_row = ending + 1, next_row + 1
-      if row > skipped and ((fields[1] or "") ~= "" or text.extent(fields)) then
+      if row > skipped and ((fields[1] or "") ~= "" or text.extent(fields) > 0) then
         return row, fields
       end
     end
