@@ -52,14 +52,14 @@ static lk_status read_array(const lk_source *file, lk_tensor **out) {
   lk_dtype dtype = LK_FLOAT32;
   LK_TRY(lk_npy_read_header(file, &header));
   LK_TRY(find_dtype(header.type, &dtype));
-  LK_TRY(lk_npy_check_size(file, &header, lk_dtype_size(dtype)));
+  LK_TRY(lk_npy_check_size(file, &header, (int)lk_dtype_size(dtype)));
   LK_AUTO lk_tensor *tensor = NULL;
   LK_TRY(lk_tensor_new(&header.shape, dtype, lk_device_cpu(), &tensor));
   if (tensor->numel == 0) return lk_tensor_move(&tensor, out);
 
   uint8_t *data = lk_tensor_data(tensor);
   LK_TRY(lk_source_read(file, header.data_start, data, lk_tensor_bytes(tensor)));
-  if (header.big_endian) reverse_bytes(data, tensor->numel, lk_dtype_size(dtype));
+  if (header.big_endian) reverse_bytes(data, tensor->numel, (int)lk_dtype_size(dtype));
   for (int64_t i = 0; dtype == LK_BOOL && i < tensor->numel; i++) data[i] = data[i] != 0;
   return header.fortran_order ? from_fortran_order(tensor, out) : lk_tensor_move(&tensor, out);
 }

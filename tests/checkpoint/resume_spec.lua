@@ -1,3 +1,4 @@
+local crowd = require("hosts.crowd")
 local expect = require("support.expect")
 local job = require("support.job")
 local process = require("support.process")
@@ -130,6 +131,24 @@ describe("a checkpoint #device", function()
       assert.same({ 6, "\xff\0", math.huge, rank }, { state.step, state.bytes, state.best, state.rank })
       expect.close(state.after_10_steps, training.advance(run, 4).model.module[1].weight, 1e-4)
     end)
+  end)
+end)
+
+describe("a checkpoint of several hosts", function()
+  it("resumes with the same bits, though only the first host sees the file", function()
+    if not crowd.has_gloo then
+      return pending("the Gloo plug-in is not built")
+    end
+    local folder <close> = process.folder()
+    crowd.succeed(crowd.on_hosts(2, 2, ([[
+      local training, path = require("checkpoint.training"), dist.rank() < 2 and %q or "/nowhere"
+      local run = training.advance(training.new(7, true), 6)
+      dist.save_checkpoint(path, run)
+      local expected = training.bits(training.advance(training.new(7, true), 10))
+      run = training.new(99, true)
+      dist.load_checkpoint(path, run)
+      assert(expected == training.bits(training.advance(run, 4)))
+    ]]):format(folder.path .. "/run")))
   end)
 end)
 
