@@ -123,6 +123,17 @@ describe("a job on two hosts", function()
     end)
   end
 
+  across("ends when a rank that has finished, and waits for the others, is killed", function()
+    expect_failure(crowd.on_hosts(2, 2, [[
+      local ids = dist.all_gather_object(io.open("/proc/self/stat"):read("n"))
+      if dist.rank() == 2 then
+        os.execute("sleep 0.3; kill -KILL " .. ids[4] .. "; sleep 0.1")
+        dist.barrier()
+      end
+      lk.sleep(dist.rank() < 2 and 100 or 0)
+    ]]), "rank 3")
+  end)
+
   across("ends when a script cannot even be parsed on one host", function()
     local folder <close> = process.folder()
     expect_failure(crowd.on_hosts(2, 1, "dist.barrier()", function(member, node)

@@ -84,7 +84,8 @@ function crowd.on_hosts(hosts, ranks_each, source, adjust)
   for node = 0, hosts - 1 do
     local member = { process.lockstep, "run", "--nnodes", hosts, "--node-rank", node, "--nproc-per-node", ranks_each,
       "--master-addr", "127.0.0.1", "--master-port", port, table.unpack(target.run_flags) }
-    member.env = { LOCKSTEP_TOKEN = "the job's token", PORT = port }
+    -- NCCL too must take them for different hosts, or it would refuse their use of the same GPUs.
+    member.env = { LOCKSTEP_TOKEN = "the token", PORT = port, NCCL_HOSTID = "host" .. node, NCCL_SOCKET_IFNAME = "lo" }
     if adjust then
       adjust(member, node)
     end
@@ -108,7 +109,7 @@ function crowd.spread(hosts, words, options)
       "--master-port",
       port,
       env = options.env,
-      table.unpack(words, 3)
+      table.unpack(words, 3),
     }
   end
   local joined = { status = 0, stdout = "", stderr = "" }

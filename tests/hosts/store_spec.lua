@@ -13,7 +13,7 @@ local KINDS = {
   end,
   TCPStore = function()
     local master = dist.TCPStore("127.0.0.1", 0, { is_master = true })
-    return master, dist.TCPStore("localhost", master.port), ("dist.TCPStore('127.0.0.1', %d)"):format(master.port)
+    return master, dist.TCPStore("127.0.0.1", master.port), ("dist.TCPStore('127.0.0.1', %d)"):format(master.port)
   end,
 }
 

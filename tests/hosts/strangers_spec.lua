@@ -47,7 +47,7 @@ describe("the store's port", function()
       process.lockstep,
       script,
       port,
-      env = master.env
+      env = master.env,
     }
     local results = crowd.succeed(crowd.run({ master, visitors }))
     assert.equal("1\n", results[1].output)

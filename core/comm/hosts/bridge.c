@@ -99,14 +99,15 @@ static bool is_victim_of(int blamed) {
 }
 
 void lk_bridge_report_failure(const char *report) {
-  static lk_end_update update = {.failed = true, .cause = {-1, -1}};
+  static lk_end_update update = {.failed = true};
   if (!bridge.roster || atomic_exchange(&bridge.has_ended, true)) return;
   int blamed = atomic_load(&own_status()->blames) - 1;
   bool victim = is_victim_of(blamed);
   const lk_cause *first = lk_job_cause(lk_job());
   if (first) {
     update.cause = *first;
-  } else if (!victim) {
+  } else {
+    update.is_victim = victim;
     update.cause.rank = lk_job_rank();
     update.cause.blames = blamed;
     snprintf(update.cause.text, sizeof update.cause.text, "%s", report);

@@ -25,8 +25,6 @@ static bool are_sound_flags(const bool *flags, int count) {
   return true;
 }
 
-static bool is_rank_or_none(int value) { return value == -1 || is_below(value, lk_job_size()); }
-
 static bool is_sound_call(lk_descriptor *call) {
   call->purpose[sizeof call->purpose - 1] = '\0'; /* it is compared, so it must stay as it is */
   lk_make_printable(call->site.text, sizeof call->site.text);
@@ -96,13 +94,16 @@ static lk_receipt mirror_status(int rank, const lk_frame *frame) {
 
 static lk_receipt mirror_end(int rank, const lk_frame *frame) {
   lk_end_update update;
-  if (!lk_bytes_read(frame->body, &update, sizeof update) || !is_rank_or_none(update.cause.rank) ||
-      !is_rank_or_none(update.cause.blames))
+  if (!lk_bytes_read(frame->body, &update, sizeof update)) return LK_DAMAGED;
+  int blamed = update.cause.blames;
+  if (!is_below(update.cause.rank, lk_job_size()) || blamed < -1 || blamed >= lk_job_size())
     return LK_DAMAGED;
   lk_make_printable(update.cause.text, sizeof update.cause.text);
   if (!update.failed) lk_job_mark(lk_job(), rank, LK_RANK_FINISHED);
-  /* A victim that does not know the cause leaves it to the culprit's own link to tell. */
-  if (update.failed && update.cause.rank >= 0) lk_job_fail(rank, &update.cause);
+  /* While the culprit's own link is open, that will tell. */
+  bool hearsay =
+      update.is_victim && blamed >= 0 && atomic_load(&lk_job()->ranks[blamed].state) == LK_RANK_RUNNING;
+  if (update.failed && !hearsay) lk_job_fail(rank, &update.cause);
   return LK_LAST;
 }
 

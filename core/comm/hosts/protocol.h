@@ -33,7 +33,8 @@ typedef struct lk_status_update {
 
 typedef struct lk_end_update {
   int32_t failed;
-  lk_cause cause; /* of the first failure that the sender knows */
+  int32_t is_victim; /* the cause is the sender's own report, and the rank that it blames has a better one */
+  lk_cause cause;    /* of the first failure that the sender knows */
 } lk_end_update;
 
 enum { LK_MAX_UPDATE_BYTES = 1 << 17 };
