@@ -69,12 +69,14 @@ return function(fn, ...)
   if not core.is_grad_enabled() then
     return fn(...)
   end
-  local given, kept, results = table.pack(...), table.pack(...), nil
+  local kept = table.pack(...)
+  local handed = { table.pack(...) } -- to the first run, its arguments, and from it, its results
   for i = 1, kept.n do
     if core.is_tensor(kept[i]) then
       kept[i] = keep(kept[i])
     end
   end
+  ---@type any
   local segment = { fn = fn, arguments = kept, random_state = random.state(), modules = {}, tape = {} }
   segment.autocast = core.is_autocast_enabled() and "bfloat16"
   -- The graph holds this closure, so it lets go of each thing as soon as it can.
@@ -83,10 +85,9 @@ return function(fn, ...)
       run_again(segment)
       segment = nil
     else
-      results, given = run_first(segment, table.unpack(given, 1, given.n)), nil
+      handed[1] = run_first(segment, table.unpack(handed[1], 1, handed[1].n))
     end
   end)
-  local returned = results
-  results = nil
+  local returned = table.remove(handed)
   return table.unpack(returned, 1, returned.n)
 end
