@@ -10,10 +10,18 @@ set_target_properties(lockstep_lua PROPERTIES
   PREFIX "" OUTPUT_NAME core C_VISIBILITY_PRESET hidden
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/lua/5.4/lockstep)
 
+pkg_check_modules(LIBEDIT REQUIRED IMPORTED_TARGET libedit)
+add_library(lockstep_editor MODULE editor.c)
+target_include_directories(lockstep_editor SYSTEM PRIVATE ${LUA_INCLUDE_DIRS})
+target_link_libraries(lockstep_editor PRIVATE PkgConfig::LIBEDIT)
+set_target_properties(lockstep_editor PROPERTIES
+  PREFIX "" OUTPUT_NAME editor C_VISIBILITY_PRESET hidden
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/lua/5.4/lockstep)
+
 add_executable(lockstep_program main.c)
 target_link_libraries(lockstep_program PRIVATE PkgConfig::LUA)
 set_target_properties(lockstep_program PROPERTIES OUTPUT_NAME lockstep ENABLE_EXPORTS ON)
-add_dependencies(lockstep_program lockstep_lua)
+add_dependencies(lockstep_program lockstep_editor lockstep_lua)
 if(LOCKSTEP_SANITIZE)
   # The sanitizer must find the C++ runtime at start-up, or it fails on oneDNN's first exception.
   target_link_libraries(lockstep_program PRIVATE -Wl,--no-as-needed stdc++)

@@ -17,7 +17,7 @@ typedef struct lk_diagnosis_settings {
 
 /* Names a call in the same way on every rank. */
 typedef struct lk_call_id {
-  uint32_t group;
+  uint32_t group, epoch;
   int sender, receiver; /* -1 but for a send or recv */
   uint64_t sequence;
 } lk_call_id;
@@ -42,7 +42,17 @@ typedef struct lk_wait {
 
 enum { LK_RECENT_CALLS = 3 };
 
+enum { LK_DOOR_TEXT = 64 };
+
+typedef struct lk_shell_facts {
+  bool held;         /* for a prompt: no wait of any rank is slow or a deadlock, and no failure ends the job */
+  bool wants_prompt; /* it has stopped by itself, and none has come */
+  uint32_t stops;    /* how often that has become true */
+  char local_door[LK_DOOR_TEXT], remote_door[LK_DOOR_TEXT];
+} lk_shell_facts;
+
 typedef struct lk_facts {
+  lk_shell_facts shell;
   lk_wait wait;
   bool excused; /* something outside the job holds it up, so nobody's waiting counts toward a timeout */
 

@@ -12,6 +12,7 @@ enum { LK_BOARD_DEPTH = 64 };
 /* The same on every host. */
 typedef struct lk_lane_name {
   uint32_t group; /* in order of creation */
+  uint32_t epoch; /* see epoch.h */
   uint32_t lane;  /* 0 for the collectives, or 1 + sender * the group's size + receiver */
 } lk_lane_name;
 

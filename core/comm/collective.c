@@ -1,5 +1,6 @@
 /* The one way into a collective: check the request, stage the tensor, and post the call. */
 #include "autograd/in_place.h"
+#include "comm/epoch.h"
 #include "comm/progress.h"
 #include "tensor/copy.h"
 
@@ -80,12 +81,13 @@ static lk_status connect(lk_work *work, lk_device *device) {
   lk_link *link = work->link = &lane->links[device->table->type];
   LK_REQUIRE(!link->device || link->device == device || !transport->queued,
              "the tensor is on %s, but this rank's collectives use %s", device->name, link->device->name);
+  if (transport->queued && lane->is_typed) LK_TRY(lk_progress_check_device_is_free());
   if (link->device) return LK_OK;
 
   lk_token token = {0};
   lk_link fresh = {lane->board.size, lane->board.index, device, device->communication, lane->shared, NULL};
   /* On the common stream, a send that waits for its receiver would hold up every later call. */
-  if (lane != work->group->collectives) LK_TRY(device->table->stream_create(device, true, &fresh.stream));
+  if (lane->board.name.lane != 0) LK_TRY(device->table->stream_create(device, true, &fresh.stream));
   if (transport->make_token) LK_TRY(share_token(work, transport, &token));
   LK_TRY(transport->connect(&fresh, &token));
   *link = fresh;
@@ -185,7 +187,7 @@ static lk_status begin(lk_work *work, const lk_request *request) {
 
   bool queued = work->transport && work->transport->queued;
   work->prepared = !gathers(kind) && kind != LK_SCATTER;
-  work->call.eager = work->prepared && (queued || kind == LK_SEND);
+  work->call.eager = work->prepared && (queued ? !work->lane->is_typed : kind == LK_SEND);
   if (work->prepared && work->transport) LK_TRY(lk_work_prepare(work));
   LK_TRY(lk_progress_submit(work, request->async));
   collective_count += asked;
@@ -196,6 +198,7 @@ static lk_status begin(lk_work *work, const lk_request *request) {
 }
 
 lk_status lk_collective_start(lk_group *group, const lk_request *request, lk_work **out) {
+  LK_TRY(lk_job_check_epoch());
   LK_TRY(lk_works_tidy(request->tensor));
   lk_work *work = NULL;
   LK_TRY(LK_NEW(work, 1));

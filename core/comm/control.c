@@ -108,6 +108,8 @@ void lk_control_notice(const char *format, ...) {
   if (!send_message(LK_NEWS_NOTICE, text)) dprintf(STDERR_FILENO, "lockstep: %s\n", text);
 }
 
+void lk_control_ask_for_prompt(void) { send_message(LK_NEWS_STOP, ""); }
+
 static bool send_failure(const char *report, int blamed) {
   atomic_store(&lk_job()->ranks[lk_job_rank()].blames, blamed + 1);
   lk_bridge_report_failure(report);

@@ -2,6 +2,7 @@
 
 #include "base/hash.h"
 #include "base/heap.h"
+#include "comm/epoch.h"
 #include "comm/hosts/meeting.h"
 #include "comm/progress.h"
 
@@ -31,14 +32,17 @@ static size_t lane_bytes(int size) {
   return board_bytes(size) + lk_whole_pages(host->shared_bytes ? host->shared_bytes(size) : 0);
 }
 
-static lk_status open_lane(const lk_group *group, int number, lk_lane **out) {
-  int size = number ? 2 : group->size;
+/* Each epoch repeats the layout of the whole file, far beyond the one before. */
+static const size_t epoch_bytes = (size_t)1 << 46;
+
+static lk_status open_lane(const lk_group *group, lk_lane_name name, lk_lane **out) {
+  int number = (int)name.lane, size = number ? 2 : group->size;
   size_t offset = number ? lane_bytes(group->size) + (size_t)(number - 1) * lane_bytes(2) : 0;
   void *memory = NULL;
-  LK_TRY(lk_job_map(group->offset + offset, lane_bytes(size), &memory));
+  LK_TRY(lk_job_map(name.epoch * epoch_bytes + group->offset + offset, lane_bytes(size), &memory));
   LK_TRY(LK_NEW(*out, 1));
   lk_lane *lane = *out;
-  lane->board = (lk_board){memory, group->ranks, size, group->index, {group->ordinal, (uint32_t)number}};
+  lane->board = (lk_board){memory, group->ranks, size, group->index, name};
   lane->shared = (char *)memory + board_bytes(size);
   if (number == 0) return LK_OK;
   lane->pair[0] = group->ranks[(number - 1) / group->size];
@@ -48,17 +52,33 @@ static lk_status open_lane(const lk_group *group, int number, lk_lane **out) {
   return LK_OK;
 }
 
+/* Moves the lane to the front of the list, opening it if need be. */
+static lk_status bring_forward(const lk_group *group, lk_lane **list, lk_lane_name name, bool *is_new) {
+  lk_lane **place = list;
+  while (*place && ((*place)->board.name.lane != name.lane || (*place)->board.name.epoch != name.epoch))
+    place = &(*place)->next_in_group;
+  lk_lane *lane = *place;
+  *is_new = !lane;
+  if (lane)
+    *place = lane->next_in_group;
+  else
+    LK_TRY(open_lane(group, name, &lane));
+  lane->next_in_group = *list;
+  *list = lane;
+  return LK_OK;
+}
+
 lk_status lk_group_lane(lk_group *group, lk_collective_kind kind, int peer, lk_lane **out) {
-  bool paired = kind == LK_SEND || kind == LK_RECV;
-  lk_lane **lane = !paired           ? &group->collectives
-                   : kind == LK_SEND ? &group->sends[peer]
-                                     : &group->receives[peer];
-  if (!*lane) {
-    int sender = kind == LK_SEND ? group->index : peer, receiver = kind == LK_SEND ? peer : group->index;
-    LK_TRY(open_lane(group, paired ? 1 + sender * group->size + receiver : 0, lane));
-    lk_progress_watch(*lane);
+  int sender = kind == LK_SEND ? group->index : peer, receiver = kind == LK_SEND ? peer : group->index;
+  int number = kind == LK_SEND || kind == LK_RECV ? 1 + sender * group->size + receiver : 0;
+  lk_lane_name name = {.group = group->ordinal, .epoch = lk_job_epoch(), .lane = (uint32_t)number};
+  bool is_new = false;
+  LK_TRY(bring_forward(group, &group->lanes, name, &is_new));
+  *out = group->lanes;
+  if (is_new) {
+    (*out)->is_typed = lk_job_is_typed();
+    lk_progress_watch(*out);
   }
-  *out = *lane;
   return LK_OK;
 }
 
@@ -73,10 +93,10 @@ lk_status lk_group_mirror(lk_lane_name name, const lk_board **out) {
   *out = NULL;
   if (!group) return LK_OK;
   uint32_t lanes = (uint32_t)(1 + group->size * group->size);
-  LK_REQUIRE(name.lane < lanes, "there is no such lane");
-  if (!group->mirrors) LK_TRY(LK_NEW(group->mirrors, lanes));
-  if (!group->mirrors[name.lane]) LK_TRY(open_lane(group, (int)name.lane, &group->mirrors[name.lane]));
-  *out = &group->mirrors[name.lane]->board;
+  LK_REQUIRE(name.lane < lanes && name.epoch < LK_MAX_EPOCHS, "there is no such lane");
+  bool is_new = false;
+  LK_TRY(bring_forward(group, &group->mirrors, name, &is_new));
+  *out = &group->mirrors->board;
   return LK_OK;
 }
 

@@ -10,6 +10,7 @@
 typedef struct lk_lane {
   lk_board board;
   int pair[2]; /* the board's ranks, in a lane between two */
+  bool is_typed;      /* its epoch is a prompt's */
   void *shared;
   lk_link links[LK_DEVICE_TYPE_COUNT]; /* connected once `device` is set */
 
@@ -20,7 +21,7 @@ typedef struct lk_lane {
   lk_work *first_unposted, *first_unverified; /* among those, or NULL */
   char *failure; /* set once members may be out of step; every call then fails with it */
   bool broken;
-  struct lk_lane *next;
+  struct lk_lane *next, *next_in_group;
 } lk_lane;
 
 struct lk_group {
@@ -28,9 +29,8 @@ struct lk_group {
   uint32_t ordinal; /* among all groups, from 0 */
   int ranks[LK_MAX_RANKS];
   size_t offset; /* of its region in the job's memory */
-  lk_lane *collectives;
-  lk_lane *sends[LK_MAX_RANKS], *receives[LK_MAX_RANKS]; /* by the other member; made on first use */
-  lk_lane **mirrors; /* by number; the porter's thread alone uses these, and only for their boards */
+  lk_lane *lanes; /* made on first use; the last one used is first */
+  lk_lane *mirrors; /* the porter's thread alone uses these, and only for their boards */
   struct lk_group *next;
 };
 

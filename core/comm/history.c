@@ -22,15 +22,15 @@ static lk_past_call *call_of(uint64_t serial) { return &calls[serial % DEPTH]; }
 static uint64_t oldest_serial(void) { return call_count < DEPTH ? 1 : call_count - DEPTH + 1; }
 
 static bool same_lane(const lk_call_id *a, const lk_call_id *b) {
-  return a->group == b->group && a->sender == b->sender && a->receiver == b->receiver;
+  return a->group == b->group && a->epoch == b->epoch && a->sender == b->sender && a->receiver == b->receiver;
 }
 
 lk_status lk_history_add_lane(const lk_group *group, const lk_lane *lane) {
   LK_TRY(LK_RESERVE(lanes, lane_capacity, lane_count + 1));
-  bool paired = lane != group->collectives;
+  bool paired = lane->board.name.lane != 0;
   const int *ranks = lane->board.ranks;
   lk_call_id id = {
-      .group = group->ordinal, .sender = paired ? ranks[0] : -1, .receiver = paired ? ranks[1] : -1};
+      .group = group->ordinal, .epoch = lane->board.name.epoch, .sender = paired ? ranks[0] : -1, .receiver = paired ? ranks[1] : -1};
   lanes[lane_count++] = (known_lane){lane, id};
   return LK_OK;
 }

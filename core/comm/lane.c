@@ -3,6 +3,7 @@
 #include "base/threads.h"
 #include "comm/blame.h"
 #include "comm/control.h"
+#include "comm/epoch.h"
 #include "comm/history.h"
 
 #include <stdio.h>
@@ -13,6 +14,7 @@ static const double straggler_seconds = 1;
 
 void lk_work_fail(lk_work *work, lk_status status) {
   if (work->status != LK_OK) return;
+  lk_job_count_failure();
   work->status = status;
   work->failure = strdup(lk_error_message());
 }
@@ -29,6 +31,7 @@ static void retire_head(lk_lane *lane) {
 
 void lk_lane_break(lk_lane *lane) {
   if (lane->broken) return;
+  lk_job_count_failure();
   lane->broken = true;
   lane->failure = strdup(lk_error_message());
   for (; lane->first; retire_head(lane)) lk_work_fail(lane->first, LK_ERROR_COMM);
@@ -214,7 +217,7 @@ bool lk_lane_check_deserted(const lk_lane *lane) {
     if (first_missing >= lane->posted || lk_board_entry(&lane->board, member, first_missing)) continue;
     if (mismatch_is_coming(lane)) return false; /* it is why that rank gave up, and says more */
     accuse(lane, first_missing, lane->board.ranks[member], "finished its script");
-    lk_control_end_job();
+    if (!lane->is_typed) lk_control_end_job();
     return true;
   }
   return false;

@@ -1,7 +1,9 @@
 #include "comm/progress.h"
 
 #include "base/threads.h"
+#include "comm/attention.h"
 #include "comm/control.h"
+#include "comm/epoch.h"
 #include "comm/history.h"
 #include "comm/lane.h"
 #include "comm/stall.h"
@@ -118,10 +120,37 @@ static bool is_over(const waiting *wait) {
   return over;
 }
 
+/* The wait inside which the embedder is running. One for a device has no lane. */
+static const waiting *attended;
+static uint32_t attended_epoch;
+
+static lk_status attend(const waiting *wait) {
+  const waiting *outer = attended;
+  uint32_t outer_epoch = attended_epoch;
+  double start = lk_clock_now();
+  attended = wait;
+  attended_epoch = wait->lane ? wait->lane->board.name.epoch : lk_job_epoch();
+  lk_status status = lk_attention_give();
+  attended = outer;
+  attended_epoch = outer_epoch;
+  if (lk_clock_now() > start + sleep_seconds) lk_stall_excuse();
+  return status;
+}
+
+bool lk_job_current_wait(lk_wait *wait, uint32_t *epoch) {
+  if (!attended) return false;
+  *wait = (lk_wait){0};
+  *epoch = attended_epoch;
+  lock_for_script();
+  lk_stall_describe(attended->lane, attended->work, wait);
+  pthread_mutex_unlock(&lock);
+  return true;
+}
+
 static bool has_news(void *data) {
   waiting *wait = data;
   if (advance_for_script()) wait->idle_since = 0;
-  return wait->idle_since == 0 || is_over(wait);
+  return wait->idle_since == 0 || is_over(wait) || lk_attention_is_requested();
 }
 
 static void await(waiting wait) {
@@ -138,7 +167,9 @@ static void await(waiting wait) {
       lk_stall_end();
     }
     double idle = now - wait.idle_since;
-    if (idle < spin_seconds && !core_is_shared()) {
+    if (lk_attention_is_requested()) {
+      attend(&wait);
+    } else if (idle < spin_seconds && !core_is_shared()) {
       relax();
     } else {
       lock_for_script();
@@ -163,6 +194,25 @@ void lk_progress_poll(void) {
   }
 }
 
+bool lk_job_progress(void) {
+  lk_progress_poll();
+  bool is_busy = false;
+  lock_for_script();
+  for (const lk_lane *lane = lanes; lane; lane = lane->next) is_busy = is_busy || (lane->first && lane->first->agreed);
+  pthread_mutex_unlock(&lock);
+  return is_busy;
+}
+
+void lk_progress_break_epoch(uint32_t epoch) {
+  lock_for_script();
+  for (lk_lane *lane = lanes; lane; lane = lane->next) {
+    if (lane->board.name.epoch != epoch) continue;
+    lk_lane_break(lane);
+    lk_lane_disconnect(lane);
+  }
+  pthread_mutex_unlock(&lock);
+}
+
 static bool has_queued_link(const lk_lane *lane) {
   for (int type = 0; type < LK_DEVICE_TYPE_COUNT; type++) {
     if (lane->links[type].device && lk_transport_for((lk_device_type)type)->queued) return true;
@@ -170,9 +220,21 @@ static bool has_queued_link(const lk_lane *lane) {
   return false;
 }
 
+lk_status lk_progress_check_device_is_free(void) {
+  lk_progress_poll();
+  bool is_free = true;
+  lock_for_script();
+  for (const lk_lane *lane = lanes; lane; lane = lane->next)
+    is_free = is_free && (lane->is_typed || !has_queued_link(lane) || lk_lane_is_idle(lane));
+  pthread_mutex_unlock(&lock);
+  if (is_free) return LK_OK;
+  lk_job_count_failure();
+  return LK_FAIL(LK_ERROR_COMM, "this rank's GPU is waiting in a collective of the paused script");
+}
+
 static lk_status check_queued_lanes(bool peers_too) {
   for (lk_lane *lane = lanes; lane; lane = lane->next) {
-    if (!has_queued_link(lane)) continue;
+    if (!has_queued_link(lane) || lane->board.name.epoch != lk_job_epoch()) continue;
     if (peers_too) lk_lane_check_peers(lane);
     lk_lane_advance(lane, true);
     LK_TRY(lk_lane_status(lane));
@@ -184,7 +246,7 @@ static lk_status check_queued_lanes(bool peers_too) {
 static lk_lane *likeliest_queued_lane(void) {
   lk_lane *found = NULL;
   for (lk_lane *lane = lanes; lane; lane = lane->next) {
-    if (has_queued_link(lane) && (!found || lane->verified < lane->posted)) found = lane;
+    if (has_queued_link(lane) && !lane->broken && (!found || lane->verified < lane->posted)) found = lane;
   }
   return found;
 }
@@ -201,6 +263,9 @@ static lk_status watchdog(double seconds_waited) {
     status = check_queued_lanes(false);
   }
   pthread_mutex_unlock(&lock);
+  if (status == LK_OK && seconds_waited > sleep_seconds && lk_attention_is_requested())
+    status = attend(&(waiting){0});
+  if (status == LK_OK && stalled) status = lk_job_check_cancelled();
   if (status != LK_OK || !stalled) lk_stall_end();
   return status;
 }

@@ -12,9 +12,10 @@ static const double look_seconds = 0.02, farewell_seconds = 0.5;
 
 static lk_survey survey;
 static uint32_t wait_count;
+static double last_excuse;
 static struct {
   bool published;
-  double last_look, last_excuse;
+  double last_look;
   bool saw_cycle, cycle[LK_MAX_RANKS];
   double certain_since;
   lk_lane *lane;
@@ -26,6 +27,11 @@ void lk_stall_end(void) {
   memset(&stall, 0, sizeof stall);
   lk_activity_edit()->wait = (lk_wait){0};
   lk_activity_publish();
+}
+
+void lk_stall_excuse(void) {
+  last_excuse = lk_clock_now();
+  lk_stall_end();
 }
 
 bool lk_stall_is_deadlock(void) { return stall.certain_since > 0; }
@@ -50,8 +56,21 @@ static void describe_oldest_unverified(const lk_lane *lane, lk_wait *wait) {
   describe(lane, lane->verified, lk_board_entry(&lane->board, lane->board.index, lane->verified), wait);
 }
 
+void lk_stall_describe(const lk_lane *lane, const lk_work *work, lk_wait *wait) {
+  const lk_past_call *stuck = lane ? NULL : lk_history_find_blockage().stuck;
+  const lk_work *shown = work || !lane ? work : lane->first;
+  *wait = (lk_wait){.call = "its work on the GPU", .all_arrived = true};
+  if (stuck)
+    describe(stuck->lane, stuck->sequence, &stuck->call, wait);
+  else if (shown)
+    describe(lane, shown->sequence, &shown->call, wait);
+  else if (lane && lane->verified < lane->posted)
+    describe_oldest_unverified(lane, wait);
+  wait->all_arrived = wait->all_arrived || (shown && atomic_load(&shown->finished));
+}
+
 static bool same_needs(const lk_wait *a, const lk_wait *b) {
-  return a->needed.group == b->needed.group && a->needed.sender == b->needed.sender &&
+  return a->needed.group == b->needed.group && a->needed.epoch == b->needed.epoch && a->needed.sender == b->needed.sender &&
          a->needed.receiver == b->needed.receiver && a->needed.sequence == b->needed.sequence &&
          memcmp(a->needs, b->needs, sizeof a->needs) == 0;
 }
@@ -64,7 +83,7 @@ static void publish(lk_wait *wait, double since) {
     stall.saw_cycle = false;
   }
   wait->number = wait_count;
-  wait->since = LK_MAX(stall.published ? own->since : since, stall.last_excuse);
+  wait->since = LK_MAX(stall.published ? own->since : since, last_excuse);
   wait->telling = own->telling;
   wait->cycle = stall.certain_since > 0 ? LK_CYCLE_CERTAIN : stall.saw_cycle ? LK_CYCLE_SEEN : LK_NO_CYCLE;
   *own = *wait;
@@ -144,9 +163,13 @@ static void look(lk_lane *lane, lk_wait *wait, const lk_blockage *blockage, doub
   if (stall.certain_since == 0) stall.lane = lane;
   lk_survey_refresh(&survey, lk_job());
   for (int rank = 0; rank < survey.size; rank++) {
-    if (survey.states[rank] == LK_RANK_RUNNING && survey.ranks[rank].excused) stall.last_excuse = now;
+    if (survey.states[rank] == LK_RANK_RUNNING && survey.ranks[rank].excused) last_excuse = now;
   }
-  lk_cycle_find_held_up(&survey, blockage, wait->holds_up);
+  /* At a prompt, a rank that waits can still be made to do something else. */
+  if (lk_survey_any_is_held(&survey))
+    last_excuse = now;
+  else
+    lk_cycle_find_held_up(&survey, blockage, wait->holds_up);
   name_those_who_hold_up(wait);
   publish(wait, now - seconds_waited);
   lk_survey_refresh(&survey, lk_job());
@@ -159,12 +182,8 @@ static void look(lk_lane *lane, lk_wait *wait, const lk_blockage *blockage, doub
 void lk_stall_on_host(lk_lane *lane, const lk_work *work, double seconds_waited) {
   bool over = work ? atomic_load(&work->finished) : lk_lane_is_idle(lane);
   if (over || !is_time_to_look(seconds_waited)) return;
-  lk_wait wait = {0};
-  const lk_work *shown = work ? work : lane->first;
-  if (shown)
-    describe(lane, shown->sequence, &shown->call, &wait);
-  else
-    describe_oldest_unverified(lane, &wait);
+  lk_wait wait;
+  lk_stall_describe(lane, work, &wait);
   lk_cycle_needs_of_host(lane, work, &wait);
   look(lane, &wait, &(lk_blockage){0}, seconds_waited);
 }

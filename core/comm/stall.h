@@ -16,3 +16,7 @@ bool lk_stall_is_deadlock(void);
 void lk_stall_confirm_deadlock(void);
 /* The wait has ended, or has made progress. */
 void lk_stall_end(void);
+/* The script has just been held, so its wait starts afresh. */
+void lk_stall_excuse(void);
+/* The call and who has yet to make it, as of now. With no lane, for a wait on a device. */
+void lk_stall_describe(const lk_lane *lane, const lk_work *work, lk_wait *wait);

@@ -33,6 +33,13 @@ bool lk_survey_is_complete(const lk_survey *survey) {
   return true;
 }
 
+bool lk_survey_any_is_held(const lk_survey *survey) {
+  for (int rank = 0; rank < survey->size; rank++) {
+    if (survey->states[rank] == LK_RANK_RUNNING && survey->ranks[rank].shell.held) return true;
+  }
+  return false;
+}
+
 bool lk_survey_is_waiting(const lk_survey *survey, int rank) {
   return survey->states[rank] == LK_RANK_RUNNING && survey->ranks[rank].wait.number != 0;
 }

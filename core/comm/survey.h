@@ -20,6 +20,7 @@ void lk_survey_refresh(lk_survey *survey, const lk_job_head *head);
 void lk_survey_expect_answers(lk_survey *survey);
 /* True once every running rank has answered, or has had its time. */
 bool lk_survey_is_complete(const lk_survey *survey);
+bool lk_survey_any_is_held(const lk_survey *survey);
 bool lk_survey_is_waiting(const lk_survey *survey, int rank);
 
 /* Follows a rank's wait to those who wait for nobody: "rank 2", or "the other ranks" if it finds none. */

@@ -26,14 +26,20 @@ void lk_watch_ask(void) {
   lk_activity_publish();
 }
 
-static void locate(lk_text *place) {
+void lk_watch_locate_script(lk_text *place) {
   pthread_mutex_lock(&locating);
-  if (lk_survey_is_waiting(&survey, lk_job_rank()))
-    lk_text_add(place, "in %s", survey.ranks[lk_job_rank()].wait.call);
-  else if (locator)
-    locator(place);
+  if (locator) locator(place);
   pthread_mutex_unlock(&locating);
   if (place->length == 0) lk_text_add(place, "running");
+}
+
+static void locate(lk_text *place) {
+  if (lk_survey_is_waiting(&survey, lk_job_rank()))
+    lk_text_add(place, "in %s", survey.ranks[lk_job_rank()].wait.call);
+  else if (survey.ranks[lk_job_rank()].shell.held)
+    lk_text_add(place, "held for a prompt");
+  else
+    lk_watch_locate_script(place);
 }
 
 static void answer_questions(void) {
@@ -84,7 +90,7 @@ static void tell(double seconds) {
 static void report_slow_wait(void) {
   const lk_wait *wait = &survey.ranks[lk_job_rank()].wait;
   double given = lk_job()->settings.diagnosis.slow_after, slow_after = given > 0 ? given : default_slow_after;
-  if (wait->number == 0 || wait->telling == LK_TOLD) return;
+  if (wait->number == 0 || wait->telling == LK_TOLD || lk_survey_any_is_held(&survey)) return;
   if (another_tells(0)) {
     set_telling(LK_TOLD);
   } else if (wait->telling == LK_UNTOLD) {

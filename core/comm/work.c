@@ -1,4 +1,5 @@
 /* The end of a collective: delivering its result, whether or not the script waits for it. */
+#include "comm/epoch.h"
 #include "comm/history.h"
 #include "comm/progress.h"
 #include "ops/elementwise.h"
@@ -51,6 +52,7 @@ static lk_status deliver(lk_work *work) {
 }
 
 static void settle(lk_work *work) {
+  work->is_awaited = true;
   lk_progress_await(work);
   lk_status status = deliver(work);
   if (status != LK_OK) lk_work_fail(work, status);
@@ -63,6 +65,7 @@ static void settle(lk_work *work) {
 }
 
 lk_status lk_work_wait(lk_work *work, lk_tensor **result) {
+  LK_REQUIRE(work->settled || !work->is_awaited, "the script is already waiting for this call");
   if (!work->settled) settle(work);
   if (work->status != LK_OK)
     return LK_FAIL(work->status, "%s", work->failure ? work->failure : "a collective failed");
@@ -80,8 +83,7 @@ void lk_work_destroy(lk_work *work) {
   free(work);
 }
 
-/* The collector may call this inside any allocation. It never unlinks a work, so walks of the lists
- * are safe. */
+/* The collector may call this inside any allocation. */
 void lk_work_release(lk_work *work) {
   if (!work) return;
   work->released = true;
@@ -91,8 +93,12 @@ void lk_work_release(lk_work *work) {
     TAILQ_INSERT_TAIL(&abandoned, work, in_abandoned);
 }
 
+static bool is_of_this_epoch(const lk_work *work) { return work->lane->board.name.epoch == lk_job_epoch(); }
+
+/* One of an earlier epoch was cancelled, which the user knows. */
 static lk_status settle_unasked(lk_work *work) {
   lk_status status = lk_work_wait(work, NULL);
+  if (!is_of_this_epoch(work)) status = LK_OK;
   if (status != LK_OK) {
     lk_error_prefix("the async %s at %s was never waited for, and failed",
                     lk_collective_name(work->call.kind), work->call.site.text);
@@ -101,23 +107,30 @@ static lk_status settle_unasked(lk_work *work) {
   return status;
 }
 
+/* What is typed leaves the script's calls, and their failures, to the script. */
+static bool may_tidy(const lk_work *work) {
+  return !work->is_awaited && (work->lane->is_typed || !lk_job_is_typed());
+}
+
+/* Settling a work that has finished does not wait, so no prompt can change the list during that walk. */
 lk_status lk_works_tidy(const lk_tensor *next_input) {
   if (!TAILQ_EMPTY(&abandoned)) lk_progress_poll();
   for (lk_work *work = TAILQ_FIRST(&abandoned), *next; work; work = next) {
     next = TAILQ_NEXT(work, in_abandoned);
-    if (atomic_load(&work->finished)) LK_TRY(settle_unasked(work));
+    if (atomic_load(&work->finished) && may_tidy(work)) LK_TRY(settle_unasked(work));
   }
-  for (lk_work *work = TAILQ_FIRST(&writing_back), *next; work && next_input; work = next) {
-    next = TAILQ_NEXT(work, in_writing_back);
-    if (work->target->storage == next_input->storage) LK_TRY(settle_unasked(work));
+  for (lk_work *work = TAILQ_FIRST(&writing_back); work && next_input;) {
+    bool is_due = work->target->storage == next_input->storage && may_tidy(work);
+    if (is_due) LK_TRY(settle_unasked(work));
+    work = is_due ? TAILQ_FIRST(&writing_back) : TAILQ_NEXT(work, in_writing_back);
   }
   return LK_OK;
 }
 
 lk_status lk_job_finish(void) {
   lk_faults_finish();
-  for (lk_work *work = TAILQ_FIRST(&unsettled), *next; work; work = next) {
-    next = TAILQ_NEXT(work, in_unsettled);
+  for (lk_work *work = TAILQ_FIRST(&unsettled); work; work = TAILQ_FIRST(&unsettled)) {
+    LK_REQUIRE(!work->is_awaited, "the script is still waiting in a collective");
     LK_TRY(settle_unasked(work));
   }
   return lk_progress_finish();

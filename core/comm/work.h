@@ -28,6 +28,7 @@ struct lk_work {
   lk_event *queued;
   bool divides; /* an average that the transport only sums */
   bool changes_input;
+  bool is_awaited;        /* a prompt may run inside that wait */
   bool settled, released; /* its result has been delivered; its owner has let go of it */
   TAILQ_ENTRY(lk_work) in_unsettled, in_writing_back, in_abandoned;
 

@@ -113,7 +113,7 @@ lk_status lk_reducer_await_others(lk_reducer *reducer, int *finisher) {
   *finisher = reducer->join.finisher;
   /* The ranks took different numbers of steps. They will be made equal, so they count on from one number. */
   for (int i = 0; i < reducer->count && *finisher >= 0; i++) {
-    lk_slot_of(&reducer->members[i])->steps = (uint64_t)reducer->rounds;
+    lk_slot_of(&reducer->members[i])->steps = (uint64_t)reducer->rounds[0].count;
     lk_slot_of(&reducer->members[i])->discarded = false;
   }
   return LK_OK;

@@ -6,15 +6,23 @@
 #include "base/hash.h"
 #include "base/threads.h"
 #include "base/trace.h"
+#include "comm/epoch.h"
 #include "ops/elementwise.h"
 #include "tensor/reduce.h"
 
 #include <math.h>
 #include <stdio.h>
 
+/* Counted apart in each epoch, since a backward that was typed on some ranks and cancelled must leave no mark. */
+static int64_t next_number(lk_reducer *reducer) {
+  lk_round_count *rounds = &reducer->rounds[lk_job_is_typed()];
+  if (rounds->epoch != lk_job_epoch()) *rounds = (lk_round_count){lk_job_epoch(), 0};
+  return ++rounds->count;
+}
+
 void lk_round_begin(lk_reducer *reducer, lk_round_kind kind) {
   lk_round *round = &reducer->round;
-  round->label = (lk_round_label){.kind = kind, .number = ++reducer->rounds};
+  round->label = (lk_round_label){.kind = kind, .number = next_number(reducer)};
   round->source = lk_group_member(reducer->options.group, 0);
   round->active = round->contributors = lk_group_size(reducer->options.group);
   round->started = lk_clock_now();

@@ -43,6 +43,11 @@ typedef struct lk_round {
   double started, launched_at;
 } lk_round;
 
+typedef struct lk_round_count {
+  uint32_t epoch;
+  int64_t count; /* so far, failed or not */
+} lk_round_count;
+
 typedef struct lk_flight {
   lk_work *work;
   lk_tensor *compressed;
@@ -79,7 +84,7 @@ struct lk_reducer {
   bool has_unread_ballot; /* a device has been asked to raise the alarm if it holds a vote */
   lk_join join;
   lk_round round;
-  int64_t rounds; /* so far, failed or not */
+  lk_round_count rounds[2]; /* the script's, and those that were typed */
   lk_reducer_stats stats;
   LIST_ENTRY(lk_reducer) in_all;
 };

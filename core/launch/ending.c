@@ -9,6 +9,7 @@ enum {
   TERM_GRACE_MS = 400,
   SIGNAL_GRACE_MS = 1500,
   HOSTS_POLL_MS = 50,
+  PROMPT_POLL_MS = 500,
 };
 
 void lk_supervisor_signal_ranks(lk_supervisor *job, int signal) {
@@ -28,6 +29,10 @@ static void ask_to_stop(lk_supervisor *job, int signal, uint64_t grace_ms) {
 
 static void on_failure_deadline(uv_timer_t *timer) {
   lk_supervisor *job = timer->data;
+  if (lk_prompt_holds_job(job)) {
+    uv_timer_start(timer, on_failure_deadline, PROMPT_POLL_MS, 0);
+    return;
+  }
   job->attempt->saving = false;
   ask_to_stop(job, SIGTERM, TERM_GRACE_MS);
 }

@@ -68,7 +68,9 @@ static lk_status run_ranks(lk_supervisor *job) {
     status = lk_process_start(job, &attempt->processes[i], job->first_rank + i);
   if (status != LK_OK) lk_supervisor_signal_ranks(job, SIGKILL);
   if (job->process_count < job->options->ranks) lk_supervisor_watch_other_hosts(job);
+  if (job->options->is_shell) lk_prompt_start(job);
   while (attempt->running > 0) uv_run(&job->loop, UV_RUN_ONCE);
+  lk_prompt_await(job);
   lk_supervisor_note_other_hosts(job);
 
   uv_timer_stop(&job->hosts_poll);
@@ -137,7 +139,7 @@ static lk_status supervise(lk_supervisor *job, bool *failed) {
 static void on_signal(uv_signal_t *handle, int number) {
   if (number == SIGUSR1)
     lk_supervisor_show_status(handle->data);
-  else
+  else if (number != SIGINT || !lk_prompt_takes_interrupt(handle->data))
     lk_supervisor_note_signal(handle->data, number);
 }
 
@@ -182,6 +184,7 @@ lk_status lk_launch(const lk_launch_options *options, int *exit_status) {
   open_handles(job);
   bool failed = false;
   lk_status status = supervise(job, &failed);
+  failed = failed || (options->is_shell && job->prompt.exit_status != 0);
   *exit_status = job->received_signal ? 128 + job->received_signal : failed;
 
   uv_walk(&job->loop, close_handle, NULL);

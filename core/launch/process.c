@@ -25,6 +25,7 @@ void lk_processes_order(lk_supervisor *job, char order) {
 static void handle_message(lk_process *process, lk_news kind, const char *text) {
   lk_supervisor *job = process->job;
   if (kind == LK_NEWS_NOTICE) lk_console_say(&job->console, "%s", text);
+  if (kind == LK_NEWS_STOP && !job->options->is_shell) lk_prompt_start(job);
   if (kind != LK_NEWS_FAILURE) return;
   lk_outcome *outcome = &job->attempt->outcomes[process->rank];
   free(outcome->report);
@@ -167,7 +168,7 @@ static int spawn(lk_process *process, const int *ends) {
   const lk_supervisor *job = process->job;
   int trace_fd = lk_trace_file_log(&job->trace, process->rank);
   uv_stdio_container_t files[] = {
-      [STDIN_FILENO] = {process->rank == 0 ? UV_INHERIT_FD : UV_IGNORE, .data.fd = STDIN_FILENO},
+      [STDIN_FILENO] = {process->rank == 0 && !job->options->is_shell ? UV_INHERIT_FD : UV_IGNORE, .data.fd = STDIN_FILENO},
       [STDOUT_FILENO] = {UV_INHERIT_FD, .data.fd = ends[LK_STDOUT]},
       [STDERR_FILENO] = {UV_INHERIT_FD, .data.fd = ends[LK_STDERR]},
       [LK_JOB_MEMORY_FD] = {UV_INHERIT_FD, .data.fd = job->attempt->memory_fd},

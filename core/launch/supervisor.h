@@ -45,6 +45,11 @@ struct lk_supervisor {
   uv_loop_t loop;
   uv_timer_t deadline, status_poll, reader_poll, hosts_poll;
   uv_signal_t signals[LK_WATCHED_SIGNALS];
+  struct {
+    uv_process_t handle;
+    bool running;
+    int exit_status;
+  } prompt;
   lk_console console;
   lk_trace_file trace;
   lk_attempt *attempt; /* NULL between two */
@@ -68,6 +73,17 @@ void lk_supervisor_watch_other_hosts(lk_supervisor *job);
 void lk_supervisor_note_exit(lk_supervisor *job, int rank, int exit_code, int signal);
 void lk_supervisor_note_signal(lk_supervisor *job, int signal);
 void lk_supervisor_signal_ranks(lk_supervisor *job, int signal);
+
+/* prompt.c */
+
+/* Does nothing if there is one, or if this is not the first host. */
+void lk_prompt_start(lk_supervisor *job);
+/* Whether someone is looking at the ranks, so that a failure must not end them yet. */
+bool lk_prompt_holds_job(lk_supervisor *job);
+/* Whether a SIGINT is meant for the prompt. If so, it gets it. */
+bool lk_prompt_takes_interrupt(lk_supervisor *job);
+/* Once the ranks have ended. */
+void lk_prompt_await(lk_supervisor *job);
 
 /* status.c */
 

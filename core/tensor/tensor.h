@@ -26,7 +26,7 @@ lk_status lk_tensor_read(lk_tensor *tensor, void *host);
 lk_status lk_tensor_write(lk_tensor *tensor, const void *host);
 lk_status lk_tensor_item(lk_tensor *tensor, lk_scalar *out);
 /* A hash of those bytes, for comparing tensors that are in different processes. */
-lk_status lk_tensor_digest(lk_tensor *tensor, uint64_t *out);
+lk_status lk_tensor_fingerprint(lk_tensor *tensor, uint64_t *out);
 
 /* Releases a local tensor when its block ends. */
 #define LK_AUTO __attribute__((cleanup(lk_tensor_clear)))

@@ -20,6 +20,8 @@ void bind_open_optimizers(lua_State *L);
 void bind_open_collectives(lua_State *L);
 void bind_open_reducers(lua_State *L);
 void bind_open_replay(lua_State *L);
+void bind_open_port(lua_State *L);
+void bind_open_prompt(lua_State *L);
 void bind_open_system(lua_State *L);
 void bind_open_files(lua_State *L);
 void bind_open_hosts(lua_State *L);
@@ -57,6 +59,9 @@ void bind_forget_callback(lua_State *L, int64_t id);
 /* For core's callbacks. Calls `body` protected, with `data` as its argument. The first error value of a call
  * into core is left on the stack for bind_raise. */
 lk_status bind_call_back(lua_CFunction body, void *data);
+/* The same for a body whose failure is none of the script's business. */
+void bind_call_aside(lua_CFunction body, void *data);
+bool bind_can_enter(void);
 /* Pushes the registry's table of that key, making it with the given __mode if need be. */
 void bind_push_weak_table(lua_State *L, const void *key, const char *mode);
 
@@ -116,6 +121,11 @@ void bind_push_keepsakes(lua_State *L, int handle);
 void bind_keep(lua_State *L, int handle, int value);
 /* After an in-place change of `target` that used the first `argument_count` values. */
 void bind_note_change(lua_State *L, int target, int argument_count);
+
+/* port.c */
+
+/* A safe point: lets the shell run, if it has asked to. True if a wait should be cut short. */
+bool bind_attend(lua_State *L);
 
 /* replay.c */
 

@@ -131,7 +131,7 @@ void bind_allow_interrupts(lua_State *main) {
     sigaction(INTERRUPT_SIGNAL, &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_RESTART}, NULL);
 }
 
-bool bind_interrupt(bind_visitor *visitor, double seconds) {
+static bool interrupt(bind_visitor *visitor, double seconds) {
   atomic_store(&visited, false);
   atomic_store(&wanted, visitor);
   for (double deadline = lk_clock_now() + seconds; !atomic_load(&visited); lk_clock_sleep(signal_seconds)) {
@@ -139,4 +139,12 @@ bool bind_interrupt(bind_visitor *visitor, double seconds) {
     if (atomic_load(&wanted)) pthread_kill(script_thread, INTERRUPT_SIGNAL);
   }
   return true;
+}
+
+bool bind_interrupt(bind_visitor *visitor, double seconds) {
+  static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER;
+  pthread_mutex_lock(&one_at_a_time);
+  bool has_run = interrupt(visitor, seconds);
+  pthread_mutex_unlock(&one_at_a_time);
+  return has_run;
 }

@@ -18,8 +18,7 @@ typedef void bind_visitor(const bind_visit *visit);
 
 /* On the script's thread, with its main Lua thread; NULL before that state closes. */
 void bind_allow_interrupts(lua_State *main);
-/* Has the script's thread run the visitor, and waits for that. False if it did not start in time. One thread
- * at a time may call this. */
+/* Has the script's thread run the visitor, and waits for that. False if it did not start in time. */
 bool bind_interrupt(bind_visitor *visitor, double seconds);
 
 /* errors.c: "in sleep at a.lua:3, called from a.lua:9", in the script's own frames. It allocates nothing. */

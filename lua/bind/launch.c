@@ -3,16 +3,16 @@
 #include <limits.h>
 #include <stdio.h>
 
-enum { COMMAND = 1, FAULTS = 2, HOSTS = 3, OPTIONS = 4 };
+enum { COMMAND = 1, FAULTS = 2, HOSTS = 3, PROMPT = 4, OPTIONS = 5 };
 
-static const char **check_command(lua_State *L) {
-  luaL_checktype(L, COMMAND, LUA_TTABLE);
-  size_t count = lua_rawlen(L, COMMAND);
-  luaL_argcheck(L, count > 0 && count < INT_MAX, COMMAND, "expected a command");
+static const char **check_command(lua_State *L, int index) {
+  luaL_checktype(L, index, LUA_TTABLE);
+  size_t count = lua_rawlen(L, index);
+  luaL_argcheck(L, count > 0 && count < INT_MAX, index, "expected a command");
   const char **command = lua_newuserdatauv(L, (count + 1) * sizeof *command, 0);
   for (size_t i = 0; i < count; i++) {
-    bool is_string = lua_rawgeti(L, COMMAND, (lua_Integer)i + 1) == LUA_TSTRING;
-    luaL_argcheck(L, is_string, COMMAND, "expected a list of strings");
+    bool is_string = lua_rawgeti(L, index, (lua_Integer)i + 1) == LUA_TSTRING;
+    luaL_argcheck(L, is_string, index, "expected a list of strings");
     command[i] = lua_tostring(L, -1);
     lua_pop(L, 1);
   }
@@ -44,13 +44,15 @@ static void check_hosts(lua_State *L, lk_host_settings *hosts) {
   snprintf(hosts->master_address, sizeof hosts->master_address, "%s", in[3].string);
 }
 
-/* launch(command, faults, hosts, options) returns the exit status, and the reason if the launcher itself
+/* launch(command, faults, hosts, prompt_command, options) returns the exit status, and the reason if the launcher itself
  * failed. */
 static int launch(lua_State *L) {
   BIND_ARGUMENTS(L, "run", OPTIONS,
                  "*, integer ranks, integer gpus, number timeout, integer max_restarts, string? log_dir, "
                  "string? trace, integer check_replicas, number slow_after");
-  lk_launch_options options = {.command = check_command(L),
+  lk_launch_options options = {.command = check_command(L, COMMAND),
+                               .prompt_command = check_command(L, PROMPT),
+                               
                                .ranks = int_of(&in[0]),
                                .gpus = int_of(&in[1]),
                                .timeout = in[2].number,
@@ -60,6 +62,8 @@ static int launch(lua_State *L) {
                                .diagnosis = {.check_replicas = in[6].integer, .slow_after = in[7].number}};
   check_faults(L, &options.diagnosis);
   check_hosts(L, &options.hosts);
+  lua_getfield(L, PROMPT, "is_shell");
+  options.is_shell = lua_toboolean(L, -1);
   int exit_status = 0;
   bool launched = lk_launch(&options, &exit_status) == LK_OK;
   lua_pushinteger(L, launched || exit_status != 0 ? exit_status : 1);

@@ -213,9 +213,9 @@ static int replica_check_interval(lua_State *L) {
   return 1;
 }
 
-static int digest(lua_State *L) {
+static int fingerprint(lua_State *L) {
   uint64_t value = 0;
-  BIND_CALL(L, "digest", lk_tensor_digest(bind_check_tensor(L, 1, "digest"), &value));
+  BIND_CALL(L, "fingerprint", lk_tensor_fingerprint(bind_check_tensor(L, 1, "fingerprint"), &value));
   lua_pushinteger(L, (lua_Integer)value);
   return 1;
 }
@@ -239,6 +239,6 @@ void bind_open_reducers(lua_State *L) {
   lua_setfield(L, -2, "__index");
   lua_pop(L, 1);
   static const luaL_Reg functions[] = {
-      {"reducer", create}, {"replica_check_interval", replica_check_interval}, {"digest", digest}, {NULL, NULL}};
+      {"reducer", create}, {"replica_check_interval", replica_check_interval}, {"fingerprint", fingerprint}, {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
 }

@@ -55,6 +55,18 @@ lk_status bind_call_back(lua_CFunction body, void *data) {
   return status == LUA_OK ? LK_OK : LK_ERROR_CALLBACK;
 }
 
+void bind_call_aside(lua_CFunction body, void *data) {
+  lua_State *L = running;
+  int top = lua_gettop(L);
+  if (bind_call_back(body, data) != LK_OK) {
+    lua_warning(L, "the shell failed: ", true);
+    lua_warning(L, lk_error_message(), false);
+  }
+  lua_settop(L, top);
+}
+
+bool bind_can_enter(void) { return !collecting; }
+
 /* Finalizers run on a coroutine kept for the purpose, whatever state the running one's stack is in. */
 static void collect(void *thread, bool full) {
   collecting = true;

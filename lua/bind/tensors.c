@@ -1,6 +1,8 @@
 /* What a tensor has besides its ops: properties, sizes, and indexing. */
 #include "bind.h"
 
+#include "comm/epoch.h"
+
 #include <string.h>
 
 static void push_shape(lua_State *L, lk_shape shape) {
@@ -122,7 +124,8 @@ static int item(lua_State *L) {
 static int free_tensor(lua_State *L) {
   bind_handle *handle = bind_check_object(L, 1, &bind_tensor_class, "free");
   handle->freed = true;
-  if (lua_gc(L, LUA_GCISRUNNING) >= 0) lk_tensor_clear(&handle->tensor);
+  bool is_inside_wait = lk_job_current_wait(&(lk_wait){0}, &(uint32_t){0}); /* whose call may be using it */
+  if (lua_gc(L, LUA_GCISRUNNING) >= 0 && !is_inside_wait) lk_tensor_clear(&handle->tensor);
   return 0;
 }
 

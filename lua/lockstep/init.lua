@@ -57,6 +57,18 @@ function lk.repro(fields)
   return require("lockstep.repro").define(fields)
 end
 
+--- Opens the prompt here, and holds the other ranks until it continues.
+function lk.breakpoint()
+  require("lockstep.shell.rank").stop("breakpoint")
+end
+
+--- Replays lines from a prompt. The files that :save writes call this.
+---@param saved lk.SavedSession
+---@return lk.Repro?
+function lk.session(saved)
+  return require("lockstep.shell.replay")(saved)
+end
+
 errors.export(lk)
 lk.pairs = require("lockstep.pairs")
 

@@ -83,7 +83,7 @@
 ---@field wait fun(x: lk.Tensor?, work: userdata, wants_rows: boolean?): lk.Tensor, integer[]
 ---@field reducer fun(parameters: lk.Tensor[], names: string[], group: lk.Group, bytes: integer, ...: any): lk.Reducer
 ---@field replica_check_interval fun(): integer
----@field digest fun(x: lk.Tensor): integer
+---@field fingerprint fun(x: lk.Tensor): integer
 ---@field job_rank fun(): integer
 ---@field job_device fun(): string
 ---@field set_timeout fun(seconds: number)

@@ -11,7 +11,7 @@ local LAYERS = {
   { "ops" },
   { "optim", "io", "store" },
   { "comm" },
-  { "ddp" },
+  { "ddp", "shell" },
   { "launch" },
   { "backends" },
 }

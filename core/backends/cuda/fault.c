@@ -35,6 +35,16 @@ lk_status lk_cuda_faults_arm(const lk_device *device, lk_cuda_faults *out) {
   return LK_OK;
 }
 
+/* The wait fails for as long as the abort is the script's concern. At a prompt, which moves on, it passes. */
+lk_status lk_cuda_faults_resume(lk_device *device) {
+  lk_cuda_faults *faults = &lk_cuda_context_of(device)->faults;
+  if (!faults->record->halted) return LK_OK;
+  LK_TRY(lk_device_synchronize(device));
+  faults->record->halted = 0;
+  faults->armed = false;
+  return LK_OK;
+}
+
 void lk_cuda_faults_halt(const lk_device *device) {
   lk_cuda_context_of(device)->faults.record->halted = 1;
   atomic_thread_fence(memory_order_seq_cst);

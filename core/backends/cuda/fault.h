@@ -40,6 +40,8 @@ void lk_cuda_faults_close(lk_cuda_faults *faults);
 lk_status lk_cuda_faults_arm(const lk_device *device, lk_cuda_faults *out);
 /* Before a collective is aborted, which lets the work behind it run: makes every step there do nothing. */
 void lk_cuda_faults_halt(const lk_device *device);
+/* Before a later step is queued. */
+lk_status lk_cuda_faults_resume(lk_device *device);
 /* Fails if there is a record, and clears it. */
 lk_status lk_cuda_faults_report(const lk_device *device, lk_cuda_faults *faults);
 

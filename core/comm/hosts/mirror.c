@@ -41,7 +41,10 @@ static bool are_sound_facts(lk_facts *facts) {
   lk_make_printable(wait->call, sizeof wait->call);
   lk_make_printable(facts->place, sizeof facts->place);
   for (int i = 0; i < LK_RECENT_CALLS; i++) lk_make_printable(facts->recent[i], sizeof facts->recent[i]);
-  return are_sound_flags(wait->awaited, LK_MAX_RANKS) && are_sound_flags(wait->needs, LK_MAX_RANKS) &&
+  lk_make_printable(facts->shell.local_door, LK_DOOR_TEXT);
+  lk_make_printable(facts->shell.remote_door, LK_DOOR_TEXT);
+  return are_sound_flags(&facts->shell.held, 1) && are_sound_flags(&facts->shell.wants_prompt, 1) &&
+         are_sound_flags(wait->awaited, LK_MAX_RANKS) && are_sound_flags(wait->needs, LK_MAX_RANKS) &&
          are_sound_flags(&wait->all_arrived, 1) && are_sound_flags(&facts->excused, 1);
 }
 

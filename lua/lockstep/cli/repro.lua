@@ -24,7 +24,7 @@ local function make_parser()
   local parser = argparse("lockstep repro", "Runs a bug's faulty pattern and its right one. With no name, lists them.")
   parser:argument("name", "One from the list, or a file of your own."):args("?")
   parser:flag("--all", "Run every one in the list.")
-  parser:option("--device", "Where the ranks compute.", "cpu"):choices({ "cpu", "cuda" })
+  parser:option("--device", "Where the ranks compute.", "cpu"):convert(usage.device_type)
   parser:option("--timeout", "How long each side may run.", "60"):argname("SECONDS"):convert(seconds)
   return parser
 end
@@ -80,13 +80,13 @@ end
 local function run_one(path, options)
   local repro, reproduced = describe(path), true
   explain.heading(path, repro, options.device)
-  for _, side in ipairs(SIDES) do
+  for _, side in ipairs(repro.faulty and SIDES or { "right" }) do
     print()
     local trial = run_trial(path, repro, side, options)
     explain.trial(side, trial)
     reproduced = reproduced and trial.passed
   end
-  print(reproduced and "\nReproduced." or "\nNOT reproduced.")
+  print(reproduced and (repro.faulty and "\nReproduced." or "\nReplayed.") or "\nNOT reproduced.")
   return reproduced
 end
 

@@ -1,10 +1,10 @@
---- `lockstep run`: starts a script on several ranks.
+--- `lockstep run` and `lockstep shell`: start several ranks, for a script or for a prompt.
 local argparse = require("argparse")
 local core = require("lockstep.core")
 local hosts = require("lockstep.cli.hosts")
 local usage = require("lockstep.cli.usage")
 
-local TAKES_NO_VALUE = { ["--share-gpu"] = true, ["--help"] = true, ["-h"] = true, ["--"] = true }
+local TAKES_NO_VALUE = { ["--share-gpu"] = true, ["--post-mortem"] = true, ["--help"] = true, ["-h"] = true, ["--"] = true }
 
 ---@param text string
 ---@return integer|"gpu"|"auto"|nil, string?
@@ -57,20 +57,13 @@ local function path(option)
   end
 end
 
----@param text string
----@return string?, string?
-local function device_type(text)
-  if text ~= "cpu" and text ~= "cuda" then
-    return nil, ("--device must be cpu or cuda, got '%s'"):format(text)
-  end
-  return text
-end
-
-local function make_parser()
-  local parser = argparse("lockstep run", "Runs a script on several ranks.")
+---@param is_shell boolean
+local function make_parser(is_shell)
+  local parser = is_shell and argparse("lockstep shell", "Opens a prompt on several ranks, after the script if there is one.")
+    or argparse("lockstep run", "Runs a script on several ranks.")
   parser:option("-n --nproc-per-node --nproc_per_node", "The ranks of this host. Default: one for each GPU, or one.")
     :target("n"):argname("N"):convert(rank_count)
-  parser:option("--device", "cpu or cuda. Default: cuda if there is a GPU."):convert(device_type)
+  parser:option("--device", "cpu or cuda. Default: cuda if there is a GPU."):convert(usage.device_type)
   parser:option("--timeout", "How long a collective may wait.", "600"):argname("S"):convert(seconds("--timeout"))
   parser:option("--slow-after", "When to say who is late.", "30"):argname("S"):convert(seconds("--slow-after"))
   parser:option("--max-restarts --max_restarts", "How often to start a failed job again.", "0")
@@ -83,8 +76,9 @@ local function make_parser()
   parser:option("--fault", "Inject a fault: kill:rank=1,at=3 or stall:rank=0,collective=barrier or "
     .. "delay:rank=1,seconds=2."):argname("FAULT"):count("0-" .. core.max_faults):overwrite(false)
   parser:flag("--share-gpu", "Let several ranks use one GPU. Slow; for debugging.")
+  parser:flag("--post-mortem", "Open a prompt where a rank raises an error.")
   hosts.add_options(parser)
-  parser:argument("script", "The Lua script.")
+  parser:argument("script", "The Lua script."):args(is_shell and "?" or 1)
   parser:argument("arg", "Passed to the script."):args("*")
   return parser
 end
@@ -135,13 +129,46 @@ local function parse_faults(texts, ranks)
   return faults
 end
 
+---@param options table
+---@param is_shell boolean
+---@return string?
+local function find_problem(options, is_shell)
+  if is_shell and options.max_restarts > 0 then
+    return "a shell is not restarted, so it takes no --max-restarts"
+  elseif (is_shell or options.post_mortem) and options.nnodes > 1 and (os.getenv("LOCKSTEP_TOKEN") or "") == "" then
+    return "a prompt sends code to the other hosts, so it needs the same secret in LOCKSTEP_TOKEN on each"
+  elseif not options.script then
+    return nil
+  end
+  local problem = usage.script_problem(options.script)
+  local script <close> = not problem and io.open(options.script) or nil
+  if not problem and (not (script and script:seek("end")) or options.script == "/dev/stdin") then
+    return "every rank reads the script, so it must be a file and not a pipe"
+  end
+  return problem
+end
+
+--- What each rank runs, and what runs the prompt.
+---@param script string[] its path and arguments, or nothing
+---@param is_shell boolean
+---@param post_mortem boolean?
+---@return string[], string[]
+local function commands(script, is_shell, post_mortem)
+  local status <close> = assert(io.open("/proc/self/stat"))
+  local rank = { core.program_path(), is_shell and "--for-shell" or post_mortem and "--post-mortem" or "--" }
+  local prompt = { core.program_path(), "attach", "--for", is_shell and "shell" or "stop", tostring(status:read("n")) }
+  prompt.is_shell = is_shell
+  return table.move(script, 1, #script, #rank + 1, rank), table.move(script, 1, is_shell and #script or 0, #prompt + 1, prompt)
+end
+
 ---@param words string[]
+---@param is_shell boolean
 ---@return integer status
-return function(words)
+return function(words, is_shell)
   core.prepare_launch()
-  local parser, position = make_parser(), script_position(words)
+  local parser, position = make_parser(is_shell), script_position(words)
   local parsed, options = parser:pparse(table.move(words, 1, position, 1, {}))
-  local problem = not parsed and options or usage.script_problem(options.script)
+  local problem = not parsed and options or find_problem(options, is_shell)
   if problem then
     return usage.reject(problem, parser:get_usage())
   end
@@ -155,16 +182,12 @@ return function(words)
     return usage.reject(problem, parser:get_usage())
   end
   local world_size = options.nnodes * ranks
-  local script <close> = io.open(options.script)
-  if not (script and script:seek("end")) or options.script == "/dev/stdin" then
-    return usage.reject("every rank reads the script, so it must be a file and not a pipe", parser:get_usage())
-  end
   local understood, faults = pcall(parse_faults, options.fault, world_size)
   if not understood then
     return usage.reject(faults --[[@as string]], parser:get_usage())
   end
-  local command = table.move(words, position, #words, 3, { core.program_path(), "--" })
-  local status, reason = core.launch(command, faults, hosts.settings(options, ranks), {
+  local command, prompt = commands(table.move(words, position, #words, 1, {}), is_shell, options.post_mortem)
+  local status, reason = core.launch(command, faults, hosts.settings(options, ranks), prompt, {
     ranks = world_size,
     gpus = gpus,
     timeout = options.timeout,

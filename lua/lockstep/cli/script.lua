@@ -1,6 +1,9 @@
 --- Runs a script in this process, as a world of one or as one rank of a job.
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
+local shell = require("lockstep.shell.entry")
+
+local script = {}
 
 ---@param failure any
 ---@return string
@@ -36,9 +39,18 @@ local function finish()
   return ok and 0 or fail(report)
 end
 
----@param path string
+--- Gives a script its `arg`, and lets it require what is beside it.
+---@param path string?
 ---@param arguments string[]
-local function prepare_globals(path, arguments)
+function script.introduce(path, arguments)
+  rawset(_G, "arg", table.move(arguments, 1, #arguments, 1, { [-1] = core.program_path(), [0] = path }))
+  local folder = path and path:match("^(.*)/")
+  if folder and not folder:find("[;?]") then
+    package.path = ("%s;%s/?.lua;%s/?/init.lua"):format(package.path, folder, folder)
+  end
+end
+
+local function prepare_globals()
   local exit = os.exit
   rawset(os, "exit", function(status, close)
     local succeeded = status == nil or status == true or status == 0
@@ -49,34 +61,60 @@ local function prepare_globals(path, arguments)
     exit(succeeded and finish() or status, close)
   end)
   rawset(_G, "pairs", require("lockstep.pairs"))
-  rawset(_G, "arg", table.move(arguments, 1, #arguments, 1, { [-1] = core.program_path(), [0] = path }))
   math.randomseed(core.initial_seed())
   warn("@on") -- or an error in a finalizer would pass unseen
-  local folder = path:match("^(.*)/")
-  if folder and not folder:find("[;?]") then
-    package.path = ("%s;%s/?.lua;%s/?/init.lua"):format(package.path, folder, folder)
-  end
   if core.is_launched() then
     io.stdout:setvbuf("no") -- so that a rank that is killed has lost nothing
   end
 end
 
----@param path string
+--- The frames of the error are still there, so the prompt can show them.
+---@param failure any
+---@return string
+local function with_post_mortem(failure)
+  local report = with_traceback(failure)
+  if not shell.is_failing then
+    pcall(require("lockstep.shell.rank").stop, "error", report:match("^(.-)\nstack traceback:") or report)
+  end
+  return report
+end
+
+---@param path string?
+---@return function? chunk
+---@return string? problem
+local function load_script(path)
+  if not path then
+    return shell.reach_end
+  elseif shell.belongs_to_prompt then
+    return require("lockstep.shell.script")(path, shell.reach_end)
+  end
+  return loadfile(path, "t") -- Lua does not verify bytecode, so a damaged file could crash it
+end
+
+---@param path string? nil in a shell that has no script
 ---@param arguments string[]
+---@param mode "plain"|"post-mortem"|"shell"
 ---@return integer status
-return function(path, arguments)
-  prepare_globals(path, arguments)
+function script.run(path, arguments, mode)
+  prepare_globals()
+  script.introduce(path, arguments)
   core.watch_script()
+  shell.open(mode == "shell")
   if core.spans_hosts() then -- they meet first, so that each hears of any failure on another
     local met, report = xpcall(core.world, with_traceback)
     if not met then
       return fail(report --[[@as string]])
     end
   end
-  local chunk, problem = loadfile(path, "t") -- Lua does not verify bytecode, so a damaged file could crash it
+  local chunk, problem = load_script(path)
   if not chunk then
     return fail(problem --[[@as string]])
   end
-  local ok, report = xpcall(chunk, with_traceback, table.unpack(arguments))
+  local ok, report = xpcall(chunk, mode == "plain" and with_traceback or with_post_mortem, table.unpack(arguments))
+  if ok then
+    shell.reach_end()
+  end
   return ok and finish() or fail(report)
 end
+
+return script

@@ -1,11 +1,13 @@
 --- What the command says about a wrong command line.
 local usage = {}
 
-usage.HELP = [[
-Usage: lockstep SCRIPT [ARG...]               run a script in this process
-       lockstep run [-n N] SCRIPT [ARG...]    run it on N ranks (see lockstep run --help)
-       lockstep repro [NAME | FILE | --all]   list or run bug reproductions
-       lockstep --version]]
+usage.HELP = [=[
+Usage: lockstep SCRIPT [ARG...]                  run a script in this process
+       lockstep run [-n N] SCRIPT [ARG...]       run it on N ranks (see lockstep run --help)
+       lockstep shell [-n N] [SCRIPT [ARG...]]   open a prompt on N ranks; `lockstep` alone opens one
+       lockstep attach [JOB]                     open that prompt on a running job
+       lockstep repro [NAME | FILE | --all]      list or run bug reproductions
+       lockstep --version]=]
 
 ---@param problem string
 ---@param help? string
@@ -13,6 +15,15 @@ Usage: lockstep SCRIPT [ARG...]               run a script in this process
 function usage.reject(problem, help)
   io.stderr:write(("lockstep: %s\n\n%s\n"):format(problem, help or usage.HELP))
   return 2
+end
+
+---@param text string
+---@return string?, string?
+function usage.device_type(text)
+  if text ~= "cpu" and text ~= "cuda" then
+    return nil, ("--device must be cpu or cuda, got '%s'"):format(text)
+  end
+  return text
 end
 
 --- Why a script cannot be read, if it cannot. Reading no bytes leaves a pipe's contents for the real read.

@@ -9,7 +9,15 @@ local errors = require("lockstep.errors")
 ---@field wait fun(x: lk.Tensor?, work: any, wants_rows: boolean?): lk.Tensor, integer[]
 
 ---@class lk.Calls: lk.Carrier
-local calls = { start = core.start, wait = core.wait }
+---@field on_start? fun() set while a prompt waits to pause the script before a collective
+local calls = { wait = core.wait }
+
+function calls.start(...)
+  if calls.on_start then
+    calls.on_start()
+  end
+  return core.start(...)
+end
 
 ---@class lk.RecordedCall
 ---@field kind string

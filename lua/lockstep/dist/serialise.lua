@@ -1,6 +1,7 @@
 --- Plain Lua data and tensors as bytes. What arrives is only ever read as data.
 local core = require("lockstep.core")
 local ordered_pairs = require("lockstep.pairs")
+require("lockstep.tensor")
 
 local serialise = {}
 

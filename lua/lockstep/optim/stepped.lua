@@ -1,4 +1,7 @@
---- Which optimizers have stepped lately, so that ddp:join can name one that it was not given.
+--- Which optimizers have stepped lately, so that ddp:join can name one that it was not given, and a prompt can pause
+--- every rank after the same step.
+local shell = require("lockstep.shell.entry")
+
 local stepped = {}
 
 local steps, last_steps = 0, setmetatable({}, { __mode = "k" })
@@ -7,6 +10,7 @@ local steps, last_steps = 0, setmetatable({}, { __mode = "k" })
 function stepped.note(optimizer)
   steps = steps + 1
   last_steps[optimizer] = steps
+  shell.note_step()
 end
 
 ---@return integer moment

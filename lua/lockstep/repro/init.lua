@@ -32,6 +32,16 @@ local FIELDS = {
   right = check.func,
 }
 
+--- True while a file's top level runs only to describe itself.
+repro.is_loading = false
+
+--- For a description that the library has made. It may have no faulty side.
+---@param fields table
+---@return lk.Repro
+function repro.accept(fields)
+  return setmetatable(fields, Repro)
+end
+
 --- Checks a description, and returns what a reproduction's file must return.
 ---@param fields lk.Repro
 ---@return lk.Repro
@@ -59,7 +69,9 @@ function repro.load(path)
   if not chunk then
     error(problem, 0)
   end
+  repro.is_loading = true
   local result = chunk()
+  repro.is_loading = false
   if getmetatable(result) ~= Repro then
     error(("it must end with `return lk.repro { ... }`, but it returns %s"):format(errors.describe(result)), 0)
   end

@@ -58,6 +58,7 @@ template <typename Rule> __global__ void update_kernel(const __grid_constant__ B
 template <typename Rule> lk_status update_all(lk_device *device, const void *arguments) {
   const auto &step = *(const lk_optimizer_arguments *)arguments;
   lk_cuda_faults faults;
+  LK_TRY(lk_cuda_faults_resume(device));
   LK_TRY(lk_cuda_faults_arm(device, &faults));
   LK_TRY(launch(device, brake_kernel, 1, faults));
   for (int64_t done = 0; done < step.count; done += batch_capacity) {

@@ -130,7 +130,7 @@ end
 local function compare_ranks(model, trial)
   local own = {}
   for i, parameter in ipairs(model:parameters()) do
-    own[i] = { value = core.digest(parameter), grad = trial.grads[i] and core.digest(trial.grads[i]) }
+    own[i] = { value = core.fingerprint(parameter), grad = trial.grads[i] and core.fingerprint(trial.grads[i]) }
   end
   local all, same = objects.exchange("verify", own, groups.world(), "dist.verify"), {}
   for i = 1, #own do

@@ -93,7 +93,7 @@ end
 function replicas.check(model, group, steps)
   local own, ranks = {}, group:ranks()
   for i, entry in ipairs(model.parameters) do
-    own[i] = core.digest(entry.value)
+    own[i] = core.fingerprint(entry.value)
   end
   local all = objects.exchange("DDP", own, group, "--check-replicas")
   for i, entry in ipairs(model.parameters) do

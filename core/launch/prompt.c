@@ -1,0 +1,81 @@
+/* The job's prompt, which is a child that shares the launcher's terminal and talks to the ranks by itself. A shell
+ * has one from the start. Any other job gets one whenever a rank stops for it. */
+#include "launch/supervisor.h"
+
+
+#include <unistd.h>
+
+enum { FAREWELL_MS = 1500 };
+
+static bool any_rank(lk_supervisor *job, bool wants_prompt) {
+  lk_survey *survey = &job->attempt->survey;
+  lk_survey_refresh(survey, job->attempt->head);
+  for (int rank = 0; rank < survey->size; rank++) {
+    const lk_shell_facts *facts = &survey->ranks[rank].shell;
+    if (survey->states[rank] == LK_RANK_RUNNING && (wants_prompt ? facts->wants_prompt : facts->held)) return true;
+  }
+  return false;
+}
+
+bool lk_prompt_holds_job(lk_supervisor *job) {
+  return !job->received_signal && ((job->options->is_shell && job->prompt.running) || any_rank(job, false));
+}
+
+static void on_farewell_deadline(uv_timer_t *timer) { lk_supervisor_signal_ranks(timer->data, SIGKILL); }
+
+static void on_closed(uv_handle_t *handle) {
+  lk_supervisor *job = handle->data;
+  job->prompt.running = false;
+  if (!job->attempt || job->attempt->running == 0 || job->attempt->stopping) return;
+  if (job->options->is_shell)
+    uv_timer_start(&job->deadline, on_farewell_deadline, FAREWELL_MS, 0); /* for a rank that cannot hear */
+  else if (job->prompt.exit_status == 0 && any_rank(job, true)) /* any other status: it found no input */
+    lk_prompt_start(job);
+}
+
+static void on_exit_of_prompt(uv_process_t *handle, int64_t exit_code, int signal) {
+  lk_supervisor *job = handle->data;
+  job->prompt.exit_status = signal ? 1 : (int)exit_code;
+  uv_close((uv_handle_t *)handle, on_closed);
+}
+
+void lk_prompt_start(lk_supervisor *job) {
+  const lk_launch_options *options = job->options;
+  if (job->prompt.running || job->first_rank != 0 || !options->prompt_command || job->attempt->stopping) return;
+  lk_console_flush(&job->console, 0.2); /* what the ranks have printed comes before the prompt */
+  uv_stdio_container_t files[3];
+  for (int fd = 0; fd < LK_LENGTH(files); fd++) files[fd] = (uv_stdio_container_t){UV_INHERIT_FD, .data.fd = fd};
+  uv_process_options_t spawn = {.exit_cb = on_exit_of_prompt,
+                                .file = options->prompt_command[0],
+                                .args = (char **)options->prompt_command,
+                                .stdio_count = LK_LENGTH(files),
+                                .stdio = files};
+  int error = uv_spawn(&job->loop, &job->prompt.handle, &spawn);
+  job->prompt.handle.data = job;
+  job->prompt.running = true;
+  if (!error) return;
+  lk_console_say(&job->console, "cannot start the prompt: %s", uv_strerror(error));
+  on_exit_of_prompt(&job->prompt.handle, 1, 0);
+}
+
+/* From a terminal, the prompt has had the signal too. One that only waits for piped input is not in use. */
+bool lk_prompt_takes_interrupt(lk_supervisor *job) {
+  bool has_terminal = isatty(STDIN_FILENO);
+  if (!job->prompt.running || !(job->options->is_shell || (job->attempt && !any_rank(job, true)))) return false;
+  if (!has_terminal) uv_process_kill(&job->prompt.handle, SIGINT);
+  return true;
+}
+
+static void on_close_deadline(uv_timer_t *timer) {
+  lk_supervisor *job = timer->data;
+  if (job->prompt.running && uv_is_active((uv_handle_t *)&job->prompt.handle))
+    uv_process_kill(&job->prompt.handle, SIGTERM);
+}
+
+/* A prompt leaves by itself once its ranks have gone, unless it never reached them. */
+void lk_prompt_await(lk_supervisor *job) {
+  bool may_have_more_to_say = job->options->is_shell && !job->received_signal;
+  uv_timer_start(&job->deadline, on_close_deadline, may_have_more_to_say ? FAREWELL_MS : 100, 0);
+  while (job->prompt.running) uv_run(&job->loop, UV_RUN_ONCE);
+  uv_timer_stop(&job->deadline);
+}

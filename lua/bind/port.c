@@ -1,0 +1,201 @@
+/* A rank's end of the shell. lockstep.shell.rank is called at safe points, and is loaded by the first. */
+#include "interrupt.h"
+
+#include "comm/attention.h"
+#include "comm/epoch.h"
+#include "shell/port.h"
+
+#include <stdlib.h>
+
+static const double summons_seconds = 0.02;
+
+/* Pushes what lockstep.shell.rank's attend returns: whether a wait should be cut short. */
+static int call_attend(lua_State *L) {
+  lua_getfield(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
+  lua_getfield(L, -1, "lockstep.shell.entry");
+  lua_getfield(L, -1, "attend");
+  lua_call(L, 0, 1);
+  bool *cut_short = lua_touserdata(L, 1);
+  *cut_short = lua_toboolean(L, -1);
+  return 0;
+}
+
+static lk_status attend_in_wait(void) {
+  bool cut_short = false;
+  bind_call_aside(call_attend, &cut_short);
+  return cut_short ? LK_FAIL(LK_ERROR_COMM, "interrupted") : LK_OK;
+}
+
+/* The visitor must be brief, so it only leaves this hook, which fires once. */
+static struct {
+  lua_State *thread;
+  lua_Hook hook;
+  int mask, count;
+} displaced;
+
+static void attend_in_hook(lua_State *L, lua_Debug *event) {
+  (void)event;
+  if (L == displaced.thread)
+    lua_sethook(L, displaced.hook, displaced.mask, displaced.count);
+  else
+    lua_sethook(L, NULL, 0, 0);
+  bind_attend(L);
+}
+
+static void leave_hook(const bind_visit *visit) {
+  lua_State *L = visit->threads[visit->thread_count - 1];
+  if (!visit->at_safe_point || lua_gethook(L) == attend_in_hook) return;
+  displaced.thread = L;
+  displaced.hook = lua_gethook(L);
+  displaced.mask = lua_gethookmask(L);
+  displaced.count = lua_gethookcount(L);
+  lua_sethook(L, attend_in_hook, LUA_MASKCOUNT, 1);
+}
+
+static void summon(void) { bind_interrupt(leave_hook, summons_seconds); }
+
+bool bind_attend(lua_State *L) {
+  if (!lk_attention_is_requested() || !bind_can_enter()) return false;
+  bind_enter(L, "shell");
+  return lk_attention_give() != LK_OK;
+}
+
+static void close_port(void *object) {
+  (void)object;
+  lk_port_stop_summoning();
+  lk_attention_set_attendant(NULL);
+}
+
+/* Returns the job's number, or nil and why no prompt can come. */
+static int open_port(lua_State *L) {
+  static const bind_class class = {"lockstep.Port", close_port};
+  if (lua_rawgetp(L, LUA_REGISTRYINDEX, &class) == LUA_TNIL) {
+    bind_define_class(L, &class);
+    bind_new_object(L, &class, sizeof(bind_object));
+    lua_rawsetp(L, LUA_REGISTRYINDEX, &class);
+  }
+  lk_attention_set_attendant(attend_in_wait);
+  if (lk_port_open(summon) == LK_OK) {
+    lua_pushinteger(L, lk_port_job());
+    return 1;
+  }
+  lua_pushnil(L);
+  lua_pushstring(L, lk_error_message());
+  return 2;
+}
+
+typedef struct taken {
+  bind_object object;
+  char *bytes;
+} taken;
+
+static void release_taken(void *object) { free(((taken *)object)->bytes); }
+
+static const bind_class taken_class = {"lockstep.Message", release_taken};
+
+/* port_take(seconds). Meanwhile the rank does its part of any call that it has started. */
+static int take(lua_State *L) {
+  double seconds = luaL_checknumber(L, 1);
+  bind_enter(L, "shell");
+  if (seconds > 0 && lk_job_progress()) seconds = LK_MIN(seconds, 1e-3);
+  size_t length = 0;
+  taken *message = bind_new_object(L, &taken_class, sizeof *message);
+  message->bytes = lk_port_take(LK_MIN(seconds, 1), &length);
+  if (!message->bytes) return 0;
+  lua_pushlstring(L, message->bytes, length);
+  return 1;
+}
+
+static int send_message(lua_State *L) {
+  lk_bytes message;
+  message.data = luaL_checklstring(L, 1, &message.length);
+  luaL_argcheck(L, message.length <= LK_PORT_MAX_FRAME, 1, "the answer is too long to send");
+  lk_port_send(message);
+  return 0;
+}
+
+static int remind(lua_State *L) {
+  lk_port_remind(luaL_checknumber(L, 1));
+  return 0;
+}
+
+static int capture(lua_State *L) {
+  BIND_CALL(L, "shell", lk_port_capture(lua_toboolean(L, 1)));
+  return 0;
+}
+
+static int hold(lua_State *L) {
+  lk_port_hold(lua_toboolean(L, 1), lua_toboolean(L, 2));
+  return 0;
+}
+
+/* Whether a prompt is attached, whether any rank wants one, and the number of ranks that have met. */
+static int state(lua_State *L) {
+  lua_pushboolean(L, lk_port_is_attached());
+  lua_pushboolean(L, lk_port_anyone_wants_prompt());
+  lua_pushinteger(L, lk_job_size());
+  return 3;
+}
+
+static uint32_t check_epoch(lua_State *L) {
+  lua_Integer epoch = luaL_checkinteger(L, 1);
+  luaL_argcheck(L, epoch >= 0 && epoch < LK_MAX_EPOCHS, 1, "this job has had too many cancelled calls");
+  return (uint32_t)epoch;
+}
+
+/* set_epoch(epoch, is_typed) */
+static int set_epoch(lua_State *L) {
+  lk_job_set_epoch(check_epoch(L), lua_toboolean(L, 2));
+  return 0;
+}
+
+static int cancel(lua_State *L) {
+  bind_enter(L, "cancel");
+  lk_job_cancel(check_epoch(L), luaL_checkstring(L, 2));
+  return 0;
+}
+
+/* The number of calls that have failed, the last of this rank's calls, and the epoch. */
+static int call_record(lua_State *L) {
+  char last[256];
+  lk_text text = lk_text_over(last, sizeof last);
+  lk_job_describe_last_call(&text);
+  lua_pushinteger(L, (lua_Integer)lk_job_failure_count());
+  lua_pushlstring(L, last, text.length);
+  lua_pushinteger(L, lk_job_epoch());
+  return 3;
+}
+
+/* The innermost wait's call, the ranks that have yet to make it, and its epoch; or nothing. */
+static int current_wait(lua_State *L) {
+  lk_wait wait = {0};
+  uint32_t epoch = 0;
+  if (!lk_job_current_wait(&wait, &epoch)) return 0;
+  lua_pushstring(L, wait.call);
+  lua_newtable(L);
+  for (int rank = 0; rank < lk_job_size() && !wait.all_arrived; rank++) {
+    if (!wait.awaited[rank]) continue;
+    lua_pushinteger(L, rank);
+    lua_rawseti(L, -2, (lua_Integer)lua_rawlen(L, -2) + 1);
+  }
+  lua_pushinteger(L, epoch);
+  return 3;
+}
+
+void bind_open_port(lua_State *L) {
+  static const luaL_Reg functions[] = {{"open_port", open_port},
+                                       {"port_take", take},
+                                       {"port_send", send_message},
+                                       {"port_remind", remind},
+                                       {"port_capture", capture},
+                                       {"port_hold", hold},
+                                       {"port_state", state},
+                                       {"set_epoch", set_epoch},
+                                       {"cancel_epoch", cancel},
+                                       {"call_record", call_record},
+                                       {"current_wait", current_wait},
+                                       {NULL, NULL}};
+  luaL_setfuncs(L, functions, 0);
+  bind_define_class(L, &taken_class);
+  lua_pop(L, 1);
+}

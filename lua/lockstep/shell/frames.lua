@@ -1,0 +1,124 @@
+--- The frames of a script that has stopped. They are read from another coroutine, so their levels are the same for as
+--- long as that one runs, and are counted from the bottom in between.
+local errors = require("lockstep.errors")
+
+local frames = {}
+
+---@class lk.Frame
+---@field thread thread
+---@field height integer from the bottom of its thread's stack, which is 1
+---@field func function
+---@field file string
+---@field line integer
+---@field text string "train.lua:12: in function 'step'"
+
+local MOST = 200
+
+---@param thread thread
+---@return integer levels
+local function count_levels(thread)
+  local present, absent = -1, 1
+  while debug.getinfo(thread, absent, "") do
+    present, absent = absent, 2 * absent
+  end
+  while absent - present > 1 do
+    local middle = (present + absent) // 2
+    if debug.getinfo(thread, middle, "") then
+      present = middle
+    else
+      absent = middle
+    end
+  end
+  return absent
+end
+
+---@param info debuginfo
+---@return boolean
+function frames.is_scripts(info)
+  return info.currentline > 0 and info.source:sub(1, #errors.library_source) ~= errors.library_source
+end
+
+--- The script's own frames in these threads, innermost first. None of them may be the running one.
+---@param threads thread[]
+---@return lk.Frame[]
+function frames.of(threads)
+  local found = {}
+  for _, thread in ipairs(threads) do
+    local levels = count_levels(thread)
+    for level = 0, math.min(levels - 1, 10 * MOST) do
+      local info = debug.getinfo(thread, level, "Slnf")
+      if frames.is_scripts(info) and #found < MOST then
+        local file = info.source:match("^@(.*)") or info.short_src
+        local place = info.what == "main" and "the main chunk" or info.name and ("function '%s'"):format(info.name)
+        found[#found + 1] = {
+          thread = thread,
+          height = levels - level,
+          func = info.func,
+          file = file,
+          line = info.currentline,
+          text = ("%s:%d: in %s"):format(file, info.currentline, place or "the function from line " .. info.linedefined),
+        }
+      end
+    end
+  end
+  return found
+end
+
+--- A place that holds a variable.
+---@class lk.Cell
+---@field get fun(): any
+---@field set fun(value: any)
+
+---@param func function
+---@param index integer
+---@return lk.Cell
+function frames.upvalue_cell(func, index)
+  return {
+    get = function()
+      return (select(2, debug.getupvalue(func, index)))
+    end,
+    set = function(value)
+      debug.setupvalue(func, index, value)
+    end,
+  }
+end
+
+---@param frame lk.Frame
+---@param index integer
+---@return lk.Cell
+local function local_cell(frame, index)
+  local function level()
+    local is_running = frame.thread == coroutine.running() -- then counting has added a frame of its own
+    return count_levels(frame.thread) - frame.height - (is_running and 2 or 0)
+  end
+  return {
+    get = function()
+      return (select(2, debug.getlocal(frame.thread, level(), index)))
+    end,
+    set = function(value)
+      debug.setlocal(frame.thread, level(), index, value)
+    end,
+  }
+end
+
+--- Its upvalues and locals, by name. A later local hides an earlier one, as it does in the script.
+---@param frame lk.Frame
+---@return table<string, lk.Cell>
+function frames.variables(frame)
+  local cells, level = {}, count_levels(frame.thread) - frame.height
+  for index = 1, debug.getinfo(frame.func, "u").nups do
+    cells[debug.getupvalue(frame.func, index)] = frames.upvalue_cell(frame.func, index)
+  end
+  for index = 1, math.huge do
+    local name = debug.getlocal(frame.thread, level, index --[[@as integer]])
+    if not name then
+      break
+    elseif name:find("^[%a_]") then
+      cells[name] = local_cell(frame, index --[[@as integer]])
+    end
+  end
+  cells._ENV = nil
+  return cells
+end
+
+return frames

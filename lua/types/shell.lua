@@ -1,0 +1,28 @@
+---@meta
+-- What lua/bind/port.c and prompt.c add to the C module.
+
+---@class lk.Wire
+---@field send fun(self: lk.Wire, type: "message"|"doors"|"place", body?: string)
+---@field receive fun(self: lk.Wire): string?, string
+---@field close fun(self: lk.Wire)
+
+---@class lk.Core
+---@field open_port fun(): integer?, string?
+---@field port_take fun(seconds: number): string?
+---@field port_send fun(message: string)
+---@field port_remind fun(seconds: number)
+---@field port_capture fun(on: boolean)
+---@field port_hold fun(held: boolean, wants_prompt: boolean)
+---@field port_state fun(): boolean, boolean, integer
+---@field set_epoch fun(epoch: integer, is_typed: boolean)
+---@field cancel_epoch fun(epoch: integer, reason: string)
+---@field call_record fun(): integer, string, integer
+---@field current_wait fun(): string?, integer[], integer
+---
+---@field port_prefix string
+---@field knock fun(name: string, port?: integer): lk.Wire?, string?
+---@field await_wires fun(wires: lk.Wire[], seconds: number, input_too?: boolean): boolean
+---@field read_input fun(): string?
+---@field terminals fun(): boolean, boolean, boolean
+---@field was_interrupted fun(): boolean
+---@field spawn_prompt fun(program?: string, job?: integer)

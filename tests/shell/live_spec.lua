@@ -1,0 +1,103 @@
+-- What needs a person's timing: Ctrl-C, streaming, deaths, and the terminal.
+local dialogue = require("support.dialogue")
+local expect = require("support.expect")
+local process = require("support.process")
+local target = require("support.target")
+
+local SHELL = "lockstep shell -n 3 " .. table.concat(target.run_flags, " ")
+
+for _, way in ipairs({ "a pipe", "a terminal" }) do
+  local options = { terminal = way == "a terminal" }
+
+  describe("the shell through " .. way, function()
+    it("interrupts loops, sleeps and waits, and keeps its state #device", function()
+      local shell <close> = dialogue(SHELL, options)
+      shell:line("x = lk.ones({ 1000 }, { device = dist.device() })")
+      for index, loop in ipairs({
+        "while true do end",
+        "while true do pcall(function() for _ = 1, 1e9 do end end) end",
+        "coroutine.wrap(function() while true do end end)()",
+        "lk.sleep(1000)",
+        "lk.no_grad(function() while true do dist.all_reduce(x:clone()) end end)",
+        "if rank == 0 then lk.sleep(1000) else dist.barrier() end",
+      }) do
+        shell:line("print('go' .. " .. index .. ") " .. loop):expect("go" .. index)
+        shell:interrupt():expect("interrupted")
+        shell:line("dist.all_reduce(x:clone()):sum():item() + " .. index .. ", lk.is_grad_enabled()")
+          :expect(("[0-2] %d.0\ttrue"):format(3000 + index))
+      end
+      assert.equal(options.terminal and 0 or 1, shell:finish())
+    end)
+
+    it("streams the output of a long line", function()
+      local shell <close> = dialogue(SHELL, options)
+      shell:line("if rank == 1 then os.execute('echo early$((1+1)) >&2') end while not io.open('flag') do lk.sleep(0.01) end")
+      shell:expect("[1] early2")
+      shell.folder.write("flag", "")
+      shell:line("world * 11"):expect("[0-2] 33")
+    end)
+
+    it("reports a rank that dies, and goes on with the others", function()
+      local shell <close> = dialogue(SHELL, options)
+      shell:line("@1 os.execute('kill -KILL $PPID')"):expect("[1] has died")
+      require("lockstep").sleep(1.5) -- the launcher would have ended the job by now
+      shell:line("rank * 7 + 1"):expect("[0] 1", "[2] 15")
+      shell:line("dist.barrier()"):expect("rank 1 failed")
+      shell:line(":ranks"):expect("[1] dead")
+      assert.equal(1, shell:finish())
+      expect.contains(shell:output(), "rank 1 died: killed by signal 9")
+    end)
+
+    it("leaves no rank behind when it is killed", function()
+      local shell <close> = dialogue(SHELL, options)
+      local pids = {}
+      shell:line("'pid ' .. io.open('/proc/self/stat'):read('n') .. ';'"):expect("[2] pid", ";")
+      for pid in (shell:output() .. "pid " .. process.read_file(("/proc/%d/task/%d/children"):format(shell:pid(), shell:pid()))
+        :gsub(" ", ";pid ")):gmatch("pid (%d+);") do
+        pids[#pids + 1] = pid
+      end
+      assert.equal(7, #pids)
+      os.execute("kill -KILL " .. shell:pid())
+      assert.same({}, process.survivors(pids, 5))
+    end)
+  end)
+end
+
+describe("the shell at a terminal", function()
+  it("edits, completes from live values, and remembers", function()
+    local shell <close> = dialogue(SHELL, { terminal = true })
+    shell:expect("[0-2]> ")
+    shell:line("settings = { alpha_rate = 12, alpha_decay = 34, w = lk.ones{ 5, 3 } }"):expect("[0-2]> ")
+    shell:send("setti\t"):expect("ngs")
+    shell:send(".al\t"):expect("pha_")
+    shell:send("\t"):expect("alpha_decay  alpha_rate")
+    shell:send("r\t"):expect("ate")
+    shell:line("\1" .. "100 + "):expect("[0-2] 112", "> ")
+    shell:send("settings.w:nume\t"):expect("l")
+    shell:line("()"):expect("[0-2] 15", "> ")
+    shell:line("\27[A\27[A + 1"):expect("[0-2] 113", "> ")
+    shell:send("for i = 1, 2 do\n"):expect(">> ")
+    shell:interrupt():expect("[0-2]> ")
+    shell:line("'é' .. 'ü'"):expect("[0-2] éü", "> ")
+    assert.equal(0, shell:finish())
+
+    local later <close> = dialogue("lockstep", { terminal = true, env = { LOCKSTEP_HISTORY = shell.folder.path .. "/history" } })
+    later:expect("[0]> ")
+    later:line("\27[A"):expect("[0] éü")
+  end)
+
+  it("takes a paste, tabs and all", function()
+    local shell <close> = dialogue(SHELL, { terminal = true })
+    shell:expect("[0-2]> ")
+    shell:send("function f(n)\n\tif n > 1 then\n\t\treturn n *\tf(n - 1)\n\tend\n\treturn 1\nend\nf(5)\nf(6)\n")
+    shell:expect("[0-2] 120", "[0-2] 720")
+  end)
+
+  it("is in colour, unless NO_COLOR is set", function()
+    for _, env in ipairs({ {}, { NO_COLOR = "1" } }) do
+      local shell <close> = dialogue(SHELL, { terminal = true, env = env })
+      shell:line("world * 5"):expect("[0-2] 15")
+      assert.equal(not env.NO_COLOR, shell:output(true):find("\27%[%d+m") ~= nil)
+    end
+  end)
+end)
