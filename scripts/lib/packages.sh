@@ -12,6 +12,7 @@ build|libdnnl-dev|oneDNN 2.2 or later, with headers|have_header dnnl.h
 build|libuv1-dev|libuv 1.41 or later, with headers|have_library libuv
 build|zlib1g-dev|zlib, with headers|have_header zlib.h
 build|libjansson-dev|Jansson, with headers|have_header jansson.h
+build|libedit-dev|libedit, with headers|have_header histedit.h
 build|nettle-dev|Nettle, with headers|have_library nettle
 build|lua-argparse|argparse for Lua 5.4|have_lua_module argparse
 build? hosts|libgloo-dev|Gloo, for jobs on several hosts|have_header gloo/config.h
