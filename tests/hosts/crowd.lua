@@ -113,9 +113,11 @@ function crowd.spread(hosts, words, options)
     }
   end
   local joined = { status = 0, stdout = "", stderr = "" }
-  for _, result in ipairs(crowd.run(members, options.timeout or 120)) do
+  for index, result in ipairs(crowd.run(members, options.timeout or 120)) do
+    -- Every launcher gives the verdict, and one is enough.
+    local stderr = index == hosts and result.stderr or result.stderr:gsub("%f[^\n\0]lockstep: .*", "")
     joined.status = math.max(joined.status, result.status)
-    joined.stdout, joined.stderr = joined.stdout .. result.stdout, joined.stderr .. result.stderr
+    joined.stdout, joined.stderr = joined.stdout .. result.stdout, joined.stderr .. stderr
   end
   joined.output = joined.stdout .. joined.stderr
   return joined
