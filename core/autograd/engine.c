@@ -46,6 +46,8 @@ size_t lk_run_position(const lk_run *run, const lk_node *node) {
   return node->run == run ? task_of(node)->position : 0;
 }
 
+lk_observer *lk_run_observers(const lk_run *run) { return run->observers; }
+
 bool lk_run_is_over(const lk_run *run) { return run->done_count == run->task_count; }
 
 bool lk_run_retains_graph(const lk_run *run) { return run->retains_graph; }
@@ -170,9 +172,9 @@ static lk_status end_observers(lk_run *run, lk_status status) {
     abandons = observer->type->abandon(observer, failure.message ? failure.message : "") == LK_OK;
   for (lk_observer *observer = run->observers; observer; observer = observer->next)
     lk_first_failure_note(&failure, observer->type->settle(observer));
-  bool succeeded = failure.status == LK_OK;
+  
   for (lk_observer *observer = run->observers; observer; observer = observer->next) {
-    lk_first_failure_note(&failure, observer->type->end(observer, run, succeeded));
+    lk_first_failure_note(&failure, observer->type->end(observer, run, status == LK_OK));
     observer->run = NULL;
   }
   return lk_first_failure_end(&failure);
@@ -352,6 +354,8 @@ static lk_status execute(lk_run *run, lk_edge root, lk_tensor *output, lk_tensor
     if (!lk_run_reaches(run, captures[i].node) || !*grad_at(captures[i])) continue;
     LK_TRY(make_exclusive(grad_at(captures[i])));
     lk_tensor_share(*grad_at(captures[i]), &captured->items[i]);
+    lk_leaf *leaf = lk_node_leaf(captures[i].node);
+    if (leaf) leaf->slot.captured = lk_storage_stamp_of(captured->items[i]->storage);
   }
   return LK_OK;
 }

@@ -17,7 +17,7 @@ typedef struct lk_observer_type {
   lk_status (*abandon)(lk_observer *observer, const char *reason);
   /* Always. It waits for what it has started, and may fail the backward. */
   lk_status (*settle)(lk_observer *observer);
-  /* Always, with the outcome. */
+  /* Always. `succeeded` says whether this rank's own nodes did. */
   lk_status (*end)(lk_observer *observer, const lk_run *run, bool succeeded);
 } lk_observer_type;
 
@@ -30,6 +30,8 @@ struct lk_observer {
 
 /* For a node type's `reached`. The node must keep the observer alive. */
 void lk_run_observe(lk_run *run, lk_observer *observer);
+/* The first of them. */
+lk_observer *lk_run_observers(const lk_run *run);
 bool lk_run_reaches(const lk_run *run, const lk_node *node);
 /* Whether the node is reached and has yet to run. */
 bool lk_run_awaits(const lk_run *run, const lk_node *node);

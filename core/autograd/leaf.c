@@ -7,6 +7,7 @@ void lk_leaf_clear_slot(lk_node *node) {
   lk_grad_slot *slot = &lk_node_leaf(node)->slot;
   lk_tensor_release(slot->bucket);
   lk_tensor_release(slot->view);
+  lk_tensor_release(slot->carried);
   *slot = (lk_grad_slot){0};
 }
 
@@ -107,6 +108,15 @@ lk_status lk_leaf_take_slot(lk_node *node) {
   return lk_tensor_copy(*grad, view);
 }
 
+lk_status lk_leaf_note_carried(lk_node *node) {
+  lk_grad_slot *slot = &lk_node_leaf(node)->slot;
+  lk_tensor *grad = node->outputs[0].grad;
+  if (!slot->keeps_carried || slot->unreduced) return LK_OK;
+  LK_AUTO lk_tensor *copy = NULL;
+  if (grad) LK_TRY(lk_tensor_duplicate(grad, grad->dtype, grad->storage->device, &copy));
+  return lk_tensor_move(&copy, &slot->carried);
+}
+
 void lk_leaf_discard_gradient(lk_node *node) {
   lk_grad_slot *slot = &lk_node_leaf(node)->slot;
   lk_tensor_clear(&node->outputs[0].grad);
@@ -131,6 +141,7 @@ lk_status lk_output_accumulate(lk_node *node, int output, lk_tensor *grad) {
   lk_leaf *leaf = lk_node_leaf(node);
   lk_tensor **kept = &node->outputs[output].grad;
   if (leaf && leaf->frozen) return LK_OK;
+  if (leaf) LK_TRY(lk_leaf_note_carried(node));
   if (leaf) leaf->slot.unreduced = leaf->slot.owner != NULL;
   if (!*kept) return start_gradient(node, output, grad);
   (*kept)->storage->version++;
@@ -141,6 +152,7 @@ lk_status lk_leaf_lend_gradient(lk_node *node, lk_tensor **out, bool *accumulate
   lk_leaf *leaf = lk_node_leaf(node);
   lk_tensor **kept = &node->outputs[0].grad;
   if (leaf->frozen) return LK_OK;
+  LK_TRY(lk_leaf_note_carried(node));
   *accumulate = *kept != NULL;
   if (!*kept) LK_TRY(vacant_slot(node, kept));
   if (!*kept || !lk_tensor_is_contiguous(*kept)) return LK_OK;
@@ -164,6 +176,13 @@ lk_tensor *lk_tensor_grad(const lk_tensor *tensor) {
   return grad;
 }
 
+static void note_assignment(lk_grad_slot *slot, const lk_tensor *grad) {
+  lk_storage_stamp stamp = grad ? lk_storage_stamp_of(grad->storage) : slot->captured;
+  bool is_own = stamp.serial == slot->captured.serial && stamp.version == slot->captured.version;
+  slot->assigned = grad != NULL;
+  slot->unreduced = grad && slot->owner && (slot->unreduced || is_own);
+}
+
 lk_status lk_tensor_set_grad(lk_tensor *tensor, lk_tensor *grad) {
   if (grad == lk_tensor_grad(tensor)) return LK_OK;
   if (grad) {
@@ -179,11 +198,11 @@ lk_status lk_tensor_set_grad(lk_tensor *tensor, lk_tensor *grad) {
   }
   lk_node *node = lk_tensor_node(tensor);
   lk_tensor **kept = &node->outputs[tensor->history.output].grad;
-  if (lk_node_leaf(node)) lk_node_leaf(node)->slot.assigned = grad != NULL;
+  if (lk_node_leaf(node)) note_assignment(&lk_node_leaf(node)->slot, grad);
   /* A copy, because backward adds to it in place. It moves into the slot when the bucket is next reduced. */
   if (grad) return lk_tensor_duplicate(grad, grad->dtype, grad->storage->device, kept);
   lk_tensor_clear(kept);
-  if (lk_node_leaf(node)) lk_node_leaf(node)->slot.unreduced = false;
+  
   return LK_OK;
 }
 

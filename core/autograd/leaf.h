@@ -16,6 +16,9 @@ typedef struct lk_grad_slot {
   bool assigned;        /* a script has set the gradient since the last reduction */
   bool discarded;       /* a failed reduction dropped the gradient, so the next step does not count */
   bool allow_unreduced; /* an optimizer may step on it all the same */
+  bool keeps_carried;   /* in a join */
+  lk_tensor *carried;   /* then: the reduced gradient to which the unreduced part was added, or NULL */
+  lk_storage_stamp captured; /* this rank's own gradient, as lk_gradients last gave it */
   uint64_t steps;       /* optimizer steps so far, on which ranks must agree */
 } lk_grad_slot;
 
@@ -39,6 +42,8 @@ lk_status lk_leaf_fill_slot(lk_node *node);
 lk_status lk_leaf_fill_slot_apart(lk_node *node);
 /* After either: gives the gradient the slot's value. */
 lk_status lk_leaf_take_slot(lk_node *node);
+/* Sets `carried`, if it is kept and the gradient is a reduced one. */
+lk_status lk_leaf_note_carried(lk_node *node);
 void lk_leaf_discard_gradient(lk_node *node);
 
 /* Adds to the gradient that an output keeps. It may take `grad` over if the caller's is the

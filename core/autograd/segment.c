@@ -16,6 +16,7 @@ typedef struct saver {
 typedef struct outsider {
   lk_tensor *tensor;
   uint64_t version;
+  bool has_history;
   lk_storage *before; /* if the segment wrote to it: a copy from before that */
 } outsider;
 
@@ -87,6 +88,7 @@ static lk_status note_outsider(lk_segment *segment, const lk_tensor *tensor, boo
     LK_TRY(lk_tensor_alias(tensor, tensor->layout, &entry->tensor));
     segment->outsider_count++;
   }
+  entry->has_history = entry->has_history || !lk_tensor_is_leaf(tensor);
   if (!written || entry->before) return LK_OK;
   LK_TRY(lk_storage_new(storage->device, storage->bytes, &entry->before));
   return lk_storage_copy(entry->before, storage);
@@ -213,7 +215,8 @@ static lk_status undo_writes(const lk_segment *segment) {
 static lk_status check_alike(const lk_segment *first, const lk_segment *second) {
   for (size_t i = 0; i < second->outsider_count; i++) {
     const lk_tensor *read = second->outsiders[i].tensor;
-    if (made(first, read->storage) || find_outsider(first, read->storage)) continue;
+    bool is_cache = made(first, read->storage) && !second->outsiders[i].has_history; /* and not a result */
+    if (is_cache || find_outsider(first, read->storage)) continue;
     return LK_FAIL(LK_ERROR_AUTOGRAD,
                    "run again for backward, a checkpointed function used a %s %s tensor that it did not use in "
                    "forward. " ADVICE,

@@ -4,7 +4,25 @@
 
 #include "autograd/in_place.h"
 
+#include <stdio.h>
+
 static bool is_frozen(const lk_member *member) { return lk_node_leaf(member->leaf)->frozen; }
+
+static bool share_group(const lk_observer *a, const lk_observer *b) {
+  return b && ((const lk_reducer *)a)->options.group == ((const lk_reducer *)b)->options.group;
+}
+
+/* The wrappers of one group fail together, since the same ranks read their ballots. Others must be told. */
+static void vote(lk_reducer *reducer, const lk_run *run, lk_vote cause, const lk_member *member) {
+  lk_ballot_vote(reducer, cause, member);
+  for (lk_observer *other = lk_run_observers(run); other; other = other->next) {
+    if (share_group(&reducer->observer, other)) continue;
+    char reason[512];
+    snprintf(reason, sizeof reason, "it %s %s, in another wrapper; see find_unused_parameters",
+             cause == LK_VOTE_UNUSED ? "gave no gradient to" : "changed whether it uses", member->name);
+    lk_ballot_vote_error((lk_reducer *)other, reason);
+  }
+}
 
 /* A rank that votes still runs its backward, so that any collective in it finds its peers. */
 static lk_status begin(lk_observer *observer, const lk_run *run) {
@@ -14,11 +32,12 @@ static lk_status begin(lk_observer *observer, const lk_run *run) {
   for (lk_member *member = reducer->members; member < reducer->members + reducer->count; member++) {
     bool reached = lk_run_reaches(run, member->leaf) && !is_frozen(member);
     member->expected = member->expected && !is_frozen(member);
-    member->used = reached || lk_slot_of(member)->unreduced || (member->expected && all_must_be_used);
+    member->reached = reached || lk_slot_of(member)->unreduced;
+    member->used = member->reached || (member->expected && all_must_be_used);
     if (!member->expected) continue;
-    if (all_must_be_used && !reached) lk_ballot_vote(reducer, LK_VOTE_UNUSED, member);
-    if (member->habit == (member->used ? LK_HABIT_UNUSED : LK_HABIT_USED))
-      lk_ballot_vote(reducer, LK_VOTE_CHANGED, member);
+    if (all_must_be_used && !reached) vote(reducer, run, LK_VOTE_UNUSED, member);
+    if (member->habit == (member->reached ? LK_HABIT_UNUSED : LK_HABIT_USED))
+      vote(reducer, run, LK_VOTE_CHANGED, member);
   }
   lk_round_begin(reducer, LK_BACKWARD_ROUND);
   for (int i = 0; i < reducer->count; i++) LK_TRY(lk_reducer_check_slot(reducer, &reducer->members[i]));
@@ -33,8 +52,8 @@ static lk_status ready(lk_observer *observer, const lk_run *run, bool *finished)
     for (; round->ready_members < bucket->count; round->ready_members++) {
       if (lk_run_awaits(run, lk_member_at(reducer, bucket, round->ready_members)->leaf)) return LK_OK;
     }
-    /* The very last bucket carries the last chance to tell the peers of a failure. */
-    bool is_very_last = round->launched == reducer->layout.bucket_count - 1 && !observer->next;
+    /* The group's very last bucket carries the last chance to tell its ranks of a failure. */
+    bool is_very_last = round->launched == reducer->layout.bucket_count - 1 && !share_group(observer, observer->next);
     if (is_very_last && !lk_run_is_over(run)) return LK_OK;
     LK_TRY(lk_round_launch_next(reducer));
   }
@@ -46,13 +65,20 @@ static lk_status abandon(lk_observer *observer, const char *reason) {
   return lk_round_abandon((lk_reducer *)observer, reason);
 }
 
-static lk_status settle(lk_observer *observer) { return lk_round_settle((lk_reducer *)observer); }
+static lk_status settle(lk_observer *observer) {
+  lk_status status = lk_round_settle((lk_reducer *)observer);
+  for (lk_observer *other = lk_run_observers(observer->run); other && status != LK_OK; other = other->next) {
+    if (share_group(observer, other)) ((lk_reducer *)other)->round.has_failed = true;
+  }
+  return status;
+}
 
 static lk_status end(lk_observer *observer, const lk_run *run, bool succeeded) {
   lk_reducer *reducer = (lk_reducer *)observer;
+  succeeded = succeeded && !reducer->round.has_failed;
   for (lk_member *member = reducer->members; member < reducer->members + reducer->count; member++) {
     if (succeeded && member->expected && reducer->options.static_graph)
-      member->habit = member->used ? LK_HABIT_USED : LK_HABIT_UNUSED;
+      member->habit = member->reached ? LK_HABIT_USED : LK_HABIT_UNUSED;
     member->expected = false;
   }
   return lk_round_end(reducer, run, succeeded);

@@ -42,6 +42,11 @@ void lk_ballot_vote(lk_reducer *reducer, lk_vote vote, const lk_member *member) 
   if (member) reducer->votes[section_of(reducer, vote) + group_size(reducer) + (member - reducer->members)] = 1;
 }
 
+void lk_ballot_vote_error(lk_reducer *reducer, const char *reason) {
+  if (!reducer->round.reason) reducer->round.reason = strdup(reason);
+  lk_ballot_vote(reducer, LK_VOTE_ERROR, NULL);
+}
+
 lk_status lk_ballot_cast(lk_reducer *reducer) {
   if (!reducer->round.has_voted) {
     bool may_have_fault = !device_of(reducer)->table->host_memory;

@@ -2,6 +2,7 @@
  * answers them until no rank is active, and shadows each round that is announced. */
 #include "ddp/state.h"
 
+#include "ops/elementwise.h"
 #include "tensor/copy.h"
 
 enum { DEEPEST = 32 };
@@ -58,13 +59,34 @@ lk_status lk_join_announce(lk_reducer *reducer) {
   return LK_OK;
 }
 
-/* What accumulated in no_sync before the data ran out still counts, once. Any other gradient is stale. */
+/* A gradient from an earlier round is on every rank that contributes, so averaging it with the others' zeros has
+ * shrunk it. */
+lk_status lk_join_restore_carried(lk_reducer *reducer) {
+  int size = lk_group_size(reducer->options.group), absent = size - reducer->round.contributors;
+  for (int i = 0; i < reducer->count && reducer->join.depth > 0; i++) {
+    lk_grad_slot *slot = lk_slot_of(&reducer->members[i]);
+    LK_AUTO lk_tensor *carried = NULL;
+    lk_tensor_move(&slot->carried, &carried);
+    if (!carried || !slot->view || absent == 0 || reducer->join.divide_by_active) continue;
+    LK_TRY(lk_elementwise_in_place(lk_formula_mul,
+                                   (lk_operand[]){LK_TENSOR(carried), LK_REAL((double)absent / size)}));
+    LK_TRY(lk_tensor_add(slot->view, carried));
+  }
+  return LK_OK;
+}
+
+static bool has_unreduced(const lk_reducer *reducer) {
+  for (int i = 0; i < reducer->count; i++) {
+    if (lk_slot_of(&reducer->members[i])->unreduced) return true;
+  }
+  return false;
+}
+
+/* What accumulated in no_sync before the data ran out still counts, once. Otherwise the gradients are stale. */
 static lk_status shadow(lk_reducer *reducer, const roll *called) {
   LK_TRY(lk_reducer_check_idle(reducer));
-  for (lk_member *member = reducer->members; member < reducer->members + reducer->count; member++) {
-    member->used = lk_slot_of(member)->unreduced;
-    if (!member->used) lk_leaf_discard_gradient(member->leaf);
-  }
+  if (!has_unreduced(reducer)) lk_reducer_discard_gradients(reducer);
+  for (int i = 0; i < reducer->count; i++) reducer->members[i].used = lk_slot_of(&reducer->members[i])->unreduced;
   lk_round_begin(reducer, called->leader.label.kind == LK_SYNC_ROUND ? LK_SYNC_ROUND : LK_BACKWARD_ROUND);
   reducer->round.label = called->leader.label;
   reducer->round.is_shadow = true;
@@ -79,9 +101,7 @@ static answer answer_when_out(const lk_reducer *reducer) {
   answer own = {0};
   const lk_reducer *other = NULL;
   LIST_FOREACH(other, &lk_reducers, in_all) {
-    for (int i = 0; i < other->count && is_joined_beside(other, reducer); i++) {
-      if (lk_slot_of(&other->members[i])->unreduced) own.holding |= INT64_C(1) << other->join.depth;
-    }
+    if (is_joined_beside(other, reducer) && has_unreduced(other)) own.holding |= INT64_C(1) << other->join.depth;
   }
   return own;
 }
@@ -119,6 +139,15 @@ lk_status lk_reducer_await_others(lk_reducer *reducer, int *finisher) {
   return LK_OK;
 }
 
+static void set_join(lk_reducer *reducer, lk_join join) {
+  reducer->join = join;
+  for (int i = 0; i < reducer->count; i++) {
+    lk_grad_slot *slot = lk_slot_of(&reducer->members[i]);
+    slot->keeps_carried = join.depth > 0 && !join.divide_by_active;
+    lk_tensor_clear(&slot->carried);
+  }
+}
+
 lk_status lk_reducer_begin_join(lk_reducer *reducer, bool divide_by_active) {
   LK_TRY(lk_reducer_check_idle(reducer));
   LK_REQUIRE(reducer->join.depth == 0, "the wrapper is already in a join");
@@ -128,8 +157,8 @@ lk_status lk_reducer_begin_join(lk_reducer *reducer, bool divide_by_active) {
     if (is_joined_beside(other, reducer)) depth = LK_MAX(depth, other->join.depth + 1);
   }
   LK_REQUIRE(depth <= DEEPEST, "joins may be nested only %d deep", DEEPEST);
-  reducer->join = (lk_join){depth, divide_by_active, -1};
+  set_join(reducer, (lk_join){depth, divide_by_active, -1});
   return LK_OK;
 }
 
-void lk_reducer_end_join(lk_reducer *reducer) { reducer->join = (lk_join){0}; }
+void lk_reducer_end_join(lk_reducer *reducer) { set_join(reducer, (lk_join){0}); }

@@ -1,5 +1,5 @@
 /* One reduction. Every rank issues the same collectives, whether its backward works, fails, or never ran: the
- * roll call of a join, the used map, the buckets with the ballot, the embedder's own, and the one rebuild. */
+ * roll call of a join, the buckets with the used map and the ballot, the embedder's own, and the one rebuild. */
 #include "ddp/state.h"
 
 #include "base/first_failure.h"
@@ -26,6 +26,7 @@ void lk_round_begin(lk_reducer *reducer, lk_round_kind kind) {
   round->source = lk_group_member(reducer->options.group, 0);
   round->active = round->contributors = lk_group_size(reducer->options.group);
   round->started = lk_clock_now();
+  round->failures_before = lk_job_failure_count();
 
   uint64_t steps = 0, digest = LK_HASH_START + reducer->is_rebuilt;
   for (int i = 0; i < reducer->count; i++) steps = LK_MAX(steps, lk_slot_of(&reducer->members[i])->steps);
@@ -77,42 +78,24 @@ static lk_status vote_on_finiteness(lk_reducer *reducer, const lk_bucket *bucket
 
 static lk_status fill(lk_reducer *reducer, const lk_bucket *bucket) {
   for (int place = 0; place < bucket->count; place++) {
-    const lk_member *member = lk_member_at(reducer, bucket, place);
+    lk_member *member = lk_member_at(reducer, bucket, place);
     LK_TRY(lk_reducer_check_slot(reducer, member));
+    LK_TRY(lk_leaf_note_carried(member->leaf));
+    /* One that backward reached may still have got no gradient, from a custom function. */
+    if (reducer->round.label.kind == LK_BACKWARD_ROUND && lk_used_map_is_summed(reducer))
+      member->used = lk_slot_of(member)->unreduced;
     LK_TRY(member->used ? lk_leaf_fill_slot(member->leaf) : lk_leaf_fill_slot_apart(member->leaf));
   }
   return reducer->options.check_finite ? vote_on_finiteness(reducer, bucket) : LK_OK;
 }
 
-static lk_status launch(lk_reducer *reducer) {
-  lk_round *round = &reducer->round;
-  if (!round->opened) {
-    if (reducer->join.depth > 0 && !round->is_shadow) LK_TRY(lk_join_announce(reducer));
-    LK_TRY(lk_used_map_start(reducer));
-    round->opened = true;
-  }
-  bool is_last = round->launched == reducer->layout.bucket_count - 1;
-  if (is_last) LK_TRY(lk_ballot_cast(reducer));
-  LK_TRY(lk_averaging_start(reducer, round->launched));
-  round->launched++;
-  reducer->stats.reductions++;
-  if (!is_last || reducer->averaging != LK_AVERAGE_BY_HOOK) return LK_OK;
+/* A hook may do anything to a bucket, so then the ballot travels by itself. */
+static lk_status send_ballot(lk_reducer *reducer) {
   lk_purpose purpose = lk_round_purpose(reducer, "failure slot");
   lk_request request = {
       .kind = LK_ALL_REDUCE, .tensor = reducer->layout.spare, .op = LK_AVG, .purpose = purpose.text};
-  return lk_collective_start(reducer->options.group, &request, &round->ballot_work);
+  return lk_collective_start(reducer->options.group, &request, &reducer->round.ballot_work);
 }
-
-lk_status lk_round_launch_next(lk_reducer *reducer) {
-  lk_round *round = &reducer->round;
-  LK_TRACE("bucket", "launch bucket");
-  if (!round->is_abandoned) LK_TRY(fill(reducer, &reducer->layout.buckets[round->launched]));
-  lk_status status = launch(reducer);
-  round->is_out_of_step = status != LK_OK;
-  return status;
-}
-
-/* Waiting */
 
 static lk_status await_work(lk_work **work) {
   lk_status status = *work ? lk_work_wait(*work, NULL) : LK_OK;
@@ -120,6 +103,51 @@ static lk_status await_work(lk_work **work) {
   *work = NULL;
   return status;
 }
+
+/* Nobody knows which calls the hook would have made. Each try at the ballot uses up one of the peers', until
+ * they have come to the ballot too. */
+static lk_status give_up_on_hook(lk_reducer *reducer, lk_status status) {
+  lk_round *round = &reducer->round;
+  lk_first_failure failure = {0};
+  lk_first_failure_note(&failure, status);
+  lk_ballot_vote_error(reducer, lk_error_message());
+  int tries = 8 * (reducer->layout.bucket_count - round->launched);
+  round->launched = reducer->layout.bucket_count;
+  do {
+    status = lk_ballot_cast(reducer);
+    if (status == LK_OK) status = send_ballot(reducer);
+    if (status == LK_OK) status = await_work(&round->ballot_work);
+  } while (status != LK_OK && --tries > 0);
+  round->is_out_of_step = status != LK_OK || lk_job_failure_count() > round->failures_before;
+  return lk_first_failure_end(&failure);
+}
+
+static lk_status launch(lk_reducer *reducer) {
+  lk_round *round = &reducer->round;
+  if (!round->opened) {
+    if (reducer->join.depth > 0 && !round->is_shadow) LK_TRY(lk_join_announce(reducer));
+    round->opened = true;
+  }
+  bool is_last = round->launched == reducer->layout.bucket_count - 1;
+  if (is_last) LK_TRY(lk_used_map_start(reducer));
+  if (is_last) LK_TRY(lk_ballot_cast(reducer));
+  LK_TRY(lk_averaging_start(reducer, round->launched));
+  round->launched++;
+  reducer->stats.reductions++;
+  return is_last && reducer->averaging == LK_AVERAGE_BY_HOOK ? send_ballot(reducer) : LK_OK;
+}
+
+lk_status lk_round_launch_next(lk_reducer *reducer) {
+  lk_round *round = &reducer->round;
+  LK_TRACE("bucket", "launch bucket");
+  if (!round->is_abandoned) LK_TRY(fill(reducer, &reducer->layout.buckets[round->launched]));
+  lk_status status = launch(reducer);
+  if (status == LK_ERROR_CALLBACK) return give_up_on_hook(reducer, status);
+  round->is_out_of_step = status != LK_OK;
+  return status;
+}
+
+/* Waiting */
 
 /* Everything is waited for, even after a failure, since its memory is in use. */
 static lk_status await_launched(lk_reducer *reducer) {
@@ -139,8 +167,7 @@ lk_status lk_round_abandon(lk_reducer *reducer, const char *reason) {
   lk_round *round = &reducer->round;
   if (round->is_out_of_step) return LK_FAIL(LK_ERROR_COMM, "%s", reason);
   round->is_abandoned = true;
-  round->reason = strdup(reason);
-  lk_ballot_vote(reducer, LK_VOTE_ERROR, NULL);
+  lk_ballot_vote_error(reducer, reason);
   while (round->launched < reducer->layout.bucket_count) {
     LK_TRY(lk_round_launch_next(reducer));
     LK_TRY(await_launched(reducer));
@@ -173,6 +200,7 @@ lk_status lk_round_settle(lk_reducer *reducer) {
   bool all_active = round->active == lk_group_size(reducer->options.group);
   if (callbacks->conclude) LK_TRY(callbacks->conclude(callbacks->id, round->source, all_active));
   LK_TRY(can_count_later(reducer) ? lk_ballot_count_later(reducer) : lk_ballot_count(reducer));
+  LK_TRY(lk_join_restore_carried(reducer));
   return lk_used_map_apply(reducer);
 }
 

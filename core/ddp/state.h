@@ -15,6 +15,7 @@ typedef struct lk_member {
   char *name;
   lk_habit habit; /* for static_graph: what the first backward that expected it did */
   bool expected;  /* in this round: it was trainable at the forward of a tag that was reached */
+  bool reached;   /* in this round, or in the no_sync window before it */
   bool used;      /* in this round: this rank has a gradient of its own for it, if only a nil one */
 } lk_member;
 
@@ -32,14 +33,16 @@ typedef struct lk_round {
   lk_round_label label;
   int source, active, contributors; /* the lowest active rank, and two counts of ranks */
   bool is_shadow;                   /* this rank has run out of data */
-  bool opened;                      /* the collectives that come before the buckets have started */
+  bool opened;                      /* any roll call is over */
   bool is_abandoned;                /* this rank's backward has failed, so its buckets hold nothing of use */
+  bool has_failed;                  /* in a way that the whole group knows */
   bool is_out_of_step;              /* a collective failed, so starting another would only add to that */
   bool has_voted, is_outvoted;      /* this rank has voted; the count has shown that some rank did */
   int launched, awaited;
   int ready_members; /* of the next bucket */
   lk_work *map_work, *ballot_work;
-  char *reason; /* why it was abandoned */
+  char *reason; /* for this rank's vote of LK_VOTE_ERROR */
+  uint64_t failures_before; /* the job's count of failed calls, at the beginning */
   double started, launched_at;
 } lk_round;
 
@@ -155,6 +158,8 @@ typedef enum lk_vote {
 int64_t lk_ballot_length(const lk_reducer *reducer);
 /* `member` is the parameter concerned, or NULL. */
 void lk_ballot_vote(lk_reducer *reducer, lk_vote vote, const lk_member *member);
+/* The first reason is kept. */
+void lk_ballot_vote_error(lk_reducer *reducer, const char *reason);
 /* Just before the last bucket starts. */
 lk_status lk_ballot_cast(lk_reducer *reducer);
 /* Waits for the result, and fails if anyone has voted. */
@@ -167,3 +172,5 @@ lk_status lk_ballot_clear(lk_reducer *reducer);
 
 /* For an active rank: announces its round, and learns who else is active. */
 lk_status lk_join_announce(lk_reducer *reducer);
+/* Once the buckets have been averaged. */
+lk_status lk_join_restore_carried(lk_reducer *reducer);

@@ -89,6 +89,18 @@ lk_status lk_optimizer_check(const lk_optimizer *optimizer) {
   return LK_OK;
 }
 
+bool lk_parameter_has_loose_gradient(const lk_tensor *parameter) {
+  const lk_leaf *leaf = lk_node_leaf(lk_tensor_node(parameter));
+  return leaf && !leaf->slot.owner && lk_tensor_grad(parameter);
+}
+
+bool lk_optimizer_has_loose_gradient(const lk_optimizer *optimizer) {
+  for (int64_t i = 0; i < optimizer->count; i++) {
+    if (lk_parameter_has_loose_gradient(optimizer->members[i].parameter)) return true;
+  }
+  return false;
+}
+
 lk_status lk_optimizer_zero_grad(lk_optimizer *optimizer) {
   for (int64_t i = 0; i < optimizer->count; i++)
     LK_TRY(lk_tensor_set_grad(optimizer->members[i].parameter, NULL));

@@ -31,6 +31,9 @@ void lk_parameter_mark_unreduced(lk_tensor *parameter);
 lk_status lk_parameter_check_reduced(const lk_tensor *parameter);
 /* The same for all of them. Steps begin with it. */
 lk_status lk_optimizer_check(const lk_optimizer *optimizer);
+/* Whether some parameter has a gradient, and no reducer. */
+bool lk_optimizer_has_loose_gradient(const lk_optimizer *optimizer);
+bool lk_parameter_has_loose_gradient(const lk_tensor *parameter);
 /* A parameter with no gradient is left alone. */
 lk_status lk_optimizer_step_sgd(lk_optimizer *optimizer, const lk_sgd_settings *settings);
 lk_status lk_optimizer_step_adam(lk_optimizer *optimizer, const lk_adam_settings *settings);

@@ -21,6 +21,16 @@ typedef struct lk_storage {
   const char *rewriter;      /* the op that made the last of those */
 } lk_storage;
 
+/* Tells whether a storage is still the same one with the same contents, without holding it. */
+typedef struct lk_storage_stamp {
+  uint64_t serial, version;
+} lk_storage_stamp;
+
+static inline lk_storage_stamp lk_storage_stamp_of(const lk_storage *storage) {
+  lk_storage_stamp stamp = {storage->serial + 1, storage->version}; /* so that no storage's is all zeros */
+  return stamp;
+}
+
 lk_status lk_storage_new(lk_device *device, size_t bytes, lk_storage **out);
 /* A slice of another storage with counts of its own, as a gradient is of its bucket. */
 lk_status lk_storage_borrow(lk_storage *lender, size_t offset, size_t bytes, lk_storage **out);

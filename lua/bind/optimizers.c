@@ -25,9 +25,16 @@ static int create(lua_State *L) {
   return 1;
 }
 
+/* Returns whether any gradient has no reducer. */
 static int check_reduced(lua_State *L) {
   BIND_CALL(L, "step", lk_optimizer_check(check(L, "step")));
-  return 0;
+  lua_pushboolean(L, lk_optimizer_has_loose_gradient(check(L, "step")));
+  return 1;
+}
+
+static int has_loose_gradient(lua_State *L) {
+  lua_pushboolean(L, lk_parameter_has_loose_gradient(bind_check_tensor(L, 1, "step")));
+  return 1;
 }
 
 /* check_reduced(parameter, name) */
@@ -114,6 +121,7 @@ void bind_open_optimizers(lua_State *L) {
   static const luaL_Reg functions[] = {{"optimizer", create},
                                        {"check_reduced", check_parameter_reduced},
                                        {"is_unreduced", is_unreduced},
+{"has_loose_gradient", has_loose_gradient},
 {"mark_unreduced", mark_unreduced},
                                        {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);

@@ -28,7 +28,7 @@
 ---@field buckets fun(self: lk.Reducer): { bytes: integer, [integer]: integer }[]
 
 ---@class lk.FusedOptimizer
----@field check fun(self: lk.FusedOptimizer)
+---@field check fun(self: lk.FusedOptimizer): boolean
 ---@field sgd fun(self: lk.FusedOptimizer, ...: number|boolean)
 ---@field adam fun(self: lk.FusedOptimizer, ...: number|boolean)
 ---@field zero_grad fun(self: lk.FusedOptimizer)
@@ -74,6 +74,7 @@
 ---@field set_random_state fun(math_random: function, state: string)
 ---@field check_reduced fun(parameter: lk.Tensor, name: string)
 ---@field is_unreduced fun(parameter: lk.Tensor): boolean
+---@field has_loose_gradient fun(parameter: lk.Tensor): boolean
 ---@field mark_unreduced fun(parameter: lk.Tensor)
 ---@field optimizer fun(name: string, parameters: lk.Tensor[]): lk.FusedOptimizer
 ---

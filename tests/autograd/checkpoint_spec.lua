@@ -35,6 +35,18 @@ describe("checkpoint #device", function()
     end)
   end)
 
+  it("sees the tensors that it captured, though its result replaces them", function()
+    expect_unchanged(function(run)
+      local w = leaf({ 2, -1 })
+      local h = w:exp()
+      for _ = 1, 3 do
+        h = run(function() return (h * w):tanh() end)
+      end
+      h:sum():backward()
+      return w.grad:tolist()
+    end)
+  end)
+
   it("repeats both generators' numbers, and leaves them where they were", function()
     expect_unchanged(function(run)
       local x = leaf({ 1, 2, 3, 4, 5, 6, 7, 8 })
@@ -140,19 +152,20 @@ describe("checkpoint", function()
   end)
 
   it("is an error, never a wrong gradient, if what the function used has changed", function()
-    local w, shift, skips = lk.ones({ 2 }, { requires_grad = true }), lk.ones({ 2 }), false
+    local w, held, skips = lk.ones({ 2 }, { requires_grad = true }), { shift = lk.ones({ 2 }) }, false
     local function forward()
-      return checkpoint(function() return (skips and w or w:sin() + shift * 2):tanh():sum() end)
+      return checkpoint(function() return (skips and w or w:sin() + held.shift * 2):tanh():sum() end)
     end
     for message, change in pairs({
-      ["modified in place"] = function() shift:add_(1) end,
-      ["did not use in forward"] = function() shift = shift + 1 end,
+      ["modified in place"] = function() held.shift:add_(1) end,
+      ["did not use in forward"] = function() held.shift = held.shift + 1 end,
+      ["that it did not use"] = function(y) held.shift = y end,
       ["did not repeat its forward"] = function() skips = true end,
     }) do
       local y = forward()
-      change()
+      change(y)
       expect.raises(function() y:backward() end, "checkpointed function", message)
-      skips = false
+      held.shift, skips = lk.ones({ 2 }), false
     end
     assert.is_nil(w.grad)
   end)

@@ -47,6 +47,18 @@ describe("a backward that fails on one rank #device", function()
     end)
   end)
 
+  it("fails a wrapper of all ranks when the cause is in one of a subgroup", function()
+    job.on_ranks(4, function(rank, _, device)
+      local halves = { dist.new_group({ 0, 1 }), dist.new_group({ 2, 3 }) }
+      local shared = nn.DDP(models.scale(device))
+      local own = nn.DDP(models.linear({ "a", "b" }, device), { process_group = halves[rank // 2 + 1] })
+      expect.raises(function() own({ a = shared(1), b = rank ~= 1 and 1 or nil }):backward() end, "on rank 1", "to b")
+      assert.same({}, models.grads(shared))
+      own({ a = shared(rank), b = 1 }):backward()
+      assert.same({ w = 1.5 }, models.grads(shared))
+    end)
+  end)
+
   it("is not applied by a peer that steps before it next waits", function()
     job.on_ranks(2, function(rank, _, device)
       local model = models.scalars({ "w" }, function(self, fails) return trap(self.w * 1, fails) end, device)

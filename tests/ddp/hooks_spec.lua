@@ -21,6 +21,21 @@ describe("a communication hook #device", function()
     end)
   end)
 
+  it("may give the average instead, as in PyTorch", function()
+    job.on_ranks(2, function(rank, _, device)
+      for _, hook in ipairs({
+        function(bucket) return dist.all_reduce(bucket.buffer / 2) end,
+        function(bucket) bucket.buffer = dist.all_reduce(bucket.buffer / 2) end,
+        function(bucket) return dist.all_reduce(bucket.buffer:div_(2):to("bfloat16"), { async = true }) end,
+      }) do
+        local ddp = nn.DDP(models.scale(device))
+        ddp:register_comm_hook(hook)
+        ddp(1 + 2 * rank):backward()
+        expect.equal(2, ddp.module.w.grad)
+      end
+    end)
+  end)
+
   it("cannot hide a failure, whatever it does to the buffer", function()
     job.on_ranks(2, function(rank, _, device)
       local ddp = nn.DDP(models.linear({ "a", "b" }, device))
@@ -64,8 +79,27 @@ describe("a faulty communication hook", function()
     end), "bucket 1")
   end)
 
-  it("is named if it returns the average rather than writing it", function()
-    expect.contains(failure(function(bucket) return dist.all_reduce(bucket.buffer:clone()) end), "average in place")
+  it("fails on every rank if it raises on one, and leaves them in step", function()
+    job.on_ranks(3, function(rank)
+      for _, async in ipairs({ false, true }) do
+        local ddp = nn.DDP(models.linear({ "a", "b", "c" }), { bucket_cap_mb = 0, find_unused_parameters = async })
+        local moment
+        ddp:register_comm_hook(function(bucket)
+          assert(rank ~= 1 or moment ~= bucket.index, "too early")
+          local result = dist.all_reduce(bucket.buffer, { op = "avg", async = async })
+          return assert(rank ~= 1 or moment ~= -bucket.index, "too late") and result
+        end)
+        for _, failing in ipairs({ 1, 0, 3, 0, -2, 0, -3, 0 }) do
+          moment = failing
+          ddp:zero_grad()
+          local ok = pcall(function() ddp({ a = rank, b = 2 * rank, c = 3 }):backward() end)
+          assert.same(failing == 0 and { true, { a = 1, b = 2, c = 3 } } or { false, {} }, { ok, models.grads(ddp) })
+        end
+      end
+    end)
+  end)
+
+  it("is named if it returns something else", function()
     expect.contains(failure(function() return 3 end), "got the number 3")
   end)
 

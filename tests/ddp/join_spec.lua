@@ -71,6 +71,39 @@ describe("ddp:join #device", function()
     end)
   end)
 
+  it("keeps what earlier rounds reduced, when the gradients are not zeroed", function()
+    job.on_ranks(2, function(rank, _, device)
+      for expected, options in pairs({ [3] = {}, [4] = { divide_by_active = true } }) do
+        local ddp = nn.DDP(models.linear({ "w", "first" }, device), { find_unused_parameters = true })
+        ddp:join(function()
+          for i = 1, 2 + 2 * rank do
+            ddp({ w = 1, first = i == 1 and 5 or nil }):backward()
+          end
+        end, options)
+        assert.same({ w = expected, first = 5 }, models.grads(ddp))
+      end
+    end)
+  end)
+
+  it("copies an optimizer's schedules too", function()
+    job.on_ranks(2, function(rank, _, device)
+      local ddp = nn.DDP(models.scale(device))
+      local opt = optim.SGD(ddp:parameters(), { lr = 1 })
+      local schedule = optim.lr_scheduler.LambdaLR(opt, function(step) return 1 / (1 + step) end)
+      local function epoch()
+        for _ = 0, 2 * rank do
+          ddp(1):backward()
+          opt:step()
+          schedule:step()
+        end
+      end
+      ddp:join(epoch, { optimizer = opt })
+      schedule:step()
+      assert.equal(1 / 5, opt.param_groups[1].lr)
+      expect.raises(function() ddp:join(epoch) end, "{ optimizer = opt }")
+    end)
+  end)
+
   it("may be nested, for two wrappers", function()
     job.on_ranks(2, function(rank, _, device)
       local first, second = nn.DDP(models.scale(device)), nn.DDP(models.scale(device))

@@ -317,6 +317,36 @@ describe("DDP refuses to train different models", function()
     expect.raises(function() ddp(lk.ones({ 1 }, { dtype = "float64" })):backward() end, "weight was moved")
   end)
 
+  it("when such a parameter is trained through ddp.module, or given its own gradient (R8)", function()
+    for _, change in ipairs({
+      function(model) model.w = nn.Parameter(lk.ones({})) end,
+      function(model) model:to("float64") end,
+    }) do
+      local ddp = nn.DDP(models.scale())
+      change(ddp.module)
+      ddp.module(1):backward()
+      expect.raises(function() optim.SGD(ddp:parameters()):step() end, "gradient of w was never reduced", "wrap it again")
+    end
+    local ddp = nn.DDP(models.scale())
+    local w, opt = ddp.module.w, optim.SGD(ddp:parameters(), { lr = 1 })
+    w.grad = lk.autograd.grad(ddp(3), { w })[1]
+    expect.raises(function() opt:step() end, "gradient of w was never reduced")
+    opt:zero_grad()
+    w.grad = dist.all_reduce(lk.autograd.grad(ddp(3), { w })[1], { op = "avg" })
+    opt:step()
+    expect.equal(-2, w)
+  end)
+
+  it("when a buffer's shape comes to differ", function()
+    job.on_ranks(2, function(rank)
+      local model = models.scale()
+      model:register_buffer("cache", lk.zeros({ 1 }))
+      local ddp = nn.DDP(model)
+      model.cache = lk.zeros({ 2 + rank })
+      expect.raises(function() ddp(1):backward() end, "buffer cache is float32 [2] on rank 0", "broadcast_buffers = false")
+    end)
+  end)
+
   it("when the ranks give different options", function()
     job.on_ranks(2, function(rank)
       expect.raises(function() nn.DDP(models.scale(), { find_unused_parameters = rank == 1 }) end,

@@ -12,6 +12,7 @@ local snapshot = require("lockstep.nn.snapshot")
 ---@class lk.Segment
 ---@field fn function
 ---@field arguments { n: integer, [integer]: any }
+---@field upvalues table<integer, lk.Tensor> the function's that were tensors, as in `h = checkpoint(f_of_h)`
 ---@field random_state string
 ---@field autocast "bfloat16"|false
 ---@field modules lk.Snapshot
@@ -26,10 +27,12 @@ end
 
 --- A module that the function holds or is given may be read without being called, as `self` often is.
 ---@param segment lk.Segment
-local function add_nearby_modules(segment)
+local function note_surroundings(segment)
   local nearby = table.pack(table.unpack(segment.arguments, 1, segment.arguments.n))
   for i = 1, type(segment.fn) == "function" and debug.getinfo(segment.fn, "u").nups or 0 do
-    nearby[nearby.n + i] = select(2, debug.getupvalue(segment.fn, i))
+    local _, value = debug.getupvalue(segment.fn, i)
+    nearby[nearby.n + i] = value
+    segment.upvalues[i] = core.is_tensor(value) and not core.is_freed(value) and value or nil
   end
   for _, value in next, nearby do
     if registry.is_module(value) then
@@ -39,8 +42,22 @@ local function add_nearby_modules(segment)
 end
 
 ---@param segment lk.Segment
+local function swap_upvalues(segment)
+  local displaced = {}
+  for index, value in next, segment.upvalues do
+    displaced[index] = select(2, debug.getupvalue(segment.fn, index))
+    debug.setupvalue(segment.fn, index, value)
+  end
+  return defer(function()
+    for index in next, segment.upvalues do
+      debug.setupvalue(segment.fn, index, displaced[index])
+    end
+  end)
+end
+
+---@param segment lk.Segment
 local function run_first(segment, ...)
-  add_nearby_modules(segment)
+  note_surroundings(segment)
   local _ <close> = snapshot.watch(segment.modules, core.save_tensor)
   local _ <close> = calls.record(segment.tape)
   return table.pack(segment.fn(...))
@@ -54,6 +71,7 @@ local function run_again(segment)
   end)
   random.set_state(segment.random_state)
   local _ <close> = snapshot.impose(segment.modules)
+  local _ <close> = swap_upvalues(segment)
   local _ <close> = calls.replay(segment.tape)
   scope.autocast(segment.autocast, scope.enable_grad, segment.fn,
     table.unpack(segment.arguments, 1, segment.arguments.n))
@@ -77,7 +95,7 @@ return function(fn, ...)
     end
   end
   ---@type any
-  local segment = { fn = fn, arguments = kept, random_state = random.state(), modules = {}, tape = {} }
+  local segment = { fn = fn, arguments = kept, random_state = random.state(), modules = {}, upvalues = {}, tape = {} }
   segment.autocast = core.is_autocast_enabled() and "bfloat16"
   -- The graph holds this closure, so it lets go of each thing as soon as it can.
   core.checkpoint(function(again)

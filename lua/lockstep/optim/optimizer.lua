@@ -95,7 +95,11 @@ function Optimizer:step(...)
       errors.raise("step", "the parameters of group %d were changed by hand; use opt:add_param_group", i)
     end
     check_settings(algorithm, group)
-    self.fused[i]:check()
+    if self.fused[i]:check() then
+      for model in next, stepped.wrapped_models do
+        model:check_step(group.params)
+      end
+    end
   end
   for i, fused in ipairs(self.fused) do
     algorithm.step(fused, self.param_groups[i])

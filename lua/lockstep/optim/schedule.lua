@@ -2,6 +2,7 @@
 --- several may act on one optimizer.
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")
+local stepped = require("lockstep.optim.stepped")
 
 local schedule = {}
 
@@ -160,6 +161,8 @@ function schedule.new(rule, optimizer, fields)
     fields.base_lrs[i] = group.initial_lr
   end
   schedule.restart(setmetatable(fields, Schedule))
+  stepped.schedules[optimizer] = stepped.schedules[optimizer] or {}
+  table.insert(stepped.schedules[optimizer], fields)
   return fields
 end
 

@@ -1,10 +1,17 @@
---- Which optimizers have stepped lately, so that ddp:join can name one that it was not given, and a prompt can pause
---- every rank after the same step.
+--- What optimizers share with DDP and the shell, neither of which is given them: who has stepped, and on what.
 local shell = require("lockstep.shell.entry")
 
 local stepped = {}
 
 local steps, last_steps = 0, setmetatable({}, { __mode = "k" })
+
+--- Each is asked before a step on a gradient that no reducer holds.
+---@type table<lk.WrappedModel, true>
+stepped.wrapped_models = setmetatable({}, { __mode = "k" })
+
+--- The schedules of each optimizer, in order of creation.
+---@type table<lk.Optimizer, lk.Schedule[]>
+stepped.schedules = setmetatable({}, { __mode = "k" })
 
 ---@param optimizer lk.Optimizer
 function stepped.note(optimizer)

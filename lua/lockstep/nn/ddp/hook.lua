@@ -16,7 +16,7 @@ local scope = require("lockstep.scope")
 ---@field package group lk.Group
 ---@field package list_buckets fun(): { names: string[] }[]
 ---@field package buckets { names: string[] }[]
----@field package started table<integer, { buffer: lk.Tensor, lent: lk.Tensor, version: integer, returned: any }>
+---@field package started table<integer, { buffer: lk.Tensor, bucket: lk.Bucket, returned: any }>
 local Hook = {}
 Hook.__index = Hook
 
@@ -24,33 +24,33 @@ Hook.__index = Hook
 ---@param buffer lk.Tensor
 function Hook:start(index, buffer)
   self.buckets = index == 1 and self.list_buckets() or self.buckets
-  local version, lent = core.version(buffer), buffer:detach()
-  local returned = scope.in_backward(self.fn, {
-    buffer = lent,
+  local bucket = {
+    buffer = buffer,
     index = index,
     is_last = index == #self.buckets,
     names = self.buckets[index].names,
     group = self.group,
-  })
+  }
+  local returned = scope.in_backward(self.fn, bucket)
   if returned ~= nil and not core.is_tensor(returned) and not (type(returned) == "table" and returned.wait) then
     errors.raise("backward", "a communication hook must return nothing or an async handle, got %s",
       errors.describe(returned))
   end
-  self.started[index] = { buffer = buffer, lent = lent, version = version, returned = returned }
+  self.started[index] = { buffer = buffer, bucket = bucket, returned = returned }
 end
 
 ---@param index integer
 function Hook:finish(index)
   local call = self.started[index]
   self.started[index] = nil
-  local result = call.returned
+  local result = call and call.returned
   if type(result) == "table" then
     result = result:wait()
   end
-  -- PyTorch takes the gradients from what a hook returns. Here that would leave each rank with its own.
-  if core.is_tensor(result) and core.version(call.buffer) == call.version and result ~= call.lent then
-    errors.raise("backward", "a communication hook gave a new tensor and left bucket.buffer as it was; it must average "
-      .. "in place, or end with bucket.buffer:copy_(result)")
+  -- A hook that is ported from PyTorch gives the average, rather than writing it.
+  result = core.is_tensor(result) and result:numel() == call.buffer:numel() and result or call and call.bucket.buffer
+  if result and not rawequal(result, call.buffer) then
+    call.buffer:copy_(result:detach():reshape(call.buffer.shape))
   end
 end
 

@@ -8,6 +8,7 @@ local groups = require("lockstep.dist.groups")
 local registry = require("lockstep.nn.registry")
 local replicas = require("lockstep.nn.ddp.replicas")
 local scope = require("lockstep.scope")
+local stepped = require("lockstep.optim.stepped")
 local wrap_model = require("lockstep.nn.ddp.model")
 
 ---@class lk.DDP: lk.Module
@@ -101,6 +102,7 @@ function DDP:init(module, options)
     end)
   state.no_sync = { name = "no_sync", key = state.reducer:scope_key(), value = 1, owner = state.reducer }
   states[self], self.process_group = state, group
+  stepped.wrapped_models[model] = not given.allow_unsynced_step or nil
 end
 
 --- A table that holds a tagged tensor is copied, since the model may be keeping the original.

@@ -39,7 +39,8 @@ local function find_forgotten_state(model, given, steps)
   end
   for _, optimizer in ipairs(stepped.since(steps)) do
     for _, group in ipairs(not known[optimizer] and optimizer.param_groups or {}) do
-      for _, parameter in ipairs(group.momentum ~= 0 and group.params or {}) do -- all but plain SGD
+      local has_state_too = group.momentum ~= 0 or stepped.schedules[optimizer] -- all but plain SGD at a fixed rate
+      for _, parameter in ipairs(has_state_too and group.params or {}) do
         stateful[parameter] = true
       end
     end
@@ -145,7 +146,13 @@ return function(state, fn, options)
   local results = table.pack(fn())
   local finisher = state.reducer:await_others()
   if finisher then
-    catch_up(state, finisher, has_state(given.optimizer) and { given.optimizer } or given.optimizer or {}, steps)
+    local stateful = {}
+    for _, optimizer in ipairs(has_state(given.optimizer) and { given.optimizer } or given.optimizer or {}) do
+      local schedules = stepped.schedules[optimizer] or {}
+      stateful[#stateful + 1] = optimizer
+      table.move(schedules, 1, #schedules, #stateful + 1, stateful)
+    end
+    catch_up(state, finisher, stateful, steps)
   end
   return table.unpack(results, 1, results.n)
 end

@@ -13,6 +13,8 @@ local registry = require("lockstep.nn.registry")
 ---@field package frozen lk.Entry[] those that have none
 ---@field package watched lk.Entry[] what must stay in its place
 ---@field package buffer_fields { holder: table, key: string }[] a forward may fill or replace any of them
+---@field package current_names table<lk.Tensor, string> of what it held in `names_generation`
+---@field package names_generation integer?
 ---@field package generation integer the registry's, when the model was last searched
 local Model = {}
 Model.__index = Model
@@ -82,6 +84,23 @@ function Model:check_unchanged()
   end
   if self.generation ~= registry.generation then
     self:search()
+  end
+end
+
+--- A script that trains through `ddp.module` never reaches check_unchanged.
+---@param parameters lk.Tensor[] about to be stepped
+function Model:check_step(parameters)
+  if self.names_generation ~= registry.generation then
+    self.current_names, self.names_generation = {}, registry.generation
+    for name, parameter in self.module:named_parameters() do
+      self.current_names[parameter] = name
+    end
+  end
+  for _, parameter in ipairs(parameters) do
+    if self.current_names[parameter] and core.has_loose_gradient(parameter) then
+      errors.raise("step", "the gradient of %s was never reduced across ranks: that parameter was added, replaced, "
+        .. "moved or unfrozen after DDP wrapped its model; wrap it again", self.current_names[parameter])
+    end
   end
 end
 

@@ -4,6 +4,7 @@ local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local objects = require("lockstep.dist.objects")
 local ops = require("lockstep.ops")
+local ordered_pairs = require("lockstep.pairs")
 
 local replicas = {}
 
@@ -41,6 +42,28 @@ function replicas.broadcast(tensors, group, source, purpose)
   end
 end
 
+--- After a mismatch on the CPU the ranks are still in step, and can find the buffer whose shape differs.
+---@param model lk.WrappedModel
+---@param group lk.Group
+local function name_unequal_buffer(model, group)
+  local own = {}
+  for name, buffer in model.module:named_buffers() do
+    own[name] = ("%s [%s]"):format(buffer.dtype, table.concat(buffer.shape, ", "))
+  end
+  local has_answers, all = pcall(objects.exchange, "DDP", own, group, "finding the buffer that differs")
+  for member, other in ipairs(has_answers and all or {}) do
+    for _, names in ipairs({ all[1], other }) do
+      for name in ordered_pairs(names) do
+        if other[name] ~= all[1][name] then
+          errors.raise("DDP", "buffer %s is %s on rank %d but %s on rank %d, so it cannot be broadcast; if each rank "
+            .. "should keep its own buffers, wrap with broadcast_buffers = false", name, all[1][name] or "absent",
+            group:ranks()[1], other[name] or "absent", group:ranks()[member])
+        end
+      end
+    end
+  end
+end
+
 --- A buffer that a live graph has saved gets fresh memory, so that the graph keeps the value that it used.
 ---@param model lk.WrappedModel
 ---@param group lk.Group
@@ -53,7 +76,14 @@ function replicas.broadcast_buffers(model, group, source)
   for _, buffer in ipairs(core.job_rank() ~= source and buffers or {}) do
     core.spare_saved(buffer)
   end
-  replicas.broadcast(buffers, group, source, "DDP's buffers, which broadcast_buffers = false leaves alone")
+  local purpose = "DDP's buffers, which broadcast_buffers = false leaves alone"
+  local sent, failure = pcall(replicas.broadcast, buffers, group, source, purpose)
+  if not sent then
+    if select(2, tostring(failure):gsub(purpose, "")) > 1 then
+      name_unequal_buffer(model, group)
+    end
+    error(failure, 0)
+  end
 end
 
 ---@param model lk.WrappedModel
