@@ -16,6 +16,6 @@ LOCKSTEP_TEST_DEVICE=cpu run_specs "CPU" "$@"
 if builds lockstep-cuda-sim; then
   run_simulated_specs "simulated CUDA" "$@"
 else
-  skip_simulated_specs "this build lacks the CUDA toolkit or NCCL" "$@"
+  skip_simulated_specs "this build lacks the CUDA toolkit, cuDNN or NCCL" "$@"
 fi
 finish_tally

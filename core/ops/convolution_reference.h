@@ -44,7 +44,7 @@ LK_SHARED double lk_reference_input_gradient(const lk_convolution_arguments *p, 
                                              int64_t channel, int64_t y, int64_t x) {
   const lk_convolution *c = &p->sizes;
   int64_t first_filter = channel / c->inputs * c->outputs, k = channel % c->inputs;
-  lk_span rows = lk_axis_readers(&c->rows, y), columns = lk_axis_readers(&c->columns, x);
+  lk_window_span rows = lk_axis_readers(&c->rows, y), columns = lk_axis_readers(&c->columns, x);
   double sum = 0;
   for (int64_t row = rows.first; row < rows.end; row++) {
     for (int64_t column = columns.first; column < columns.end; column++) {

@@ -21,21 +21,21 @@ typedef struct lk_pooling_arguments {
 } lk_pooling_arguments;
 
 /* The inputs in an output's window, which are a dilation apart. */
-LK_SHARED lk_span lk_pooling_window(const lk_pooling *p, const lk_axis *axis, int64_t output) {
+LK_SHARED lk_window_span lk_pooling_window(const lk_pooling *p, const lk_axis *axis, int64_t output) {
   if (p->adaptive) {
-    lk_span share = {output * axis->input / axis->output,
+    lk_window_span share = {output * axis->input / axis->output,
                      LK_CEIL_DIV((output + 1) * axis->input, axis->output)};
     return share;
   }
-  lk_span window = {lk_axis_position(axis, output, 0),
+  lk_window_span window = {lk_axis_position(axis, output, 0),
                     LK_MIN(lk_axis_position(axis, output, axis->taps - 1) + 1, axis->input)};
   if (window.first < 0) window.first += LK_CEIL_DIV(-window.first, axis->dilation) * axis->dilation;
   return window;
 }
 
-LK_SHARED lk_span lk_pooling_readers(const lk_pooling *p, const lk_axis *axis, int64_t input) {
+LK_SHARED lk_window_span lk_pooling_readers(const lk_pooling *p, const lk_axis *axis, int64_t input) {
   if (!p->adaptive) return lk_axis_readers(axis, input);
-  lk_span readers = {input * axis->output / axis->input,
+  lk_window_span readers = {input * axis->output / axis->input,
                      LK_CEIL_DIV((input + 1) * axis->output, axis->input)};
   return readers;
 }
@@ -44,7 +44,7 @@ LK_SHARED lk_span lk_pooling_readers(const lk_pooling *p, const lk_axis *axis, i
 LK_SHARED int64_t lk_pooling_count(const lk_pooling *p, const lk_axis *axis, int64_t output) {
   if (p->counts_padding)
     return LK_MIN(axis->taps, axis->input + axis->padding - lk_axis_position(axis, output, 0));
-  lk_span window = lk_pooling_window(p, axis, output);
+  lk_window_span window = lk_pooling_window(p, axis, output);
   return window.end - window.first;
 }
 

@@ -11,9 +11,9 @@ typedef struct lk_axis {
 } lk_axis;
 
 /* From `first` up to, not including, `end`. */
-typedef struct lk_span {
+typedef struct lk_window_span {
   int64_t first, end;
-} lk_span;
+} lk_window_span;
 
 LK_SHARED int64_t lk_axis_position(const lk_axis *axis, int64_t output, int64_t tap) {
   return output * axis->stride - axis->padding + tap * axis->dilation;
@@ -26,9 +26,9 @@ LK_SHARED int64_t lk_axis_tap(const lk_axis *axis, int64_t output, int64_t input
 }
 
 /* The outputs whose windows lie over an input. */
-LK_SHARED lk_span lk_axis_readers(const lk_axis *axis, int64_t input) {
+LK_SHARED lk_window_span lk_axis_readers(const lk_axis *axis, int64_t input) {
   int64_t padded = input + axis->padding, earliest = padded - (axis->taps - 1) * axis->dilation;
-  lk_span readers = {earliest > 0 ? LK_CEIL_DIV(earliest, axis->stride) : 0,
+  lk_window_span readers = {earliest > 0 ? LK_CEIL_DIV(earliest, axis->stride) : 0,
                      LK_MIN(padded / axis->stride + 1, axis->output)};
   return readers;
 }

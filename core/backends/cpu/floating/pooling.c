@@ -32,7 +32,7 @@ static inline void keep_larger(T value, int64_t at, T *best, int64_t *position) 
 enum { STRIP_COLUMNS = 128 };
 typedef struct strip {
   int64_t first, count;
-  lk_span windows[STRIP_COLUMNS];
+  lk_window_span windows[STRIP_COLUMNS];
 } strip;
 
 typedef void (*row_function)(const lk_pooling *sizes, plane p, int64_t row, const strip *columns);
@@ -54,10 +54,10 @@ static inline void each_row(const arguments *given, int64_t first, int64_t end, 
 }
 
 static void max_of_row(const lk_pooling *sizes, plane p, int64_t row, const strip *columns) {
-  lk_span ys = lk_pooling_window(sizes, &sizes->rows, row);
+  lk_window_span ys = lk_pooling_window(sizes, &sizes->rows, row);
   int64_t width = sizes->columns.input, down = sizes->rows.dilation, across = sizes->columns.dilation;
   for (int64_t i = 0; i < columns->count; i++) {
-    lk_span xs = columns->windows[i];
+    lk_window_span xs = columns->windows[i];
     int64_t position = ys.first < ys.end && xs.first < xs.end ? ys.first * width + xs.first : -1;
     T best = -INFINITY;
     for (int64_t y = ys.first; y < ys.end; y += down) {
@@ -116,9 +116,9 @@ static void scatter_to_maxima(const void *context, int64_t first, int64_t end) {
 }
 
 static void average_row(const lk_pooling *sizes, plane p, int64_t row, const strip *columns) {
-  lk_span ys = lk_pooling_window(sizes, &sizes->rows, row);
+  lk_window_span ys = lk_pooling_window(sizes, &sizes->rows, row);
   for (int64_t i = 0; i < columns->count; i++) {
-    lk_span xs = columns->windows[i];
+    lk_window_span xs = columns->windows[i];
     Wide sum = 0;
     for (int64_t y = ys.first; y < ys.end; y++) {
       Wide line = 0;
@@ -134,9 +134,9 @@ static void average_planes(const void *context, int64_t first, int64_t end) {
 }
 
 static void spread_row(const lk_pooling *sizes, plane p, int64_t row, const strip *columns) {
-  lk_span ys = lk_pooling_window(sizes, &sizes->rows, row);
+  lk_window_span ys = lk_pooling_window(sizes, &sizes->rows, row);
   for (int64_t i = 0; i < columns->count; i++) {
-    lk_span xs = columns->windows[i];
+    lk_window_span xs = columns->windows[i];
     T share = (T)(p.output[p.at + i] / lk_pooling_divisor(sizes, row, columns->first + i));
     for (int64_t y = ys.first; y < ys.end; y++) {
       for (int64_t x = xs.first; x < xs.end; x++) p.input[y * sizes->columns.input + x] += share;
