@@ -43,9 +43,9 @@ lk_status lk_tensor_save(const lk_tensor *tensor, lk_tensor **out);
  * or its elements overlap. */
 lk_status lk_tensor_spare_saved(lk_tensor *tensor);
 
-/* Calls `body`, and keeps none of the tensors that it makes for backward, which calls it `again` instead. That
- * call finds the tensors that the first one wrote to as that one found them, and its own writes are undone.
- * The body must enable gradients, and repeat its random numbers. */
+/* Calls `body`, and keeps none of the tensors that it makes for backward, which calls it `again` instead.
+ * That call finds the tensors that the first one wrote to as that one found them, and its own writes are
+ * undone. The body must enable gradients, and repeat its random numbers. */
 typedef lk_status (*lk_segment_body)(int64_t id, bool again);
 lk_status lk_checkpoint(lk_segment_body body, int64_t id);
 bool lk_checkpoint_is_running(void);

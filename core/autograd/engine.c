@@ -172,7 +172,7 @@ static lk_status end_observers(lk_run *run, lk_status status) {
     abandons = observer->type->abandon(observer, failure.message ? failure.message : "") == LK_OK;
   for (lk_observer *observer = run->observers; observer; observer = observer->next)
     lk_first_failure_note(&failure, observer->type->settle(observer));
-  
+
   for (lk_observer *observer = run->observers; observer; observer = observer->next) {
     lk_first_failure_note(&failure, observer->type->end(observer, run, status == LK_OK));
     observer->run = NULL;
@@ -288,8 +288,6 @@ static lk_status perform(lk_run *run, task *current) {
   run->communicators -= current->communicates;
   return LK_OK;
 }
-
-
 
 static lk_status perform_all(lk_run *run) {
   for (size_t i = 0; i < run->task_count; i++) {

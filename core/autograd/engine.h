@@ -5,7 +5,8 @@
 
 LK_BEGIN_C
 
-/* Each of these is called for all observers in turn, so that every rank issues its collectives in one order. */
+/* Each of these is called for all observers in turn, so that every rank issues its collectives in one order.
+ */
 typedef struct lk_observer lk_observer;
 typedef struct lk_observer_type {
   /* Once the graph is known, before any node runs. */

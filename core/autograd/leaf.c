@@ -42,9 +42,8 @@ lk_status lk_tensor_set_requires_grad(lk_tensor *tensor, bool required) {
 
 void lk_leaf_claim_slot(lk_node *node, const void *owner, const char *name) {
   lk_leaf_clear_slot(node);
-  lk_node_leaf(node)->slot = (lk_grad_slot){.owner = owner,
-                                            .name = name,
-                                            .unreduced = node->outputs[0].grad != NULL};
+  lk_node_leaf(node)->slot =
+      (lk_grad_slot){.owner = owner, .name = name, .unreduced = node->outputs[0].grad != NULL};
 }
 
 lk_status lk_leaf_move_slot(lk_node *node, lk_tensor *bucket, int64_t offset) {
@@ -202,7 +201,7 @@ lk_status lk_tensor_set_grad(lk_tensor *tensor, lk_tensor *grad) {
   /* A copy, because backward adds to it in place. It moves into the slot when the bucket is next reduced. */
   if (grad) return lk_tensor_duplicate(grad, grad->dtype, grad->storage->device, kept);
   lk_tensor_clear(kept);
-  
+
   return LK_OK;
 }
 

@@ -11,15 +11,15 @@ typedef struct lk_grad_slot {
   const char *name;
   lk_tensor *bucket;
   int64_t offset;
-  lk_tensor *view;      /* the slice, on a borrowed storage of its own; made on demand */
-  bool unreduced;       /* the gradient holds a part that only this rank has */
-  bool assigned;        /* a script has set the gradient since the last reduction */
-  bool discarded;       /* a failed reduction dropped the gradient, so the next step does not count */
-  bool allow_unreduced; /* an optimizer may step on it all the same */
-  bool keeps_carried;   /* in a join */
-  lk_tensor *carried;   /* then: the reduced gradient to which the unreduced part was added, or NULL */
+  lk_tensor *view;           /* the slice, on a borrowed storage of its own; made on demand */
+  bool unreduced;            /* the gradient holds a part that only this rank has */
+  bool assigned;             /* a script has set the gradient since the last reduction */
+  bool discarded;            /* a failed reduction dropped the gradient, so the next step does not count */
+  bool allow_unreduced;      /* an optimizer may step on it all the same */
+  bool keeps_carried;        /* in a join */
+  lk_tensor *carried;        /* then: the reduced gradient to which the unreduced part was added, or NULL */
   lk_storage_stamp captured; /* this rank's own gradient, as lk_gradients last gave it */
-  uint64_t steps;       /* optimizer steps so far, on which ranks must agree */
+  uint64_t steps;            /* optimizer steps so far, on which ranks must agree */
 } lk_grad_slot;
 
 typedef struct lk_leaf {
@@ -35,8 +35,8 @@ void lk_leaf_claim_slot(lk_node *node, const void *owner, const char *name);
 /* Puts the slot in a bucket. A gradient that lives in it moves too. */
 lk_status lk_leaf_move_slot(lk_node *node, lk_tensor *bucket, int64_t offset);
 void lk_leaf_clear_slot(lk_node *node);
-/* Moves the gradient into the slot, ready for the bucket to be rewritten. With none, zeros become it. One that
- * a script holds is only copied, so that it stays the gradient. */
+/* Moves the gradient into the slot, ready for the bucket to be rewritten. With none, zeros become it. One
+ * that a script holds is only copied, so that it stays the gradient. */
 lk_status lk_leaf_fill_slot(lk_node *node);
 /* Gives the slot a copy of it, or zeros, so that the gradient itself does not change. */
 lk_status lk_leaf_fill_slot_apart(lk_node *node);

@@ -217,22 +217,25 @@ static lk_status check_alike(const lk_segment *first, const lk_segment *second) 
     const lk_tensor *read = second->outsiders[i].tensor;
     bool is_cache = made(first, read->storage) && !second->outsiders[i].has_history; /* and not a result */
     if (is_cache || find_outsider(first, read->storage)) continue;
-    return LK_FAIL(LK_ERROR_AUTOGRAD,
-                   "run again for backward, a checkpointed function used a %s %s tensor that it did not use in "
-                   "forward. " ADVICE,
-                   lk_dtype_name(read->dtype), LK_SHAPE_TEXT(&read->layout.shape));
+    return LK_FAIL(
+        LK_ERROR_AUTOGRAD,
+        "run again for backward, a checkpointed function used a %s %s tensor that it did not use in "
+        "forward. " ADVICE,
+        lk_dtype_name(read->dtype), LK_SHAPE_TEXT(&read->layout.shape));
   }
   for (size_t i = 0; i < second->saver_count; i++) {
     const lk_node *node = second->savers[i].node;
     if (i < first->saver_count && first->savers[i].digest == digest_of(node)) continue;
-    return LK_FAIL(LK_ERROR_AUTOGRAD,
-                   "run again for backward, a checkpointed function did not repeat its forward: it differs at "
-                   "%s. " ADVICE,
-                   node->name);
+    return LK_FAIL(
+        LK_ERROR_AUTOGRAD,
+        "run again for backward, a checkpointed function did not repeat its forward: it differs at "
+        "%s. " ADVICE,
+        node->name);
   }
   if (second->saver_count == first->saver_count) return LK_OK;
-  return LK_FAIL(LK_ERROR_AUTOGRAD,
-                 "run again for backward, a checkpointed function recorded fewer ops than in forward. " ADVICE);
+  return LK_FAIL(
+      LK_ERROR_AUTOGRAD,
+      "run again for backward, a checkpointed function recorded fewer ops than in forward. " ADVICE);
 }
 
 static lk_status repeat(lk_segment *first) {

@@ -53,7 +53,8 @@ static lk_status ready(lk_observer *observer, const lk_run *run, bool *finished)
       if (lk_run_awaits(run, lk_member_at(reducer, bucket, round->ready_members)->leaf)) return LK_OK;
     }
     /* The group's very last bucket carries the last chance to tell its ranks of a failure. */
-    bool is_very_last = round->launched == reducer->layout.bucket_count - 1 && !share_group(observer, observer->next);
+    bool is_very_last =
+        round->launched == reducer->layout.bucket_count - 1 && !share_group(observer, observer->next);
     if (is_very_last && !lk_run_is_over(run)) return LK_OK;
     LK_TRY(lk_round_launch_next(reducer));
   }

@@ -1,6 +1,6 @@
-/* The failure slot: a ballot that ends the last bucket. For each reason to fail a round it has a flag for each
- * rank and for each parameter. It is averaged with the gradients, so a round that works pays no collective
- * for it, and leaves it as zeros for the next. */
+/* The failure slot: a ballot that ends the last bucket. For each reason to fail a round it has a flag for
+ * each rank and for each parameter. It is averaged with the gradients, so a round that works pays no
+ * collective for it, and leaves it as zeros for the next. */
 #include "ddp/state.h"
 
 #include "base/first_failure.h"
@@ -39,7 +39,8 @@ static lk_status run_alarm(lk_kernel *kernel, const lk_reducer *reducer, int64_t
 void lk_ballot_vote(lk_reducer *reducer, lk_vote vote, const lk_member *member) {
   reducer->round.has_voted = true;
   reducer->votes[own_flag(reducer, vote)] = 1;
-  if (member) reducer->votes[section_of(reducer, vote) + group_size(reducer) + (member - reducer->members)] = 1;
+  if (member)
+    reducer->votes[section_of(reducer, vote) + group_size(reducer) + (member - reducer->members)] = 1;
 }
 
 void lk_ballot_vote_error(lk_reducer *reducer, const char *reason) {
@@ -131,9 +132,9 @@ static lk_status explain(const lk_reducer *reducer, lk_vote vote, const tally *v
                 "For a graph that changes, replace static_graph with find_unused_parameters = true",
                 some_of, votes->names);
   } else {
-    lk_text_add(&text,
-                "gave a NaN or an infinity in the gradient of %s%s, so every rank has discarded its gradients",
-                some_of, votes->names);
+    lk_text_add(
+        &text, "gave a NaN or an infinity in the gradient of %s%s, so every rank has discarded its gradients",
+        some_of, votes->names);
   }
   return LK_FAIL(LK_ERROR_AUTOGRAD, "%s", message);
 }
@@ -172,7 +173,8 @@ static void handle_fault(lk_device *device, lk_status fault) {
   for (int pass = 0; pass < 2; pass++) {
     for (lk_reducer *reducer = LIST_FIRST(&lk_reducers), *next; reducer; reducer = next) {
       reducer->references++; /* counting allocates, and so may run the collector */
-      if (reducer->has_unread_ballot && reducer->round.label.kind == LK_NO_ROUND && device_of(reducer) == device) {
+      if (reducer->has_unread_ballot && reducer->round.label.kind == LK_NO_ROUND &&
+          device_of(reducer) == device) {
         if (pass == 0) lk_first_failure_note(&failure, count(reducer, true, &outvoted));
         if (pass == 1 && outvoted) lk_reducer_discard_gradients(reducer);
         reducer->has_unread_ballot = pass == 0;

@@ -36,7 +36,8 @@ static lk_status call_roll(const lk_reducer *reducer, const answer *own, roll *o
   const answer *answers = lk_tensor_data(received);
   *out = (roll){0};
   for (int member = lk_group_size(group) - 1; member >= 0; member--) {
-    for (int depth = 1; depth <= DEEPEST; depth++) out->holders[depth] += (int)(answers[member].holding >> depth & 1);
+    for (int depth = 1; depth <= DEEPEST; depth++)
+      out->holders[depth] += (int)(answers[member].holding >> depth & 1);
     if (answers[member].wrapper == 0) continue;
     out->leader = answers[member];
     out->source = lk_group_member(group, member);
@@ -59,8 +60,8 @@ lk_status lk_join_announce(lk_reducer *reducer) {
   return LK_OK;
 }
 
-/* A gradient from an earlier round is on every rank that contributes, so averaging it with the others' zeros has
- * shrunk it. */
+/* A gradient from an earlier round is on every rank that contributes, so averaging it with the others' zeros
+ * has shrunk it. */
 lk_status lk_join_restore_carried(lk_reducer *reducer) {
   int size = lk_group_size(reducer->options.group), absent = size - reducer->round.contributors;
   for (int i = 0; i < reducer->count && reducer->join.depth > 0; i++) {
@@ -82,11 +83,13 @@ static bool has_unreduced(const lk_reducer *reducer) {
   return false;
 }
 
-/* What accumulated in no_sync before the data ran out still counts, once. Otherwise the gradients are stale. */
+/* What accumulated in no_sync before the data ran out still counts, once. Otherwise the gradients are stale.
+ */
 static lk_status shadow(lk_reducer *reducer, const roll *called) {
   LK_TRY(lk_reducer_check_idle(reducer));
   if (!has_unreduced(reducer)) lk_reducer_discard_gradients(reducer);
-  for (int i = 0; i < reducer->count; i++) reducer->members[i].used = lk_slot_of(&reducer->members[i])->unreduced;
+  for (int i = 0; i < reducer->count; i++)
+    reducer->members[i].used = lk_slot_of(&reducer->members[i])->unreduced;
   lk_round_begin(reducer, called->leader.label.kind == LK_SYNC_ROUND ? LK_SYNC_ROUND : LK_BACKWARD_ROUND);
   reducer->round.label = called->leader.label;
   reducer->round.is_shadow = true;
@@ -101,7 +104,8 @@ static answer answer_when_out(const lk_reducer *reducer) {
   answer own = {0};
   const lk_reducer *other = NULL;
   LIST_FOREACH(other, &lk_reducers, in_all) {
-    if (is_joined_beside(other, reducer) && has_unreduced(other)) own.holding |= INT64_C(1) << other->join.depth;
+    if (is_joined_beside(other, reducer) && has_unreduced(other))
+      own.holding |= INT64_C(1) << other->join.depth;
   }
   return own;
 }

@@ -25,8 +25,8 @@ static lk_status lay_out(lk_reducer *reducer, const int *order) {
       lk_member *member = lk_member_at(reducer, bucket, place);
       if (is_first) lk_leaf_claim_slot(member->leaf, reducer, member->name);
       lk_slot_of(member)->allow_unreduced = reducer->options.allow_unsynced_step;
-      lk_first_failure_note(
-          &failure, lk_leaf_move_slot(member->leaf, bucket->buffer, fresh.offsets[member - reducer->members]));
+      lk_first_failure_note(&failure, lk_leaf_move_slot(member->leaf, bucket->buffer,
+                                                        fresh.offsets[member - reducer->members]));
     }
   }
   return lk_first_failure_end(&failure);
@@ -67,7 +67,8 @@ lk_status lk_layout_rebuild(lk_reducer *reducer, const lk_run *run) {
       .kind = LK_BROADCAST, .tensor = shared, .peer = reducer->round.source, .purpose = purpose.text};
   LK_TRY(lk_collective(reducer->options.group, &request, NULL));
 
-  for (int i = 0; i < reducer->count; i++) arrivals[i] = (arrival){positions[i] ? positions[i] : INT64_MAX, i};
+  for (int i = 0; i < reducer->count; i++)
+    arrivals[i] = (arrival){positions[i] ? positions[i] : INT64_MAX, i};
   qsort(arrivals, (size_t)reducer->count, sizeof *arrivals, earliest_first);
   for (int i = 0; i < reducer->count; i++) order[i] = arrivals[i].member;
   LK_TRY(lay_out(reducer, order));

@@ -81,7 +81,8 @@ lk_status lk_reducer_check_idle(const lk_reducer *reducer) {
 
 void lk_reducer_discard_gradients(lk_reducer *reducer) {
   for (int i = 0; i < reducer->count; i++) {
-    if (lk_slot_of(&reducer->members[i])->owner == reducer) lk_leaf_discard_gradient(reducer->members[i].leaf);
+    if (lk_slot_of(&reducer->members[i])->owner == reducer)
+      lk_leaf_discard_gradient(reducer->members[i].leaf);
   }
 }
 

@@ -1,5 +1,6 @@
 /* One reduction. Every rank issues the same collectives, whether its backward works, fails, or never ran: the
- * roll call of a join, the buckets with the used map and the ballot, the embedder's own, and the one rebuild. */
+ * roll call of a join, the buckets with the used map and the ballot, the embedder's own, and the one rebuild.
+ */
 #include "ddp/state.h"
 
 #include "base/first_failure.h"
@@ -13,7 +14,8 @@
 #include <math.h>
 #include <stdio.h>
 
-/* Counted apart in each epoch, since a backward that was typed on some ranks and cancelled must leave no mark. */
+/* Counted apart in each epoch, since a backward that was typed on some ranks and cancelled must leave no
+ * mark. */
 static int64_t next_number(lk_reducer *reducer) {
   lk_round_count *rounds = &reducer->rounds[lk_job_is_typed()];
   if (rounds->epoch != lk_job_epoch()) *rounds = (lk_round_count){lk_job_epoch(), 0};
@@ -45,8 +47,8 @@ lk_purpose lk_round_purpose(const lk_reducer *reducer, const char *part) {
   const lk_round_label *label = &reducer->round.label;
   lk_purpose purpose;
   snprintf(purpose.text, sizeof purpose.text, "DDP %d, %s, %s %lld, step %lld, trainable set %08x",
-           reducer->number, part, label->kind == LK_SYNC_ROUND ? "sync" : "backward", (long long)label->number,
-           (long long)label->step, (unsigned)label->digest);
+           reducer->number, part, label->kind == LK_SYNC_ROUND ? "sync" : "backward",
+           (long long)label->number, (long long)label->step, (unsigned)label->digest);
   return purpose;
 }
 
@@ -193,7 +195,8 @@ lk_status lk_round_settle(lk_reducer *reducer) {
   lk_round *round = &reducer->round;
   round->launched_at = lk_clock_now();
   LK_TRY(await_launched(reducer));
-  if (round->is_out_of_step || round->launched < reducer->layout.bucket_count) return LK_OK; /* it has failed */
+  if (round->is_out_of_step || round->launched < reducer->layout.bucket_count)
+    return LK_OK; /* it has failed */
 
   /* Before the count, since a peer on a GPU gets this far without knowing the outcome. */
   const lk_reducer_callbacks *callbacks = &reducer->options.callbacks;
@@ -236,7 +239,8 @@ lk_status lk_round_complete(lk_reducer *reducer) {
   lk_first_failure_note(&failure, lk_round_settle(reducer));
 
   /* Whether a vote ends the job is for the ranks that have data to decide. */
-  bool is_others_failure = reducer->round.is_shadow && reducer->round.is_outvoted && !reducer->round.has_voted;
+  bool is_others_failure =
+      reducer->round.is_shadow && reducer->round.is_outvoted && !reducer->round.has_voted;
   lk_first_failure_note(&failure, lk_round_end(reducer, NULL, failure.status == LK_OK));
   lk_status status = lk_first_failure_end(&failure);
   return is_others_failure ? LK_OK : status;

@@ -41,7 +41,7 @@ typedef struct lk_round {
   int launched, awaited;
   int ready_members; /* of the next bucket */
   lk_work *map_work, *ballot_work;
-  char *reason; /* for this rank's vote of LK_VOTE_ERROR */
+  char *reason;             /* for this rank's vote of LK_VOTE_ERROR */
   uint64_t failures_before; /* the job's count of failed calls, at the beginning */
   double started, launched_at;
 } lk_round;
@@ -79,8 +79,8 @@ struct lk_reducer {
   lk_member *members;
   lk_tensor_list parameters;
   lk_bucket_layout layout;
-  int *order;      /* from which the layout was made */
-  bool is_rebuilt; /* that order is final */
+  int *order;         /* from which the layout was made */
+  bool is_rebuilt;    /* that order is final */
   lk_flight *flights; /* by bucket */
   lk_used_map used;
   float *votes;           /* this rank's ballot */

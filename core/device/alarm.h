@@ -18,7 +18,8 @@ typedef struct lk_alarm_arguments {
   int dtype;
 } lk_alarm_arguments;
 
-/* Called when a wait reports a fault, which for an alarm is LK_ERROR_AUTOGRAD. It may wait for the device again, and may replace the message. */
+/* Called when a wait reports a fault, which for an alarm is LK_ERROR_AUTOGRAD. It may wait for the device
+ * again, and may replace the message. */
 typedef void (*lk_fault_handler)(lk_device *device, lk_status fault);
 void lk_device_set_fault_handler(lk_fault_handler handler);
 

@@ -24,11 +24,11 @@ typedef struct lk_pooling_arguments {
 LK_SHARED lk_window_span lk_pooling_window(const lk_pooling *p, const lk_axis *axis, int64_t output) {
   if (p->adaptive) {
     lk_window_span share = {output * axis->input / axis->output,
-                     LK_CEIL_DIV((output + 1) * axis->input, axis->output)};
+                            LK_CEIL_DIV((output + 1) * axis->input, axis->output)};
     return share;
   }
   lk_window_span window = {lk_axis_position(axis, output, 0),
-                    LK_MIN(lk_axis_position(axis, output, axis->taps - 1) + 1, axis->input)};
+                           LK_MIN(lk_axis_position(axis, output, axis->taps - 1) + 1, axis->input)};
   if (window.first < 0) window.first += LK_CEIL_DIV(-window.first, axis->dilation) * axis->dilation;
   return window;
 }
@@ -36,7 +36,7 @@ LK_SHARED lk_window_span lk_pooling_window(const lk_pooling *p, const lk_axis *a
 LK_SHARED lk_window_span lk_pooling_readers(const lk_pooling *p, const lk_axis *axis, int64_t input) {
   if (!p->adaptive) return lk_axis_readers(axis, input);
   lk_window_span readers = {input * axis->output / axis->input,
-                     LK_CEIL_DIV((input + 1) * axis->output, axis->input)};
+                            LK_CEIL_DIV((input + 1) * axis->output, axis->input)};
   return readers;
 }
 

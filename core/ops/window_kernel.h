@@ -29,6 +29,6 @@ LK_SHARED int64_t lk_axis_tap(const lk_axis *axis, int64_t output, int64_t input
 LK_SHARED lk_window_span lk_axis_readers(const lk_axis *axis, int64_t input) {
   int64_t padded = input + axis->padding, earliest = padded - (axis->taps - 1) * axis->dilation;
   lk_window_span readers = {earliest > 0 ? LK_CEIL_DIV(earliest, axis->stride) : 0,
-                     LK_MIN(padded / axis->stride + 1, axis->output)};
+                            LK_MIN(padded / axis->stride + 1, axis->output)};
   return readers;
 }

@@ -76,11 +76,12 @@ void lk_parameter_mark_unreduced(lk_tensor *parameter) {
 lk_status lk_parameter_check_reduced(const lk_tensor *parameter) {
   const lk_leaf *leaf = lk_node_leaf(lk_tensor_node(parameter));
   if (!leaf || !leaf->slot.unreduced || leaf->slot.allow_unreduced) return LK_OK;
-  return LK_FAIL(LK_ERROR_AUTOGRAD,
-                 "the gradient of %s was never reduced across ranks, so this would give each rank its own "
-                 "model: the last backward ran inside no_sync, or did not go through the DDP wrapper. Call "
-                 "ddp:sync() first or, to use local gradients on purpose, wrap with allow_unsynced_step = true",
-                 leaf->slot.name);
+  return LK_FAIL(
+      LK_ERROR_AUTOGRAD,
+      "the gradient of %s was never reduced across ranks, so this would give each rank its own "
+      "model: the last backward ran inside no_sync, or did not go through the DDP wrapper. Call "
+      "ddp:sync() first or, to use local gradients on purpose, wrap with allow_unsynced_step = true",
+      leaf->slot.name);
 }
 
 lk_status lk_optimizer_check(const lk_optimizer *optimizer) {
@@ -164,8 +165,9 @@ static lk_status apply_alike(lk_optimizer *optimizer, int64_t first, lk_kernel *
   return LK_OK;
 }
 
-/* It counts even with no gradient, so that a rank that skipped a backward no longer matches its peers. After a
- * failed one it does not, so that a rank that knew of the failure does not match one that stepped unaware. */
+/* It counts even with no gradient, so that a rank that skipped a backward no longer matches its peers. After
+ * a failed one it does not, so that a rank that knew of the failure does not match one that stepped unaware.
+ */
 static void count_step(const lk_tensor *parameter) {
   lk_leaf *leaf = lk_node_leaf(lk_tensor_node(parameter));
   if (!leaf) return;

@@ -20,8 +20,12 @@ lk_status lk_storage_new(lk_device *device, size_t bytes, lk_storage **out) {
     lk_block_release(device, block);
     return status;
   }
-  **out =
-      (lk_storage){.references = 1, .device = device, .data = block->data, .bytes = bytes, .block = block, .serial = next_serial++};
+  **out = (lk_storage){.references = 1,
+                       .device = device,
+                       .data = block->data,
+                       .bytes = bytes,
+                       .block = block,
+                       .serial = next_serial++};
   return LK_OK;
 }
 
@@ -54,7 +58,8 @@ lk_status lk_storage_move_out(lk_storage *storage) {
 }
 
 lk_status lk_storage_move_to(lk_storage *storage, lk_storage *lender, size_t offset) {
-  LK_TRY(lk_device_copy(lender->device, lender->data + offset, storage->device, storage->data, storage->bytes));
+  LK_TRY(
+      lk_device_copy(lender->device, lender->data + offset, storage->device, storage->data, storage->bytes));
   lender->references++;
   lk_storage_release(storage->lender);
   storage->lender = lender;

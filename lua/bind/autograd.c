@@ -2,8 +2,6 @@
  * and the keepsakes of handles keep them alive. */
 #include "bind.h"
 
-
-
 /* Pops a function, and keeps it for as long as the graph at a handle or list. */
 static int64_t enrol_callback(lua_State *L, int keeper) {
   int64_t id = bind_number_callback(L, -1);

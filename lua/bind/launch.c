@@ -44,15 +44,15 @@ static void check_hosts(lua_State *L, lk_host_settings *hosts) {
   snprintf(hosts->master_address, sizeof hosts->master_address, "%s", in[3].string);
 }
 
-/* launch(command, faults, hosts, prompt_command, options) returns the exit status, and the reason if the launcher itself
- * failed. */
+/* launch(command, faults, hosts, prompt_command, options) returns the exit status, and the reason if the
+ * launcher itself failed. */
 static int launch(lua_State *L) {
   BIND_ARGUMENTS(L, "run", OPTIONS,
                  "*, integer ranks, integer gpus, number timeout, integer max_restarts, string? log_dir, "
                  "string? trace, integer check_replicas, number slow_after");
   lk_launch_options options = {.command = check_command(L, COMMAND),
                                .prompt_command = check_command(L, PROMPT),
-                               
+
                                .ranks = int_of(&in[0]),
                                .gpus = int_of(&in[1]),
                                .timeout = in[2].number,

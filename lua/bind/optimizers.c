@@ -121,8 +121,8 @@ void bind_open_optimizers(lua_State *L) {
   static const luaL_Reg functions[] = {{"optimizer", create},
                                        {"check_reduced", check_parameter_reduced},
                                        {"is_unreduced", is_unreduced},
-{"has_loose_gradient", has_loose_gradient},
-{"mark_unreduced", mark_unreduced},
+                                       {"has_loose_gradient", has_loose_gradient},
+                                       {"mark_unreduced", mark_unreduced},
                                        {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
 }

@@ -231,14 +231,16 @@ void bind_open_reducers(lua_State *L) {
                                      {"stats", stats},
                                      {"buckets", buckets},
                                      {"used_map", used_map},
- {"final_order", final_order},
- {"set_final_order", set_final_order},
+                                     {"final_order", final_order},
+                                     {"set_final_order", set_final_order},
                                      {NULL, NULL}};
   bind_define_class(L, &reducer_class);
   luaL_newlib(L, methods);
   lua_setfield(L, -2, "__index");
   lua_pop(L, 1);
-  static const luaL_Reg functions[] = {
-      {"reducer", create}, {"replica_check_interval", replica_check_interval}, {"fingerprint", fingerprint}, {NULL, NULL}};
+  static const luaL_Reg functions[] = {{"reducer", create},
+                                       {"replica_check_interval", replica_check_interval},
+                                       {"fingerprint", fingerprint},
+                                       {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
 }

@@ -3,7 +3,8 @@
 
 #include <string.h>
 
-static const char body_key; /* in the registry: the body of the innermost checkpoint that is in its first run */
+static const char
+    body_key; /* in the registry: the body of the innermost checkpoint that is in its first run */
 
 void bind_keep_running_checkpoint(lua_State *L, int handle) {
   if (!lk_checkpoint_is_running()) return;
@@ -19,13 +20,16 @@ typedef struct body_call {
 
 static int run_body(lua_State *L) {
   const body_call *call = lua_touserdata(L, 1);
-  if (!bind_push_callback(L, call->id)) bind_error(L, "backward", "a checkpointed function has been collected");
+  if (!bind_push_callback(L, call->id))
+    bind_error(L, "backward", "a checkpointed function has been collected");
   lua_pushboolean(L, call->again);
   lua_call(L, 1, 0);
   return 0;
 }
 
-static lk_status call_body(int64_t id, bool again) { return bind_call_back(run_body, &(body_call){id, again}); }
+static lk_status call_body(int64_t id, bool again) {
+  return bind_call_back(run_body, &(body_call){id, again});
+}
 
 /* checkpoint(body): every tensor that the body puts in the graph keeps it alive, returned or not. */
 static int checkpoint(lua_State *L) {

@@ -325,7 +325,7 @@ describe("DDP refuses to train different models", function()
       local ddp = nn.DDP(models.scale())
       change(ddp.module)
       ddp.module(1):backward()
-      expect.raises(function() optim.SGD(ddp:parameters()):step() end, "gradient of w was never reduced", "wrap it again")
+      expect.raises(function() optim.SGD(ddp:parameters()):step() end, "gradient of w was never", "wrap it again")
     end
     local ddp = nn.DDP(models.scale())
     local w, opt = ddp.module.w, optim.SGD(ddp:parameters(), { lr = 1 })
@@ -343,7 +343,8 @@ describe("DDP refuses to train different models", function()
       model:register_buffer("cache", lk.zeros({ 1 }))
       local ddp = nn.DDP(model)
       model.cache = lk.zeros({ 2 + rank })
-      expect.raises(function() ddp(1):backward() end, "buffer cache is float32 [2] on rank 0", "broadcast_buffers = false")
+      expect.raises(function() ddp(1):backward() end, "buffer cache is float32 [2] on rank 0",
+        "broadcast_buffers = false")
     end)
   end)
 

@@ -80,7 +80,7 @@ describe("dist.verify #device", function()
       end
       local before = state()
       assert(dist.verify({ model = ddp, loss = mean_loss, batch = data, quiet = true }))
-      
+
       expect.raises(function()
         dist.verify({ model = ddp, batch = data, loss = function(model, x, y)
           return #x == 4 and mean_loss(model, F.dropout(x), y) or error("too many")

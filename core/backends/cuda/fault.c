@@ -58,7 +58,8 @@ lk_status lk_cuda_faults_report(const lk_device *device, lk_cuda_faults *faults)
   faults->record->kind = LK_CUDA_NO_FAULT;
   faults->armed = false;
   if (kind == LK_CUDA_ALARM)
-    return LK_FAIL(LK_ERROR_AUTOGRAD, "an earlier backward failed on another rank, so its step was not applied");
+    return LK_FAIL(LK_ERROR_AUTOGRAD,
+                   "an earlier backward failed on another rank, so its step was not applied");
   if (kind == LK_CUDA_BAD_INDEX)
     lk_error_set(LK_INDEX_FAULT, value, extent);
   else

@@ -18,7 +18,7 @@ typedef enum lk_cuda_fault_kind {
 typedef struct lk_cuda_fault {
   int64_t value, extent;
   lk_cuda_fault_kind kind; /* written last */
-int halted;              /* the host's word that a collective was aborted, so results are not to be trusted */
+  int halted; /* the host's word that a collective was aborted, so results are not to be trusted */
 } lk_cuda_fault;
 
 typedef struct lk_cuda_fault_flags {
@@ -27,7 +27,7 @@ typedef struct lk_cuda_fault_flags {
 } lk_cuda_fault_flags;
 
 typedef struct lk_cuda_faults {
-  lk_cuda_fault_flags *flags; /* in device memory */
+  lk_cuda_fault_flags *flags;     /* in device memory */
   volatile lk_cuda_fault *record; /* in pinned memory, which both sides reach by this address */
   bool armed;                     /* a reset of the flags has been queued since the last report */
 } lk_cuda_faults;

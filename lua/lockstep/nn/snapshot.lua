@@ -37,6 +37,7 @@ function snapshot.watch(taken, keep)
     end
     return outer and outer(module)
   end
+
   return defer(function()
     snapshot.on_call = outer
   end)

@@ -7,7 +7,8 @@ namespace lk {
 namespace {
 
 __global__ void vote_kernel(lk_alarm_arguments alarm, lk_cuda_faults faults) {
-  if (threadIdx.x == 0 && faults.flags->claimed) write_element((char *)alarm.flags, (lk_dtype)alarm.dtype, 1.0F);
+  if (threadIdx.x == 0 && faults.flags->claimed)
+    write_element((char *)alarm.flags, (lk_dtype)alarm.dtype, 1.0F);
 }
 
 __global__ void check_kernel(lk_alarm_arguments alarm, int64_t element_bytes, lk_cuda_faults faults) {

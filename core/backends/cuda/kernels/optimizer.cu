@@ -62,7 +62,8 @@ template <typename Rule> lk_status update_all(lk_device *device, const void *arg
   LK_TRY(lk_cuda_faults_arm(device, &faults));
   LK_TRY(launch(device, brake_kernel, 1, faults));
   for (int64_t done = 0; done < step.count; done += batch_capacity) {
-    Batch batch = {step.sgd, step.adam, &faults.flags->braked, (int)LK_MIN(batch_capacity, step.count - done), {}, {}};
+    Batch batch = {step.sgd, step.adam, &faults.flags->braked, (int)LK_MIN(batch_capacity, step.count - done),
+                   {},       {}};
     int64_t blocks = 0;
     for (int i = 0; i < batch.count; i++) {
       batch.updates[i] = step.updates[done + i];

@@ -22,7 +22,7 @@ template <typename T, Pool pool> __global__ void forward_kernel(lk_pooling_argum
   const lk_pooling &s = p.sizes;
   Place place = place_of(at, s.rows.output, s.columns.output);
   lk_window_span ys = lk_pooling_window(&s, &s.rows, place.row),
-          xs = lk_pooling_window(&s, &s.columns, place.column);
+                 xs = lk_pooling_window(&s, &s.columns, place.column);
   int64_t width = s.columns.input;
   const T *plane = (const T *)p.input + place.plane * s.rows.input * width;
   if constexpr (pool == Pool::max) {
@@ -51,7 +51,7 @@ template <typename T, Pool pool> __global__ void backward_kernel(lk_pooling_argu
   const lk_pooling &s = p.sizes;
   Place place = place_of(at, s.rows.input, s.columns.input);
   lk_window_span rows = lk_pooling_readers(&s, &s.rows, place.row),
-          columns = lk_pooling_readers(&s, &s.columns, place.column);
+                 columns = lk_pooling_readers(&s, &s.columns, place.column);
   T sum = 0;
   for (int64_t row = rows.first; row < rows.end; row++) {
     for (int64_t column = columns.first; column < columns.end; column++) {
