@@ -110,6 +110,7 @@ void lk_supervisor_note_exit(lk_supervisor *job, int rank, int exit_code, int si
   lk_outcome *outcome = &job->attempt->outcomes[rank];
   outcome->exit_code = exit_code;
   outcome->signal = signal;
+  atomic_store(&job->attempt->head->ranks[rank].ending, signal ? -signal : 1 + exit_code);
   if (exit_code != 0 || signal != 0) {
     lk_supervisor_note_failure(job, rank);
   } else if (!outcome->report) {

@@ -54,6 +54,16 @@ bool lk_doors_admit(lk_wire *out) {
   return true;
 }
 
+static void describe_ending(int ending, lk_text *text) {
+  const char *signal = ending < 0 ? sigabbrev_np(-ending) : NULL;
+  if (ending < 0)
+    lk_text_add(text, "ended died: killed by signal %d (SIG%s)\n", -ending, signal ? signal : "RT");
+  else if (ending > 0)
+    lk_text_add(text, "ended exited with status %d\n", ending - 1);
+  else
+    lk_text_add(text, "ended\n");
+}
+
 void lk_doors_describe(const lk_survey *survey, lk_text *text) {
   lk_text_add(text, "%d\n", lk_job_rank());
   for (int rank = 0; rank < survey->size; rank++) {
@@ -61,7 +71,7 @@ void lk_doors_describe(const lk_survey *survey, lk_text *text) {
     bool is_local = lk_job_is_local(rank);
     const char *door = is_local ? facts->local_door : facts->remote_door;
     if (atomic_load(&lk_job()->ranks[rank].state) != LK_RANK_RUNNING)
-      lk_text_add(text, "ended\n");
+      describe_ending(atomic_load(&lk_job()->ranks[rank].ending), text);
     else if (*door)
       lk_text_add(text, "%s %.*s\n", is_local ? "local" : "remote", LK_DOOR_TEXT - 1, door);
     else

@@ -12,5 +12,5 @@ void lk_doors_announce(const lk_survey *survey);
 int lk_doors_watch(struct pollfd *sockets);
 bool lk_doors_admit(lk_wire *out);
 /* This rank's number, and then a line for each rank: "local NAME", "remote HOST PORT", "closed" on another
- * host of a job with no token, "ended", or "unknown" if it has yet to say. */
+ * host of a job with no token, "ended" and how if that is known, or "unknown" if it has yet to say. */
 void lk_doors_describe(const lk_survey *survey, lk_text *text);

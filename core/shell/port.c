@@ -193,6 +193,10 @@ bool lk_port_is_attached(void) {
   return attached;
 }
 
+bool lk_port_is_orphaned(void) {
+  return !lk_job_is_local(0) && atomic_load(&lk_job()->ranks[0].state) == LK_RANK_FAILED;
+}
+
 char *lk_port_take(double seconds, size_t *length) {
   struct timespec deadline;
   clock_gettime(CLOCK_MONOTONIC, &deadline);

@@ -28,6 +28,8 @@ void lk_port_stop_summoning(void);
 /* The number by which `lockstep attach` knows this job. */
 int lk_port_job(void);
 bool lk_port_is_attached(void);
+/* Whether the host that has the job's prompt is another, and has failed. */
+bool lk_port_is_orphaned(void);
 
 /* The oldest message, for free(), or NULL if none comes in time. An empty one says that the prompt has left. */
 char *lk_port_take(double seconds, size_t *length);

@@ -129,12 +129,14 @@ static int hold(lua_State *L) {
   return 0;
 }
 
-/* Whether a prompt is attached, whether any rank wants one, and the number of ranks that have met. */
+/* Whether a prompt is attached, whether any rank wants one, the number of ranks that have met, and whether
+ * the prompt's host has failed. */
 static int state(lua_State *L) {
   lua_pushboolean(L, lk_port_is_attached());
   lua_pushboolean(L, lk_port_anyone_wants_prompt());
   lua_pushinteger(L, lk_job_size());
-  return 3;
+  lua_pushboolean(L, lk_port_is_orphaned());
+  return 4;
 }
 
 static uint32_t check_epoch(lua_State *L) {

@@ -8,6 +8,7 @@
 #include <signal.h>
 #include <spawn.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -129,6 +130,13 @@ static int was_interrupted(lua_State *L) {
   return 1;
 }
 
+/* end_with_parent(process id). It ends by SIGTERM, on which the editor restores the terminal. */
+static int end_with_parent(lua_State *L) {
+  prctl(PR_SET_PDEATHSIG, SIGTERM);
+  if (getppid() != luaL_checkinteger(L, 1)) raise(SIGTERM);
+  return 0;
+}
+
 /* For a script that has no launcher to do this: spawn_prompt(program, job) starts its prompt, which Ctrl-C is
  * then for, and spawn_prompt() ends it. */
 static int spawn_prompt(lua_State *L) {
@@ -157,7 +165,8 @@ void bind_open_prompt(lua_State *L) {
                                        {"read_input", read_input},
                                        {"terminals", terminals},
                                        {"was_interrupted", was_interrupted},
-                                       {"spawn_prompt", spawn_prompt},
+                                       {"end_with_parent", end_with_parent},
+{"spawn_prompt", spawn_prompt},
                                        {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
   lua_pushfstring(L, LK_PORT_PREFIX "/%I/", (lua_Integer)getuid());

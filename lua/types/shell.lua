@@ -13,7 +13,7 @@
 ---@field port_remind fun(seconds: number)
 ---@field port_capture fun(on: boolean)
 ---@field port_hold fun(held: boolean, wants_prompt: boolean)
----@field port_state fun(): boolean, boolean, integer
+---@field port_state fun(): boolean, boolean, integer, boolean
 ---@field set_epoch fun(epoch: integer, is_typed: boolean)
 ---@field cancel_epoch fun(epoch: integer, reason: string)
 ---@field call_record fun(): integer, string, integer
@@ -25,4 +25,5 @@
 ---@field read_input fun(): string?
 ---@field terminals fun(): boolean, boolean, boolean
 ---@field was_interrupted fun(): boolean
+---@field end_with_parent fun(process: integer)
 ---@field spawn_prompt fun(program?: string, job?: integer)

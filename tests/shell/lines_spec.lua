@@ -5,7 +5,8 @@ local target = require("support.target")
 local FLAGS = table.concat(target.run_flags, " ")
 
 local function shell(ranks, input, script, folder)
-  local line = ("lockstep shell -n %d %s %s <<'END_OF_INPUT'\n%s\nEND_OF_INPUT"):format(ranks, FLAGS, script and "s.lua" or "", input)
+  local line = ("lockstep shell -n %d %s %s <<'END_OF_INPUT'\n%s\nEND_OF_INPUT")
+    :format(ranks, FLAGS, script and "s.lua" or "", input)
   return process.shell(line, script or "", { folder = folder })
 end
 
@@ -17,7 +18,8 @@ end
 
 describe("the shell", function()
   it("runs a line on every rank, and folds equal answers above the outliers", function()
-    assert.equal(0, expect_answers(4, "world\nrank // 3\n@1,3 x = 5\nx\nrank > 0, 'a'\n:on 2-3\nrank\n:on all\nprint('hi')",
+    assert.equal(0, expect_answers(4,
+      "world\nrank // 3\n@1,3 x = 5\nx\nrank > 0, 'a'\n:on 2-3\nrank\n:on all\nprint('hi')",
       "[0-3] 4\n[0-2] 0\n[3] 1\n[0,2] nil\n[1,3] 5\n[1-3] true\ta\n[0] false\ta\n[2] 2\n[3] 3\n[0-3] hi\n"))
   end)
 
@@ -42,16 +44,18 @@ limit = 3
   end)
 
   it("survives every error, and then exits with 1", function()
-    local result = shell(3, "error('no')\n@1 nil + 1\nx = = 2\nerror({ code = 4 })\ncoroutine.yield()\n@7 1\n:rnaks\n:diff\n"
-      .. "local function f() return 1 + f() end f()\n'alive'\nif true then")
+    local result = shell(3, "error('no')\n@1 nil + 1\nx = = 2\nerror({ code = 4 })\ncoroutine.yield()\n@7 1\n"
+      .. ":rnaks\n:diff\nlocal function f() return 1 + f() end f()\n'alive'\nif true then")
     assert.equal(1, result.status)
     expect.contains(result.stdout, "[0-2] prompt:1: no\n[1] prompt:1: attempt to perform", "unexpected symbol",
-      "[0-2] { code = 4 }", "attempt to yield", "there is no rank 7", "did you mean :ranks", "the command is :diff EXPR",
+      "[0-2] { code = 4 }", "attempt to yield", "there is no rank 7", "did you mean :ranks",
+        "the command is :diff EXPR",
       "stack overflow", "[0-2] alive", "'end' expected")
   end)
 
   it("prints tables, modules and functions compactly, with no addresses", function()
-    expect_answers(2, "t = { 1, 'two', a = { b = lk.zeros{ 3, 3 } }, [5.5] = print }; t.t = t\nt\nlk.manual_seed(0)\nnn.Linear(2, 3)",
+    expect_answers(2, "t = { 1, 'two', a = { b = lk.zeros{ 3, 3 } }, [5.5] = print }; t.t = t\nt\n"
+      .. "lk.manual_seed(0)\nnn.Linear(2, 3)",
       '[0-1] { 1, "two", a = { b = tensor(float32 [3, 3]) }, t = <cycle>, [5.5] = function }\n'
       .. "[0-1] Linear(2, 3)\n")
   end)
@@ -64,16 +68,19 @@ limit = 3
 
   it("runs a script first, and keeps its locals", function()
     for _, ending in ipairs({ "", "return 1" }) do
-      local result = shell(2, "seen, twice(), arg[0]", "#!lockstep\nlocal seen = 4\nlocal function twice() return 2 * seen end\n"
+      local result = shell(2, "seen, twice(), arg[0]",
+        "#!lockstep\nlocal seen = 4\nlocal function twice() return 2 * seen end\n"
         .. ending)
       assert.same({ 0, "[0-1] 4\t8\ts.lua\n" }, { result.status, result.output })
     end
   end)
 
   it("stops at a script's breakpoint and at its error", function()
-    local result = shell(2, "i\n:continue\ni\n:continue\nlast", "for i = 1, 2 do\n require('lockstep').breakpoint()\nend\n"
+    local result = shell(2, "i\n:continue\ni\n:continue\nlast",
+      "for i = 1, 2 do\n require('lockstep').breakpoint()\nend\n"
       .. "local last = 3\nerror('late')")
-    expect.contains(result.stdout, "[0-1] breakpoint at s.lua:2", "[0-1] 1\n", "[0-1] 2\n", "s.lua:5: late", "[0-1] 3\n")
+    expect.contains(result.stdout, "[0-1] breakpoint at s.lua:2", "[0-1] 1\n", "[0-1] 2\n", "s.lua:5: late",
+      "[0-1] 3\n")
     assert.equal(1, result.status)
   end)
 
@@ -87,13 +94,14 @@ describe("the shell #device", function()
   it("folds tensors by content, not by their digits or their GPU", function()
     local result = shell(3, "x = lk.ones({ 2 }, { device = dist.device() })\nx\nx + (rank == 2 and 1e-6 or 0)\n"
       .. "big = lk.zeros({ 5000 }); big[2500] = rank // 2; return { big }")
-    assert.matches("^%[0%-2%] tensor%b()\n%[0%-1%] tensor%b()\n%[2%] tensor[^\n]*\n%[0%-1%] %b{}\n%[2%] %b{}  %(differs in what",
+    assert.matches("^%[0%-2%] tensor%b()\n%[0%-1%] tensor%b()\n%[2%] tensor[^\n]*\n"
+      .. "%[0%-1%] %b{}\n%[2%] %b{}  %(differs in what",
       result.stdout)
   end)
 
   it("says who waits for whom, and lets the others complete the call", function()
-    local result = shell(3, "x = lk.tensor(rank + 1, { device = dist.device() })\n@0 dist.all_reduce(x):item()\nrank\n:ranks\n"
-      .. "@1 dist.all_reduce(x):item()\n@2 dist.all_reduce(x):item()")
+    local result = shell(3, "x = lk.tensor(rank + 1, { device = dist.device() })\n@0 dist.all_reduce(x):item()\n"
+      .. "rank\n:ranks\n@1 dist.all_reduce(x):item()\n@2 dist.all_reduce(x):item()")
     expect.contains(result.stdout, "[0] waiting for ranks 1-2 in all_reduce(float32 []", "[0] 0\n[1] 1\n",
       "[1-2] at the prompt", "[0-1] waiting for rank 2 in all_reduce", "[0-2] 6.0\n")
     assert.equal(0, result.status)
@@ -115,7 +123,8 @@ sum() + 2
 @1 dist.recv(x[1], 0)
 @0-1 (rank == 0 and dist.send or dist.recv)(x, 1 - rank) and nil
 sum() + 3]])
-    expect.contains(result.stdout, "[0,2] prompt:1: all_reduce: cancelled\n[0-2] 6.0\n", "collective mismatch", "[0-2] 7.0",
+    expect.contains(result.stdout, "[0,2] prompt:1: all_reduce: cancelled\n[0-2] 6.0\n", "collective mismatch",
+      "[0-2] 7.0",
       "[0] waiting for rank 1 in recv", "[0-2] 8.0", "[0-2] 9.0")
   end)
 
@@ -131,7 +140,8 @@ before = ddp.module.weight:item()
 step()
 math.floor(before - ddp.module.weight:item() + 0.5)
 :diff ddp]])
-    expect.contains(result.stdout, "[1] waiting for rank 0 in all_reduce", "bucket 1", "[0-1] 2\nddp is the same on ranks 0-1")
+    expect.contains(result.stdout, "[1] waiting for rank 0 in all_reduce", "bucket 1",
+      "[0-1] 2\nddp is the same on ranks 0-1")
   end)
 
   it("cancels what still waits at the end of input", function()
@@ -150,7 +160,8 @@ model(lk.full({ 2 }, rank // 2, { device = dist.device() })):sum():backward()
 :diff model
 :diff { lr = 0.1, shape = lk.ones{ 1 + rank // 2 } }]])
     expect.contains(result.stdout, "model is the same on ranks 0-2 (4 values compared)\nmodel.0.weight.grad differs",
-      "model.1.weight differs between ranks\n[0,2] float32 [3, 2]\n[1] differs in 1 of 6 elements, by at most 0.25 at { 3, 1 }",
+      "model.1.weight differs between ranks\n[0,2] float32 [3, 2]\n",
+      "[1] differs in 1 of 6 elements, by at most 0.25 at { 3, 1 }",
       "NaN in model.1.bias", "[0-1] float32 [1]\n[2] float32 [2]")
   end)
 

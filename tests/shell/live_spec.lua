@@ -31,7 +31,8 @@ for _, way in ipairs({ "a pipe", "a terminal" }) do
 
     it("streams the output of a long line", function()
       local shell <close> = dialogue(SHELL, options)
-      shell:line("if rank == 1 then os.execute('echo early$((1+1)) >&2') end while not io.open('flag') do lk.sleep(0.01) end")
+      shell:line("if rank == 1 then os.execute('echo early$((1+1)) >&2') end "
+        .. "while not io.open('flag') do lk.sleep(0.01) end")
       shell:expect("[1] early2")
       shell.folder.write("flag", "")
       shell:line("world * 11"):expect("[0-2] 33")
@@ -39,11 +40,11 @@ for _, way in ipairs({ "a pipe", "a terminal" }) do
 
     it("reports a rank that dies, and goes on with the others", function()
       local shell <close> = dialogue(SHELL, options)
-      shell:line("@1 os.execute('kill -KILL $PPID')"):expect("[1] has died")
+      shell:line("@1 os.execute('kill -KILL $PPID')"):expect("[1] died: killed by signal 9 (SIGKILL)")
       require("lockstep").sleep(1.5) -- the launcher would have ended the job by now
       shell:line("rank * 7 + 1"):expect("[0] 1", "[2] 15")
       shell:line("dist.barrier()"):expect("rank 1 failed")
-      shell:line(":ranks"):expect("[1] dead")
+      shell:line(":ranks"):expect("[1] died: killed")
       assert.equal(1, shell:finish())
       expect.contains(shell:output(), "rank 1 died: killed by signal 9")
     end)
@@ -51,12 +52,12 @@ for _, way in ipairs({ "a pipe", "a terminal" }) do
     it("leaves no rank behind when it is killed", function()
       local shell <close> = dialogue(SHELL, options)
       local pids = {}
-      shell:line("'pid ' .. io.open('/proc/self/stat'):read('n') .. ';'"):expect("[2] pid", ";")
-      for pid in (shell:output() .. "pid " .. process.read_file(("/proc/%d/task/%d/children"):format(shell:pid(), shell:pid()))
-        :gsub(" ", ";pid ")):gmatch("pid (%d+);") do
+      shell:line("world * 11"):expect("[0-2] 33")
+      local children = process.read_file(("/proc/%d/task/%d/children"):format(shell:pid(), shell:pid()))
+      for pid in children:gmatch("%d+") do
         pids[#pids + 1] = pid
       end
-      assert.equal(7, #pids)
+      assert.equal(4, #pids) -- the ranks and the prompt
       os.execute("kill -KILL " .. shell:pid())
       assert.same({}, process.survivors(pids, 5))
     end)
@@ -81,7 +82,8 @@ describe("the shell at a terminal", function()
     shell:line("'é' .. 'ü'"):expect("[0-2] éü", "> ")
     assert.equal(0, shell:finish())
 
-    local later <close> = dialogue("lockstep", { terminal = true, env = { LOCKSTEP_HISTORY = shell.folder.path .. "/history" } })
+    local later <close> = dialogue("lockstep",
+      { terminal = true, env = { LOCKSTEP_HISTORY = shell.folder.path .. "/history" } })
     later:expect("[0]> ")
     later:line("\27[A"):expect("[0] éü")
   end)

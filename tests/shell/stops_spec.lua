@@ -40,12 +40,14 @@ end
 
 describe("a breakpoint", function()
   for _, terminal in ipairs({ false, true }) do
-    it(("outlasts the timeout and a typo, and changes nothing (P5, %s) #device"):format(terminal and "terminal" or "pipe"), function()
+    local way = terminal and "terminal" or "pipe"
+    it(("outlasts the timeout and a typo, and changes nothing (P5, %s) #device"):format(way), function()
       local job <close> = dialogue(RUN .. " --timeout 3 s.lua break", { script = TRAINING, terminal = terminal })
       job:line("@1 step * 101"):expect("[1] breakpoint at s.lua:8", "[1] 505")
       require("lockstep").sleep(3.5)
       job:line("setp + 1"):expect("attempt to perform arithmetic")
-      job:line("dist.all_reduce(lk.ones{ 2 } + lk.rand{ 2 } * math.random() * 0):sum():item() + 40"):expect("[0-1] 44.0")
+      job:line("dist.all_reduce(lk.ones{ 2 } + lk.rand{ 2 } * math.random() * 0):sum():item() + 40")
+        :expect("[0-1] 44.0")
       job:line(":continue")
       assert.equal(0, job:status())
       expect_undisturbed(job:output())
@@ -71,8 +73,8 @@ describe("a breakpoint", function()
 
   it("puts a frame's locals and upvalues in scope, to read and to change, with or without a launcher", function()
     for _, start in ipairs({ "lockstep", "lockstep run -n 1" }) do
-      local result = process.shell([[printf 'x, scale\nx = x + 1; scale = 100\n:up\nx\n:up\n:down\n:continue\nx\n:c\n' | ]]
-        .. start .. " s.lua", [[
+      local input = [[x, scale\nx = x + 1; scale = 100\n:up\nx\n:up\n:down\n:continue\nx\n:c\n]]
+      local result = process.shell(("printf '%s' | %s s.lua"):format(input, start), [[
 local lk, scale = require "lockstep", 10
 local function f(x)
   lk.breakpoint()
@@ -129,7 +131,8 @@ describe("lockstep attach", function()
     for _, ending in ipairs({ ":continue", ":quit", "" }) do
       local visit = attach(job, "step\ndist.all_gather(lk.rand{ 1 }):numel(), math.random(1, 1)\n:diff ddp\n" .. ending)
       assert.equal(0, visit.status)
-      assert.matches("^%[0%-1%] paused after step (%d+) at s.lua:10[^\n]*\n%[0%-1%] %1\n%[0%-1%] 2\t1\nddp is the same", visit.stdout)
+      assert.matches("^%[0%-1%] paused after step (%d+) at s.lua:10[^\n]*\n%[0%-1%] %1\n"
+        .. "%[0%-1%] 2\t1\nddp is the same", visit.stdout)
     end
     job.folder.write("hurry", "")
     assert.equal(0, job:status())
@@ -144,8 +147,8 @@ print("started")
 while stuck do end
 print("sum", lk.dist.all_reduce(x):item())]] })
     job:expect("started", "started")
-    local visit = attach(job, "@1 dist.all_reduce(lk.tensor(50))\n:cancel\ndist.all_reduce(lk.tensor(7)):item()\n:ranks\n"
-      .. "x:free()\n@1 stuck = false\n")
+    local visit = attach(job, "@1 dist.all_reduce(lk.tensor(50))\n:cancel\ndist.all_reduce(lk.tensor(7)):item()\n"
+      .. ":ranks\nx:free()\n@1 stuck = false\n")
     expect.contains(visit.stdout, "waiting for rank 1 in all_reduce(float32 [], op = sum) at s.lua:5",
       "[1] waiting for rank 0 in all_reduce(float32 [], op = sum) at prompt:1", "[0-1] 14.0", "[1] paused at s.lua:4")
     assert.equal(1, job:status()) -- x was freed, which is an error and no crash

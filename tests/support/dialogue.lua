@@ -99,8 +99,10 @@ return function(line, options)
   folder.write("command", ("echo $$ > pid; exec env%s %s\n"):format(env, line))
   local command = options.terminal and "script -qefc 'stty cols 120 rows 50; exec sh command' /dev/null" or "sh command"
   assert(os.execute("mkfifo " .. folder.path .. "/in"))
-  local shell = assert(io.popen(("cd %s; export PATH=%s:$PATH LOCKSTEP_HISTORY=history TERM=xterm SHELL=/bin/sh; unset NO_COLOR; "
-    .. "timeout -k 5 300 %s < in > out 2>&1; echo $? > status"):format(folder.path, process.lockstep:match("^(.*)/"), command)))
+  local shell = assert(io.popen(([[
+    cd %s; export PATH=%s:$PATH LOCKSTEP_HISTORY=history TERM=xterm SHELL=/bin/sh; unset NO_COLOR
+    timeout -k 5 300 %s < in > out 2>&1; echo $? > status
+  ]]):format(folder.path, process.lockstep:match("^(.*)/"), command)))
   local input = assert(io.popen("exec cat > " .. folder.path .. "/in", "w"))
   return setmetatable({ folder = folder, shell = shell, input = input, position = 1, is_terminal = options.terminal },
     Dialogue)

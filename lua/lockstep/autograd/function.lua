@@ -15,6 +15,7 @@ local scope = require("lockstep.scope")
 local Context = {}
 Context.__index = Context
 
+--- Keeps tensors for backward, which refuses them if they have changed meanwhile.
 ---@param ... lk.Tensor?
 function Context:save_for_backward(...)
   self._saved, self._versions = table.pack(...), {}
@@ -27,6 +28,7 @@ function Context:save_for_backward(...)
   end
 end
 
+--- What save_for_backward was given.
 ---@return lk.Tensor ...
 function Context:saved_tensors()
   if self._spent then

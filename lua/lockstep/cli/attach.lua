@@ -48,6 +48,7 @@ end
 ---@param script string[]
 ---@return integer status
 local function run_for_launcher(kind, number, script)
+  core.end_with_parent(math.tointeger(number) or 0)
   local is_terminal, _, in_background = core.terminals()
   local first
   if kind == "stop" and (in_background or not is_terminal) then

@@ -4,7 +4,9 @@ local core = require("lockstep.core")
 local hosts = require("lockstep.cli.hosts")
 local usage = require("lockstep.cli.usage")
 
-local TAKES_NO_VALUE = { ["--share-gpu"] = true, ["--post-mortem"] = true, ["--help"] = true, ["-h"] = true, ["--"] = true }
+local TAKES_NO_VALUE = {
+  ["--share-gpu"] = true, ["--post-mortem"] = true, ["--help"] = true, ["-h"] = true, ["--"] = true,
+}
 
 ---@param text string
 ---@return integer|"gpu"|"auto"|nil, string?
@@ -59,7 +61,8 @@ end
 
 ---@param is_shell boolean
 local function make_parser(is_shell)
-  local parser = is_shell and argparse("lockstep shell", "Opens a prompt on several ranks, after the script if there is one.")
+  local parser = is_shell and argparse("lockstep shell",
+    "Opens a prompt on several ranks, after the script if there is one.")
     or argparse("lockstep run", "Runs a script on several ranks.")
   parser:option("-n --nproc-per-node --nproc_per_node", "The ranks of this host. Default: one for each GPU, or one.")
     :target("n"):argname("N"):convert(rank_count)
@@ -158,7 +161,8 @@ local function commands(script, is_shell, post_mortem)
   local rank = { core.program_path(), is_shell and "--for-shell" or post_mortem and "--post-mortem" or "--" }
   local prompt = { core.program_path(), "attach", "--for", is_shell and "shell" or "stop", tostring(status:read("n")) }
   prompt.is_shell = is_shell
-  return table.move(script, 1, #script, #rank + 1, rank), table.move(script, 1, is_shell and #script or 0, #prompt + 1, prompt)
+  table.move(script, 1, is_shell and #script or 0, #prompt + 1, prompt)
+  return table.move(script, 1, #script, #rank + 1, rank), prompt
 end
 
 ---@param words string[]

@@ -102,6 +102,7 @@ function Loader:state_dict()
   return { epoch = self.epochs, position = self.position, seed = self.options.seed or 0 }
 end
 
+--- The next call of `epoch` finishes the saved epoch.
 ---@param state { epoch: integer, position: integer?, seed: integer }
 function Loader:load_state_dict(state)
   local name = "load_state_dict"

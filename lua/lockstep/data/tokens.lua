@@ -42,6 +42,7 @@ function TokenFile:windows(starts, length)
   return core.token_windows(check.argument("windows", "self", self, file_kind).handle, starts, length)
 end
 
+--- Lets go of the file.
 function TokenFile:close()
   core.close_tokens(check.argument("close", "self", self, file_kind).handle)
 end

@@ -36,7 +36,7 @@ local function survey(session, ranks, verb, describe)
     local answer = answers[rank]
     texts[rank] = answer and answer.failed and answer or {
       text = answer and describe(answer, rank) or places[rank] and "busy " .. places[rank]
-        or link.wires[rank] and "does not answer" or session.has_ended[rank] and "ended" or "dead",
+        or link.wires[rank] and "does not answer" or link.endings[rank] or "has ended",
     }
   end
   screen.fold(texts, nil, true)
@@ -75,7 +75,7 @@ for name, by in require("lockstep.pairs")({ up = 1, down = -1 }) do
     end)
 end
 
-command("diff EXPR", "the first part of a tensor, table or module that differs between ranks", function(prompt, text, ranks)
+command("diff EXPR", "where a tensor, table or module first differs between ranks", function(prompt, text, ranks)
   require("lockstep.shell.diff")(prompt.session, ranks, text)
 end)
 

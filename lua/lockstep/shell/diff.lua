@@ -25,7 +25,8 @@ end
 local function measure(link, leaf, usual, other)
   local count, largest, where = 0, 0, nil
   for first = 1, leaf.numel, CHUNK do
-    local request = { verb = "elements", name = leaf.name, first = first, count = math.min(CHUNK, leaf.numel - first + 1) }
+    local length = math.min(CHUNK, leaf.numel - first + 1)
+    local request = { verb = "elements", name = leaf.name, first = first, count = length }
     local answers = link:ask_all({ usual, other }, request)
     local a, b = (answers[usual] or {}).values, (answers[other] or {}).values
     if not (a and b) then

@@ -83,6 +83,4 @@ function entry.attend()
   return require("lockstep.shell.rank").attend()
 end
 
-
-
 return entry

@@ -50,13 +50,14 @@ function frames.of(threads)
       if frames.is_scripts(info) and #found < MOST then
         local file = info.source:match("^@(.*)") or info.short_src
         local place = info.what == "main" and "the main chunk" or info.name and ("function '%s'"):format(info.name)
+        place = place or ("the function from line %d"):format(info.linedefined)
         found[#found + 1] = {
           thread = thread,
           height = levels - level,
           func = info.func,
           file = file,
           line = info.currentline,
-          text = ("%s:%d: in %s"):format(file, info.currentline, place or "the function from line " .. info.linedefined),
+          text = ("%s:%d: in %s"):format(file, info.currentline, place),
         }
       end
     end

@@ -4,10 +4,11 @@ local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local registry = require("lockstep.nn.registry")
 local scope = require("lockstep.shell.scope")
+local topics = require("lockstep.shell.topics")
 
 ---@class lk.Help
 ---@field usage string the arguments, in brackets
----@field text string
+---@field text? string
 
 --- Where a name that is not in scope may be found, with the prefix to show.
 ---@return table[]
@@ -15,10 +16,22 @@ local function namespaces()
   local lk = require("lockstep")
   local optimizer = getmetatable(lk.optim.SGD({ lk.zeros({}) }))
   return {
-    { "lk.", lk }, { "x:", core.tensor_methods }, { "F.", lk.nn.functional }, { "nn.", lk.nn }, { "dist.", lk.dist },
-    { "optim.", lk.optim }, { "module:", lk.nn.Module }, { "ddp:", lk.nn.DDP }, { "opt:", optimizer },
-    { "lk.autograd.", lk.autograd }, { "lk.data.", lk.data }, { "lk.console.", lk.console }, { "nn.utils.", lk.nn.utils },
-    { "nn.init.", lk.nn.init }, { "nn.parallel.", lk.nn.parallel }, { "optim.lr_scheduler.", lk.optim.lr_scheduler },
+    { "lk.", lk },
+    { "x:", core.tensor_methods },
+    { "F.", lk.nn.functional },
+    { "nn.", lk.nn },
+    { "dist.", lk.dist },
+    { "optim.", lk.optim },
+    { "module:", lk.nn.Module },
+    { "ddp:", lk.nn.DDP },
+    { "opt:", optimizer },
+    { "lk.autograd.", lk.autograd },
+    { "lk.data.", lk.data },
+    { "lk.console.", lk.console },
+    { "nn.utils.", lk.nn.utils },
+    { "nn.init.", lk.nn.init },
+    { "nn.parallel.", lk.nn.parallel },
+    { "optim.lr_scheduler.", lk.optim.lr_scheduler },
   }
 end
 
@@ -31,8 +44,14 @@ local function resolve(name)
   if ok and value ~= nil then
     return value, name
   end
-  local last, known = name:match("[%w_]*$"), {}
-  for _, namespace in ipairs(namespaces()) do
+  local prefix, last = name:match("^(.-)([%w_]*)$")
+  local places, known = namespaces(), {}
+  for _, namespace in ipairs(places) do
+    if namespace[1] == prefix and rawget(namespace[2], last) ~= nil then
+      return rawget(namespace[2], last), name
+    end
+  end
+  for _, namespace in ipairs(places) do
     if rawget(namespace[2], last) ~= nil then
       return rawget(namespace[2], last), namespace[1] .. last
     end
@@ -118,40 +137,52 @@ local function from_source(fn, class_name)
   }
 end
 
+--- A function may have several names, and a topic under any of them.
+---@param value any
+---@return lk.Help?
+local function from_topics(value)
+  for _, namespace in ipairs(namespaces()) do
+    for key, member in next, namespace[2] do
+      if rawequal(member, value) and topics[namespace[1] .. key] then
+        return topics[namespace[1] .. key]
+      end
+    end
+  end
+end
+
+---@param value table
+---@return string
+local function list_members(value)
+  local names = {}
+  for key in next, value do
+    names[#names + 1] = type(key) == "string" and not key:find("^_") and key or nil
+  end
+  table.sort(names)
+  return ((table.concat(names, " ") .. " "):gsub("(" .. ("."):rep(90) .. "%S*) ", "%1\n"):gsub("%s+$", ""))
+end
+
 ---@param value any
 ---@param name string
 ---@return lk.Help
 local function find(value, name)
-  local topics, last = require("lockstep.shell.topics"), name:match("[%w_]*$")
   for _, op in ipairs(core.ops) do
     if op.call == value then
       return from_op(op, name:find(":") ~= nil)
     end
   end
-  for _, namespace in ipairs(namespaces()) do
-    for key, member in next, namespace[2] do
-      local topic = rawequal(member, value) and topics[namespace[1] .. key]
-      if topic and (key == last or not topics[namespace[1] .. last]) then
-        return { usage = topic[1], text = topic[2] }
-      end
-    end
+  if registry.is_module(value) and not rawget(value, "class_name") then
+    value = getmetatable(value)
   end
-  local class = type(value) == "table" and (registry.is_module(value) and getmetatable(value) or value)
-  if type(value) == "function" then
-    return from_source(unwrapped(value))
-  elseif class and rawget(class, "class_name") then
-    return from_source(unwrapped(class.init), class.class_name)
+  local class_name = type(value) == "table" and rawget(value, "class_name") or nil
+  if type(value) ~= "function" and not class_name then
+    return { usage = "", text = type(value) == "table" and list_members(value) or "is " .. errors.describe(value) }
   end
-  local names = {}
-  for key in next, class or {} do
-    names[#names + 1] = type(key) == "string" and not key:find("^_") and key or nil
-  end
-  table.sort(names)
-  local listing = (table.concat(names, " ") .. " "):gsub("(" .. ("."):rep(90) .. "%S*) ", "%1\n")
-  return { usage = "", text = #names > 0 and listing:gsub("%s+$", "") or "is " .. errors.describe(value) }
+  local commented = from_source(unwrapped(class_name and value.init or value), class_name)
+  local topic = topics[name] or from_topics(value) or commented
+  return { usage = topic.usage, text = topic.text or commented.text }
 end
 
-local help = { namespaces = namespaces, find = find }
+local help = { namespaces = namespaces }
 
 ---@param written string
 ---@return string
@@ -161,6 +192,9 @@ function help.text(written)
   end
   local value, name = resolve(written)
   local found = find(value, name)
+  if found.text == "" and found.usage == "(...)" then
+    return name .. " is written in C. Lua's own functions are in its manual: https://www.lua.org/manual/5.4/"
+  end
   return name .. found.usage .. (found.text ~= "" and "\n" .. found.text or "")
 end
 

@@ -35,7 +35,8 @@ end
 ---@return lk.RunningJob[]
 function jobs.list()
   local list, by_number = {}, {}
-  for door, number, process in read("/proc/net/unix"):gmatch("@(" .. core.port_prefix:gsub("%p", "%%%0") .. "(%d+)/(%d+))") do
+  local pattern = "@(" .. core.port_prefix:gsub("%p", "%%%0") .. "(%d+)/(%d+))"
+  for door, number, process in read("/proc/net/unix"):gmatch(pattern) do
     number, process = math.tointeger(number), math.tointeger(process)
     if number and not by_number[number] then
       by_number[number] = { number = number, doors = {}, processes = {} }

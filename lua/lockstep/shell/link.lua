@@ -23,6 +23,7 @@ local serialise = require("lockstep.dist.serialise")
 ---@field stops table<integer, lk.StopEvent> of those that have stopped
 ---@field news { stopped: table<integer, lk.StopEvent>, gone: table<integer, true> } for the reader to empty
 ---@field places table<integer, string>
+---@field endings table<integer, string> how ranks went, as far as that is known
 ---@field package tickets table<integer, lk.Ticket>
 ---@field package last_id integer
 ---@field package has_backlog? boolean
@@ -70,6 +71,24 @@ function Link:take_message(rank, message)
   end
 end
 
+---@param body string of a frame of doors
+---@return string[] doors of every rank
+local function split_doors(body)
+  local doors = {}
+  for line in body:gmatch("\n([^\n]+)") do
+    doors[#doors + 1] = line
+  end
+  return doors
+end
+
+---@package
+---@param doors string[]
+function Link:note_endings(doors)
+  for index, door in ipairs(doors) do
+    self.endings[index - 1] = self.endings[index - 1] or door:match("^ended (.+)")
+  end
+end
+
 --- Takes what has come from the ranks, waiting for something if there is nothing.
 ---@param seconds number
 ---@param input_too? boolean
@@ -90,6 +109,8 @@ function Link:pump(seconds, input_too)
         screen.take_output(rank, body)
       elseif kind == "place" then
         self.places[rank] = body
+      elseif kind == "doors" then
+        self:note_endings(split_doors(body))
       elseif kind == "busy" then
         error("another prompt is attached to this job", 0)
       elseif kind == "closed" then
@@ -141,6 +162,21 @@ function Link:locate(ranks)
   return self.places
 end
 
+--- Asks the others how these ranks went, which a launcher learns a moment after the prompt does.
+---@param ranks integer[]
+function Link:learn_endings(ranks)
+  local deadline = core.time() + 0.5
+  for _, rank in ipairs(ranks) do
+    while not self.endings[rank] and next(self.wires) and core.time() < deadline do
+      for _, wire in next, self.wires do
+        wire:send("doors")
+      end
+      core.sleep(0.01)
+      self:pump(0)
+    end
+  end
+end
+
 --- The ranks that are still there.
 ---@return integer[]
 function Link:ranks()
@@ -156,11 +192,7 @@ local function read_doors(wire)
   while core.time() < deadline do
     local kind, body = wire:receive()
     if kind == "doors" then
-      local doors = {}
-      for line in body:gmatch("\n([^\n]+)") do
-        doors[#doors + 1] = line
-      end
-      return math.tointeger(body:match("^%d+")), doors
+      return math.tointeger(body:match("^%d+")), split_doors(body)
     elseif kind == "busy" then
       error("another prompt is attached to this job", 0)
     elseif kind == "closed" then
@@ -184,7 +216,9 @@ function Link:connect(rank, door)
   elseif kind == "local" or kind == "remote" then
     local wire, problem = core.knock(name, math.tointeger(port))
     self.wires[rank], self.is_remote = wire, self.is_remote or kind == "remote"
-    if not wire then
+    if problem and problem:find("TOKEN") then
+      error(problem, 0)
+    elseif problem then
       screen.note("cannot reach rank %d: %s", rank, problem)
     end
   end
@@ -205,8 +239,16 @@ return function(job, seconds)
   if not entrance then
     return problem and problem:find("TOKEN") and error(problem, 0) or nil
   end
-  local self = setmetatable({ wires = {}, stops = {}, places = {}, tickets = {}, last_id = 0, is_remote = false,
-    news = { stopped = {}, gone = {} } }, Link)
+  local self = setmetatable({
+    wires = {},
+    stops = {},
+    places = {},
+    endings = {},
+    tickets = {},
+    last_id = 0,
+    is_remote = false,
+    news = { stopped = {}, gone = {} },
+  }, Link)
   local settled, deadline = {}, core.time() + seconds
   while true do
     local own, doors = read_doors(entrance)
@@ -214,6 +256,7 @@ return function(job, seconds)
       return nil
     end
     self.size, self.wires[own], settled[own] = #doors, entrance, true
+    self:note_endings(doors)
     local missing = {}
     for rank = 0, self.size - 1 do
       settled[rank] = settled[rank] or self:connect(rank, doors[rank + 1])

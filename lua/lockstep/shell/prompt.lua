@@ -89,20 +89,29 @@ function Prompt:quit()
   end
 end
 
+--- A name may be cut short while it stays unique. As in other debuggers, :c continues.
+---@param name string
+---@return lk.Command
+local function find_command(name)
+  local start, matches = name == "c" and "continue" or name, {}
+  for _, command in ipairs(commands) do
+    matches[#matches + 1] = command.name:sub(1, #start) == start and command or nil
+  end
+  if #matches ~= 1 then
+    local nearest = errors.nearest(name, COMMAND_NAMES)
+    error(("there is no command :%s; did you mean :%s? :help lists them"):format(name, nearest), 0)
+  end
+  return matches[1]
+end
+
 ---@package
 ---@param text string
 ---@param ranks integer[]
 function Prompt:run_command(text, ranks)
   local name, argument = text:match("^%s*:(%S*)%s*(.-)%s*$")
-  local matches = {}
-  for _, command in ipairs(commands) do
-    matches[#matches + 1] = command.name:sub(1, #name) == name and command or nil
-  end
-  local command = #matches == 1 and matches[1] or name == "c" and matches[2]
-  if not command then
-    error(("there is no command :%s; did you mean :%s? :help lists them"):format(name, errors.nearest(name, COMMAND_NAMES)), 0)
-  elseif (argument == "") == (command.argument ~= nil) and not (command.argument or ""):find("^%[") then
-    error(("the command is :%s%s"):format(command.name, command.argument and " " .. command.argument or ", by itself"), 0)
+  local command = find_command(name)
+  if (argument == "") == (command.argument ~= nil) and not (command.argument or ""):find("^%[") then
+    error("the command is :" .. command.name .. (command.argument and " " .. command.argument or ", by itself"), 0)
   end
   command.run(self, argument, ranks)
 end
@@ -174,7 +183,7 @@ return function(link, options)
     return 0
   end
   if self.input.is_terminal and next(link.wires) then
-    screen.note(options.kind == "shell" and ":help lists the commands." or ":continue goes on, and :help lists the commands.")
+    screen.note("%s:help lists the commands.", options.kind == "shell" and "" or ":continue goes on, and ")
   end
   self:converse()
   return session.has_failed and not self.input.is_terminal and 1 or 0

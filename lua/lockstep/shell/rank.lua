@@ -39,9 +39,6 @@ local plan
 local is_attached, script_epoch, prompt_random_state = false, 0, nil
 local main_thread = debug.getregistry()[1]
 
-
-
-
 ---@param message table
 local function send(message)
   core.port_send(assert(serialise.encode(message)))
@@ -56,10 +53,17 @@ local function aside(fn, ...)
   return ok and result or not ok and error(result, 0) or nil
 end
 
+--- Whether the script itself asked for a prompt.
+---@param reason lk.StopReason
+---@return boolean
+local function is_own(reason)
+  return reason == "breakpoint" or reason == "error"
+end
+
 local function publish()
   local wants_prompt = false
   for _, stop in ipairs(stops) do
-    wants_prompt = wants_prompt or not stop.is_over and (stop.reason == "breakpoint" or stop.reason == "error")
+    wants_prompt = wants_prompt or not stop.is_over and is_own(stop.reason)
   end
   core.port_hold(#stops > 0 or plan ~= nil, wants_prompt and not is_attached)
   core.port_capture(#stops > 0 and is_attached)
@@ -90,8 +94,14 @@ function handlers.prepare()
   local is_stepping = entry.steps > 0 and core.time() - entry.step_time < 1 + 3 * seconds
   set_plan(#stops == 0 and { deadline = math.huge, step = entry.steps + 1, is_provisional = true,
     call = entry.steps == 0 and calls_made or nil } or nil)
-  return { steps = entry.steps, calls = calls_made, step_seconds = is_stepping and seconds or nil,
-    reason = stops[1] and stops[1].reason, last_epoch = math.max(script_epoch, lines.epoch), script_epoch = script_epoch }
+  return {
+    steps = entry.steps,
+    calls = calls_made,
+    step_seconds = is_stepping and seconds or nil,
+    reason = stops[1] and stops[1].reason,
+    last_epoch = math.max(script_epoch, lines.epoch),
+    script_epoch = script_epoch,
+  }
 end
 
 function handlers.hold(request)
@@ -115,7 +125,8 @@ function handlers.continue(request)
 end
 
 function handlers.exit(request)
-  if #stops == 1 and not lines.is_running() and not request.report and (stops[1].reason == "end" or stops[1].reason == "error") then
+  local is_last_stop = #stops == 1 and (stops[1].reason == "end" or stops[1].reason == "error")
+  if is_last_stop and not lines.is_running() and not request.report then
     return handlers.continue({ detaches = true, is_final = true }) -- it is about to end by itself
   end
   core.port_capture(false)
@@ -191,9 +202,11 @@ end
 ---@param stop lk.Stop
 ---@return boolean
 local function is_pointless(stop)
-  local has_prompt, is_wanted = core.port_state()
-  local is_own = stop.reason == "breakpoint" or stop.reason == "error" or entry.belongs_to_prompt
-  return not (is_own or is_attached or has_prompt or is_wanted)
+  local has_prompt, is_wanted, _, is_orphaned = core.port_state()
+  if is_orphaned and not has_prompt then
+    handlers.exit({})
+  end
+  return not (is_own(stop.reason) or entry.belongs_to_prompt or is_attached or has_prompt or is_wanted)
 end
 
 --- Serves the prompt until it lets the script go on.
@@ -203,13 +216,15 @@ function rank.stop(reason, detail)
   if not entry.job then
     errors.raise("breakpoint", "no prompt can reach this process: %s",
       entry.problem or "it was not started by the lockstep program")
+  elseif is_own(reason) and core.spans_hosts() and (os.getenv("LOCKSTEP_TOKEN") or "") == "" then
+    errors.raise("breakpoint", "a prompt sends code to the other hosts, so it needs a secret in LOCKSTEP_TOKEN on each")
   end
   local thread = coroutine.running()
   local stop = { reason = reason, detail = detail, chosen = 1 }
   stop.stack = aside(frames.of, { thread, thread ~= main_thread and #stops == 0 and main_thread or nil })
   aside(scope.choose, stop.stack, 1)
   local restore = #stops == 0 and set_script_aside()
-  local spawns = not is_attached and (reason == "breakpoint" or reason == "error") and not core.is_launched()
+  local spawns = not is_attached and is_own(reason) and not core.is_launched()
   stops[#stops + 1] = stop
   set_plan(nil)
   if is_attached then
@@ -269,8 +284,6 @@ function rank.reach_call()
   end)
 end
 
-
-
 ---@return boolean cuts_wait_short
 function rank.attend()
   for bytes in core.port_take, 0 do
@@ -291,7 +304,5 @@ function rank.attend()
   end
   return false
 end
-
-
 
 return rank

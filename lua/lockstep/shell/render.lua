@@ -58,7 +58,9 @@ local function table_text(t, rendering, depth)
       items[count], length, is_tall = item, length + #item + 2, is_tall or item:find("\n") ~= nil
     end
   end
-  items[#items + 1] = count > #items and (#items > 0 and "... %d more" or "... %d entries"):format(count - #items) or nil
+  if count > #items then
+    items[#items + 1] = ("... %d %s"):format(count - #items, #items > 0 and "more" or "entries")
+  end
   if #items == 0 then
     return "{}"
   elseif not is_tall and (length + 2 * depth <= WIDTH or length <= 12 * #items and t[1] ~= nil) then

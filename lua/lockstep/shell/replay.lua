@@ -18,7 +18,8 @@ local scope = require("lockstep.shell.scope")
 
 local FIELDS = { ranks = check.positive_integer, seed = check.integer, script = check.list }
 local line_kind = check.kind("a string, or { string, fails = message }", function(value)
-  return type(value) == "string" or type(value) == "table" and type(value[1]) == "string" and type(value.fails) == "string"
+  return type(value) == "string"
+    or type(value) == "table" and type(value[1]) == "string" and type(value.fails) == "string"
 end)
 
 local function show(...)
@@ -53,7 +54,8 @@ end
 local function replay(saved, count)
   local size = require("lockstep.dist").world_size()
   if size ~= saved.ranks then
-    errors.raise("session", "it was typed on %d ranks, and this job has %d; use `lockstep run -n %d`", saved.ranks, size,
+    errors.raise("session", "it was typed on %d ranks, and this job has %d; use `lockstep run -n %d`", saved.ranks,
+      size,
       saved.ranks)
   elseif not saved.script then
     return run_lines(saved, count)

@@ -13,7 +13,6 @@ local screen = require("lockstep.shell.screen")
 ---@field link lk.Link
 ---@field targets integer[] of a line that names none
 ---@field has_failed boolean
----@field has_ended table<integer, true> the ranks that were expected to go
 ---@field package tasks lk.Task[] those whose answers have not been shown, oldest first
 ---@field package epoch integer
 ---@field package last_epoch integer
@@ -57,7 +56,7 @@ end
 ---@param wait lk.WaitAnswer
 ---@return string?
 function Session.describe_wait(wait)
-  return wait.call and #wait.awaited > 0 and ("waiting for %s in %s"):format(ranges.name(wait.awaited), wait.call) or nil
+  return #wait.awaited > 0 and ("waiting for %s in %s"):format(ranges.name(wait.awaited), wait.call) or nil
 end
 
 local STOPS = {
@@ -65,6 +64,7 @@ local STOPS = {
   error = "failed at %s",
   collective = "paused before a collective at %s",
   here = "paused at %s",
+  ["end"] = "at the end of the script",
 }
 
 ---@param stop lk.StopEvent
@@ -73,7 +73,7 @@ function Session.describe_stop(stop)
   if stop.reason == "step" then
     return ("paused after step %d at %s"):format(stop.steps, stop.place)
   end
-  return stop.reason == "end" and "at the end of the script" or STOPS[stop.reason]:format(stop.place or "no line of Lua")
+  return STOPS[stop.reason]:format(stop.place or "no line of Lua")
 end
 
 ---@package
@@ -90,6 +90,20 @@ function Session:show_stops()
     texts[rank] = { text = stop.reason ~= "end" and text or nil, failed = stop.reason == "error" }
     self.has_failed = self.has_failed or stop.reason == "error"
   end
+  screen.fold(texts, "note")
+end
+
+--- If no rank is left, the launcher tells what happened.
+---@package
+function Session:show_deaths()
+  local link, texts = self.link, {}
+  link:learn_endings(ranges.sorted(link.news.gone))
+  for rank in next, next(link.wires) and link.news.gone or {} do
+    local failed = link.endings[rank] ~= "exited with status 0"
+    texts[rank] = { text = (link.endings[rank] or "died") .. "; the other ranks are still here", failed = failed }
+    self.has_failed = self.has_failed or failed
+  end
+  link.news.gone = {}
   screen.fold(texts, "note")
 end
 
@@ -113,13 +127,7 @@ function Session:show_news()
     screen.fold(answers)
   end
   self:show_stops()
-  local dead = {}
-  for rank in next, self.link.news.gone do
-    dead[rank] = not self.has_ended[rank] and { text = "has died; the other ranks are still here", failed = true } or nil
-    self.has_failed = self.has_failed or dead[rank] ~= nil
-  end
-  self.link.news.gone = {}
-  screen.fold(next(self.link.wires) and dead or {})
+  self:show_deaths()
 end
 
 --- The waits of these ranks, if every one lacks a call from some rank; and a text that changes if any of them moves.
@@ -138,8 +146,8 @@ function Session:find_waits(ranks)
   return texts, table.concat(signature, "\n")
 end
 
---- Waits until no rank is busy, or all that are wait for calls that nobody is about to make. Seeing the same waits twice
---- shows that: ranks that were passing through them would have counted more calls.
+--- Waits until no rank is busy, or all that are wait for calls that nobody is about to make. Seeing the same waits
+--- twice shows that: ranks that were passing through them would have counted more calls.
 ---@package
 ---@param busy_ranks fun(): integer[]
 ---@param on_pass fun(): boolean whether to look for waits
@@ -311,7 +319,7 @@ function Session:await_script(seconds)
     return deadline and core.time() > deadline and {} or self:running_ranks()
   end
   local function on_pass()
-    local is_awaited = next(self.link.news.gone) ~= nil and not next(self.has_ended)
+    local is_awaited = next(self.link.news.gone) ~= nil
     for _, stop in next, self.link.stops do
       is_awaited = is_awaited or stop.reason == "breakpoint" or stop.reason == "error"
     end
@@ -377,9 +385,15 @@ end
 ---@param link lk.Link
 ---@return lk.Session
 local function new(link)
-  local targets = ranges.parse("all", link.size)
-  return setmetatable({ link = link, targets = targets, tasks = {}, has_failed = false, has_ended = {}, epoch = 1,
-    last_epoch = 1, script_epoch = 0 }, Session)
+  return setmetatable({
+    link = link,
+    targets = ranges.parse("all", link.size),
+    tasks = {},
+    has_failed = false,
+    epoch = 1,
+    last_epoch = 1,
+    script_epoch = 0,
+  }, Session)
 end
 
 return new

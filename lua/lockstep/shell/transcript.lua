@@ -35,8 +35,8 @@ local function entry_text(entry, size, is_last)
   for _, task in ipairs(entry.tasks) do
     local answer = task.answer or { gone = true }
     local message = answer.failed and answer.text:match("^[^\n]*"):gsub("^prompt:%d+: ", "")
-    local is_mismatch = message and message:find("mismatch")
-    local is_left_out = answer.gone or message and (message:find("interrupted$") or answer.upset and not (is_last and is_mismatch))
+    local is_fault = is_last and message and message:find("mismatch")
+    local is_left_out = answer.gone or message and (message:find("interrupted$") or answer.upset and not is_fault)
     ranks[#ranks + 1] = not is_left_out and task.rank or nil
     failure = failure or not is_left_out and message and message:gsub(" %(call %d+ among.*", "") or nil
   end
@@ -51,7 +51,7 @@ end
 ---@return string
 function Transcript:text(seed)
   local lines = {
-    "-- Lines from a Lockstep prompt. `lockstep repro` replays this file, as does `lockstep run -n " .. self.size .. "`.",
+    ("-- Lines from a Lockstep prompt. Replay them with `lockstep repro` or `lockstep run -n %d`."):format(self.size),
     'local lk = require "lockstep"',
     "",
     "return lk.session {",
