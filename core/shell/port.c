@@ -197,7 +197,10 @@ bool lk_port_is_orphaned(void) {
   return !lk_job_is_local(0) && atomic_load(&lk_job()->ranks[0].state) == LK_RANK_FAILED;
 }
 
-char *lk_port_take(double seconds, size_t *length) {
+lk_bytes lk_port_take(double seconds) {
+  static letter *oldest;
+  if (oldest) free(oldest->bytes);
+  free(oldest);
   struct timespec deadline;
   clock_gettime(CLOCK_MONOTONIC, &deadline);
   long nanoseconds = deadline.tv_nsec + (long)(seconds * 1e9);
@@ -208,18 +211,14 @@ char *lk_port_take(double seconds, size_t *length) {
   script_awaits_mail = true;
   if (STAILQ_EMPTY(&mail) && seconds > 0) pthread_cond_clockwait(&mail_has_come, &lock, CLOCK_MONOTONIC, &deadline);
   script_awaits_mail = false;
-  letter *oldest = STAILQ_FIRST(&mail);
+  oldest = STAILQ_FIRST(&mail);
   if (oldest) STAILQ_REMOVE_HEAD(&mail, in_mail);
   if (!STAILQ_EMPTY(&mail)) { /* what this one starts may take long, and the next may be there to stop it */
     lk_attention_request();
     wake_thread();
   }
   pthread_mutex_unlock(&lock);
-
-  char *bytes = oldest ? oldest->bytes : NULL;
-  *length = oldest ? oldest->length : 0;
-  free(oldest);
-  return bytes;
+  return oldest ? (lk_bytes){oldest->bytes, oldest->length} : (lk_bytes){0};
 }
 
 void lk_port_send(lk_bytes message) {

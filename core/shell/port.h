@@ -31,8 +31,9 @@ bool lk_port_is_attached(void);
 /* Whether the host that has the job's prompt is another, and has failed. */
 bool lk_port_is_orphaned(void);
 
-/* The oldest message, for free(), or NULL if none comes in time. An empty one says that the prompt has left. */
-char *lk_port_take(double seconds, size_t *length);
+/* The oldest message, which lasts until the next call. Its data is NULL if none comes in time. An empty one
+ * says that the prompt has left. */
+lk_bytes lk_port_take(double seconds);
 /* It follows all that the rank has printed. */
 void lk_port_send(lk_bytes message);
 /* Asks for the script's attention after that long. */

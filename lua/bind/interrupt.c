@@ -16,7 +16,7 @@ static const double signal_seconds = 2e-3;
 
 static pthread_t script_thread;
 static _Atomic(bind_visitor *) wanted;
-static atomic_bool visited;
+static atomic_bool visited, handling;
 
 /* The rest belongs to the script's thread and its signal handler. */
 static lua_State *threads[MOST_THREADS];
@@ -114,7 +114,9 @@ static void descend(void) {
 static void on_signal(int number) {
   (void)number;
   int error = errno;
+  atomic_store(&handling, true);
   if (!busy && threads[0] && atomic_load(&wanted) && pthread_equal(pthread_self(), script_thread)) descend();
+  atomic_store(&handling, false);
   errno = error;
 }
 
@@ -131,10 +133,19 @@ void bind_allow_interrupts(lua_State *main) {
     sigaction(INTERRUPT_SIGNAL, &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_RESTART}, NULL);
 }
 
+/* Setting a hook takes as long as the stack is deep, so signals at a fixed rate could starve the script. */
+static void let_script_run(void) {
+  for (bool was_handling = true; was_handling;) {
+    was_handling = atomic_load(&handling);
+    lk_clock_sleep(signal_seconds);
+    was_handling = was_handling || atomic_load(&handling);
+  }
+}
+
 static bool interrupt(bind_visitor *visitor, double seconds) {
   atomic_store(&visited, false);
   atomic_store(&wanted, visitor);
-  for (double deadline = lk_clock_now() + seconds; !atomic_load(&visited); lk_clock_sleep(signal_seconds)) {
+  for (double deadline = lk_clock_now() + seconds; !atomic_load(&visited); let_script_run()) {
     if (lk_clock_now() > deadline && atomic_exchange(&wanted, NULL)) return false;
     if (atomic_load(&wanted)) pthread_kill(script_thread, INTERRUPT_SIGNAL);
   }

@@ -5,8 +5,6 @@
 #include "comm/epoch.h"
 #include "shell/port.h"
 
-#include <stdlib.h>
-
 static const double summons_seconds = 0.02;
 
 /* Pushes what lockstep.shell.rank's attend returns: whether a wait should be cut short. */
@@ -84,25 +82,14 @@ static int open_port(lua_State *L) {
   return 2;
 }
 
-typedef struct taken {
-  bind_object object;
-  char *bytes;
-} taken;
-
-static void release_taken(void *object) { free(((taken *)object)->bytes); }
-
-static const bind_class taken_class = {"lockstep.Message", release_taken};
-
 /* port_take(seconds). Meanwhile the rank does its part of any call that it has started. */
 static int take(lua_State *L) {
   double seconds = luaL_checknumber(L, 1);
   bind_enter(L, "shell");
   if (seconds > 0 && lk_job_progress()) seconds = LK_MIN(seconds, 1e-3);
-  size_t length = 0;
-  taken *message = bind_new_object(L, &taken_class, sizeof *message);
-  message->bytes = lk_port_take(LK_MIN(seconds, 1), &length);
-  if (!message->bytes) return 0;
-  lua_pushlstring(L, message->bytes, length);
+  lk_bytes message = lk_port_take(LK_MIN(seconds, 1));
+  if (!message.data) return 0;
+  lua_pushlstring(L, message.data, message.length);
   return 1;
 }
 
@@ -198,6 +185,4 @@ void bind_open_port(lua_State *L) {
                                        {"current_wait", current_wait},
                                        {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
-  bind_define_class(L, &taken_class);
-  lua_pop(L, 1);
 }

@@ -5,7 +5,7 @@ local process = require("support.process")
 local Dialogue = {}
 Dialogue.__index = Dialogue
 
-local PATIENCE = 60
+local PATIENCE = tonumber(os.getenv("LOCKSTEP_TEST_PATIENCE")) or 60
 
 --- What it has printed, without the terminal's control sequences unless `raw`.
 function Dialogue:output(raw)
@@ -78,7 +78,7 @@ end
 function Dialogue:__close()
   local ended <close> = io.open(self.folder.path .. "/status")
   if not ended then
-    os.execute("kill -KILL " .. self:pid())
+    os.execute("kill -KILL " .. self:pid() .. " 2>/dev/null")
   end
   if io.type(self.input) == "file" then
     self.input:close()

@@ -25,6 +25,7 @@ local serialise = require("lockstep.dist.serialise")
 ---@field places table<integer, string>
 ---@field endings table<integer, string> how ranks went, as far as that is known
 ---@field package tickets table<integer, lk.Ticket>
+---@field package overdue table<integer, lk.Ticket> by rank
 ---@field package last_id integer
 ---@field package has_backlog? boolean
 local Link = {}
@@ -140,9 +141,17 @@ function Link:ask_all(ranks, request, seconds)
     while not ticket.answer and core.time() < deadline do
       self:pump(math.min(deadline - core.time(), 0.1))
     end
+    self.overdue[ticket.rank] = not ticket.answer and ticket or nil
     answers[ticket.rank] = ticket.answer and not ticket.answer.gone and ticket.answer or nil
   end
   return answers
+end
+
+--- Whether a rank has yet to answer what `ask_all` gave up on.
+---@param rank integer
+---@return boolean
+function Link:is_behind(rank)
+  return self.overdue[rank] ~= nil and not self.overdue[rank].answer
 end
 
 --- Where these ranks' scripts are. A thread of each answers, so this works in the middle of a long C call.
@@ -245,6 +254,7 @@ return function(job, seconds)
     places = {},
     endings = {},
     tickets = {},
+    overdue = {},
     last_id = 0,
     is_remote = false,
     news = { stopped = {}, gone = {} },

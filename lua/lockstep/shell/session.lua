@@ -135,6 +135,11 @@ end
 ---@param ranks integer[]
 ---@return table<integer, lk.Answer>?, string?
 function Session:find_waits(ranks)
+  for _, rank in ipairs(ranks) do
+    if self.link:is_behind(rank) then
+      return nil
+    end
+  end
   local waits, texts, signature = self.link:ask_all(ranks, { verb = "wait" }, 0.1), {}, {}
   for i, rank in ipairs(ranks) do
     local text = waits[rank] and Session.describe_wait(waits[rank])
