@@ -6,7 +6,7 @@ local errors = require("lockstep.errors")
 
 ---@class lk.Carrier
 ---@field start fun(x: lk.Tensor?, kind: string, group: lk.Group, op: string?, peer: integer?, ...: any): any
----@field wait fun(x: lk.Tensor?, work: any, wants_rows: boolean?): lk.Tensor, integer[]
+---@field wait fun(x: lk.Tensor?, work: any, wants_rows: boolean?): lk.Tensor, integer[]?
 
 ---@class lk.Calls: lk.Carrier
 ---@field on_start? fun() set while a prompt waits to pause the script before a collective
@@ -50,14 +50,17 @@ function calls.record(tape)
       return work
     end,
     wait = function(tensor, work, wants_rows)
-      local results, record = table.pack(wait(tensor, work, wants_rows)), records[work] or {}
-      if results[1] then
-        record.result, record.requires_grad = results[1]:detach():clone(), results[1].requires_grad
+      local record, result, rows = records[work] or {}, wait(tensor, work, wants_rows)
+      if result then
+        record.result, record.requires_grad = result:detach():clone(), result.requires_grad
       elseif record.version and core.version(tensor) ~= record.version then
         record.written = tensor:detach():clone()
       end
-      record.rows = results[2] and table.move(results[2], 1, #results[2], 1, {})
-      return table.unpack(results, 1, results.n)
+      if not rows then
+        return result
+      end
+      record.rows = table.move(rows, 1, #rows, 1, {})
+      return result, rows
     end,
   })
 end
@@ -80,6 +83,9 @@ function calls.replay(tape)
         tensor:detach():copy_(record.written)
       end
       local result = record.result and record.result:detach():requires_grad_(record.requires_grad):clone()
+      if not record.rows then
+        return result
+      end
       return result, record.rows
     end,
   })

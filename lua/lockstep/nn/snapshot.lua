@@ -17,7 +17,7 @@ snapshot.on_call = nil
 ---@param module lk.Module
 ---@param keep fun(buffer: lk.Tensor): lk.Tensor
 function snapshot.add(taken, module, keep)
-  local fields = { training = module.training }
+  local fields = { training = module.training } ---@type table<string, any>
   for key in next, registry.buffer_keys(module) do
     local buffer = rawget(module, key)
     fields[key] = core.is_tensor(buffer) and not core.is_freed(buffer) and keep(buffer)
@@ -35,7 +35,9 @@ function snapshot.watch(taken, keep)
     if not taken[module] and registry.is_module(module) then
       snapshot.add(taken, module, keep)
     end
-    return outer and outer(module)
+    if outer then
+      outer(module)
+    end
   end
 
   return defer(function()
