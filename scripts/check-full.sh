@@ -12,6 +12,7 @@
 #               is skipped unless it is on PATH, or LOCKSTEP_TORCHRUN names it
 #   spread      the specs of collectives and of the reducer, with a launcher for each rank, and so over Gloo
 #   faults      200 jobs, each with a random fault
+#   models      800 random models under DDP, against one process
 #   gpt2        scripts/check-gpt2.sh, with the Python of LOCKSTEP_PYTHON, which must have PyTorch
 #   cnn         scripts/train/cnn.lua on 2 ranks, which must reach 91% on Fashion-MNIST
 #   bundle      the bundle, in a root file system that has only glibc, libstdc++, libgcc_s and BusyBox
@@ -103,6 +104,14 @@ check_faults() {
   finish_tally
 }
 
+check_models() {
+  configure
+  compile
+  start_tally
+  LOCKSTEP_PROPERTY_SEEDS=200 run_specs "800 random models" tests/ddp/property_spec.lua
+  finish_tally
+}
+
 check_gpt2() {
   configure
   compile
@@ -146,4 +155,4 @@ check_gpu_check() {
 
 offer_help "$@"
 need_packages build test
-run_checks "tsan clang onednn3 schedules mutants hosts spread faults gpt2 cnn bundle gpu-check" "$@"
+run_checks "tsan clang onednn3 schedules mutants hosts spread faults models gpt2 cnn bundle gpu-check" "$@"
