@@ -21,6 +21,12 @@ static void push_grad(lua_State *L, const lk_tensor *tensor) {
     lua_pushnil(L);
 }
 
+static void push_transposed(lua_State *L, lk_tensor *tensor) {
+  int ndim = lk_tensor_shape(tensor)->ndim;
+  if (ndim > 2) bind_error(L, "T", "expected at most 2 dimensions, got %d; use transpose or permute", ndim);
+  BIND_CALL(L, "T", lk_transpose(tensor, 0, -1, bind_new_handle(L)));
+}
+
 static int read_property(lua_State *L, const char *key) {
   lk_tensor *tensor = bind_check_tensor(L, 1, key);
   if (strcmp(key, "shape") == 0)
@@ -39,6 +45,8 @@ static int read_property(lua_State *L, const char *key) {
     lua_pushstring(L, lk_tensor_origin(tensor));
   else if (strcmp(key, "ndim") == 0)
     lua_pushinteger(L, lk_tensor_shape(tensor)->ndim);
+  else if (strcmp(key, "T") == 0)
+    push_transposed(L, tensor);
   else if (strcmp(key, "data") != 0)
     lua_pushnil(L);
   else

@@ -89,6 +89,28 @@ function metatable.__unm(x)
   return ops.neg(x)
 end
 
+--- On integers PyTorch's operators work bit by bit, which the logical ops would get wrong.
+---@param symbol string
+---@param mask any
+---@return lk.Tensor
+local function check_mask(symbol, mask)
+  if not core.is_tensor(mask) or mask.dtype ~= "bool" then
+    errors.raise(symbol, "expected a bool tensor, got %s", core.is_tensor(mask) and mask.dtype or errors.describe(mask))
+  end
+  return mask
+end
+
+function metatable.__bnot(mask)
+  return ops.logical_not(check_mask("~", mask))
+end
+
+for event, operator in next, { __band = { "&", "and" }, __bor = { "|", "or" }, __bxor = { "~", "xor" } } do
+  local symbol, combine = operator[1], ops["logical_" .. operator[2]]
+  metatable[event] = function(a, b)
+    return combine(check_mask(symbol, a), check_mask(symbol, b))
+  end
+end
+
 --- Lua takes any result of `<` as a boolean, and a tensor would always be true.
 ---@param symbol string
 ---@param name string

@@ -11,6 +11,7 @@
 ---@field grad lk.Tensor?
 ---@field grad_fn string? the op that made it
 ---@field data lk.Tensor the same as detach()
+---@field T lk.Tensor the same as t()
 ---@field [integer|table|lk.Tensor] lk.Tensor
 ---@operator add(lk.Tensor|number): lk.Tensor
 ---@operator sub(lk.Tensor|number): lk.Tensor
@@ -19,6 +20,10 @@
 ---@operator idiv(lk.Tensor|number): lk.Tensor
 ---@operator mod(lk.Tensor|number): lk.Tensor
 ---@operator pow(lk.Tensor|number): lk.Tensor
+---@operator band(lk.Tensor): lk.Tensor
+---@operator bor(lk.Tensor): lk.Tensor
+---@operator bxor(lk.Tensor): lk.Tensor
+---@operator bnot: lk.Tensor
 ---@operator unm: lk.Tensor
 ---@operator len: integer
 local Tensor = {}
