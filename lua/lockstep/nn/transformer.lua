@@ -3,7 +3,7 @@ local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")
 local ops = require("lockstep.ops")
-local read_settings = require("lockstep.nn.settings")
+local read_settings = require("lockstep.nn.sizes").read_settings
 local registry = require("lockstep.nn.registry")
 
 local dtype, device = { "dtype", check.string }, { "device", check.string }
@@ -56,10 +56,9 @@ end
 --- Gives a norm its shape, its settings and its weight.
 ---@param norm lk.Module
 ---@param name string
----@param sizes any one size, or a list of them
 ---@param given table<string, any>
-local function init_norm(norm, name, sizes, given)
-  local shape = {}
+local function init_norm(norm, name, given)
+  local shape, sizes = {}, given.normalized_shape
   for i, size in ipairs(check.list.accepts(sizes) and sizes or { sizes }) do
     shape[i] = math.tointeger(check.argument(name, "each size in normalized_shape", size, check.count))
   end
@@ -79,6 +78,11 @@ local function describe_norm(norm)
     norm.elementwise_affine and "" or ", elementwise_affine = false")
 end
 
+local sizes_kind = check.kind("a size or a list of sizes", function(value)
+  return type(value) == "number" or check.list.accepts(value)
+end)
+
+local normalized_shape = { "normalized_shape", sizes_kind, required = true }
 local affine = { "elementwise_affine", check.boolean, default = true }
 
 ---@class lk.LayerNorm: lk.Module
@@ -87,6 +91,7 @@ local LayerNorm = Module:extend("LayerNorm")
 LayerNorm.extra_repr = describe_norm
 
 local LAYER_NORM = {
+  normalized_shape,
   { "eps", check.non_negative, default = 1e-5 },
   affine,
   { "bias", check.boolean, default = true },
@@ -94,11 +99,10 @@ local LAYER_NORM = {
   dtype,
 }
 
----@param normalized_shape integer|integer[]
----@param ... any eps, elementwise_affine and bias, in order or in a last table
-function LayerNorm:init(normalized_shape, ...)
+---@param ... any normalized_shape, eps, elementwise_affine and bias, in order or in a last table
+function LayerNorm:init(...)
   local given = read_settings("LayerNorm", LAYER_NORM, ...)
-  init_norm(self, "LayerNorm", normalized_shape, given)
+  init_norm(self, "LayerNorm", given)
   self.bias = self.weight and given.bias and registry.parameter(ops.zeros_like(self.weight)) or nil
 end
 
@@ -113,12 +117,11 @@ end
 local RMSNorm = Module:extend("RMSNorm")
 RMSNorm.extra_repr = describe_norm
 
-local RMS_NORM = { { "eps", check.non_negative }, affine, device, dtype }
+local RMS_NORM = { normalized_shape, { "eps", check.non_negative }, affine, device, dtype }
 
----@param normalized_shape integer|integer[]
----@param ... any eps and elementwise_affine, in order or in a last table
-function RMSNorm:init(normalized_shape, ...)
-  init_norm(self, "RMSNorm", normalized_shape, read_settings("RMSNorm", RMS_NORM, ...))
+---@param ... any normalized_shape, eps and elementwise_affine, in order or in a last table
+function RMSNorm:init(...)
+  init_norm(self, "RMSNorm", read_settings("RMSNorm", RMS_NORM, ...))
 end
 
 ---@param x lk.Tensor
