@@ -7,6 +7,7 @@ local common = { FASHION_MNIST = "/usr/share/datasets/fashion-mnist" }
 
 local DEFAULT_CHECKPOINT = arg[0]:match("[^/]*$"):gsub("%.lua$", "") .. ".checkpoint.safetensors"
 local STATUS_AFTER_SIGTERM = 128 + 15
+local NO_SUCH_FILE = 2
 
 --- Prints on rank 0.
 ---@param format string
@@ -59,12 +60,27 @@ end
 local Run = {}
 Run.__index = Run
 
+--- A checkpoint that cannot be written is refused before the training that it would lose.
+---@param path string
+local function check_writable(path)
+  local file <close>, reason, code = io.open(path, "r+")
+  if not file and code == NO_SUCH_FILE then
+    lk.save(path .. ".trial", {})
+    os.remove(path .. ".trial")
+  elseif not file then
+    error("cannot write " .. reason, 0)
+  end
+end
+
 --- Under --resume, this restores the objects and the random state.
 ---@param args table
 ---@param state table<string, any> the model, optimizer and so on. The loop draws its batches from `loader`, if given.
 ---@return Run
 function common.start(args, state)
   local path, saved = args.checkpoint or DEFAULT_CHECKPOINT, nil
+  if (args.checkpoint or args.save_every) and dist.rank() == 0 then
+    check_writable(path)
+  end
   if args.resume then
     saved = dist.load_checkpoint(path, state, { missing_ok = true })
     common.say(saved and "resuming from %s, after step %d" or "there is no %s, so starting afresh", path,

@@ -32,7 +32,7 @@ parser:option("--batch", "Sequences in a step, over all ranks.", "16"):convert(a
 parser:option("--accumulate", "Parts that a rank cuts its sequences into, to save memory.", "2"):convert(at_least(1))
 parser:option("--steps", "Optimizer steps.", "500"):convert(at_least(0))
 parser:option("--lr", "The peak learning rate. (default: 2e-3, or 1e-4 with --weights)"):convert(tonumber)
-parser:option("--clip", "The greatest norm of the gradient.", "1"):convert(tonumber)
+parser:option("--clip", "The greatest norm of the gradient; 0 for no limit.", "1"):convert(tonumber)
 parser:option("--dropout", "The dropout rate. (default: 0, or that in config.json)"):convert(tonumber)
 parser:flag("--bfloat16", "Compute under autocast.")
 parser:option("--seed", "Decides the initial weights, the batches and the sample.", "0"):convert(math.tointeger)
@@ -110,7 +110,7 @@ for _, starts in run:steps(args.steps) do
     loss = loss + ddp:no_sync(accumulate, inputs, targets, part)
   end
   loss = loss + accumulate(inputs, targets, args.accumulate) -- only this one reduces the gradients
-  local norm = nn.utils.clip_grad_norm_(ddp:parameters(), args.clip)
+  local norm = nn.utils.clip_grad_norm_(ddp:parameters(), args.clip == 0 and math.huge or args.clip)
   opt:step()
   opt:zero_grad()
   schedule:step()

@@ -69,10 +69,18 @@ describe("a training script", function()
   end)
 
   it("shows a save that fails after SIGTERM", function()
-    local args = { "--checkpoint", "nowhere/run", "--at-6", "kill $LAUNCHER", "--pause", 1 }
-    local result = job.run(2, SCRIPT, { args = args })
+    local folder <close> = process.folder()
+    local result = train(folder, {}, "--at-6", ("mkdir %s/run; kill $LAUNCHER"):format(folder.path), "--pause", 1)
     assert.equal(143, result.status)
-    expect.contains(result.stderr, "cannot write nowhere/run")
+    expect.contains(result.stderr, ("cannot write %s/run"):format(folder.path))
+  end)
+
+  it("refuses a checkpoint that it could not write, before the first step", function()
+    for path, cause in pairs({ ["nowhere/run"] = "No such file", tests = "Is a directory" }) do
+      local result = job.run(2, SCRIPT, { args = { "--checkpoint", path } })
+      assert.same({ 1, "" }, { result.status, result.stdout })
+      expect.contains(result.stderr, "cannot write " .. path, cause)
+    end
   end)
 end)
 

@@ -183,6 +183,10 @@ describe("gpt.lua", function()
     assert.are_not.same(whole, in_bfloat16)
   end)
 
+  it("takes --clip 0 for no limit", function()
+    assert.same(losses(1, text, "--steps 3 --clip 1e9"), losses(1, text, "--steps 3 --clip 0"))
+  end)
+
   it("reads uint16 ids as it would the text", function()
     local ids = folder.write("ids", (TEXT:gsub(".", "%0\0")))
     assert.same(losses(1, text, "--steps 2"), losses(1, ids, "--steps 2 --uint16"))
