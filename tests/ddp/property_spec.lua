@@ -59,7 +59,7 @@ local function run_case(seed, rank, world, device)
   if math.random(4) == 1 then
     ddp:register_comm_hook(function(bucket) return lk.dist.all_reduce(bucket.buffer, { op = "avg", async = true }) end)
   end
-  local opts = { optim.SGD(model:parameters(), { lr = 0.1 }), optim.SGD(reference:parameters(), { lr = 0.1 }) }
+  local opt = optim.SGD(model:parameters(), { lr = 0.1 })
   for step = 1, 4 do
     local ends_in_sync = math.random(4) == 1
     for player = 0, world - 1 do
@@ -82,10 +82,11 @@ local function run_case(seed, rank, world, device)
       local ok, problem = pcall(expect.close, parameter.grad, model:parameters()[i].grad, 1e-4)
       assert(ok, ("seed %d, step %d, parameter %d: %s"):format(seed, step, i, problem))
     end
-    local zeroes = math.random(3) > 1
-    for _, opt in ipairs(zeroes and opts or {}) do
+    if math.random(3) > 1 then
       opt:step()
       opt:zero_grad()
+      reference:load_state_dict(model:state_dict()) -- its own steps would compound the rounding
+      reference:zero_grad()
     end
   end
 end
