@@ -21,13 +21,14 @@ static EditLine *editor;
 static History *lines;
 static lua_State *reader;
 static bool abandoned;
+static char read_ahead; /* or 0 */
 
 static char *prompt_of(EditLine *unused) {
   (void)unused;
   return (char *)lua_tostring(reader, PROMPT);
 }
 
-static bool has_input(void) { return poll(&(struct pollfd){STDIN_FILENO, POLLIN}, 1, 0) > 0; }
+static bool has_input(void) { return read_ahead || poll(&(struct pollfd){STDIN_FILENO, POLLIN}, 1, 0) > 0; }
 
 /* await() returns when there is input, or with news to print above the line, or with false to abandon it. */
 static bool await_input(void) {
@@ -47,8 +48,9 @@ static bool await_input(void) {
 static int read_character(EditLine *unused, wchar_t *character) {
   (void)unused;
   for (mbstate_t state = {0}; await_input();) {
-    char byte;
-    ssize_t count = read(STDIN_FILENO, &byte, 1);
+    char byte = read_ahead;
+    ssize_t count = byte ? 1 : read(STDIN_FILENO, &byte, 1);
+    read_ahead = 0;
     if (count < 0 && errno == EINTR) continue;
     if (count <= 0) return (int)count;
     size_t result = mbrtowc(character, &byte, 1, &state);
@@ -59,13 +61,18 @@ static int read_character(EditLine *unused, wchar_t *character) {
   return -1;
 }
 
+/* Input that is already waiting was pasted or typed ahead. What follows a tab tells which. */
+static bool tab_was_pasted(void) {
+  return has_input() && read(STDIN_FILENO, &read_ahead, 1) == 1 && !strchr("\r\n(.:[", read_ahead);
+}
+
 /* A tab that is pasted, or that begins a line, indents. Otherwise complete(text before the cursor) returns what
  * to insert, and perhaps a list to show. */
 static unsigned char on_tab(EditLine *unused, int key) {
   (void)unused, (void)key;
   const LineInfo *line = el_line(editor);
   size_t length = (size_t)(line->cursor - line->buffer);
-  if (has_input() || strspn(line->buffer, " ") >= length) return el_insertstr(editor, "  ") ? CC_ERROR : CC_REFRESH;
+  if (strspn(line->buffer, " ") >= length || tab_was_pasted()) return el_insertstr(editor, "  ") ? CC_ERROR : CC_REFRESH;
   int top = lua_gettop(reader);
   lua_pushvalue(reader, COMPLETE);
   lua_pushlstring(reader, line->buffer, length);

@@ -60,6 +60,11 @@ limit = 3
       .. "[0-1] Linear(2, 3)\n")
   end)
 
+  it("prints an optimizer's settings, and not its workings", function()
+    expect_answers(2, "optim.SGD({ lk.zeros{ 2 } }, { lr = 0.5 })",
+      "[0-1] Optimizer { { dampening = 0, lr = 0.5, momentum = 0, nesterov = false, params = 1, weight_decay = 0 } }\n")
+  end)
+
   it("stays readable at 64 ranks", function()
     local lines = shell(64, "world\nrank == 17\nrank").stdout
     expect.contains(lines, "[0-63] 64\n[0-16,18-63] false\n[17] true\n[0] 0\n", "[16-63] have other answers")
@@ -142,6 +147,11 @@ math.floor(before - ddp.module.weight:item() + 0.5)
 :diff ddp]])
     expect.contains(result.stdout, "[1] waiting for rank 0 in all_reduce", "bucket 1",
       "[0-1] 2\nddp is the same on ranks 0-1")
+  end)
+
+  it("cancels an async call that the others never made", function()
+    expect_answers(2, "@0 work = dist.barrier{ async = true }\n:cancel\n"
+      .. "dist.all_reduce(lk.ones({}, { device = dist.device() })):item()", "No rank is waiting.\n[0-1] 2.0\n")
   end)
 
   it("cancels what still waits at the end of input", function()

@@ -29,6 +29,13 @@ for _, way in ipairs({ "a pipe", "a terminal" }) do
       assert.equal(options.terminal and 0 or 1, shell:finish())
     end)
 
+    it("interrupts a call that was left waiting", function()
+      local shell <close> = dialogue(SHELL, options)
+      shell:line("@1 dist.all_reduce(lk.tensor(5))"):expect("or :cancel.", options.terminal and "> " or "")
+      shell:interrupt():expect("[1] prompt:1: all_reduce: interrupted")
+      shell:line("dist.all_reduce(lk.tensor(7)):item()"):expect("[0-2] 21.0")
+    end)
+
     it("streams the output of a long line", function()
       local shell <close> = dialogue(SHELL, options)
       shell:line("if rank == 1 then os.execute('echo early$((1+1)) >&2') end "
@@ -51,12 +58,8 @@ for _, way in ipairs({ "a pipe", "a terminal" }) do
 
     it("leaves no rank behind when it is killed", function()
       local shell <close> = dialogue(SHELL, options)
-      local pids = {}
       shell:line("world * 11"):expect("[0-2] 33")
-      local children = process.read_file(("/proc/%d/task/%d/children"):format(shell:pid(), shell:pid()))
-      for pid in children:gmatch("%d+") do
-        pids[#pids + 1] = pid
-      end
+      local pids = shell:children()
       assert.equal(4, #pids) -- the ranks and the prompt
       os.execute("kill -KILL " .. shell:pid())
       assert.same({}, process.survivors(pids, 5))
@@ -74,8 +77,7 @@ describe("the shell at a terminal", function()
     shell:send("\t"):expect("alpha_decay  alpha_rate")
     shell:send("r\t"):expect("ate")
     shell:line("\1" .. "100 + "):expect("[0-2] 112", "> ")
-    shell:send("settings.w:nume\t"):expect("l")
-    shell:line("()"):expect("[0-2] 15", "> ")
+    shell:line("settings.w:nume\t()"):expect("[0-2] 15", "> ")
     shell:line("\27[A\27[A + 1"):expect("[0-2] 113", "> ")
     shell:send("for i = 1, 2 do\n"):expect(">> ")
     shell:interrupt():expect("[0-2]> ")
@@ -93,6 +95,16 @@ describe("the shell at a terminal", function()
     shell:expect("[0-2]> ")
     shell:send("function f(n)\n\tif n > 1 then\n\t\treturn n *\tf(n - 1)\n\tend\n\treturn 1\nend\nf(5)\nf(6)\n")
     shell:expect("[0-2] 120", "[0-2] 720")
+  end)
+
+  it("restores the terminal's modes, however it ends", function()
+    local script = "stty -g > before; " .. SHELL .. "; until stty -g | cmp -s - before; do sleep 1; done; echo restored"
+    for _, signal in ipairs({ "TERM", "KILL" }) do
+      local shell <close> = dialogue("sh run", { terminal = true, files = { run = script } })
+      shell:expect("[0-2]> ")
+      os.execute(("kill -%s %s"):format(signal, shell:children()[1]))
+      shell:expect("restored")
+    end
   end)
 
   it("is in colour, unless NO_COLOR is set", function()

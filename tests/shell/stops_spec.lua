@@ -87,6 +87,17 @@ for x = 1, 2 do print("got", f(x * 3)) end]])
     end
   end)
 
+  it("leaves no prompt behind when its job is killed", function()
+    for _, start in ipairs({ "lockstep", RUN }) do
+      local job <close> = dialogue(start .. " s.lua", { script = 'require("lockstep").breakpoint()' })
+      job:expect("lockstep attach")
+      local children = job:children()
+      assert.equal(start == RUN and 3 or 1, #children)
+      os.execute("kill -KILL " .. job:pid())
+      assert.same({}, process.survivors(children, 5))
+    end
+  end)
+
   it("holds a rank that would otherwise run on", function()
     local result = process.shell([[printf '@0 a = n\nlk.sleep(0.3)\n@0 a == n\n:kill\n' | ]] .. RUN .. " s.lua", [[
 local lk, n = require "lockstep", 0

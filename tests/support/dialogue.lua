@@ -56,6 +56,14 @@ function Dialogue:pid()
   return read_number(self, "pid")
 end
 
+function Dialogue:children()
+  local pids = {}
+  for pid in process.read_file(("/proc/%d/task/%d/children"):format(self:pid(), self:pid())):gmatch("%d+") do
+    pids[#pids + 1] = pid
+  end
+  return pids
+end
+
 function Dialogue:interrupt()
   return self.is_terminal and self:send("\3") or os.execute("kill -INT " .. self:pid()) and self
 end
@@ -87,11 +95,15 @@ function Dialogue:__close()
   local _ <close> = self.folder
 end
 
---- `line` is one command of sh, in which `lockstep` is the program. Options: terminal, env, and script (for s.lua).
+--- `line` is one command of sh, in which `lockstep` is the program. Options: terminal, env, script (for s.lua),
+--- and files (contents by name).
 return function(line, options)
   options = options or {}
   local folder = process.folder()
   folder.write("s.lua", options.script or "")
+  for name, contents in pairs(options.files or {}) do
+    folder.write(name, contents)
+  end
   local env = ""
   for name, value in pairs(options.env or {}) do
     env = env .. " " .. process.quote(name .. "=" .. value)

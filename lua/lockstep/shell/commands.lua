@@ -1,5 +1,6 @@
 --- The commands that begin with a colon.
 local core = require("lockstep.core")
+local news = require("lockstep.shell.news")
 local ranges = require("lockstep.shell.ranges")
 local screen = require("lockstep.shell.screen")
 
@@ -50,16 +51,16 @@ command("ranks", "each rank's state, device, memory and last collective", functi
   local session = prompt.session
   survey(session, ranks, "status", function(status, rank)
     local stop = session.link.stops[rank]
-    local state = session.describe_wait(status.wait) or not stop and "running"
-      or stop.reason == "end" and "at the prompt" or session.describe_stop(stop)
-    return ("%s; %s, %s; %s"):format(state, status.device, status.memory,
+    local state = news.describe_wait(status.wait) or not stop and "running"
+      or stop.reason == "end" and "at the prompt" or news.describe_stop(stop)
+    return ("%s; %s, %s\n%s"):format(state, status.device, status.memory,
       status.last_call ~= "" and "last collective: " .. status.last_call or "no collective yet")
   end)
 end)
 
 command("where", "each rank's Lua stack", function(prompt, _, ranks)
   survey(prompt.session, ranks, "where", function(answer)
-    local wait = prompt.session.describe_wait(answer.wait)
+    local wait = news.describe_wait(answer.wait)
     return (wait and wait .. "\n" or "") .. (answer.stack ~= "" and answer.stack or "at the prompt")
   end)
 end)

@@ -24,7 +24,9 @@ local function from_pipe(session, first)
     local line, has_ended = first or "", false
     first = nil
     while not (line:find("\n$") or has_ended or not next(session.link.wires)) do
-      core.was_interrupted() -- there is nothing to interrupt
+      if core.was_interrupted() then
+        session:interrupt_waits()
+      end
       local more = not await_input(session) and "" or core.read_input()
       line, has_ended = line .. (more or ""), not more
     end
@@ -61,6 +63,9 @@ local function from_terminal(session, complete)
       local line = editor.read(prompt, await, complete)
       if not line then
         io.stdout:write("\n"):flush()
+      end
+      if line == false then
+        session:interrupt_waits()
       end
       return line and line:gsub("\n$", "")
     end,

@@ -1,5 +1,6 @@
 --- The prompt: reads entries, and has the ranks run them.
 local commands = require("lockstep.shell.commands")
+local control = require("lockstep.shell.control")
 local errors = require("lockstep.errors")
 local new_session = require("lockstep.shell.session")
 local new_transcript = require("lockstep.shell.transcript")
@@ -50,7 +51,7 @@ end
 --- Leaves the ranks to go on by themselves. After an error, the job then ends with it.
 ---@package
 function Prompt:detach()
-  self.session:resume({ detaches = true, is_final = self:any_stop(has_failed) })
+  control.resume(self.session, { detaches = true, is_final = self:any_stop(has_failed) })
   self.is_over = true
 end
 
@@ -59,13 +60,13 @@ function Prompt:continue()
   if self:any_stop(function(stop)
     return stop.depth > 1
   end) then
-    session:resume({ typed_only = true })
+    control.resume(session, { typed_only = true })
     session:settle()
   elseif self.kind ~= "shell" or self:any_stop(has_failed) then
     self:detach()
   elseif self:any_stop(is_in_script) then
-    session:resume({})
-    session:await_script()
+    control.resume(session, {})
+    control.await_script(session)
   else
     screen.note("No script is paused.")
   end
@@ -178,8 +179,8 @@ return function(link, options)
     return require("lockstep.shell.complete")(session, COMMAND_NAMES, text)
   end, options.first_input)
   if options.kind == "shell" then
-    session:follow_start()
-  elseif not session:pause(options.kind == "stop") then
+    control.follow_start(session)
+  elseif not control.pause(session, options.kind == "stop") then
     return 0
   end
   if self.input.is_terminal and next(link.wires) then

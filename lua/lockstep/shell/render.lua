@@ -20,7 +20,7 @@ end
 ---@param value any
 ---@return string
 local function own_text(value)
-  local text = tostring(value):gsub(": 0x%x+", "")
+  local text = tostring(value):gsub(": 0x%x+", ""):gsub("^file %(0x%x+%)$", "file")
   if text:find("cuda:") then
     text = text:gsub(core.job_device() .. "%f[%D]", "cuda")
   end
@@ -69,6 +69,23 @@ local function table_text(t, rendering, depth)
   return "{\n  " .. table.concat(items, ",\n"):gsub("\n", "\n  ") .. ",\n}"
 end
 
+--- An optimizer, a loader or the like shows its settings, and not its workings.
+---@param object table
+---@return table
+local function settings_of(object)
+  local settings = {}
+  for key, value in next, object do
+    if type(value) == "number" or type(value) == "string" or type(value) == "boolean" then
+      settings[key] = value
+    end
+  end
+  for i, group in ipairs(rawget(object, "param_groups") or {}) do
+    settings[i] = settings_of(group)
+    settings[i].betas, settings[i].params = group.betas, #group.params
+  end
+  return settings
+end
+
 --- Inside a table, a tensor that would take several lines shows only its type.
 ---@param tensor lk.Tensor
 ---@param depth integer
@@ -106,6 +123,8 @@ function render(value, rendering, depth)
     return depth == 0 and own_text(value) or value.class_name .. "(...)"
   elseif type(value) ~= "table" or type(metatable) == "table" and metatable.__tostring then
     return own_text(value)
+  elseif type(metatable) == "table" and tostring(metatable.__name):find("^lockstep%.") then
+    return metatable.__name:match("[^.]*$") .. " " .. table_text(settings_of(value), rendering, depth)
   elseif rendering.open[value] or rendering.visited > MOST_VISITED or depth > 4 * DEEPEST then
     return rendering.open[value] and "<cycle>" or "{ ... }"
   end

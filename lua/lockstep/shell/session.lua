@@ -1,5 +1,6 @@
 --- The prompt's view of a job: which ranks are busy, with what, and when there is no point in waiting for them.
 local core = require("lockstep.core")
+local news = require("lockstep.shell.news")
 local ranges = require("lockstep.shell.ranges")
 local screen = require("lockstep.shell.screen")
 
@@ -14,29 +15,19 @@ local screen = require("lockstep.shell.screen")
 ---@field targets integer[] of a line that names none
 ---@field has_failed boolean
 ---@field package tasks lk.Task[] those whose answers have not been shown, oldest first
----@field package epoch integer
----@field package last_epoch integer
----@field package script_epoch integer
----@field package is_upset boolean? the typed calls may be out of step
+---@field epoch integer
+---@field last_epoch integer
+---@field script_epoch integer
+---@field is_upset boolean? the typed calls may be out of step
 ---@field package told string? the waits that the user knows of
 local Session = {}
 Session.__index = Session
 
-local HOLD_SECONDS, STEP_SECONDS, SILENCE_SECONDS = 0.5, 2, 3
+local SILENCE_SECONDS = 3
 
 ---@return integer[]
 function Session:stopped_ranks()
   return ranges.sorted(self.link.stops)
-end
-
---- The ranks whose scripts are running.
----@return integer[]
-function Session:running_ranks()
-  local ranks = {}
-  for _, rank in ipairs(self.link:ranks()) do
-    ranks[#ranks + 1] = not self.link.stops[rank] and rank or nil
-  end
-  return ranks
 end
 
 --- The ranks that have not finished a line, unless a breakpoint in it has stopped them.
@@ -51,60 +42,6 @@ function Session:busy_ranks(left_too)
     end
   end
   return ranges.sorted(busy)
-end
-
----@param wait lk.WaitAnswer
----@return string?
-function Session.describe_wait(wait)
-  return #wait.awaited > 0 and ("waiting for %s in %s"):format(ranges.name(wait.awaited), wait.call) or nil
-end
-
-local STOPS = {
-  breakpoint = "breakpoint at %s",
-  error = "failed at %s",
-  collective = "paused before a collective at %s",
-  here = "paused at %s",
-  ["end"] = "at the end of the script",
-}
-
----@param stop lk.StopEvent
----@return string
-function Session.describe_stop(stop)
-  if stop.reason == "step" then
-    return ("paused after step %d at %s"):format(stop.steps, stop.place)
-  end
-  return STOPS[stop.reason]:format(stop.place or "no line of Lua")
-end
-
----@package
-function Session:show_stops()
-  local stopped, texts, here = self.link.news.stopped, {}, {}
-  self.link.news.stopped = {}
-  for rank, stop in next, stopped do
-    here[#here + 1] = stop.reason == "here" and rank or nil
-  end
-  local waits = self.link:ask_all(here, { verb = "wait" })
-  for rank, stop in next, stopped do
-    local detail = stop.detail or waits[rank] and Session.describe_wait(waits[rank])
-    local text = Session.describe_stop(stop) .. (detail and "\n" .. detail or "")
-    texts[rank] = { text = stop.reason ~= "end" and text or nil, failed = stop.reason == "error" }
-    self.has_failed = self.has_failed or stop.reason == "error"
-  end
-  screen.fold(texts, "note")
-end
-
---- If no rank is left, the launcher tells what happened.
----@package
-function Session:show_deaths()
-  local link, texts = self.link, {}
-  link:learn_endings(ranges.sorted(link.news.gone))
-  for rank in next, next(link.wires) and link.news.gone or {} do
-    local failed = link.endings[rank] ~= "exited with status 0"
-    texts[rank] = { text = (link.endings[rank] or "died") .. "; the other ranks are still here", failed = failed }
-    self.has_failed = self.has_failed or failed
-  end
-  link.news.gone = {}
-  screen.fold(texts, "note")
 end
 
 --- Shows whatever has happened. A rank's later lines are inside its earlier ones, and so end first.
@@ -126,8 +63,8 @@ function Session:show_news()
     end
     screen.fold(answers)
   end
-  self:show_stops()
-  self:show_deaths()
+  self.has_failed = news.show_stops(self.link) or self.has_failed
+  self.has_failed = news.show_deaths(self.link) or self.has_failed
 end
 
 --- The waits of these ranks, if every one lacks a call from some rank; and a text that changes if any of them moves.
@@ -142,7 +79,7 @@ function Session:find_waits(ranks)
   end
   local waits, texts, signature = self.link:ask_all(ranks, { verb = "wait" }, 0.1), {}, {}
   for i, rank in ipairs(ranks) do
-    local text = waits[rank] and Session.describe_wait(waits[rank])
+    local text = waits[rank] and news.describe_wait(waits[rank])
     if not text or self.link.stops[rank] and waits[rank].epoch ~= self.epoch then -- the script's wait, around a line
       return nil
     end
@@ -153,7 +90,6 @@ end
 
 --- Waits until no rank is busy, or all that are wait for calls that nobody is about to make. Seeing the same waits
 --- twice shows that: ranks that were passing through them would have counted more calls.
----@package
 ---@param busy_ranks fun(): integer[]
 ---@param on_pass fun(): boolean whether to look for waits
 ---@return table<integer, lk.Answer>? waits
@@ -196,7 +132,6 @@ function Session:has_unfinished_inner_task()
 end
 
 --- Fails the typed calls on every rank. Later lines get a fresh epoch.
----@package
 ---@param reason string
 ---@param interrupts? boolean
 function Session:cancel_epoch(reason, interrupts)
@@ -263,15 +198,24 @@ function Session:run(ranks, verb, source, is_quiet)
   return tasks
 end
 
+--- For Ctrl-C at the prompt itself, where earlier lines may still be waiting.
+function Session:interrupt_waits()
+  if #self:busy_ranks() > 0 then
+    self:cancel_epoch("interrupted", true)
+    self:settle()
+  end
+end
+
 --- Makes the waiting calls raise: the typed ones or, if there are none, the script's.
 function Session:cancel()
   if #self:busy_ranks(true) > 0 then
     self:cancel_epoch("cancelled")
     return self:settle()
   end
+  self:cancel_epoch("cancelled") -- for async calls, in which nobody waits
   local waiting = {}
   for rank, wait in next, self.link:ask_all(self:stopped_ranks(), { verb = "wait" }) do
-    waiting[rank] = wait.epoch == self.script_epoch and Session.describe_wait(wait) and true or nil
+    waiting[rank] = wait.epoch == self.script_epoch and news.describe_wait(wait) and true or nil
   end
   if not next(waiting) then
     return screen.note("No rank is waiting.")
@@ -280,111 +224,6 @@ function Session:cancel()
   self.last_epoch = self.last_epoch + 1
   self.script_epoch = self.last_epoch
   screen.labelled(ranges.sorted(waiting), "the script's call will raise when it continues", "note")
-end
-
----@package
----@param plan table
-function Session:hold(plan)
-  plan.verb = "hold"
-  for _, rank in ipairs(self:running_ranks()) do
-    self.link:ask(rank, plan)
-  end
-end
-
---- Tells every rank where to stop: after one step, which is the furthest that any had begun. A script that takes no
---- steps stops before a collective, and one that gets to neither in time stops where it stands.
----@package
----@return number seconds that this may take
----@return boolean is_awaited some rank had stopped by itself
-function Session:plan_pause()
-  local step, call, pace, is_awaited = 1, 0, 0, false
-  for _, answer in next, self.link:ask_all(self.link:ranks(), { verb = "prepare" }, 1) do
-    step, call = math.max(step, answer.steps + 1), math.max(call, answer.calls)
-    pace = math.max(pace, answer.step_seconds or 0)
-    is_awaited = is_awaited or answer.reason == "breakpoint" or answer.reason == "error"
-    self.last_epoch, self.script_epoch = math.max(self.last_epoch, answer.last_epoch), answer.script_epoch
-  end
-  self.last_epoch = self.last_epoch + 1
-  self.epoch = self.last_epoch
-  local seconds = is_awaited and HOLD_SECONDS or STEP_SECONDS + 3 * pace
-  self:hold(is_awaited and { seconds = seconds, in_wait = true }
-    or { seconds = seconds, step = step, call = step == 1 and call or nil })
-  return seconds, is_awaited
-end
-
---- Waits until the script has stopped on every rank, or ended. Ctrl-C pauses it.
----@param seconds? number within which it has been told to stop
-function Session:await_script(seconds)
-  local deadline = seconds and core.time() + seconds + SILENCE_SECONDS
-  local function hold_within(grace, in_wait)
-    self:hold({ seconds = grace, in_wait = in_wait })
-    deadline = core.time() + grace + SILENCE_SECONDS
-  end
-  local function running_ranks()
-    return deadline and core.time() > deadline and {} or self:running_ranks()
-  end
-  local function on_pass()
-    local is_awaited = next(self.link.news.gone) ~= nil
-    for _, stop in next, self.link.stops do
-      is_awaited = is_awaited or stop.reason == "breakpoint" or stop.reason == "error"
-    end
-    if core.was_interrupted() then
-      if deadline then
-        hold_within(0)
-      else
-        deadline = core.time() + self:plan_pause() + SILENCE_SECONDS
-      end
-    elseif is_awaited and not deadline then
-      hold_within(HOLD_SECONDS, true)
-    end
-    return deadline ~= nil or next(self.link.stops) ~= nil
-  end
-  while self:await(running_ranks, on_pass) do
-    hold_within(0)
-  end
-  self:show_news()
-  local texts, running = {}, self:running_ranks()
-  local places = self.link:locate(running)
-  for _, rank in ipairs(running) do
-    texts[rank] = { text = "has not paused: it " .. (places[rank] and "is " .. places[rank] or "does not answer") }
-  end
-  screen.fold(texts, "note")
-end
-
---- Pauses a job that is running, or joins one that has stopped.
----@param only_if_awaited? boolean
----@return boolean paused
-function Session:pause(only_if_awaited)
-  local seconds, is_awaited = self:plan_pause()
-  if only_if_awaited and not is_awaited then
-    self:resume({ detaches = true })
-    return false
-  end
-  self:await_script(seconds)
-  return true
-end
-
---- For a job that was started with its prompt.
-function Session:follow_start()
-  self:hold({})
-  self:await_script()
-end
-
---- Lets the ranks leave their innermost stops or, if the prompt is leaving, all of them.
----@param request { detaches?: boolean, typed_only?: boolean, is_final?: boolean }
-function Session:resume(request)
-  if not request.typed_only and #self:busy_ranks(true) > 0 then
-    self:cancel_epoch("cancelled, since the script goes on", true)
-    self:settle()
-  end
-  local link, ranks = self.link, self.link:ranks()
-  for rank, stop in next, link.stops do
-    stop.depth = stop.depth - (request.typed_only and stop.depth == 1 and 0 or 1)
-    link.stops[rank] = request.typed_only and stop or nil
-  end
-  request.verb, request.epoch = "continue", self.script_epoch
-  self.is_upset = self.is_upset or not request.typed_only -- the ranks close the epoch as they go on
-  link:ask_all(ranks, request, 1)
 end
 
 ---@param link lk.Link
