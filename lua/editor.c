@@ -1,5 +1,5 @@
-/* require "lockstep.editor": line editing and history, on libedit. It is a module of its own so that only a prompt
- * at a terminal loads that library. There is one editor, which lasts as long as the process. */
+/* require "lockstep.editor": line editing and history, on libedit. It is a module of its own so that only a
+ * prompt at a terminal loads that library. There is one editor, which lasts as long as the process. */
 #include <lauxlib.h>
 #include <lua.h>
 
@@ -66,13 +66,14 @@ static bool tab_was_pasted(void) {
   return has_input() && read(STDIN_FILENO, &read_ahead, 1) == 1 && !strchr("\r\n(.:[", read_ahead);
 }
 
-/* A tab that is pasted, or that begins a line, indents. Otherwise complete(text before the cursor) returns what
- * to insert, and perhaps a list to show. */
+/* A tab that is pasted, or that begins a line, indents. Otherwise complete(text before the cursor) returns
+ * what to insert, and perhaps a list to show. */
 static unsigned char on_tab(EditLine *unused, int key) {
   (void)unused, (void)key;
   const LineInfo *line = el_line(editor);
   size_t length = (size_t)(line->cursor - line->buffer);
-  if (strspn(line->buffer, " ") >= length || tab_was_pasted()) return el_insertstr(editor, "  ") ? CC_ERROR : CC_REFRESH;
+  if (strspn(line->buffer, " ") >= length || tab_was_pasted())
+    return el_insertstr(editor, "  ") ? CC_ERROR : CC_REFRESH;
   int top = lua_gettop(reader);
   lua_pushvalue(reader, COMPLETE);
   lua_pushlstring(reader, line->buffer, length);
@@ -102,11 +103,16 @@ static int open_editor(lua_State *L) {
   el_set(editor, EL_PROMPT, prompt_of);
   el_wset(editor, EL_GETCFN, read_character);
   el_set(editor, EL_ADDFN, "complete", "Complete a name", on_tab);
-  static const char *const keys[][2] = {
-      {"^I", "complete"},         {"^R", "em-inc-search-prev"}, {"^W", "ed-delete-prev-word"},
-      {"\\e[3~", "ed-delete-next-char"}, {"\\e[1~", "ed-move-to-beg"}, {"\\e[4~", "ed-move-to-end"},
-      {"\\e[1;5C", "em-next-word"}, {"\\e[1;5D", "ed-prev-word"}};
-  for (size_t i = 0; i < sizeof keys / sizeof *keys; i++) el_set(editor, EL_BIND, keys[i][0], keys[i][1], NULL);
+  static const char *const keys[][2] = {{"^I", "complete"},
+                                        {"^R", "em-inc-search-prev"},
+                                        {"^W", "ed-delete-prev-word"},
+                                        {"\\e[3~", "ed-delete-next-char"},
+                                        {"\\e[1~", "ed-move-to-beg"},
+                                        {"\\e[4~", "ed-move-to-end"},
+                                        {"\\e[1;5C", "em-next-word"},
+                                        {"\\e[1;5D", "ed-prev-word"}};
+  for (size_t i = 0; i < sizeof keys / sizeof *keys; i++)
+    el_set(editor, EL_BIND, keys[i][0], keys[i][1], NULL);
   el_source(editor, NULL);
   return 0;
 }

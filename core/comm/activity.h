@@ -45,7 +45,7 @@ enum { LK_RECENT_CALLS = 3 };
 enum { LK_DOOR_TEXT = 64 };
 
 typedef struct lk_shell_facts {
-  bool held;         /* for a prompt: no wait of any rank is slow or a deadlock, and no failure ends the job */
+  bool held; /* for a prompt: no wait of any rank is slow or a deadlock, and no failure ends the job */
   bool wants_prompt; /* it has stopped by itself, and none has come */
   uint32_t stops;    /* how often that has become true */
   char local_door[LK_DOOR_TEXT], remote_door[LK_DOOR_TEXT];

@@ -5,7 +5,6 @@
 static lk_attendant attendant;
 static atomic_bool requested;
 
-
 void lk_attention_set_attendant(lk_attendant given) { attendant = given; }
 
 void lk_attention_request(void) {

@@ -1,5 +1,5 @@
-/* Waits are safe points. Another thread asks for the script's attention, and the wait that it is in, or the next
- * one, calls the embedder, who may run more of the script there. */
+/* Waits are safe points. Another thread asks for the script's attention, and the wait that it is in, or the
+ * next one, calls the embedder, who may run more of the script there. */
 #pragma once
 
 #include "base/status.h"
@@ -17,4 +17,3 @@ void lk_attention_clear(void);
 
 /* On the script's thread, with no lock held. */
 lk_status lk_attention_give(void);
-

@@ -41,7 +41,8 @@ lk_status lk_job_check_epoch(void) {
   LK_TRY(lk_job_check_cancelled());
   if (!typed || !lk_job_current_wait(&wait, &waiting_in) || waiting_in != current) return LK_OK;
   lk_job_count_failure();
-  return LK_FAIL(LK_ERROR_COMM, "this rank is still waiting in %s, so it cannot start another call", wait.call);
+  return LK_FAIL(LK_ERROR_COMM, "this rank is still waiting in %s, so it cannot start another call",
+                 wait.call);
 }
 
 uint64_t lk_job_failure_count(void) { return atomic_load(&failures); }

@@ -1,6 +1,6 @@
-/* Epochs. Every group has separate lanes in each, so a call can pair only with calls of its own epoch. A script
- * runs in epoch 0. What is typed at a prompt runs in another, and moves on to a fresh one after a failure, which
- * leaves behind whatever was out of step, communicators included. The prompt numbers them. */
+/* Epochs. Every group has separate lanes in each, so a call can pair only with calls of its own epoch. A
+ * script runs in epoch 0. What is typed at a prompt runs in another, and moves on to a fresh one after a
+ * failure, which leaves behind whatever was out of step, communicators included. The prompt numbers them. */
 #pragma once
 
 #include "base/text.h"

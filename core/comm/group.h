@@ -9,8 +9,8 @@
 
 typedef struct lk_lane {
   lk_board board;
-  int pair[2]; /* the board's ranks, in a lane between two */
-  bool is_typed;      /* its epoch is a prompt's */
+  int pair[2];   /* the board's ranks, in a lane between two */
+  bool is_typed; /* its epoch is a prompt's */
   void *shared;
   lk_link links[LK_DEVICE_TYPE_COUNT]; /* connected once `device` is set */
 
@@ -28,8 +28,8 @@ struct lk_group {
   int size, index, numbers_given;
   uint32_t ordinal; /* among all groups, from 0 */
   int ranks[LK_MAX_RANKS];
-  size_t offset; /* of its region in the job's memory */
-  lk_lane *lanes; /* made on first use; the last one used is first */
+  size_t offset;    /* of its region in the job's memory */
+  lk_lane *lanes;   /* made on first use; the last one used is first */
   lk_lane *mirrors; /* the porter's thread alone uses these, and only for their boards */
   struct lk_group *next;
 };

@@ -29,8 +29,10 @@ lk_status lk_history_add_lane(const lk_group *group, const lk_lane *lane) {
   LK_TRY(LK_RESERVE(lanes, lane_capacity, lane_count + 1));
   bool paired = lane->board.name.lane != 0;
   const int *ranks = lane->board.ranks;
-  lk_call_id id = {
-      .group = group->ordinal, .epoch = lane->board.name.epoch, .sender = paired ? ranks[0] : -1, .receiver = paired ? ranks[1] : -1};
+  lk_call_id id = {.group = group->ordinal,
+                   .epoch = lane->board.name.epoch,
+                   .sender = paired ? ranks[0] : -1,
+                   .receiver = paired ? ranks[1] : -1};
   lanes[lane_count++] = (known_lane){lane, id};
   return LK_OK;
 }

@@ -198,7 +198,8 @@ bool lk_job_progress(void) {
   lk_progress_poll();
   bool is_busy = false;
   lock_for_script();
-  for (const lk_lane *lane = lanes; lane; lane = lane->next) is_busy = is_busy || (lane->first && lane->first->agreed);
+  for (const lk_lane *lane = lanes; lane; lane = lane->next)
+    is_busy = is_busy || (lane->first && lane->first->agreed);
   pthread_mutex_unlock(&lock);
   return is_busy;
 }

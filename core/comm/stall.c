@@ -70,9 +70,9 @@ void lk_stall_describe(const lk_lane *lane, const lk_work *work, lk_wait *wait) 
 }
 
 static bool same_needs(const lk_wait *a, const lk_wait *b) {
-  return a->needed.group == b->needed.group && a->needed.epoch == b->needed.epoch && a->needed.sender == b->needed.sender &&
-         a->needed.receiver == b->needed.receiver && a->needed.sequence == b->needed.sequence &&
-         memcmp(a->needs, b->needs, sizeof a->needs) == 0;
+  return a->needed.group == b->needed.group && a->needed.epoch == b->needed.epoch &&
+         a->needed.sender == b->needed.sender && a->needed.receiver == b->needed.receiver &&
+         a->needed.sequence == b->needed.sequence && memcmp(a->needs, b->needs, sizeof a->needs) == 0;
 }
 
 /* Others' claims name a wait by its number, so one with other needs gets another. */

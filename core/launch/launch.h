@@ -12,7 +12,7 @@ typedef struct lk_launch_options {
   int gpus;       /* 0 for the CPU. Fewer than there are ranks are shared, which is fit only for debugging */
   double timeout; /* for a collective, in seconds */
   const char *const *prompt_command; /* what to run when a rank stops for a prompt, or NULL */
-  bool is_shell;                     /* it runs from the start instead, has the input, and gives the exit status */
+  bool is_shell; /* it runs from the start instead, has the input, and gives the exit status */
   int max_restarts;
   const char *log_dir, *trace_path; /* either may be NULL */
   lk_diagnosis_settings diagnosis;  /* its faults strike in the first attempt only */

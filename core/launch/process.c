@@ -168,7 +168,8 @@ static int spawn(lk_process *process, const int *ends) {
   const lk_supervisor *job = process->job;
   int trace_fd = lk_trace_file_log(&job->trace, process->rank);
   uv_stdio_container_t files[] = {
-      [STDIN_FILENO] = {process->rank == 0 && !job->options->is_shell ? UV_INHERIT_FD : UV_IGNORE, .data.fd = STDIN_FILENO},
+      [STDIN_FILENO] = {process->rank == 0 && !job->options->is_shell ? UV_INHERIT_FD : UV_IGNORE,
+                        .data.fd = STDIN_FILENO},
       [STDOUT_FILENO] = {UV_INHERIT_FD, .data.fd = ends[LK_STDOUT]},
       [STDERR_FILENO] = {UV_INHERIT_FD, .data.fd = ends[LK_STDERR]},
       [LK_JOB_MEMORY_FD] = {UV_INHERIT_FD, .data.fd = job->attempt->memory_fd},

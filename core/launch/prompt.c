@@ -1,7 +1,6 @@
-/* The job's prompt, which is a child that shares the launcher's terminal and talks to the ranks by itself. A shell
- * has one from the start. Any other job gets one whenever a rank stops for it. */
+/* The job's prompt, which is a child that shares the launcher's terminal and talks to the ranks by itself. A
+ * shell has one from the start. Any other job gets one whenever a rank stops for it. */
 #include "launch/supervisor.h"
-
 
 #include <unistd.h>
 
@@ -12,7 +11,8 @@ static bool any_rank(lk_supervisor *job, bool wants_prompt) {
   lk_survey_refresh(survey, job->attempt->head);
   for (int rank = 0; rank < survey->size; rank++) {
     const lk_shell_facts *facts = &survey->ranks[rank].shell;
-    if (survey->states[rank] == LK_RANK_RUNNING && (wants_prompt ? facts->wants_prompt : facts->held)) return true;
+    if (survey->states[rank] == LK_RANK_RUNNING && (wants_prompt ? facts->wants_prompt : facts->held))
+      return true;
   }
   return false;
 }
@@ -41,10 +41,12 @@ static void on_exit_of_prompt(uv_process_t *handle, int64_t exit_code, int signa
 
 void lk_prompt_start(lk_supervisor *job) {
   const lk_launch_options *options = job->options;
-  if (job->prompt.running || job->first_rank != 0 || !options->prompt_command || job->attempt->stopping) return;
+  if (job->prompt.running || job->first_rank != 0 || !options->prompt_command || job->attempt->stopping)
+    return;
   lk_console_flush(&job->console, 0.2); /* what the ranks have printed comes before the prompt */
   uv_stdio_container_t files[3];
-  for (int fd = 0; fd < LK_LENGTH(files); fd++) files[fd] = (uv_stdio_container_t){UV_INHERIT_FD, .data.fd = fd};
+  for (int fd = 0; fd < LK_LENGTH(files); fd++)
+    files[fd] = (uv_stdio_container_t){UV_INHERIT_FD, .data.fd = fd};
   uv_process_options_t spawn = {.exit_cb = on_exit_of_prompt,
                                 .file = options->prompt_command[0],
                                 .args = (char **)options->prompt_command,
@@ -61,7 +63,8 @@ void lk_prompt_start(lk_supervisor *job) {
 /* From a terminal, the prompt has had the signal too. One that only waits for piped input is not in use. */
 bool lk_prompt_takes_interrupt(lk_supervisor *job) {
   bool has_terminal = isatty(STDIN_FILENO);
-  if (!job->prompt.running || !(job->options->is_shell || (job->attempt && !any_rank(job, true)))) return false;
+  if (!job->prompt.running || !(job->options->is_shell || (job->attempt && !any_rank(job, true))))
+    return false;
   if (!has_terminal) uv_process_kill(&job->prompt.handle, SIGINT);
   return true;
 }

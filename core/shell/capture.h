@@ -1,4 +1,5 @@
-/* Diverts the standard output and error of the process into a pipe, so that C code and children are caught too. */
+/* Diverts the standard output and error of the process into a pipe, so that C code and children are caught
+ * too. */
 #pragma once
 
 #include "net/wire.h"

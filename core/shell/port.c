@@ -91,7 +91,8 @@ static void admit(void) {
       prompt = visitor;
       prompt.limit = LK_PORT_MAX_FRAME;
     } else {
-      static lk_wire refused = {.fd = -1}; /* left open, or its first write would fail before it had read this */
+      static lk_wire refused = {
+          .fd = -1}; /* left open, or its first write would fail before it had read this */
       lk_wire_close(&refused);
       refused = visitor;
       lk_wire_send(&refused, LK_PORT_BUSY, (lk_bytes){0});
@@ -209,7 +210,8 @@ lk_bytes lk_port_take(double seconds) {
   pthread_mutex_lock(&lock);
   lk_attention_clear();
   script_awaits_mail = true;
-  if (STAILQ_EMPTY(&mail) && seconds > 0) pthread_cond_clockwait(&mail_has_come, &lock, CLOCK_MONOTONIC, &deadline);
+  if (STAILQ_EMPTY(&mail) && seconds > 0)
+    pthread_cond_clockwait(&mail_has_come, &lock, CLOCK_MONOTONIC, &deadline);
   script_awaits_mail = false;
   oldest = STAILQ_FIRST(&mail);
   if (oldest) STAILQ_REMOVE_HEAD(&mail, in_mail);

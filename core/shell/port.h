@@ -1,6 +1,6 @@
-/* A rank's end of the shell: a thread that admits one prompt at a time, and passes its messages to the script.
- * A prompt of the same user on this host comes by a Unix socket. One on another host comes by TCP, where the
- * rank listens only if the job spans hosts and has a token. */
+/* A rank's end of the shell: a thread that admits one prompt at a time, and passes its messages to the
+ * script. A prompt of the same user on this host comes by a Unix socket. One on another host comes by TCP,
+ * where the rank listens only if the job spans hosts and has a token. */
 #pragma once
 
 #include "net/wire.h"
@@ -11,11 +11,11 @@ enum { LK_PORT_MAX_FRAME = 16 << 20 };
 
 /* The prompt sends the first three, and the rank answers in kind. The thread answers two of them itself, so
  * they work even if the script is deep in a C call. */
-#define LK_PORT_FRAMES(X)                                                                 \
-  X(LK_PORT_MESSAGE, "message") /* for the script, or from it */                          \
-  X(LK_PORT_DOORS, "doors")     /* this rank, then a line for each: where it listens */   \
-  X(LK_PORT_PLACE, "place")     /* where the script is */                                 \
-  X(LK_PORT_OUTPUT, "output")   /* what the rank has printed */                           \
+#define LK_PORT_FRAMES(X)                                                               \
+  X(LK_PORT_MESSAGE, "message") /* for the script, or from it */                        \
+  X(LK_PORT_DOORS, "doors")     /* this rank, then a line for each: where it listens */ \
+  X(LK_PORT_PLACE, "place")     /* where the script is */                               \
+  X(LK_PORT_OUTPUT, "output")   /* what the rank has printed */                         \
   X(LK_PORT_BUSY, "busy")       /* another prompt is attached */
 
 #define LK_PORT_ENUMERATOR(value, name) value,

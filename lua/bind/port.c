@@ -172,17 +172,11 @@ static int current_wait(lua_State *L) {
 }
 
 void bind_open_port(lua_State *L) {
-  static const luaL_Reg functions[] = {{"open_port", open_port},
-                                       {"port_take", take},
-                                       {"port_send", send_message},
-                                       {"port_remind", remind},
-                                       {"port_capture", capture},
-                                       {"port_hold", hold},
-                                       {"port_state", state},
-                                       {"set_epoch", set_epoch},
-                                       {"cancel_epoch", cancel},
-                                       {"call_record", call_record},
-                                       {"current_wait", current_wait},
-                                       {NULL, NULL}};
+  static const luaL_Reg functions[] = {{"open_port", open_port},       {"port_take", take},
+                                       {"port_send", send_message},    {"port_remind", remind},
+                                       {"port_capture", capture},      {"port_hold", hold},
+                                       {"port_state", state},          {"set_epoch", set_epoch},
+                                       {"cancel_epoch", cancel},       {"call_record", call_record},
+                                       {"current_wait", current_wait}, {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
 }

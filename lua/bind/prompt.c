@@ -88,8 +88,8 @@ static int await_wires(lua_State *L) {
   return 1;
 }
 
-/* What input there is, up to the end of a line, or nil at the end of input. It reads no further, since the rest
- * may be for the script or for a later prompt. */
+/* What input there is, up to the end of a line, or nil at the end of input. It reads no further, since the
+ * rest may be for the script or for a later prompt. */
 static int read_input(lua_State *L) {
   luaL_Buffer line;
   luaL_buffinit(L, &line);
@@ -123,7 +123,8 @@ static void note_interrupt(int number) {
 /* Whether Ctrl-C was pressed since the last call. The first call begins to catch it. */
 static int was_interrupted(lua_State *L) {
   static bool catching;
-  if (!catching) sigaction(SIGINT, &(struct sigaction){.sa_handler = note_interrupt, .sa_flags = SA_RESTART}, NULL);
+  if (!catching)
+    sigaction(SIGINT, &(struct sigaction){.sa_handler = note_interrupt, .sa_flags = SA_RESTART}, NULL);
   catching = true;
   lua_pushboolean(L, interrupted);
   interrupted = false;
@@ -166,7 +167,7 @@ void bind_open_prompt(lua_State *L) {
                                        {"terminals", terminals},
                                        {"was_interrupted", was_interrupted},
                                        {"end_with_parent", end_with_parent},
-{"spawn_prompt", spawn_prompt},
+                                       {"spawn_prompt", spawn_prompt},
                                        {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
   lua_pushfstring(L, LK_PORT_PREFIX "/%I/", (lua_Integer)getuid());

@@ -49,7 +49,7 @@ limit = 3
     assert.equal(1, result.status)
     expect.contains(result.stdout, "[0-2] prompt:1: no\n[1] prompt:1: attempt to perform", "unexpected symbol",
       "[0-2] { code = 4 }", "attempt to yield", "there is no rank 7", "did you mean :ranks",
-        "the command is :diff EXPR",
+      "the command is :diff EXPR",
       "stack overflow", "[0-2] alive", "'end' expected")
   end)
 

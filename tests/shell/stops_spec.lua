@@ -151,12 +151,14 @@ describe("lockstep attach", function()
   end)
 
   it("pauses a stuck job where it stands, and what is typed cannot pair with its call", function()
-    local job <close> = dialogue(RUN .. " s.lua", { script = [[
+    local job <close> = dialogue(RUN .. " s.lua", {
+      script = [[
 local lk = require "lockstep"
 local x, stuck = lk.tensor(1 + lk.dist.rank()), lk.dist.rank() == 1
 print("started")
 while stuck do end
-print("sum", lk.dist.all_reduce(x):item())]] })
+print("sum", lk.dist.all_reduce(x):item())]]
+    })
     job:expect("started", "started")
     local visit = attach(job, "@1 dist.all_reduce(lk.tensor(50))\n:cancel\ndist.all_reduce(lk.tensor(7)):item()\n"
       .. ":ranks\nx:free()\n@1 stuck = false\n")

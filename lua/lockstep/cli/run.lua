@@ -62,7 +62,7 @@ end
 ---@param is_shell boolean
 local function make_parser(is_shell)
   local parser = is_shell and argparse("lockstep shell",
-    "Opens a prompt on several ranks, after the script if there is one.")
+      "Opens a prompt on several ranks, after the script if there is one.")
     or argparse("lockstep run", "Runs a script on several ranks.")
   parser:option("-n --nproc-per-node --nproc_per_node", "The ranks of this host. Default: one for each GPU, or one.")
     :target("n"):argname("N"):convert(rank_count)

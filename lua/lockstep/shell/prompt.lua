@@ -44,8 +44,13 @@ local function has_failed(stop)
 end
 
 ---@param stop lk.StopEvent
+local function is_in_typed_line(stop)
+  return stop.depth > 1
+end
+
+---@param stop lk.StopEvent
 local function is_in_script(stop)
-  return stop.reason ~= "end" or stop.depth > 1
+  return stop.reason ~= "end" or is_in_typed_line(stop)
 end
 
 --- Leaves the ranks to go on by themselves. After an error, the job then ends with it.
@@ -57,9 +62,7 @@ end
 
 function Prompt:continue()
   local session = self.session
-  if self:any_stop(function(stop)
-    return stop.depth > 1
-  end) then
+  if self:any_stop(is_in_typed_line) then
     control.resume(session, { typed_only = true })
     session:settle()
   elseif self.kind ~= "shell" or self:any_stop(has_failed) then
@@ -173,8 +176,11 @@ end
 ---@return integer
 return function(link, options)
   local session = new_session(link)
-  local self = setmetatable({ session = session, kind = options.kind,
-    transcript = new_transcript(link.size, options.script) }, Prompt)
+  local self = setmetatable({
+    session = session,
+    kind = options.kind,
+    transcript = new_transcript(link.size, options.script),
+  }, Prompt)
   self.input = open_input(session, function(text)
     return require("lockstep.shell.complete")(session, COMMAND_NAMES, text)
   end, options.first_input)

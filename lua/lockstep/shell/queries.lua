@@ -33,9 +33,9 @@ function queries.complete(request)
   for i = 2, #request.path do
     value = (type(value) == "table" or core.is_tensor(value)) and value[tonumber(request.path[i]) or request.path[i]]
   end
-  local sets = { #request.path == 0 and scope.names() or core.is_tensor(value) and core.tensor_methods
-    or type(value) == "string" and string or value }
+  local sets = { #request.path == 0 and scope.names() or type(value) == "string" and string or value }
   if core.is_tensor(value) then
+    sets[1] = core.tensor_methods
     sets[2] = { shape = true, dtype = true, device = true, grad = true, requires_grad = true, is_leaf = true }
   elseif value == package.loaded.lockstep then
     sets[2] = { nn = true, optim = true, dist = true, data = true, autograd = true, console = true }

@@ -72,8 +72,14 @@ end
 local function announce()
   local stop = stops[#stops]
   local frame = stop.stack[stop.chosen]
-  send({ event = "stopped", reason = stop.reason, detail = stop.detail, place = frame and frame.text,
-    steps = entry.steps, depth = #stops })
+  send({
+    event = "stopped",
+    reason = stop.reason,
+    detail = stop.detail,
+    place = frame and frame.text,
+    steps = entry.steps,
+    depth = #stops,
+  })
 end
 
 ---@param fresh table?
@@ -92,8 +98,12 @@ function handlers.prepare()
   is_attached = true
   local calls_made, seconds = core.collective_count(), entry.step_seconds
   local is_stepping = entry.steps > 0 and core.time() - entry.step_time < 1 + 3 * seconds
-  set_plan(#stops == 0 and { deadline = math.huge, step = entry.steps + 1, is_provisional = true,
-    call = entry.steps == 0 and calls_made or nil } or nil)
+  set_plan(#stops == 0 and {
+    deadline = math.huge,
+    step = entry.steps + 1,
+    is_provisional = true,
+    call = entry.steps == 0 and calls_made or nil,
+  } or nil)
   return {
     steps = entry.steps,
     calls = calls_made,
@@ -110,8 +120,12 @@ function handlers.hold(request)
     publish()
     announce()
   elseif request.seconds then
-    set_plan({ deadline = core.time() + request.seconds, step = request.step, call = request.call,
-      in_wait = request.in_wait })
+    set_plan({
+      deadline = core.time() + request.seconds,
+      step = request.step,
+      call = request.call,
+      in_wait = request.in_wait,
+    })
   end
 end
 

@@ -11,7 +11,7 @@ return function(path, on_end)
   end
   local file <close> = assert(io.open(path, "rb"))
   local source = file:read("a"):gsub("^\xEF\xBB\xBF", ""):gsub("^#[^\n]*", "")
-  
+
   local ending = 'require("lockstep.shell.ending")'
   -- Nothing may follow a final `return`. A guard still sees the locals, though no longer shared with closures.
   local chunk = load(("%s\n;%s()"):format(source:gsub("\n$", ""), ending), "@" .. path, "t")
