@@ -103,22 +103,21 @@ end
 ---@param options table
 ---@return integer?, integer|string|nil
 local function place_ranks(options)
-  if options.n == "gpu" then
-    options.n, options.device = nil, "cuda"
-  elseif options.n == "auto" then
-    options.n = (options.device == "cpu" or core.device_count("cuda") == 0) and rank_count("cpu") or nil
+  local count, device = math.tointeger(options.n), options.n == "gpu" and "cuda" or options.device
+  if options.n == "auto" and (device == "cpu" or core.device_count("cuda") == 0) then
+    count = math.tointeger((rank_count("cpu")))
   end
-  if options.device == "cpu" then
-    return options.n or 1, 0
+  if device == "cpu" then
+    return count or 1, 0
   end
   local gpus, reason = core.device_count("cuda")
-  if gpus == 0 and options.device == "cuda" then
+  if gpus == 0 and device == "cuda" then
     return nil, reason
-  elseif gpus > 0 and (options.n or gpus) > gpus and not options.share_gpu then
+  elseif gpus > 0 and (count or gpus) > gpus and not options.share_gpu then
     return nil, ("%d ranks need %d GPUs, but there %s; use --device cpu, or --share-gpu to debug with shared ones")
-      :format(options.n, options.n, gpus == 1 and "is 1" or "are " .. gpus)
+      :format(count, count, gpus == 1 and "is 1" or "are " .. gpus)
   end
-  return options.n or math.max(gpus, 1), gpus
+  return count or math.max(gpus, 1), gpus
 end
 
 ---@param texts string[]

@@ -113,8 +113,9 @@ end)
 
 command("help [NAME]", "this list, or a function's arguments and meaning", function(prompt, name, ranks)
   if name ~= "" and not name:find("^:") then
-    return prompt.session:run({ prompt.session.link.stops[ranks[1]] and ranks[1] or prompt.session:stopped_ranks()[1] },
-      "help", name)
+    local session = prompt.session
+    session:run({ session.link.stops[ranks[1]] and ranks[1] or session:stopped_ranks()[1] }, "help", name)
+    return
   end
   local lines = { name == "" and "A line of Lua runs on every rank, and @1,3 before it chooses some." or nil }
   for _, entry in ipairs(commands) do

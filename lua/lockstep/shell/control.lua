@@ -111,7 +111,7 @@ end
 
 --- Lets the ranks leave their innermost stops or, if the prompt is leaving, all of them.
 ---@param session lk.Session
----@param request { detaches?: boolean, typed_only?: boolean, is_final?: boolean }
+---@param request { detaches?: boolean, typed_only?: boolean, is_final?: boolean, [string]: any }
 function control.resume(session, request)
   if not request.typed_only and #session:busy_ranks(true) > 0 then
     session:cancel_epoch("cancelled, since the script goes on", true)

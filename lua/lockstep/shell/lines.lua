@@ -78,6 +78,7 @@ end
 ---@class lk.Answer
 ---@field text? string nil if the line gave no value
 ---@field fingerprint? string
+---@field leaf? lk.Leaf for :diff
 ---@field failed? boolean
 ---@field upset? boolean a collective failed, so the ranks may be out of step
 

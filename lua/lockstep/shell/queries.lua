@@ -27,7 +27,7 @@ function queries.status()
 end
 
 --- The names that could follow `path`, a list of fields from a variable. No function of the script's is called.
----@param request { path: string[] }
+---@param request { path: string[], methods?: boolean }
 function queries.complete(request)
   local names, value = {}, request.path[1] and scope.value_of(request.path[1])
   for i = 2, #request.path do
@@ -46,7 +46,8 @@ function queries.complete(request)
         local fits = type(name) == "string" and name:find("^[%a_][%w_]*$") and not name:find("^__")
         names[#names + 1] = fits and (not request.methods or type(member) == "function") and name or nil
       end
-      set = type(set) == "table" and type(getmetatable(set)) == "table" and rawget(getmetatable(set), "__index")
+      local class = type(set) == "table" and getmetatable(set)
+      set = type(class) == "table" and (rawget(class, "class_name") and class or rawget(class, "__index"))
     end
   end
   return { names = names }
@@ -57,6 +58,7 @@ end
 ---@field name string
 ---@field text string a tensor's type, or any other value
 ---@field fingerprint string
+---@field shape? integer[]
 ---@field numel? integer
 ---@field nans? integer
 
@@ -66,7 +68,7 @@ local listed = {}
 ---@param leaves lk.Leaf[]
 ---@param name string
 ---@param value any
----@param open table<table, true>
+---@param open { gradients: table[], [table]: true } what is left for later, and the tables that have been seen
 local function add_leaves(leaves, name, value, open)
   if core.is_tensor(value) and not core.is_freed(value) then
     local tensor = value:detach()

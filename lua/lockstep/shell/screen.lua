@@ -78,7 +78,8 @@ end
 function screen.fold(answers, role, all)
   local groups, first_with_text, rest = screen.group(answers), {}, {}
   for index, group in ipairs(groups) do
-    local text, like = group.answer.text, first_with_text[group.answer.text]
+    local text = group.answer.text or ""
+    local like = first_with_text[text]
     first_with_text[text] = like or group.ranks
     if like then
       text = text:find("\n") and ("looks like [%s], but differs in what is not shown"):format(ranges.format(like))

@@ -294,7 +294,7 @@ lk.console.plot(values, { title, width, height })
 ]]
 
 ---@type table<string, lk.Help>
-local topics, latest = {}, nil
+local topics, latest = {}, {}
 for line in TOPICS:gmatch("[^\n]+") do
   local name, usage = line:match("^([%w_.:]+)(%(.*)$")
   if name then
