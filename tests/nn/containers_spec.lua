@@ -28,6 +28,23 @@ describe("ModuleList", function()
     assert.is_false(d.training)
   end)
 
+  it("counts negative positions from the end, as Sequential and their subclasses do", function()
+    local a, b = layer(), layer()
+    local lists = { nn.ModuleList({ a, b }), nn.Sequential(a, b), nn.Sequential:extend("Stack")(a, b) }
+    lists[4] = nn.ModuleList:extend("Chain")({ a, b })
+    for _, list in ipairs(lists) do
+      assert.is_true(list[-1] == b and list[-2] == a and list[-3] == nil and list[-4] == nil)
+    end
+  end)
+
+  it("gives pairs nothing but its modules", function()
+    local a, b, seen = layer(), layer(), {}
+    for key, module in pairs(nn.ModuleList({ a, b })) do
+      seen[#seen + 1] = key == #seen + 1 and module
+    end
+    assert.is_true(#seen == 2 and seen[1] == a and seen[2] == b)
+  end)
+
   it("saves a shared layer under each of its names", function()
     local shared = layer()
     local list = nn.ModuleList({ shared, shared })

@@ -7,10 +7,12 @@ local registry = require("lockstep.nn.registry")
 
 local module_kind = check.kind("a module, such as nn.ReLU()", registry.is_module)
 
---- An array of modules: `list[1]` is the first, and `#` and `ipairs` work.
+--- An array of modules: `list[1]` is the first and `list[-1]` the last, and `#`, `ipairs` and `pairs` work.
 ---@class lk.ModuleList: lk.Module
 ---@overload fun(modules?: lk.Module[]): any
 local ModuleList = Module:extend("ModuleList")
+ModuleList.__index = require("lockstep.nn.index_array")
+ModuleList.__pairs = ipairs
 
 local modules_kind = check.kind("a list of modules, such as { nn.ReLU() }", function(value)
   return check.list.accepts(value) or registry.is_module(value) and value.append ~= nil

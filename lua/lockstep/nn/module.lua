@@ -3,6 +3,7 @@ local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local hooks = require("lockstep.nn.hooks")
+local index_array = require("lockstep.nn.index_array")
 local ops = require("lockstep.ops")
 local registry = require("lockstep.nn.registry")
 local snapshot = require("lockstep.nn.snapshot")
@@ -84,7 +85,7 @@ local function make_class(class, parent)
       class[key] = value -- Lua does not look for metamethods through __index
     end
   end
-  class.__index, class.__name = class, class.class_name
+  class.__index, class.__name = class.__index == index_array and index_array or class, class.class_name
   return setmetatable(class, { __index = parent, __call = construct })
 end
 

@@ -2,10 +2,11 @@ local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
 local registry = require("lockstep.nn.registry")
 
---- Layers applied in turn. `seq[1]` is the first, and `#seq` their number.
+--- Layers applied in turn. `seq[1]` is the first, `seq[-1]` the last, and `#seq` their number.
 ---@class lk.Sequential: lk.Module
 ---@overload fun(...: any): any
 local Sequential = Module:extend("Sequential")
+Sequential.__index = require("lockstep.nn.index_array")
 
 local layer_kind = check.kind("a module, such as nn.ReLU(), or a function", function(value)
   return registry.is_module(value) or type(value) == "function"
