@@ -58,6 +58,15 @@ describe("a schedule", function()
     expect.close({ { 0.1, 0 }, { 0.05, 0.03 } }, rates(lr_scheduler.LambdaLR(optimizer(), { inverse, math.abs }), 2))
   end)
 
+  it("takes its settings in order or by name", function()
+    local function sequence(opt)
+      local parts = { lr_scheduler.ConstantLR(opt, 0.5, 9), lr_scheduler.LambdaLR(opt, { lr_lambda = math.abs }) }
+      return lr_scheduler.SequentialLR(opt, { schedulers = parts, milestones = { 1 } })
+    end
+    expect.close({ { 0.1, 0.03 }, { 0.05, 0.015 } }, rates(lr_scheduler.StepLR(optimizer(), 1, 0.5), 2))
+    expect.close({ { 0.05, 0.015 }, { 0, 0 }, { 0.1, 0.03 } }, rates(sequence(optimizer()), 3))
+  end)
+
   it("warms up, falls along a cosine and stays down", function()
     local schedule = lr_scheduler.WarmupCosineLR(optimizer(), 5, { warmup_steps = 2, end_factor = 0.2 })
     expect.close({ 0.05, 0.1, 0.1, 0.08, 0.04, 0.02, 0.02 }, lk.tensor(rates(schedule, 7)):select(2, 1))

@@ -1,6 +1,7 @@
 --- Learning-rate schedules, with PyTorch's names, defaults and arithmetic.
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")
+local read_settings = require("lockstep.nn.sizes").read_settings
 local schedule = require("lockstep.optim.schedule")
 
 ---@class lk.lr_scheduler
@@ -24,38 +25,32 @@ local function for_each_group(rate_of)
   end
 end
 
---- Makes a constructor. The setting that has no default comes after the optimizer, or by name among the options.
+--- Makes a constructor, which takes the optimizer and then the settings, in order or by name in a last table.
 ---@param name string
----@param kinds table<string, lk.Kind>
----@param defaults table<string, number>
+---@param settings lk.Setting[]
 ---@param rate_of fun(self: lk.Schedule, lr: number, group: integer): number
 ---@return fun(optimizer: lk.Optimizer, ...: any): lk.Schedule
-local function define(name, kinds, defaults, rate_of)
-  local rule = { name = name, kinds = kinds, advance = for_each_group(rate_of) }
+local function define(name, settings, rate_of)
+  local rule = { name = name, kinds = {}, advance = for_each_group(rate_of) }
+  for _, setting in ipairs(settings) do
+    rule.kinds[setting[1]] = setting[2]
+  end
   return function(optimizer, ...)
-    local settings, rest = {}, { ... }
-    for key in next, kinds do
-      settings[key] = defaults[key]
-      if not defaults[key] and (type(rest[1]) ~= "table" or rest[1][1] ~= nil or next(rest[1]) == nil) then
-        settings[key] = table.remove(rest, 1)
-      end
-    end
-    for key, value in next, check.options(name, rest[1], kinds) do
-      settings[key] = value
-    end
-    return schedule.new(rule, optimizer, settings)
+    return schedule.new(rule, optimizer, read_settings(name, settings, ...))
   end
 end
 
+local decay = { "gamma", check.non_negative, default = 0.1 }
+
 --- StepLR(opt, step_size, { gamma = 0.1 }) multiplies the rate by gamma every step_size steps.
-lr_scheduler.StepLR = define("StepLR", { step_size = check.positive_integer, gamma = check.non_negative },
-  { gamma = 0.1 }, function(self, lr)
+lr_scheduler.StepLR = define("StepLR", { { "step_size", check.positive_integer, required = true }, decay },
+  function(self, lr)
     return self.last_epoch > 0 and self.last_epoch % self.step_size == 0 and lr * self.gamma or lr
   end)
 
 --- MultiStepLR(opt, milestones, { gamma = 0.1 }) multiplies it at each milestone.
-lr_scheduler.MultiStepLR = define("MultiStepLR", { milestones = milestones_kind, gamma = check.non_negative },
-  { gamma = 0.1 }, function(self, lr)
+lr_scheduler.MultiStepLR = define("MultiStepLR", { { "milestones", milestones_kind, required = true }, decay },
+  function(self, lr)
     local times = 0
     for _, milestone in ipairs(self.milestones) do
       times = times + (milestone == self.last_epoch and 1 or 0)
@@ -64,22 +59,28 @@ lr_scheduler.MultiStepLR = define("MultiStepLR", { milestones = milestones_kind,
   end)
 
 --- ExponentialLR(opt, gamma) multiplies it at every step.
-lr_scheduler.ExponentialLR = define("ExponentialLR", { gamma = check.non_negative }, {}, function(self, lr)
-  return self.last_epoch > 0 and lr * self.gamma or lr
-end)
+lr_scheduler.ExponentialLR = define("ExponentialLR", { { "gamma", check.non_negative, required = true } },
+  function(self, lr)
+    return self.last_epoch > 0 and lr * self.gamma or lr
+  end)
 
 local factor_kind = check.range("a number above 0 and at most 1", 1e-308, 1)
 
 --- ConstantLR(opt, { factor = 1 / 3, total_iters = 5 }) scales it for the first total_iters steps.
-lr_scheduler.ConstantLR = define("ConstantLR", { factor = factor_kind, total_iters = check.positive_integer },
-  { factor = 1 / 3, total_iters = 5 }, function(self, lr)
+lr_scheduler.ConstantLR = define("ConstantLR",
+  { { "factor", factor_kind, default = 1 / 3 }, { "total_iters", check.positive_integer, default = 5 } },
+  function(self, lr)
     return lr * (self.last_epoch == 0 and self.factor or self.last_epoch == self.total_iters and 1 / self.factor or 1)
   end)
 
 --- LinearLR(opt, { start_factor = 1 / 3, end_factor = 1, total_iters = 5 }) is a warm-up, or a linear decay.
 lr_scheduler.LinearLR = define("LinearLR",
-  { start_factor = factor_kind, end_factor = check.probability, total_iters = check.count },
-  { start_factor = 1 / 3, end_factor = 1, total_iters = 5 }, function(self, lr)
+  {
+    { "start_factor", factor_kind, default = 1 / 3 },
+    { "end_factor", check.probability, default = 1 },
+    { "total_iters", check.count, default = 5 },
+  },
+  function(self, lr)
     local step, rise = self.last_epoch, self.end_factor - self.start_factor
     if step == 0 or step > self.total_iters then
       return step == 0 and lr * self.start_factor or lr
@@ -90,7 +91,8 @@ lr_scheduler.LinearLR = define("LinearLR",
 
 --- CosineAnnealingLR(opt, T_max, { eta_min = 0 }) falls to eta_min in T_max steps, and then rises again.
 lr_scheduler.CosineAnnealingLR = define("CosineAnnealingLR",
-  { T_max = check.positive_integer, eta_min = check.non_negative }, { eta_min = 0 }, function(self, lr, group)
+  { { "T_max", check.positive_integer, required = true }, { "eta_min", check.non_negative, default = 0 } },
+  function(self, lr, group)
     local step, length, least = self.last_epoch, self.T_max, self.eta_min
     if step == 0 then
       return lr
@@ -123,11 +125,11 @@ end
 
 --- The rate is the initial one times lr_lambda(steps so far), which counts from 0.
 ---@param optimizer lk.Optimizer
----@param lr_lambda function|function[] one for all groups, or one for each
+---@param ... any lr_lambda: one function for all groups, or a list with one for each
 ---@return lk.Schedule
-function lr_scheduler.LambdaLR(optimizer, lr_lambda, ...)
-  check.nothing("LambdaLR", ...)
-  return from_functions("LambdaLR", optimizer, lr_lambda)
+function lr_scheduler.LambdaLR(optimizer, ...)
+  local given = read_settings("LambdaLR", { { "lr_lambda", check.anything } }, ...)
+  return from_functions("LambdaLR", optimizer, given.lr_lambda)
 end
 
 --- Rises in a line to the initial rate, then falls along a cosine to end_factor times that, and stays there. Its
@@ -182,13 +184,12 @@ end
 
 --- One schedule after another. At each milestone the next begins, from the initial rates.
 ---@param optimizer lk.Optimizer
----@param schedules lk.Schedule[]
----@param milestones integer[]|{ milestones: integer[] }
+---@param ... any schedulers and milestones, in order or in a last table
 ---@return lk.Schedule
-function lr_scheduler.SequentialLR(optimizer, schedules, milestones, ...)
+function lr_scheduler.SequentialLR(optimizer, ...)
   local name = "SequentialLR"
-  check.nothing(name, ...)
-  local parts = check_parts(name, schedules, optimizer)
+  local given = read_settings(name, { { "schedulers", check.list }, { "milestones", check.anything } }, ...)
+  local parts = check_parts(name, given.schedulers, optimizer)
   local between = check.kind(("a rising list of step counts, %d for these schedules"):format(#parts - 1), function(list)
     local accepted = milestones_kind.accepts(list) and #list == #parts - 1
     for i = 2, #parts - 1 do
@@ -197,7 +198,7 @@ function lr_scheduler.SequentialLR(optimizer, schedules, milestones, ...)
     return accepted
   end)
   return schedule.new({ name = name, kinds = { milestones = between }, advance = advance_current_part }, optimizer,
-    { parts = parts, milestones = type(milestones) == "table" and milestones.milestones or milestones })
+    { parts = parts, milestones = given.milestones or {} })
 end
 
 ---@param self lk.Schedule
