@@ -31,7 +31,7 @@ describe("the command line", function()
 
   it("exits with 2 when it is wrong", function()
     for fragment, words in pairs({
-      ["no script"] = {},
+      ["no script"] = { "--" },
       ["absent.lua"] = { "run", "absent.lua" },
       ["a directory"] = { "tests" },
       ["from 1 to 256, got '0'"] = { "run", "-n", "0", "tests/run.lua" },
