@@ -8,7 +8,7 @@
 
 /* It fails to end a wait for a device. A wait for the other ranks ends only by lk_job_cancel. */
 typedef lk_status (*lk_attendant)(void);
-void lk_attention_set_attendant(lk_attendant attendant);
+void lk_attention_set_attendant(lk_attendant given);
 
 /* From any thread. */
 void lk_attention_request(void);

@@ -132,10 +132,11 @@ static line describe_member(const lk_board *board, int member, uint64_t sequence
   line result;
   lk_text text = lk_text_over(result.text, sizeof result.text);
   const lk_descriptor *call = lk_board_entry(board, member, sequence);
+  bool has_finished = atomic_load(&lk_job()->ranks[board->ranks[member]].state) == LK_RANK_FINISHED;
   if (call)
     lk_descriptor_describe(call, &text);
   else
-    lk_text_add(&text, "has not arrived");
+    lk_text_add(&text, "has not arrived%s", has_finished ? ", and has finished" : "");
   return result;
 }
 

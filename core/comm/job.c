@@ -4,6 +4,7 @@
 #include "base/threads.h"
 #include "comm/control.h"
 #include "comm/hosts/placement.h"
+#include "comm/shared_memory.h"
 #include "device/table.h"
 
 #include <errno.h>
@@ -31,6 +32,8 @@ static struct {
 } job = {.head = &job_of_one, .fd = -1};
 
 static lk_status map(int fd, size_t offset, size_t bytes, void **out) {
+  *out = NULL;
+  if (fd >= 0) LK_TRY(lk_shared_memory_check(offset + bytes));
   /* Allocating the last byte grows the file and, unlike ftruncate, cannot shrink what a faster rank has
    * grown. */
   bool sized = fd < 0 || fallocate(fd, 0, (off_t)(offset + bytes - 1), 1) == 0;

@@ -33,8 +33,20 @@ static void on_closed(uv_handle_t *handle) {
     lk_prompt_start(job);
 }
 
+static void note_killing(lk_supervisor *job, int signal) {
+  if (job->received_signal || !job->attempt || job->attempt->running == 0 || signal == SIGPIPE) return;
+  if (!job->options->is_shell && signal != SIGINT)
+    lk_console_say(&job->console, "the prompt was killed. To open another: lockstep attach %d",
+                   (int)getpid());
+  else if (signal != SIGINT)
+    lk_console_say(&job->console, "the prompt was killed by signal %d", signal);
+  else if (job->options->is_shell) /* it had yet to catch Ctrl-C */
+    lk_supervisor_note_signal(job, SIGINT);
+}
+
 static void on_exit_of_prompt(uv_process_t *handle, int64_t exit_code, int signal) {
   lk_supervisor *job = handle->data;
+  if (signal) note_killing(job, signal);
   job->prompt.exit_status = signal ? 1 : (int)exit_code;
   uv_close((uv_handle_t *)handle, on_closed);
 }

@@ -1,6 +1,7 @@
 #include "launch/trace_file.h"
 
 #include "base/threads.h"
+#include "comm/shared_memory.h"
 
 #include <errno.h>
 #include <jansson.h>
@@ -17,6 +18,7 @@ static lk_status cannot_write(const lk_trace_file *trace) {
 
 /* Untouched pages cost nothing. */
 static lk_status add_log(lk_trace_file *trace) {
+  LK_TRY(lk_shared_memory_check(sizeof(lk_trace_log)));
   int fd = memfd_create("lockstep-trace", MFD_CLOEXEC);
   void *log = fd < 0 || ftruncate(fd, sizeof(lk_trace_log)) != 0
                   ? MAP_FAILED

@@ -8,4 +8,4 @@
 ---@field collective_names string[]
 ---@field max_faults integer
 ---@field prepare_launch fun()
----@field launch fun(command: string[], faults: lk.Fault[], hosts: table?, prompt: string[], options: table): integer, string?
+---@field launch fun(rank: string[], faults: lk.Fault[], hosts: table?, prompt: table, job: table): integer, string?

@@ -16,6 +16,14 @@ end
 local can_mount = process.shell(over("/dev/shm", "true"), "").status == 0
 local it_with_mounts = can_mount and it or function(name) pending(name .. " (needs mount namespaces)") end
 
+describe("a limit on the size of files", function()
+  it("is named when it keeps the ranks from sharing memory", function()
+    local result = process.shell("ulimit -f 8; lockstep run --device cpu -n 2 s.lua", "")
+    assert.equal(1, result.status)
+    assert.matches("shared memory needs %d+ bytes, but `ulimit %-f` allows", result.stderr)
+  end)
+end)
+
 describe("the ranks' threads", function()
   it("share the cores of the affinity mask, unless OMP_NUM_THREADS is set", function()
     local cores, first = threads("lockstep run s.lua"), process.read_file("/proc/self/status"):match("_list:%s*(%d+)")
