@@ -1,5 +1,5 @@
 /* require "lockstep.editor": line editing and history, on libedit. It is a module of its own so that only a
- * prompt at a terminal loads that library. There is one editor, which lasts as long as the process. */
+ * prompt at a terminal loads that library. There is one editor, which lasts as long as the module. */
 #include <lauxlib.h>
 #include <lua.h>
 
@@ -8,9 +8,11 @@
 #include <langinfo.h>
 #include <locale.h>
 #include <poll.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
+#include <termios.h>
 #include <unistd.h>
 #include <wchar.h>
 
@@ -22,6 +24,38 @@ static History *lines;
 static lua_State *reader;
 static bool abandoned;
 static char read_ahead; /* or 0 */
+
+static struct termios original_modes;
+static volatile sig_atomic_t screen_is_stale;
+
+/* libedit's own handlers would pass each signal on to the whole process group. */
+static void on_signal(int number) {
+  struct sigaction own;
+  int error = errno;
+  if (number != SIGWINCH && tcgetpgrp(STDIN_FILENO) == getpgrp())
+    tcsetattr(STDIN_FILENO, TCSANOW, &original_modes);
+  sigaction(number, &(struct sigaction){.sa_handler = SIG_DFL}, &own);
+  raise(number);
+  sigaction(number, &own, NULL);
+  screen_is_stale = true;
+  errno = error;
+}
+
+static void retake_terminal(void) {
+  screen_is_stale = false;
+  el_set(editor, EL_PREP_TERM, 0);
+  el_set(editor, EL_PREP_TERM, 1);
+  el_resize(editor);
+}
+
+static void handle_signals(void (*handler)(int)) {
+  static const int numbers[] = {SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGWINCH};
+  for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
+    struct sigaction before, action = {.sa_handler = handler, .sa_flags = SA_RESTART | SA_NODEFER};
+    sigaction(numbers[i], NULL, &before);
+    if (before.sa_handler != SIG_IGN) sigaction(numbers[i], &action, NULL);
+  }
+}
 
 static char *prompt_of(EditLine *unused) {
   (void)unused;
@@ -36,8 +70,9 @@ static bool await_input(void) {
     lua_pushvalue(reader, AWAIT);
     abandoned = lua_pcall(reader, 0, 1, 0) != LUA_OK || lua_type(reader, -1) == LUA_TBOOLEAN;
     if (abandoned) return false;
-    if (lua_isstring(reader, -1)) {
-      printf("\r\33[K%s", lua_tostring(reader, -1));
+    if (lua_isstring(reader, -1) || screen_is_stale) {
+      if (screen_is_stale) retake_terminal();
+      printf("\r\33[K%s", lua_isstring(reader, -1) ? lua_tostring(reader, -1) : "");
       el_set(editor, EL_REFRESH);
     }
     lua_pop(reader, 1);
@@ -84,12 +119,23 @@ static unsigned char on_tab(EditLine *unused, int key) {
   return lists ? CC_REDISPLAY : CC_REFRESH;
 }
 
+static int close_editor(lua_State *L) {
+  (void)L;
+  if (editor) handle_signals(SIG_DFL);
+  if (editor) el_end(editor);
+  if (lines) history_end(lines);
+  editor = NULL;
+  lines = NULL;
+  return 0;
+}
+
 /* open(history_path?) */
 static int open_editor(lua_State *L) {
   const char *path = luaL_optstring(L, 1, NULL);
   if (editor) return 0;
   setlocale(LC_CTYPE, "");
   if (strcmp(nl_langinfo(CODESET), "UTF-8") != 0) setlocale(LC_CTYPE, "C.UTF-8");
+  tcgetattr(STDIN_FILENO, &original_modes);
   lines = history_init();
   editor = lines ? el_init("lockstep", stdin, stdout, stderr) : NULL;
   if (!editor) return luaL_error(L, "cannot start the line editor");
@@ -98,7 +144,7 @@ static int open_editor(lua_State *L) {
   history(lines, &event, H_SETUNIQUE, 1);
   if (path) history(lines, &event, H_LOAD, path);
   el_set(editor, EL_EDITOR, "emacs");
-  el_set(editor, EL_SIGNAL, 1);
+  handle_signals(on_signal);
   el_set(editor, EL_HIST, history, lines);
   el_set(editor, EL_PROMPT, prompt_of);
   el_wset(editor, EL_GETCFN, read_character);
@@ -151,5 +197,9 @@ int luaopen_lockstep_editor(lua_State *L) {
   static const luaL_Reg functions[] = {
       {"open", open_editor}, {"read", read_line}, {"remember", remember}, {NULL, NULL}};
   luaL_newlib(L, functions);
+  lua_newtable(L);
+  lua_pushcfunction(L, close_editor);
+  lua_setfield(L, -2, "__gc");
+  lua_setmetatable(L, -2);
   return 1;
 }

@@ -66,7 +66,11 @@ static lk_status share_token(const lk_work *work, const lk_transport *transport,
   LK_AUTO lk_tensor *bytes = NULL;
   LK_TRY(lk_tensor_new(&(lk_shape){1, {sizeof *token}}, LK_UINT8, lk_device_cpu(), &bytes));
   LK_TRY(lk_tensor_write(bytes, token));
+  lk_site site;
+  lk_text text = lk_text_over(site.text, sizeof site.text);
+  lk_text_add(&text, "%s, before its %s", work->call.site.text, lk_collective_name(work->call.kind));
   lk_request request = {.kind = paired ? work->call.kind : LK_BROADCAST,
+                        .site = work->call.site.text[0] ? &site : NULL,
                         .tensor = bytes,
                         .peer = paired ? work->call.peer : work->group->ranks[0],
                         .purpose = token_purpose};

@@ -105,11 +105,16 @@ describe("the shell #device", function()
   end)
 
   it("says who waits for whom, and lets the others complete the call", function()
-    local result = shell(3, "x = lk.tensor(rank + 1, { device = dist.device() })\n@0 dist.all_reduce(x):item()\n"
-      .. "rank\n:ranks\n@1 dist.all_reduce(x):item()\n@2 dist.all_reduce(x):item()")
+    local result = shell(3, "x = lk.tensor(rank + 1, { device = dist.device() })\ndist.all_reduce(x * 0):item()\n"
+      .. "@0 dist.all_reduce(x):item()\nrank\n:ranks\n@1 dist.all_reduce(x):item()\n@2 dist.all_reduce(x):item()")
     expect.contains(result.stdout, "[0] waiting for ranks 1-2 in all_reduce(float32 []", "[0] 0\n[1] 1\n",
-      "[1-2] at the prompt", "[0-1] waiting for rank 2 in all_reduce", "[0-2] 6.0\n")
+      "] at the prompt; ", "[0-1] waiting for rank 2 in all_reduce", "[0-2] 6.0\n")
     assert.equal(0, result.status)
+  end)
+
+  it("names the call even if it is the first, which connects the GPUs", function()
+    local result = shell(2, "@0 dist.all_reduce(lk.ones({}, { device = dist.device() }))")
+    assert.matches("^%[0%] waiting for rank 1 in [^\n]*all_reduce", result.stdout)
   end)
 
   it("works on after a cancel, a mismatch, a cycle and a stray send", function()

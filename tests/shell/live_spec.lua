@@ -18,6 +18,7 @@ for _, way in ipairs({ "a pipe", "a terminal" }) do
         "while true do pcall(function() for _ = 1, 1e9 do end end) end",
         "coroutine.wrap(function() while true do end end)()",
         "lk.sleep(1000)",
+        "return lk.sleep(1000)",
         "lk.no_grad(function() while true do dist.all_reduce(x:clone()) end end)",
         "if rank == 0 then lk.sleep(1000) else dist.barrier() end",
       }) do
@@ -105,6 +106,14 @@ describe("the shell at a terminal", function()
       os.execute(("kill -%s %s"):format(signal, shell:children()[1]))
       shell:expect("restored")
     end
+  end)
+
+  it("does not pass a signal on to whatever started it", function()
+    local shell <close> = dialogue("sh run", { terminal = true, files = { run = SHELL .. "; echo status $?" } })
+    shell:expect("[0-2]> ")
+    local launcher = shell:children()[1]
+    os.execute("kill -TERM " .. shell:children(launcher)[4])
+    shell:expect("the prompt was killed by signal 15", "status 1")
   end)
 
   it("is in colour, unless NO_COLOR is set", function()

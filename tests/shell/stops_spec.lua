@@ -157,7 +157,7 @@ local lk = require "lockstep"
 local x, stuck = lk.tensor(1 + lk.dist.rank()), lk.dist.rank() == 1
 print("started")
 while stuck do end
-print("sum", lk.dist.all_reduce(x):item())]]
+print("sum", lk.dist.all_reduce(x):item())]],
     })
     job:expect("started", "started")
     local visit = attach(job, "@1 dist.all_reduce(lk.tensor(50))\n:cancel\ndist.all_reduce(lk.tensor(7)):item()\n"

@@ -56,9 +56,11 @@ function Dialogue:pid()
   return read_number(self, "pid")
 end
 
-function Dialogue:children()
+--- The command's own, or those of another process, oldest first.
+function Dialogue:children(parent)
+  parent = parent or self:pid()
   local pids = {}
-  for pid in process.read_file(("/proc/%d/task/%d/children"):format(self:pid(), self:pid())):gmatch("%d+") do
+  for pid in process.read_file(("/proc/%d/task/%d/children"):format(parent, parent)):gmatch("%d+") do
     pids[#pids + 1] = pid
   end
   return pids

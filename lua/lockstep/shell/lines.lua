@@ -114,6 +114,9 @@ function lines.evaluate(request, finish)
     return finish(chunk())
   end)
   running = running - 1
+  if ok and interrupted_at and not next(result) then -- a tail call's wait was cut short, with no line left to raise in
+    ok, result = false, "interrupted"
+  end
   interrupted_at = running > 0 and interrupted_at or nil
   local answer = ok and result or { text = result, failed = true }
   answer.upset = core.call_record() > failures or nil
