@@ -72,12 +72,11 @@ void lk_prompt_start(lk_supervisor *job) {
   on_exit_of_prompt(&job->prompt.handle, 1, 0);
 }
 
-/* From a terminal, the prompt has had the signal too. One that only waits for piped input is not in use. */
+/* A prompt that only waits for piped input is not in use. */
 bool lk_prompt_takes_interrupt(lk_supervisor *job) {
-  bool has_terminal = isatty(STDIN_FILENO);
   if (!job->prompt.running || !(job->options->is_shell || (job->attempt && !any_rank(job, true))))
     return false;
-  if (!has_terminal) uv_process_kill(&job->prompt.handle, SIGINT);
+  if (uv_is_active((uv_handle_t *)&job->prompt.handle)) uv_process_kill(&job->prompt.handle, SIGINT);
   return true;
 }
 

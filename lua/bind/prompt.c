@@ -115,16 +115,20 @@ static int terminals(lua_State *L) {
 
 static volatile sig_atomic_t interrupted;
 
-static void note_interrupt(int number) {
-  (void)number;
-  interrupted = true;
+/* The launcher passes on every SIGINT, so one that went to the whole process group comes twice. */
+static void note_interrupt(int number, siginfo_t *info, void *context) {
+  static double echo_until;
+  (void)number, (void)context;
+  bool is_from_parent = info->si_code == SI_USER && info->si_pid == getppid();
+  if (!is_from_parent || lk_clock_now() > echo_until) interrupted = true;
+  echo_until = is_from_parent ? 0 : lk_clock_now() + 0.5;
 }
 
 /* Whether Ctrl-C was pressed since the last call. The first call begins to catch it. */
 static int was_interrupted(lua_State *L) {
   static bool catching;
-  if (!catching)
-    sigaction(SIGINT, &(struct sigaction){.sa_handler = note_interrupt, .sa_flags = SA_RESTART}, NULL);
+  struct sigaction action = {.sa_sigaction = note_interrupt, .sa_flags = SA_RESTART | SA_SIGINFO};
+  if (!catching) sigaction(SIGINT, &action, NULL);
   catching = true;
   lua_pushboolean(L, interrupted);
   interrupted = false;

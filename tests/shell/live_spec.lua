@@ -108,6 +108,13 @@ describe("the shell at a terminal", function()
     end
   end)
 
+  it("takes a SIGINT that only the launcher got", function()
+    local shell <close> = dialogue(SHELL, { terminal = true })
+    shell:line("print(6 * 7) while true do end"):expect("[0-2] 42")
+    os.execute("kill -INT " .. shell:pid())
+    shell:expect("interrupted")
+  end)
+
   it("does not pass a signal on to whatever started it", function()
     local shell <close> = dialogue("sh run", { terminal = true, files = { run = SHELL .. "; echo status $?" } })
     shell:expect("[0-2]> ")
