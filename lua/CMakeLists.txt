@@ -14,6 +14,7 @@ pkg_check_modules(LIBEDIT REQUIRED IMPORTED_TARGET libedit)
 add_library(lockstep_editor MODULE editor.c)
 target_include_directories(lockstep_editor SYSTEM PRIVATE ${LUA_INCLUDE_DIRS})
 target_link_libraries(lockstep_editor PRIVATE PkgConfig::LIBEDIT)
+target_link_options(lockstep_editor PRIVATE LINKER:-z,nodelete) # its editor and signal handlers outlast the Lua state
 set_target_properties(lockstep_editor PROPERTIES
   PREFIX "" OUTPUT_NAME editor C_VISIBILITY_PRESET hidden
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/lua/5.4/lockstep)

@@ -1,5 +1,5 @@
 /* require "lockstep.editor": line editing and history, on libedit. It is a module of its own so that only a
- * prompt at a terminal loads that library. There is one editor, which lasts as long as the module. */
+ * prompt at a terminal loads that library. There is one editor, which lasts as long as the process. */
 #include <lauxlib.h>
 #include <lua.h>
 
@@ -48,10 +48,10 @@ static void retake_terminal(void) {
   el_resize(editor);
 }
 
-static void handle_signals(void (*handler)(int)) {
+static void handle_signals(void) {
   static const int numbers[] = {SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGWINCH};
   for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
-    struct sigaction before, action = {.sa_handler = handler, .sa_flags = SA_RESTART | SA_NODEFER};
+    struct sigaction before, action = {.sa_handler = on_signal, .sa_flags = SA_RESTART | SA_NODEFER};
     sigaction(numbers[i], NULL, &before);
     if (before.sa_handler != SIG_IGN) sigaction(numbers[i], &action, NULL);
   }
@@ -119,16 +119,6 @@ static unsigned char on_tab(EditLine *unused, int key) {
   return lists ? CC_REDISPLAY : CC_REFRESH;
 }
 
-static int close_editor(lua_State *L) {
-  (void)L;
-  if (editor) handle_signals(SIG_DFL);
-  if (editor) el_end(editor);
-  if (lines) history_end(lines);
-  editor = NULL;
-  lines = NULL;
-  return 0;
-}
-
 /* open(history_path?) */
 static int open_editor(lua_State *L) {
   const char *path = luaL_optstring(L, 1, NULL);
@@ -144,7 +134,7 @@ static int open_editor(lua_State *L) {
   history(lines, &event, H_SETUNIQUE, 1);
   if (path) history(lines, &event, H_LOAD, path);
   el_set(editor, EL_EDITOR, "emacs");
-  handle_signals(on_signal);
+  handle_signals();
   el_set(editor, EL_HIST, history, lines);
   el_set(editor, EL_PROMPT, prompt_of);
   el_wset(editor, EL_GETCFN, read_character);
@@ -197,9 +187,5 @@ int luaopen_lockstep_editor(lua_State *L) {
   static const luaL_Reg functions[] = {
       {"open", open_editor}, {"read", read_line}, {"remember", remember}, {NULL, NULL}};
   luaL_newlib(L, functions);
-  lua_newtable(L);
-  lua_pushcfunction(L, close_editor);
-  lua_setfield(L, -2, "__gc");
-  lua_setmetatable(L, -2);
   return 1;
 }

@@ -22,7 +22,7 @@ typedef struct lk_rank_status {
   atomic_int core;               /* 1 + the core on which it was last seen, or 0 */
   atomic_bool finishing;         /* its script has ended, so it will post nothing more */
   atomic_int grace_ms;           /* that its script wants between SIGTERM and SIGKILL, or 0 */
-  atomic_int ending;             /* once its launcher has seen it go: 1 + its exit status, or minus a signal */
+  atomic_int ending;             /* 1 + its exit status, or minus a signal, once it has gone */
   atomic_uint bell, sleepers;
   _Alignas(64) lk_activity activity;
 } lk_rank_status;

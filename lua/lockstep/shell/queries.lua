@@ -47,7 +47,7 @@ function queries.complete(request)
         names[#names + 1] = fits and (not request.methods or type(member) == "function") and name or nil
       end
       local class = type(set) == "table" and getmetatable(set)
-      set = type(class) == "table" and (rawget(class, "class_name") and class or rawget(class, "__index"))
+      set = type(class) == "table" and (rawget(class, "class_name") and class or rawget(class, "__index")) or {}
     end
   end
   return { names = names }
