@@ -43,9 +43,10 @@ check_tsan() {
   build_variant tsan -DLOCKSTEP_SANITIZE=thread -DCMAKE_BUILD_TYPE=RelWithDebInfo \
     -DCMAKE_EXE_LINKER_FLAGS="'$root/tests/support/tsan_longjmp.c'"
   start_tally
-  # ThreadSanitizer cannot see libgomp's barriers, so OpenMP gets one thread. Training would take minutes.
+  # ThreadSanitizer cannot see libgomp's barriers, so OpenMP gets one thread. Training would take minutes,
+  # as would 64 ranks that each have a communication thread.
   OMP_NUM_THREADS=1 OMP_THREAD_LIMIT=1 LOCKSTEP_COMM_THREAD=1 \
-    run_sanitized_specs ThreadSanitizer --exclude-pattern fashion_mnist_spec
+    run_sanitized_specs ThreadSanitizer --exclude-pattern fashion_mnist_spec --exclude-pattern many_ranks_spec
   finish_tally
 }
 
@@ -139,11 +140,13 @@ check_bundle() {
   [[ -z $(find "$scratch/root" -ipath '*simulator*' -not -name '*.lua' -o -name '*-sim.so') ]] ||
     die "the bundle holds the simulator"
   make_minimal_root "$scratch/root"
-  # The specs left out need what this root lacks on purpose: NVIDIA's libraries, and script(1) to make a terminal.
+  # The specs left out need what this root lacks on purpose: NVIDIA's libraries, script(1) to make a terminal,
+  # prlimit, and the GNU forms of timeout, env and awk.
   in_minimal_root "$scratch/root" '
     "/any folder/lockstep/bin/lockstep" "/any folder/lockstep/scripts/bench/run.lua" --rounds 1 --seconds 0
     cd "/any folder/lockstep"
-    bin/lockstep tests/run.lua --output support.report --exclude-pattern plugin_spec --filter-out "on a terminal"'
+    bin/lockstep tests/run.lua --output support.report --exclude-pattern plugin_spec --exclude-pattern transcript_spec \
+      --filter-out terminal --filter-out "disk is full" --filter-out "during start%-up" --filter-out "a slow reader"'
 }
 
 check_gpu_check() {

@@ -116,7 +116,7 @@ return function(line, options)
   local shell = assert(io.popen(([[
     cd %s; export PATH=%s:$PATH LOCKSTEP_HISTORY=history TERM=xterm SHELL=/bin/sh; unset NO_COLOR
     timeout -k 5 300 %s < in > out 2>&1; echo $? > status
-  ]]):format(folder.path, process.lockstep:match("^(.*)/"), command)))
+  ]]):format(folder.path, process.quote(process.lockstep:match("^(.*)/")), command)))
   local input = assert(io.popen("exec cat > " .. folder.path .. "/in", "w"))
   return setmetatable({ folder = folder, shell = shell, input = input, position = 1, is_terminal = options.terminal },
     Dialogue)
