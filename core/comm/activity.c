@@ -23,9 +23,12 @@ void lk_activity_write(lk_activity *activity, const lk_facts *facts) {
 }
 
 void lk_activity_publish(void) {
-  if (memcmp(published, (const char *)&own, sizeof published) != 0) {
+  static const lk_activity *last_place; /* it changes when ranks that no launcher joins have met */
+  lk_activity *place = &lk_job()->ranks[lk_job_rank()].activity;
+  if (place != last_place || memcmp(published, (const char *)&own, sizeof published) != 0) {
+    last_place = place;
     memcpy(published, &own, sizeof published);
-    lk_activity_write(&lk_job()->ranks[lk_job_rank()].activity, &own);
+    lk_activity_write(place, &own);
   }
   pthread_mutex_unlock(&lock);
 }

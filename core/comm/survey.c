@@ -9,6 +9,11 @@ static const double answer_seconds = 1;
 enum { MOST_RANK_LINES = 12, MOST_HISTORIES = 5 };
 
 void lk_survey_refresh(lk_survey *survey, const lk_job_head *head) {
+  for (int rank = 0; rank < survey->size && head != survey->head; rank++) {
+    survey->versions[rank] = 0;
+    survey->ranks[rank] = (lk_facts){0};
+  }
+  survey->head = head;
   survey->size = head->settings.size;
   for (int rank = 0; rank < survey->size; rank++) {
     survey->states[rank] = (lk_rank_state)atomic_load(&head->ranks[rank].state);

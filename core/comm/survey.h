@@ -7,6 +7,7 @@
 
 /* Zeroed at first. */
 typedef struct lk_survey {
+  const lk_job_head *head;
   int size;
   lk_rank_state states[LK_MAX_RANKS];
   lk_facts ranks[LK_MAX_RANKS];

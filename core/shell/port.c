@@ -4,6 +4,7 @@
 #include "base/threads.h"
 #include "comm/attention.h"
 #include "comm/control.h"
+#include "comm/hosts/meeting.h"
 #include "comm/watch.h"
 #include "shell/capture.h"
 #include "shell/doors.h"
@@ -147,6 +148,7 @@ static void *serve(void *unused) {
   (void)unused;
   for (;;) {
     struct pollfd sockets[3 + LK_SHELL_SOCKETS];
+    lk_meeting_hold_off();
     pthread_mutex_lock(&lock);
     notice_stops();
     lk_doors_announce(&survey);
@@ -161,6 +163,7 @@ static void *serve(void *unused) {
     int count = watch(sockets);
     bool is_due = lk_attention_is_requested() && !script_awaits_mail;
     pthread_mutex_unlock(&lock);
+    lk_meeting_allow();
 
     int milliseconds = is_due ? SUMMONS_MS : (int)LK_MIN(LK_MAX(until_reminder * 1e3, 0) + 1, TICK_MS);
     int ready = poll(sockets, (nfds_t)count, milliseconds);

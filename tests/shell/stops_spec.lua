@@ -196,6 +196,20 @@ lk.sleep(1000)]]
     expect_undisturbed(job:output())
   end)
 
+  it("reaches ranks that were started by hand, and met in a store", function()
+    local job <close> = dialogue("sh -c 'lockstep s.lua 1 & lockstep s.lua 0; wait'", { script = [[
+local lk = require "lockstep"
+lk.sleep(0.2) -- so that each has first said where it listens as a job of one
+lk.dist.init { store = lk.dist.FileStore("store"), rank = tonumber(arg[1]), world_size = 2 }
+io.stdout:setvbuf("no")
+if arg[1] == "1" then print("process " .. io.open("/proc/self/stat"):read("n") .. ";") end
+while not go do lk.sleep(0.01) end]] })
+    local pid = job:expect("process ", ";"):match("process (%d+)")
+    local visit = process.run({ process.lockstep, "attach", pid }, { input = "rank + 10\ngo = true\n" })
+    expect.contains(visit.stdout, "[0] 10\n[1] 11\n")
+    assert.equal(0, job:status())
+  end)
+
   it("says when there is no such job", function()
     local result = process.run({ process.lockstep, "attach", "no-such-job" })
     assert.equal(1, result.status)

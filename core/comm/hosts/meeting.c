@@ -8,6 +8,7 @@
 #include "comm/job.h"
 #include "device/plugin.h"
 
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -70,7 +71,13 @@ static lk_status find_door(lk_store *store, int porter, double deadline, lk_addr
                             record.port, address);
 }
 
-static lk_status link_up(lk_store *store, int local_rank) {
+static pthread_mutex_t changing = PTHREAD_MUTEX_INITIALIZER;
+
+void lk_meeting_hold_off(void) { pthread_mutex_lock(&changing); }
+
+void lk_meeting_allow(void) { pthread_mutex_unlock(&changing); }
+
+static lk_status take_place(lk_store *store, int local_rank) {
   static lk_porter porter;
   double deadline = lk_clock_now() + linking_seconds;
   bool is_porter = roster.porters[roster.rank] == roster.rank;
@@ -87,6 +94,13 @@ static lk_status link_up(lk_store *store, int local_rank) {
   }
   LK_TRY(lk_bridge_start(&roster, doors, deadline));
   return is_porter ? lk_porter_await_links(&porter) : LK_OK;
+}
+
+static lk_status link_up(lk_store *store, int local_rank) {
+  pthread_mutex_lock(&changing);
+  lk_status status = take_place(store, local_rank);
+  pthread_mutex_unlock(&changing);
+  return status;
 }
 
 static lk_status meet_in(lk_store *store, const lk_placement *placement) {

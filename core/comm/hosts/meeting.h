@@ -11,3 +11,8 @@
 /* Acts once, before the world group is made; later calls only repeat the outcome. With a NULL store or a -1,
  * the launcher decides. The store must stay open for as long as the job runs. */
 lk_status lk_job_meet(lk_store *store, int rank, int size);
+
+/* Meeting changes this process's rank, memory and address. A thread that began earlier holds it off while it
+ * reads those. */
+void lk_meeting_hold_off(void);
+void lk_meeting_allow(void);
