@@ -13,7 +13,7 @@ static void note_place(const bind_visit *visit) { bind_describe_place(visit, pla
 
 static void locate(lk_text *place) {
   place_wanted = place;
-  if (!bind_interrupt(note_place, locate_seconds)) lk_text_add(place, "busy where it cannot be interrupted");
+  if (!bind_interrupt(note_place, locate_seconds)) lk_text_add(place, "in code that cannot be interrupted");
 }
 
 static void stop_watching(void *object) {

@@ -4,7 +4,7 @@ local process = require("support.process")
 local lk = require("lockstep")
 local dist = lk.dist
 
-local IN_EXECUTE = process.under_tsan and "busy where it cannot be interrupted" or "in execute at "
+local IN_EXECUTE = process.under_tsan and "in code that cannot be interrupted" or "in execute at "
 
 describe("a slow rank", function()
   it("is reported once, with its place in Lua, and is no error", function()

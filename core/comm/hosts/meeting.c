@@ -103,6 +103,13 @@ static lk_status link_up(lk_store *store, int local_rank) {
   return status;
 }
 
+static lk_status settle_alone(int local_rank) {
+  pthread_mutex_lock(&changing);
+  lk_status status = lk_job_settle(0, 1, (bool[]){true}, local_rank);
+  pthread_mutex_unlock(&changing);
+  return status;
+}
+
 static lk_status meet_in(lk_store *store, const lk_placement *placement) {
   double deadline = lk_clock_now() + lk_job_timeout();
   roster.rank = placement->rank;
@@ -157,7 +164,7 @@ lk_status lk_job_meet(lk_store *store, int rank, int size) {
   if (!lk_job_is_launched()) LK_TRY(place(store, rank, size, &placement));
   has_met = true;
   if (lk_job_is_launched() && !lk_job_spans_hosts()) return LK_OK;
-  if (placement.size == 1) return lk_job_settle(0, 1, (bool[]){true}, placement.local_rank);
+  if (placement.size == 1) return settle_alone(placement.local_rank);
   lk_status status = meet_in(lk_job_is_launched() ? NULL : store, &placement);
   if (status != LK_OK) failure = strdup(lk_error_message());
   return status;
