@@ -20,21 +20,12 @@ on_gpu = sys.argv[1] == "cuda"
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
 
 
-def all_reduce(size):
-    values = torch.zeros(size // 4, device=device)
-    return lambda: dist.all_reduce(values)
-
-
-def perceptron(batch, *widths):
-    layers = []
-    for fan_in, fan_out in zip(widths, widths[1:]):
-        layers += [nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)]
-    model = nn.Sequential(*layers[:-1]).to(device)
+def training_step(module, inputs, labels):
+    model = module.to(device)
     if dist.get_world_size() > 1:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
-    inputs = torch.randn(batch, widths[0], device=device)
-    labels = torch.randint(0, widths[-1], (batch,), device=device)
+    inputs, labels = inputs.to(device), labels.to(device)
 
     def step():
         optimizer.zero_grad()
@@ -44,7 +35,65 @@ def perceptron(batch, *widths):
     return step
 
 
-KINDS = {"all_reduce": all_reduce, "perceptron": perceptron}
+class Block(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads = heads
+        self.norm, self.qkv, self.out = nn.LayerNorm(width), nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(approximate="tanh"), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x):
+        batch, length, width = x.shape
+        parts = self.qkv(self.norm(x)).chunk(3, 2)
+        qkv = [part.view(batch, length, self.heads, width // self.heads).transpose(1, 2) for part in parts]
+        y = F.scaled_dot_product_attention(*qkv, is_causal=True)
+        x = x + self.out(y.transpose(1, 2).reshape(batch, length, width))
+        return x + self.mlp(x)
+
+
+class Transformer(nn.Module):
+    def __init__(self, length, vocabulary, width, heads, blocks):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Parameter(torch.zeros(length, width))
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(blocks)))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary)
+
+    def forward(self, ids):
+        return self.head(self.norm(self.blocks(self.tokens(ids) + self.positions))).flatten(0, 1)
+
+
+def all_reduce(size):
+    values = torch.zeros(size // 4, device=device)
+    return lambda: dist.all_reduce(values)
+
+
+def perceptron(batch, *widths):
+    layers = []
+    for fan_in, fan_out in zip(widths, widths[1:]):
+        layers += [nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)]
+    return training_step(nn.Sequential(*layers[:-1]), torch.randn(batch, widths[0]), torch.randint(widths[-1], (batch,)))
+
+
+def convnet(batch):
+    def stage(inputs, outputs):
+        return nn.Sequential(
+            nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True), nn.MaxPool2d(2)
+        )
+
+    module = nn.Sequential(
+        stage(1, 32), stage(32, 64), nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(inplace=True), nn.Linear(128, 10)
+    )
+    return training_step(module, torch.randn(batch, 1, 28, 28), torch.randint(10, (batch,)))
+
+
+def transformer(batch, length, vocabulary, *sizes):
+    ids, labels = torch.randint(vocabulary, (batch, length)), torch.randint(vocabulary, (batch * length,))
+    return training_step(Transformer(length, vocabulary, *sizes), ids, labels)
+
+
+KINDS = {kind.__name__: kind for kind in (all_reduce, perceptron, convnet, transformer)}
 
 
 def largest_of_ranks(value):
@@ -66,7 +115,8 @@ def time_step(step, seconds):
     cold = time_block(step, 1)
     if seconds == 0:
         return cold
-    count = 2
+    time_block(step, 1)
+    count = 1
     while time_block(step, count) < seconds / BLOCKS / 1.5:
         count *= 2
     return statistics.median(time_block(step, count) / count for _ in range(BLOCKS))

@@ -1,4 +1,4 @@
--- Runs a workload once, on Lockstep or on PyTorch.
+-- Runs a job once, on Lockstep, PyTorch or Open MPI.
 local lk = require("lockstep")
 
 ---@class bench.Settings
@@ -7,6 +7,7 @@ local lk = require("lockstep")
 ---@field ranks integer
 ---@field seconds number
 ---@field python string
+---@field mpi_program? string mpi_rank.c, compiled
 
 ---@class bench.Sample
 ---@field seconds number
@@ -14,8 +15,8 @@ local lk = require("lockstep")
 
 ---@alias bench.Word string|number
 
---- Gives the command, up to the arguments that both sides' ranks take.
----@alias bench.Side fun(settings: bench.Settings): bench.Word[]
+--- Gives the command, up to the arguments that every side's ranks take.
+---@alias bench.Side fun(settings: bench.Settings, ranks: integer): bench.Word[]
 
 local sides = {}
 
@@ -33,15 +34,17 @@ local function capture(words)
 end
 
 ---@param settings bench.Settings
+---@param ranks integer
 ---@return bench.Word[]
-function sides.lockstep(settings)
+function sides.lockstep(settings, ranks)
   local program, script = require("lockstep.core").program_path(), settings.folder .. "/lockstep_rank.lua"
-  return { program, "run", "-n", settings.ranks, "--device", settings.device, script }
+  return { program, "run", "-n", ranks, "--device", settings.device, script }
 end
 
 ---@param settings bench.Settings
+---@param ranks integer
 ---@return bench.Word[]
-function sides.pytorch(settings)
+function sides.pytorch(settings, ranks)
   return {
     "env",
     "OMP_NUM_THREADS=1",
@@ -55,10 +58,34 @@ function sides.pytorch(settings)
     "--rdzv-backend=c10d",
     "--rdzv-endpoint=127.0.0.1:0",
     "--local-addr=127.0.0.1",
-    "--nproc-per-node=" .. settings.ranks,
+    "--nproc-per-node=" .. ranks,
     settings.folder .. "/pytorch_rank.py",
     settings.device,
   }
+end
+
+---@param settings bench.Settings
+---@param ranks integer
+---@return bench.Word[]
+function sides.mpi(settings, ranks)
+  return { "mpirun", "--allow-run-as-root", "--oversubscribe", "-n", ranks, assert(settings.mpi_program) }
+end
+
+--- Compiles Open MPI's side. Returns its version, or nil and the reason why it cannot take part.
+---@param settings bench.Settings
+---@param compiler string
+---@return string?, string?
+function sides.build_mpi(settings, compiler)
+  local version = select(2, capture({ "mpirun", "--version" })):match("Open MPI%) (%S+)")
+  if not version then
+    return nil, "its mpirun is not on PATH"
+  end
+  settings.mpi_program = os.tmpname()
+  local built, output = capture({ compiler, "-O2", "-o", settings.mpi_program, settings.folder .. "/mpi_rank.c" })
+  if not built then
+    return nil, ("%s cannot compile it (%s)"):format(compiler, output:match("([^\n]*)%s*$"))
+  end
+  return version
 end
 
 --- Returns PyTorch's version, or nil and the reason why it cannot take part.
@@ -77,23 +104,26 @@ function sides.find_pytorch(settings)
 end
 
 ---@param side bench.Side
----@param workload bench.Workload
+---@param job bench.Job
 ---@param settings bench.Settings
 ---@return bench.Sample
-function sides.measure(side, workload, settings)
-  local words = side(settings)
-  words[#words + 1] = workload.whole_job and 0 or settings.seconds
-  words[#words + 1] = workload.kind
-  table.move(workload.sizes, 1, #workload.sizes, #words + 1, words)
+function sides.measure(side, job, settings)
+  local words = side(settings, job.ranks or settings.ranks)
+  words[#words + 1] = job.whole_job and 0 or settings.seconds
+  words[#words + 1] = job.kind
+  table.move(job.sizes, 1, #job.sizes, #words + 1, words)
+  for _, option in ipairs({ "threads", "find_unused_parameters" }) do
+    words[#words + 1] = job[option] and ("%s=%s"):format(option, job[option])
+  end
 
   local started = lk.time()
   local succeeded, output = capture(words)
   local job_seconds = lk.time() - started
   local step_seconds, peak_kib = output:match("result (%S+) (%d+)")
   if not (succeeded and step_seconds) then
-    error(("%s failed: %s\n%s"):format(workload.name, table.concat(words, " "), output), 0)
+    error(("this failed: %s\n%s"):format(table.concat(words, " "), output), 0)
   end
-  return { seconds = workload.whole_job and job_seconds or tonumber(step_seconds), peak_kib = tonumber(peak_kib) }
+  return { seconds = job.whole_job and job_seconds or tonumber(step_seconds), peak_kib = tonumber(peak_kib) }
 end
 
 return sides
