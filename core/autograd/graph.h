@@ -10,7 +10,7 @@ typedef struct lk_node lk_node;
 typedef struct lk_run lk_run;
 typedef struct lk_segment lk_segment;
 
-enum { LK_MAX_SAVED = 4 };
+enum { LK_MAX_SAVED = 6 };
 
 typedef struct lk_node_type {
   const char *name;

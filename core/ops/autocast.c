@@ -17,11 +17,17 @@ static const char *const in_float32[] = {
     "tan", "asin", "acos", "sinh", "cosh"};
 // clang-format on
 
+static const char *const widen_their_input[] = {"cross_entropy", "layer_norm", "rms_norm"};
+
 const char lk_autocast_scope_key;
 
 bool lk_autocast_is_enabled(void) {
   const lk_scope *scope = lk_scope_find(&lk_autocast_scope_key);
   return scope && scope->value;
+}
+
+lk_dtype lk_autocast_widened(lk_dtype dtype) {
+  return lk_dtype_is_floating(dtype) && lk_autocast_is_enabled() ? lk_dtype_widened(dtype) : dtype;
 }
 
 static bool is_listed(const lk_op *op, const char *const *names, int count) {
@@ -47,6 +53,7 @@ static lk_status call_in(lk_dtype dtype, const lk_op *op, const lk_signature *si
   for (int i = 0; i < signature->count; i++) {
     converted[i] = in[i];
     if (!is_convertible(&signature->parameter[i], &in[i])) continue;
+    if (i == 0 && is_listed(op, widen_their_input, LK_LENGTH(widen_their_input))) continue;
     LK_TRY(lk_to(in[i].tensor, dtype, lk_tensor_device(in[i].tensor), &owned.items[i]));
     converted[i].tensor = owned.items[i];
   }

@@ -10,6 +10,10 @@ LK_BEGIN_C
 extern const char lk_autocast_scope_key;
 bool lk_autocast_is_enabled(void);
 
+/* A few ops on the float32 list are given their first argument as it is, because their kernels can widen it
+ * as they read. This is the dtype that it stands for. */
+lk_dtype lk_autocast_widened(lk_dtype dtype);
+
 /* Calls a declared op, as autocast would have it if that is on. */
 lk_status lk_autocast_call(const lk_op *op, const lk_signature *signature, const lk_value *in,
                            lk_results *out);

@@ -1,6 +1,8 @@
 #include "ops/loss.h"
 
 #include "autograd/graph.h"
+#include "ops/autocast.h"
+#include "ops/copy.h"
 #include "ops/elementwise.h"
 #include "ops/loss_kernel.h"
 #include "ops/reduce.h"
@@ -25,6 +27,7 @@ typedef struct cross_entropy_state {
   int64_t ignore_index;
   double smoothing;
   lk_loss_reduction reduction;
+  lk_dtype dtype; /* of the result: the logits', or that widened */
 } cross_entropy_state;
 
 static lk_cross_entropy_arguments describe(lk_tensor *const *operands, const cross_entropy_state *state) {
@@ -40,14 +43,15 @@ static lk_cross_entropy_arguments describe(lk_tensor *const *operands, const cro
                                       .smoothing = state->smoothing,
                                       .averages = state->reduction == LK_LOSS_MEAN,
                                       .norms = norms,
-                                      .divisor = norms + LK_ROW_NORMS * rows * lk_dtype_size(logits->dtype)};
+                                      .divisor = norms +
+                                                 LK_ROW_NORMS * rows * lk_dtype_size(operands[NORMS]->dtype)};
 }
 
 static lk_status cross_entropy_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
   const cross_entropy_state *state = node->state;
   const lk_tensor *logits = node->saved[LOGITS];
   LK_AUTO lk_tensor *dense = NULL;
-  LK_TRY(lk_tensor_dense(grad[0], logits->dtype, &dense));
+  LK_TRY(lk_tensor_dense(grad[0], lk_dtype_widened(logits->dtype), &dense));
   LK_TRY(lk_tensor_new_like(logits, &into[0]));
   lk_cross_entropy_arguments arguments = describe(node->saved, state);
   arguments.grad = lk_tensor_data(dense);
@@ -61,18 +65,18 @@ static lk_status from_labels(lk_tensor *logits, lk_tensor *target, lk_tensor *we
                              const cross_entropy_state *state, lk_tensor **out) {
   static const lk_node_type type = {"cross_entropy", sizeof *state, .backward = cross_entropy_backward};
   lk_device *device = logits->storage->device;
-  lk_dtype dtype = lk_kernel_dtype(&forward_kernel, device, logits->dtype);
+  lk_dtype dtype = lk_kernel_dtype(&forward_kernel, device, logits->dtype), wide = lk_dtype_widened(dtype);
   LK_AUTO_LIST lk_tensor_list operands = {0};
   LK_AUTO lk_tensor *losses = NULL;
   LK_AUTO lk_tensor *total = NULL;
   LK_TRY(lk_tensor_list_new(OPERAND_COUNT, &operands));
   LK_TRY(lk_tensor_dense(logits, dtype, &operands.items[LOGITS]));
   LK_TRY(lk_tensor_dense(target, LK_INT64, &operands.items[TARGET]));
-  if (weight) LK_TRY(lk_tensor_dense(weight, dtype, &operands.items[WEIGHT]));
-  LK_TRY(lk_tensor_new(&(lk_shape){1, {LK_ROW_NORMS * target->numel + 1}}, dtype, device,
+  if (weight) LK_TRY(lk_tensor_dense(weight, wide, &operands.items[WEIGHT]));
+  LK_TRY(lk_tensor_new(&(lk_shape){1, {LK_ROW_NORMS * target->numel + 1}}, wide, device,
                        &operands.items[NORMS]));
-  LK_TRY(lk_tensor_new(&target->layout.shape, dtype, device, &losses));
-  LK_TRY(lk_tensor_new(&(lk_shape){0}, dtype, device, &total));
+  LK_TRY(lk_tensor_new(&target->layout.shape, wide, device, &losses));
+  LK_TRY(lk_tensor_new(&(lk_shape){0}, wide, device, &total));
 
   lk_cross_entropy_arguments arguments = describe(operands.items, state);
   arguments.losses = lk_tensor_data(losses);
@@ -81,7 +85,7 @@ static lk_status from_labels(lk_tensor *logits, lk_tensor *target, lk_tensor *we
 
   lk_tensor **result = state->reduction == LK_LOSS_NONE ? &losses : &total;
   lk_node *node = NULL;
-  LK_TRY(lk_tensor_cast(result, logits->dtype));
+  LK_TRY(lk_tensor_cast(result, state->dtype));
   LK_TRY(lk_node_record(&type, &logits, 1, *result, &node));
   if (node) *(cross_entropy_state *)node->state = *state;
   for (int i = 0; node && i < OPERAND_COUNT; i++) LK_TRY(lk_node_save(node, i, operands.items[i]));
@@ -112,16 +116,11 @@ static lk_status move_classes_last(lk_tensor *x, lk_tensor **out) {
   return lk_permute(x, &order, out);
 }
 
-lk_status lk_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_tensor *weight, int64_t ignore_index,
-                           lk_loss_reduction reduction, lk_tensor **out) {
-  return lk_smoothed_cross_entropy(logits, target, weight, ignore_index, 0, reduction, out);
-}
-
-lk_status lk_smoothed_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_tensor *weight,
-                                    int64_t ignore_index, double smoothing, lk_loss_reduction reduction,
-                                    lk_tensor **out) {
+static lk_status cross_entropy(lk_tensor *logits, lk_tensor *target, lk_tensor *weight,
+                               const cross_entropy_state *how, lk_tensor **out) {
   const lk_shape *shape = &logits->layout.shape, *given = &target->layout.shape;
-  LK_REQUIRE(smoothing >= 0 && smoothing <= 1, "label_smoothing must be from 0 to 1, got %g", smoothing);
+  LK_REQUIRE(how->smoothing >= 0 && how->smoothing <= 1, "label_smoothing must be from 0 to 1, got %g",
+             how->smoothing);
   LK_TRY(lk_tensor_check_floating(logits));
   LK_TRY(lk_tensor_check_same_device(logits, target));
   LK_REQUIRE(shape->ndim > 0, "the logits need a dimension of classes, got shape []");
@@ -139,18 +138,31 @@ lk_status lk_smoothed_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_ten
   LK_AUTO lk_tensor *rows = NULL;
   LK_TRY(move_classes_last(logits, &rows));
   if (lk_dtype_is_floating(target->dtype) && lk_shape_equal(given, shape)) {
-    LK_REQUIRE(ignore_index < 0, "ignore_index is %lld, but the target holds probabilities, not labels",
-               (long long)ignore_index);
+    LK_REQUIRE(how->ignore_index < 0, "ignore_index is %lld, but the target holds probabilities, not labels",
+               (long long)how->ignore_index);
     LK_AUTO lk_tensor *probabilities = NULL;
     LK_TRY(move_classes_last(target, &probabilities));
-    return from_probabilities(rows, probabilities, weight, smoothing, reduction, out);
+    LK_TRY(lk_to(rows, how->dtype, rows->storage->device, &rows));
+    return from_probabilities(rows, probabilities, weight, how->smoothing, how->reduction, out);
   }
   LK_REQUIRE(lk_shape_equal(given, &labels),
              "the target has shape %s, but logits of shape %s need labels of shape %s", LK_SHAPE_TEXT(given),
              LK_SHAPE_TEXT(shape), LK_SHAPE_TEXT(&labels));
   LK_REQUIRE(lk_dtype_category(target->dtype) == 1,
              "the target must hold integer labels such as int64, got %s", lk_dtype_name(target->dtype));
-  return from_labels(rows, target, weight, &(cross_entropy_state){ignore_index, smoothing, reduction}, out);
+  return from_labels(rows, target, weight, how, out);
+}
+
+lk_status lk_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_tensor *weight, int64_t ignore_index,
+                           lk_loss_reduction reduction, lk_tensor **out) {
+  return lk_smoothed_cross_entropy(logits, target, weight, ignore_index, 0, reduction, out);
+}
+
+lk_status lk_smoothed_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_tensor *weight,
+                                    int64_t ignore_index, double smoothing, lk_loss_reduction reduction,
+                                    lk_tensor **out) {
+  cross_entropy_state how = {ignore_index, smoothing, reduction, logits->dtype};
+  return cross_entropy(logits, target, weight, &how, out);
 }
 
 static lk_status check_binary(const lk_tensor *input, const lk_tensor *target) {
@@ -232,10 +244,11 @@ LK_FUNCTIONAL_OP(cross_entropy,
                  "tensor logits, tensor target, tensor? weight, *, integer ignore_index = -100, string "
                  "reduction = mean, number label_smoothing = 0 -> tensor",
                  "The cross-entropy of logits against labels that count from 0, or against probabilities.") {
-  lk_loss_reduction reduction;
-  LK_TRY(parse_reduction(in[4].string, &reduction));
-  return lk_smoothed_cross_entropy(in[0].tensor, in[1].tensor, in[2].tensor, in[3].integer, in[5].number,
-                                   reduction, &out->tensor);
+  cross_entropy_state how = {.ignore_index = in[3].integer,
+                             .smoothing = in[5].number,
+                             .dtype = lk_autocast_widened(in[0].tensor->dtype)};
+  LK_TRY(parse_reduction(in[4].string, &how.reduction));
+  return cross_entropy(in[0].tensor, in[1].tensor, in[2].tensor, &how, &out->tensor);
 }
 
 LK_FUNCTIONAL_OP(mse_loss, "tensor input, tensor target, *, string reduction = mean -> tensor",

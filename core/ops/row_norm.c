@@ -1,7 +1,7 @@
 #include "ops/row_norm.h"
 
 #include "autograd/graph.h"
-#include "ops/op.h"
+#include "ops/autocast.h"
 #include "ops/row_norm_kernel.h"
 #include "tensor/copy.h"
 
@@ -16,11 +16,12 @@ typedef struct norm {
   lk_shape shape;
   bool centred;
   double eps;
+  lk_dtype dtype; /* of the result: the input's, or that widened */
 } norm;
 
 static void *data_or_null(const lk_tensor *tensor) { return tensor ? lk_tensor_data(tensor) : NULL; }
 
-/* Makes the inputs dense and of the kernel's dtype, in `dense`, and describes them. */
+/* Makes the inputs dense and of the kernel's dtypes, in `dense`, and describes them. */
 static lk_status describe(const norm *how, lk_tensor *const inputs[INPUT_COUNT], lk_tensor_list *dense,
                           lk_row_norm_arguments *out) {
   const lk_tensor *x = inputs[INPUT];
@@ -28,7 +29,7 @@ static lk_status describe(const norm *how, lk_tensor *const inputs[INPUT_COUNT],
   LK_TRY(lk_tensor_list_new(INPUT_COUNT, dense));
   LK_TRY(lk_tensor_dense(inputs[INPUT], dtype, &dense->items[INPUT]));
   for (int i = WEIGHT; i < INPUT_COUNT; i++) {
-    if (inputs[i]) LK_TRY(lk_tensor_dense(inputs[i], dtype, &dense->items[i]));
+    if (inputs[i]) LK_TRY(lk_tensor_dense(inputs[i], lk_dtype_widened(dtype), &dense->items[i]));
   }
   int64_t columns = lk_shape_product(&how->shape, 0, how->shape.ndim);
   *out = (lk_row_norm_arguments){.rows = columns ? x->numel / columns : 0,
@@ -37,7 +38,8 @@ static lk_status describe(const norm *how, lk_tensor *const inputs[INPUT_COUNT],
                                  .eps = how->eps,
                                  .input = lk_tensor_data(dense->items[INPUT]),
                                  .weight = data_or_null(dense->items[WEIGHT]),
-                                 .bias = data_or_null(dense->items[BIAS])};
+                                 .bias = data_or_null(dense->items[BIAS]),
+                                 .output_dtype = lk_dtype_promote(dtype, how->dtype)};
   return LK_OK;
 }
 
@@ -48,10 +50,11 @@ static lk_status norm_backward(lk_node *node, lk_tensor *const *grad, lk_tensor 
   lk_row_norm_arguments arguments;
   LK_TRY(describe(how, (lk_tensor *[]){node->saved[INPUT], node->saved[WEIGHT], NULL}, &dense, &arguments));
   const lk_tensor *x = dense.items[INPUT];
-  LK_TRY(lk_tensor_dense(grad[0], x->dtype, &dense_grad));
+  LK_TRY(lk_tensor_dense(grad[0], arguments.output_dtype, &dense_grad));
   for (int i = 0; i < INPUT_COUNT; i++) {
     if (!lk_node_wants(node, i)) continue;
-    LK_TRY((x->numel ? lk_tensor_new : lk_tensor_zeros)(i == INPUT ? &x->layout.shape : &how->shape, x->dtype,
+    lk_dtype dtype = i == INPUT ? x->dtype : lk_dtype_widened(x->dtype);
+    LK_TRY((x->numel ? lk_tensor_new : lk_tensor_zeros)(i == INPUT ? &x->layout.shape : &how->shape, dtype,
                                                         x->storage->device, &into[i]));
   }
   if (x->numel == 0) return LK_OK;
@@ -101,13 +104,13 @@ static lk_status normalise(const norm *how, lk_tensor *const inputs[INPUT_COUNT]
   lk_row_norm_arguments arguments;
   LK_TRY(describe(how, inputs, &dense, &arguments));
   LK_TRY(lk_tensor_new(&(lk_shape){2, {arguments.rows, 2}}, LK_FLOAT64, device, &statistics));
-  LK_TRY(lk_tensor_new_like(dense.items[INPUT], &y));
+  LK_TRY(lk_tensor_new(&inputs[INPUT]->layout.shape, arguments.output_dtype, device, &y));
   if (y->numel > 0) {
     arguments.statistics = lk_tensor_data(statistics);
     arguments.output = lk_tensor_data(y);
-    LK_TRY(lk_kernel_run(&forward_kernel, device, y->dtype, &arguments));
+    LK_TRY(lk_kernel_run(&forward_kernel, device, dense.items[INPUT]->dtype, &arguments));
   }
-  LK_TRY(lk_tensor_cast(&y, inputs[INPUT]->dtype));
+  LK_TRY(lk_tensor_cast(&y, how->dtype));
 
   lk_node *node = NULL;
   LK_TRY(lk_node_record(&type, inputs, INPUT_COUNT, y, &node));
@@ -123,23 +126,25 @@ static lk_status normalise(const norm *how, lk_tensor *const inputs[INPUT_COUNT]
 
 lk_status lk_layer_norm(lk_tensor *x, const lk_shape *shape, lk_tensor *weight, lk_tensor *bias, double eps,
                         lk_tensor **out) {
-  return normalise(&(norm){*shape, true, eps}, (lk_tensor *[]){x, weight, bias}, out);
+  return normalise(&(norm){*shape, true, eps, x->dtype}, (lk_tensor *[]){x, weight, bias}, out);
 }
 
 lk_status lk_rms_norm(lk_tensor *x, const lk_shape *shape, lk_tensor *weight, double eps, lk_tensor **out) {
-  return normalise(&(norm){*shape, false, eps}, (lk_tensor *[]){x, weight, NULL}, out);
+  return normalise(&(norm){*shape, false, eps, x->dtype}, (lk_tensor *[]){x, weight, NULL}, out);
 }
 
 LK_FUNCTIONAL_OP(
     layer_norm,
     "tensor input, shape normalized_shape, tensor? weight, tensor? bias, number eps = 1e-5 -> tensor",
     "Brings the last dimensions to mean 0 and variance 1, and then applies weight and bias.") {
-  return lk_layer_norm(in[0].tensor, &in[1].shape, in[2].tensor, in[3].tensor, in[4].number, &out->tensor);
+  norm how = {in[1].shape, true, in[4].number, lk_autocast_widened(in[0].tensor->dtype)};
+  return normalise(&how, (lk_tensor *[]){in[0].tensor, in[2].tensor, in[3].tensor}, &out->tensor);
 }
 
 LK_FUNCTIONAL_OP(rms_norm, "tensor input, shape normalized_shape, tensor? weight, number? eps -> tensor",
                  "Brings the last dimensions to a mean square of 1, and then applies weight.") {
   double usual_eps = in[0].tensor->dtype == LK_FLOAT64 ? DBL_EPSILON : FLT_EPSILON;
-  return lk_rms_norm(in[0].tensor, &in[1].shape, in[2].tensor, in[3].given ? in[3].number : usual_eps,
-                     &out->tensor);
+  norm how = {in[1].shape, false, in[3].given ? in[3].number : usual_eps,
+              lk_autocast_widened(in[0].tensor->dtype)};
+  return normalise(&how, (lk_tensor *[]){in[0].tensor, in[2].tensor, NULL}, &out->tensor);
 }

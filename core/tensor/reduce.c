@@ -36,7 +36,7 @@ lk_status lk_tensor_reduce(lk_kernel *kernel, lk_tensor *input, lk_dim_set dims,
   LK_AUTO lk_tensor *winners = NULL;
   LK_TRY(lk_tensor_alias(input, group_dimensions(&input->layout, dims, &arguments), &dense));
   LK_TRY(lk_tensor_dense(dense, dtype, &dense));
-  LK_TRY(lk_tensor_new(&shape, dtype, device, &result));
+  LK_TRY(lk_tensor_new(&shape, lk_dtype_widened(dtype), device, &result));
   if (positions) LK_TRY(lk_tensor_new(&shape, LK_INT64, device, &winners));
 
   arguments.input = lk_tensor_data(dense);

@@ -13,13 +13,13 @@ typedef unsigned lk_dim_set;
 typedef struct lk_reduce_arguments {
   int64_t outer, size, inner;
   const void *input;
-  void *output;
+  void *output;       /* of the kernel's dtype, widened */
   int64_t *positions; /* "max" and "min": where the first winner is, unless NULL */
   double divisor;     /* "sum" of floating point: divides the result */
 } lk_reduce_arguments;
 
-/* Results keep the reduced dimensions with size 1, and have the kernel's dtype, which may be wider than the
- * input's. `positions` may be NULL; they count through the reduced dimensions in row-major order. */
+/* Results keep the reduced dimensions with size 1, and have the input's dtype, widened. `positions` may be
+ * NULL; they count through the reduced dimensions in row-major order. */
 lk_status lk_tensor_reduce(lk_kernel *kernel, lk_tensor *input, lk_dim_set dims, double divisor,
                            lk_tensor **values, lk_tensor **positions);
 lk_status lk_tensor_sum(lk_tensor *input, lk_dim_set dims, double divisor, lk_tensor **out);
