@@ -1,3 +1,4 @@
+-- schedule: timed
 local expect = require("support.expect")
 local gpu = require("backends.gpu")
 local job = require("support.job")

@@ -1,3 +1,4 @@
+-- schedule: timed
 local expect = require("support.expect")
 local job = require("support.job")
 local lk = require("lockstep")

@@ -1,3 +1,4 @@
+-- schedule: alone
 local job = require("support.job")
 local lk = require("lockstep")
 local dist = lk.dist

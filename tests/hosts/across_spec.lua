@@ -1,3 +1,4 @@
+-- schedule: timed
 -- Jobs of several launchers. Each stands for a host, since ranks share memory only with those of their own.
 local crowd = require("hosts.crowd")
 local expect = require("support.expect")

@@ -1,3 +1,4 @@
+-- schedule: timed
 -- Ranks that no launcher joins, and dist.init.
 local crowd = require("hosts.crowd")
 local expect = require("support.expect")

@@ -1,3 +1,4 @@
+-- schedule: long
 -- Every case gives PyTorch's values, dtypes, shapes and gradients, however its inputs lie in memory.
 local compare = require("ops.harness.compare")
 local declared = require("ops.harness.declared")

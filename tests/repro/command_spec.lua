@@ -1,3 +1,4 @@
+-- schedule: timed
 -- `lockstep repro` on files of a user's own.
 local expect = require("support.expect")
 local process = require("support.process")

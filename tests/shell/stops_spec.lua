@@ -1,3 +1,4 @@
+-- schedule: timed
 -- Breakpoints, post-mortems and `lockstep attach`.
 local dialogue = require("support.dialogue")
 local expect = require("support.expect")

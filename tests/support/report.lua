@@ -1,5 +1,5 @@
 -- busted's output for the scripts: a line for each file, then what was skipped and what failed.
--- Use it with `--output support.report`. With `-Xoutput FILE` it also writes `PASSED FAILED SKIPPED` there.
+-- Use it with `--output support.report`. With `-Xoutput FILE` the totals go there, as `PASSED FAILED SKIPPED`.
 local system = require("system")
 
 local function place(result)
@@ -20,13 +20,27 @@ return function(options)
     return handler.successesCount, #handler.failures + #handler.errors, handler.pendingsCount
   end
 
-  local before
+  local before, is_empty
+  -- The filters stop what they leave out from reaching later subscribers, and have all subscribed by now.
+  busted.subscribe({ "suite", "start" }, function()
+    for _, kind in ipairs({ "describe", "it", "pending" }) do
+      busted.subscribe({ "register", kind }, function()
+        is_empty = false
+        return nil, true
+      end, { priority = 1 })
+    end
+    return nil, true
+  end)
+
   busted.subscribe({ "file", "start" }, function()
-    before = { time = system.monotime(), counts() }
+    before, is_empty = { time = system.monotime(), counts() }, true
     return nil, true
   end)
 
   busted.subscribe({ "file", "end" }, function(file)
+    if is_empty and select(2, counts()) == before[2] then
+      busted.publish({ "error", "file" }, file, nil, "this file holds no spec", {})
+    end
     local passed, failed, skipped = counts()
     passed, failed, skipped = passed - before[1], failed - before[2], skipped - before[3]
     local total = passed + failed + skipped
@@ -51,13 +65,13 @@ return function(options)
         end
       end
     end
-    -- Worded unlike the scripts' closing line, which must be the only one of its form.
-    io.write(("passed %d, failed %d, skipped %d\n"):format(counts()))
-    io.flush()
     if options.arguments[1] then
       local file <close> = assert(io.open(options.arguments[1], "w"))
       file:write(("%d %d %d\n"):format(counts()))
+    else
+      io.write(("passed %d, failed %d, skipped %d\n"):format(counts()))
     end
+    io.flush()
     return nil, true
   end)
 
