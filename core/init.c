@@ -11,5 +11,3 @@ lk_status lk_init(void) {
   LK_TRY(lk_device_open(LK_DEVICE_CPU, 0, &cpu));
   return lk_job_join();
 }
-
-const char *lk_version(void) { return LK_VERSION; }

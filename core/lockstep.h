@@ -52,5 +52,8 @@ LK_BEGIN_C
 /* Registers the built-in back ends and joins the job. Later calls do nothing. */
 lk_status lk_init(void);
 const char *lk_version(void);
+/* For people to read: what built the runtime, and what it has been loaded with. */
+const char *lk_compiler_version(void);
+const char *lk_library_versions(void);
 
 LK_END_C

@@ -23,6 +23,13 @@ add_executable(lockstep_program main.c)
 target_link_libraries(lockstep_program PRIVATE PkgConfig::LUA)
 set_target_properties(lockstep_program PROPERTIES OUTPUT_NAME lockstep ENABLE_EXPORTS ON)
 add_dependencies(lockstep_program lockstep_editor lockstep_lua)
+# A Lua that is not the system's would not look there, and older Debian packages list it only under earlier versions.
+find_path(ARGPARSE_FOLDER argparse.lua PATH_SUFFIXES share/lua/5.4 share/lua/5.1)
+if(ARGPARSE_FOLDER)
+  target_compile_definitions(lockstep_program PRIVATE LK_ARGPARSE_FOLDER="${ARGPARSE_FOLDER}")
+else()
+  message(STATUS "argparse.lua was not found. `lockstep run` will need it on Lua's path: install lua-argparse")
+endif()
 if(LOCKSTEP_SANITIZE)
   # The sanitizer must find the C++ runtime at start-up, or it fails on oneDNN's first exception.
   target_link_libraries(lockstep_program PRIVATE -Wl,--no-as-needed stdc++)
@@ -30,9 +37,6 @@ endif()
 
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/lua/5.4)
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/lockstep ${PROJECT_BINARY_DIR}/share/lua/5.4/lockstep SYMBOLIC)
-
-file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/scripts)
-file(CREATE_LINK ${PROJECT_SOURCE_DIR}/scripts/repro ${PROJECT_BINARY_DIR}/scripts/repro SYMBOLIC)
 
 # Editor annotations for the ops, made from their declarations.
 set(annotations ${PROJECT_BINARY_DIR}/annotations/ops.lua)

@@ -22,11 +22,19 @@ static void push_prefix(lua_State *L) {
   lua_pushstring(L, path);
 }
 
-static void prepend_search_path(lua_State *L, const char *field, const char *prefix, const char *templates) {
+#ifdef LK_ARGPARSE_FOLDER
+static const char last_resort[] = ";" LK_ARGPARSE_FOLDER "/?.lua";
+#else
+static const char last_resort[] = "";
+#endif
+
+static void extend_search_path(lua_State *L, const char *field, const char *prefix, const char *first,
+                               const char *last) {
   lua_getglobal(L, "package");
-  luaL_gsub(L, templates, "PREFIX", prefix);
+  luaL_gsub(L, first, "PREFIX", prefix);
   lua_getfield(L, -2, field);
-  lua_concat(L, 2);
+  lua_pushstring(L, last);
+  lua_concat(L, 3);
   lua_setfield(L, -2, field);
   lua_pop(L, 1);
 }
@@ -36,8 +44,11 @@ static int run(lua_State *L) {
   luaL_openlibs(L);
   push_prefix(L);
   const char *prefix = lua_tostring(L, -1);
-  prepend_search_path(L, "path", prefix, "PREFIX/share/lua/5.4/?.lua;PREFIX/share/lua/5.4/?/init.lua;");
-  prepend_search_path(L, "cpath", prefix, "PREFIX/lib/lua/5.4/?.so;");
+  if (strpbrk(prefix, ";?"))
+    luaL_error(L, "Lua cannot search a path that holds ';' or '?', so move Lockstep out of %s", prefix);
+  extend_search_path(L, "path", prefix, "PREFIX/share/lua/5.4/?.lua;PREFIX/share/lua/5.4/?/init.lua;",
+                     last_resort);
+  extend_search_path(L, "cpath", prefix, "PREFIX/lib/lua/5.4/?.so;", "");
 
   lua_getglobal(L, "require");
   lua_pushliteral(L, "lockstep.cli");
@@ -49,6 +60,12 @@ static int run(lua_State *L) {
   }
   lua_call(L, 1, 1);
   return 1;
+}
+
+static void report(const char *problem) {
+  fprintf(stderr, "lockstep: %s\n", problem);
+  if (strstr(problem, "module '"))
+    fputs("`lockstep doctor` says what is missing, and how to get it.\n", stderr);
 }
 
 int main(int count, char **arguments) {
@@ -71,7 +88,7 @@ int main(int count, char **arguments) {
   if (lua_pcall(L, 1, 1, 0) == LUA_OK)
     status = (int)lua_tointeger(L, -1);
   else
-    fprintf(stderr, "lockstep: %s\n", lua_isstring(L, -1) ? lua_tostring(L, -1) : "failed");
+    report(lua_isstring(L, -1) ? lua_tostring(L, -1) : "failed");
   lua_close(L);
   return status;
 }

@@ -28,21 +28,19 @@ add_licence() {
   fi
 }
 
-add_build() {
-  local parts=(bin/lockstep lib/liblockstep.so lib/lua/5.4/lockstep share/lua/5.4/lockstep)
-  ! builds lockstep-gloo || parts+=(lib/liblockstep-gloo.so)
-  if builds lockstep-cuda; then
-    parts+=(lib/liblockstep-cuda.so)
-  else
-    say "This build has no CUDA plug-in, so the bundle will run on CPUs only"
-  fi
-  (cd "$build" && cp --recursive --dereference --parents "${parts[@]}" "$bundle")
+add_installation() {
+  builds lockstep-cuda || say "This build has no CUDA plug-in, so the bundle will run on CPUs only"
+  DESTDIR='' cmake --install "$build" --prefix "$bundle" >/dev/null
+  # The specs look for these where a checkout has them.
+  mv "$bundle/share/lockstep/scripts" "$bundle/share/doc/lockstep/docs" "$bundle"
+  ln -s ../../scripts "$bundle/share/lockstep/scripts"
+  ln -s ../../../docs "$bundle/share/doc/lockstep/docs"
 }
 
 # Leaves out what works only in a checkout: the simulator, the specs of the source tree, and most shell scripts.
 add_scripts_and_specs() {
   tar -C "$root" -c --exclude=tests/support/simulator --exclude=tests/project --exclude=__pycache__ \
-    .busted docs tests scripts/{bench,repro,train,gpu-check.sh} \
+    .busted tests scripts/{bench,gpu-check.sh} \
     scripts/lib/{common.sh,nvidia.sh,specs.sh,killed_rank.lua} | tar -C "$bundle" -x
 }
 
@@ -69,7 +67,7 @@ add_lua_modules() {
   for module in "${lua_modules[@]}"; do add_lua_module "$module"; done
 }
 
-binaries() { find "$bundle/bin" "$bundle/lib" -type f; }
+binaries() { find "$bundle/bin" "$bundle/lib" -type f -not -name '*.pc'; }
 
 # add_libraries_of BINARY: its direct needs, and theirs in turn, stopping at what the host provides.
 add_libraries_of() {
@@ -115,13 +113,11 @@ archive=${1:-$build/lockstep.tar.xz}
 need_packages build test bundle
 configure
 ! grep -q '^LOCKSTEP_SANITIZE:STRING=.' "$build/CMakeCache.txt" || die "$build is a sanitized build"
-compile lockstep_program
+compile lockstep_cpu
 ! builds lockstep-cuda || compile lockstep-cuda
-! builds lockstep-gloo || compile lockstep-gloo
 
 say "Packing"
-mkdir "$bundle"
-add_build
+add_installation
 add_scripts_and_specs
 add_lua_modules
 add_libraries

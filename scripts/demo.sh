@@ -36,7 +36,7 @@ if have_nvidia_driver; then
 else
   ! builds lockstep-cuda ||
     say "There is no NVIDIA driver, so the CUDA plug-in is left for a later \`cmake --build $build\`"
-  compile lockstep_program
+  compile lockstep_cpu
 fi
 
 gpus=$(count_gpus)

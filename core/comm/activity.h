@@ -7,14 +7,6 @@
 #include <stdatomic.h>
 #include <stdint.h>
 
-typedef struct lk_diagnosis_settings {
-  int64_t check_replicas; /* steps between comparisons of the ranks' parameters, or 0 */
-  double slow_after;      /* seconds of waiting that earn a report, or 0 for the default */
-  bool traces;
-  int fault_count;
-  lk_fault faults[LK_MAX_FAULTS];
-} lk_diagnosis_settings;
-
 /* Names a call in the same way on every rank. */
 typedef struct lk_call_id {
   uint32_t group, epoch;

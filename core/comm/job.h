@@ -4,6 +4,7 @@
 
 #include "comm/activity.h"
 #include "comm/collective.h"
+#include "comm/settings.h"
 
 #include <stdatomic.h>
 
@@ -26,13 +27,6 @@ typedef struct lk_rank_status {
   atomic_uint bell, sleepers;
   _Alignas(64) lk_activity activity;
 } lk_rank_status;
-
-/* All zero when one launcher starts every rank. */
-typedef struct lk_host_settings {
-  int first_rank, local_size; /* those that this host's launcher starts */
-  int master_port;
-  char master_address[256];
-} lk_host_settings;
 
 typedef struct lk_job_settings {
   int size;

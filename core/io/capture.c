@@ -15,6 +15,8 @@ enum { OUTPUT, ERRORS, STREAM_COUNT };
 enum { READING, WRITING };
 enum { CANNOT_START = 127, LONGEST_POLL_MS = 1000 };
 
+static const double seconds_after_warning = 1.5;
+
 /* Neither libuv nor posix_spawn can tie a child's life to its parent's. This process may have threads, so
  * the child makes only system calls before exec. */
 static pid_t start(const char *const *command, int pipes[STREAM_COUNT][2]) {
@@ -69,7 +71,7 @@ static lk_status reap(pid_t child, lk_capture *out) {
   return LK_OK;
 }
 
-lk_status lk_capture_run(const char *const *command, double seconds, lk_capture *out) {
+lk_status lk_capture_run(const char *const *command, double seconds, int warning, lk_capture *out) {
   out->output.length = out->errors.length = 0;
   int pipes[STREAM_COUNT][2] = {{-1, -1}, {-1, -1}};
   bool ready = access(command[0], X_OK) == 0 && pipe2(pipes[OUTPUT], O_CLOEXEC) == 0 &&
@@ -80,6 +82,8 @@ lk_status lk_capture_run(const char *const *command, double seconds, lk_capture 
   close_ends(pipes, WRITING);
   if (child > 0) {
     out->timed_out = !read_until(lk_clock_now() + seconds, pipes, out);
+    if (out->timed_out && warning && kill(child, warning) == 0)
+      read_until(lk_clock_now() + seconds_after_warning, pipes, out);
     if (out->timed_out) kill(child, SIGKILL);
     status = reap(child, out);
   }

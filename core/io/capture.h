@@ -23,7 +23,8 @@ typedef struct lk_capture {
 } lk_capture;
 
 /* `command` is a path and its arguments, ending in NULL. The program gets no input. It is killed if its
- * output is still open after `seconds`, or when the calling thread ends. */
-lk_status lk_capture_run(const char *const *command, double seconds, lk_capture *out);
+ * output is still open after `seconds`, or when the calling thread ends. Unless `warning` is 0, one that has
+ * run out of time first gets that signal, and a moment to answer it. */
+lk_status lk_capture_run(const char *const *command, double seconds, int warning, lk_capture *out);
 
 LK_END_C

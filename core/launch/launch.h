@@ -1,7 +1,7 @@
 /* The launcher: starts the ranks of a job on this host, relays their output, and ends them together. */
 #pragma once
 
-#include "comm/job.h"
+#include "comm/settings.h"
 
 LK_BEGIN_C
 

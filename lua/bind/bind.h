@@ -4,6 +4,7 @@
  * will hold a result is made first, and core writes straight into it. */
 #pragma once
 
+#include "comm/job.h"
 #include "lockstep.h"
 
 #include <lauxlib.h>
@@ -23,6 +24,7 @@ void bind_open_replay(lua_State *L);
 void bind_open_port(lua_State *L);
 void bind_open_prompt(lua_State *L);
 void bind_open_system(lua_State *L);
+void bind_open_versions(lua_State *L);
 void bind_open_files(lua_State *L);
 void bind_open_hosts(lua_State *L);
 void bind_open_diagnosis(lua_State *L);

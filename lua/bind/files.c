@@ -8,6 +8,7 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <signal.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -158,10 +159,12 @@ static int list_folder(lua_State *L) {
 
 /* Child processes */
 
-/* capture(command, seconds) */
+/* capture(command, seconds, is_launcher). A launcher that runs out of time is first asked where its ranks
+ * are. */
 static int capture(lua_State *L) {
   luaL_checktype(L, 1, LUA_TTABLE);
   double seconds = luaL_checknumber(L, 2);
+  int warning = lua_toboolean(L, 3) ? SIGUSR1 : 0;
   lua_Integer count = bind_check_length(L, 1, "capture", "the command");
   luaL_argcheck(L, count > 0, 1, "expected a command");
   const char **command = lua_newuserdatauv(L, (size_t)(count + 1) * sizeof *command, 0);
@@ -172,7 +175,7 @@ static int capture(lua_State *L) {
     lua_pop(L, 1);
   }
   command[count] = NULL;
-  BIND_CALL(L, "capture", lk_capture_run(command, seconds, result));
+  BIND_CALL(L, "capture", lk_capture_run(command, seconds, warning, result));
   lua_newtable(L);
   lua_pushinteger(L, result->status);
   lua_setfield(L, -2, "status");

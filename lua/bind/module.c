@@ -25,5 +25,6 @@ int luaopen_lockstep_core(lua_State *L) {
   bind_open_files(L);
   bind_open_hosts(L);
   bind_open_diagnosis(L);
+  bind_open_versions(L);
   return 1;
 }

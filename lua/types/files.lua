@@ -18,7 +18,7 @@
 ---@field sigterm_received fun(): boolean
 ---@field release_sigterm fun(handled: boolean)
 ---@field list_folder fun(path: string): string[]
----@field capture fun(command: string[], seconds: number): lk.Capture
+---@field capture fun(command: string[], seconds: number, is_launcher?: boolean): lk.Capture
 ---@field send_errors_to_output fun()
 
 ---@alias lk.Capture { status: integer, timed_out: boolean, output: string, errors: string }

@@ -17,6 +17,7 @@ build|nettle-dev|Nettle, with headers|have_library nettle
 build|lua-argparse|argparse for Lua 5.4|have_lua_module argparse
 build? hosts|libgloo-dev|Gloo, for jobs on several hosts|have_header gloo/config.h
 test|lua-busted|busted for Lua 5.4|have_lua_module busted
+test|lua5.4|the stock interpreter, lua5.4|have lua5.4
 test?|lua-rex-pcre2|PCRE2 for Lua 5.4|compgen -G "/usr/lib/*/lua/5.4/rex_pcre2.so" >/dev/null
 dataset|dataset-fashion-mnist|the Fashion-MNIST images|test -d /usr/share/datasets/fashion-mnist
 test download|curl|curl|have curl
@@ -36,6 +37,10 @@ hosts|slurm-client|srun|have srun
 bundle|patchelf|patchelf|have patchelf
 bundle|xz-utils|xz|have xz
 rootfs|busybox|BusyBox|have busybox
+deb|dpkg-dev|dpkg-shlibdeps|have dpkg-shlibdeps
+deb|debootstrap|debootstrap|have debootstrap
+rock|luarocks|LuaRocks|have luarocks
+rock|git|git|have git
 '
 
 have_all() {

@@ -1,8 +1,9 @@
+local expect = require("support.expect")
 local process = require("support.process")
 
 -- Minimises (w - 2)^2 by gradient descent, through DDP and SGD, with nothing but lockstep.h.
 local PROGRAM = [[
-#include "lockstep.h"
+#include <lockstep.h>
 #include <stdio.h>
 
 static lk_status step(lk_reducer *reducer, lk_optimizer *sgd, lk_tensor *w) {
@@ -38,20 +39,51 @@ static lk_status train(void) {
 int main(void) { return train() == LK_ERROR_ARGUMENT ? puts(lk_error_message()) < 0 : 1; }
 ]]
 
+local PKG_CONFIG_PATH = require("lockstep.installation").prefix .. "/lib/pkgconfig"
+
+--- Builds a program as a user would, and returns its path. pkg-config escapes any spaces, for `eval` to read.
+local function build(compiler, source, folder)
+  local program = folder.path .. "/program"
+  local line = [[eval "$0"' -Wall -Wextra -Werror "$1" -o "$2" '"$(pkg-config --cflags --libs lockstep)"]]
+  local built = process.run({ "sh", "-c", line, compiler .. " -Wno-missing-field-initializers", source, program },
+    { env = { PKG_CONFIG_PATH = PKG_CONFIG_PATH } })
+  assert.same({ 0, "" }, { built.status, built.output })
+  return program
+end
+
 describe("lockstep.h", function()
+  if process.read_file("/proc/self/maps"):find("lib[at]san") then
+    return pending("builds programs (they would need the same sanitizer)")
+  end
+
   it("lets a C program train, and read its errors, with no Lua", function()
-    local maps = process.read_file("/proc/self/maps")
-    if maps:find("lib[at]san") then
-      return pending("the program would have to be built with the same sanitizer")
-    end
     local folder <close> = process.folder()
-    local libraries, program = maps:match("(/[^\n]*)/liblockstep%.so"), folder.path .. "/train"
-    local built = process.run({
-      "cc", "-std=c11", "-Wall", "-Werror", "-Icore", folder.write("train.c", PROGRAM), "-o", program,
-      "-L" .. libraries, "-Wl,-rpath," .. libraries, "-llockstep",
-    })
-    assert.same({ 0, "" }, { built.status, built.output })
+    local program = build("cc -std=c11", folder.write("train.c", PROGRAM), folder)
     local expected = "1.75\nshapes [] and [] cannot be multiplied: a scalar is no matrix\n"
     assert.equal(expected, process.run({ program }).output)
+    assert.no.matches("liblua", process.run({ "ldd", program }).output)
+  end)
+
+  it("builds the example, whose ranks see different data and end with the same weights", function()
+    local folder <close> = process.folder()
+    local program = build("cc -std=c11 -pedantic", "examples/train.c", folder)
+    local alone, together = process.run({ program }), process.run({ program, 2 })
+    assert.same({ 0, 0 }, { alone.status, together.status })
+    local fit = together.output:match("%[0%] (y = .-\n)")
+    assert.equal(fit, together.output:match("%[1%] (y = .-\n)"))
+    assert.not_equal(alone.output, fit)
+    local a, b, bias = fit:match("y = (%S+) a (%S+) b (%S+)")
+    expect.close({ 2, -3, 1 }, { tonumber(a), tonumber(b), tonumber(bias) }, 0.01)
+
+    local refused = process.run({ program, 0 })
+    assert.equal(1, refused.status)
+    expect.contains(refused.stderr, "the number of ranks must be from 1")
+  end)
+
+  it("can be included from C++", function()
+    local folder <close> = process.folder()
+    local source = "#include <lockstep.h>\n#include <cstdio>\nint main() { return lk_init() || !puts(lk_version()); }"
+    local program = build("c++", folder.write("version.cpp", source), folder)
+    assert.equal(require("lockstep").version .. "\n", process.run({ program }).output)
   end)
 end)

@@ -21,7 +21,7 @@ return function(words)
     print("lockstep " .. require("lockstep.core").version_string)
     return 0
   elseif first == "doctor" then
-    return usage.reject(("`lockstep %s` is not offered yet (a script of that name is ./%s)"):format(first, first))
+    return require("lockstep.cli.doctor")(table.move(words, 2, #words, 1, {}))
   elseif MODES[first] then
     table.remove(words, 1)
   elseif first:find("^%-") then

@@ -7,6 +7,7 @@ Usage: lockstep SCRIPT [ARG...]                  run a script in this process
        lockstep shell [-n N] [SCRIPT [ARG...]]   open a prompt on N ranks; `lockstep` alone opens one
        lockstep attach [JOB]                     open that prompt on a running job
        lockstep repro [NAME | FILE | --all]      list or run bug reproductions
+       lockstep doctor                           say what works, what is missing and how to get it
        lockstep --version]=]
 
 ---@param problem string

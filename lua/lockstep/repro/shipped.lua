@@ -3,7 +3,7 @@ local core = require("lockstep.core")
 
 local shipped = {}
 
-local FOLDER = core.program_path():match("^(.*)/[^/]*/[^/]*$") .. "/scripts/repro"
+local FOLDER = require("lockstep.installation").share() .. "/scripts/repro"
 
 ---@param name string
 ---@return string

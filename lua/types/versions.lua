@@ -1,0 +1,4 @@
+---@meta
+
+---@class lk.Core
+---@field versions fun(): string, string, string
