@@ -36,6 +36,7 @@
 #include "ops/pad.h"
 #include "ops/pooling.h"
 #include "ops/random.h"
+#include "ops/rearrange.h"
 #include "ops/reduce.h"
 #include "ops/row_norm.h"
 #include "ops/scan.h"

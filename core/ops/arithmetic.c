@@ -143,6 +143,24 @@ LK_FUNCTIONAL_OP(gelu, "tensor x, *, string approximate = none -> tensor",
   return lk_gelu(in[0].tensor, approximate, &out->tensor);
 }
 
+lk_status lk_leaky_relu(lk_tensor *x, double negative_slope, lk_tensor **out) {
+  return LK_APPLY(leaky, out, LK_TENSOR(x), LK_REAL(negative_slope));
+}
+
+LK_FUNCTIONAL_OP(leaky_relu, "tensor x, number negative_slope = 0.01, bool inplace = false -> tensor",
+                 "x where it is positive, and negative_slope times x elsewhere.") {
+  return apply(lk_formula_leaky, in[2].flag, (lk_operand[]){in[0].operand, LK_REAL(in[1].number)}, out);
+}
+
+lk_status lk_softplus(lk_tensor *x, double beta, double threshold, lk_tensor **out) {
+  return LK_APPLY(soft_ramp, out, LK_TENSOR(x), LK_REAL(beta), LK_REAL(threshold));
+}
+
+LK_FUNCTIONAL_OP(softplus, "tensor x, number beta = 1, number threshold = 20 -> tensor",
+                 "log(1 + exp(beta x)) / beta, or x itself where beta x is above threshold.") {
+  return lk_softplus(in[0].tensor, in[1].number, in[2].number, &out->tensor);
+}
+
 lk_status lk_silu(lk_tensor *x, lk_tensor **out) { return LK_APPLY(swish, out, LK_TENSOR(x)); }
 
 LK_FUNCTIONAL_OP(silu, "tensor x, bool inplace = false -> tensor", "x times sigmoid(x).") {

@@ -11,6 +11,7 @@ static const char *const in_bfloat16[] = {"linear", "matmul", "conv2d", "scaled_
 // clang-format off
 static const char *const in_float32[] = {
     "cross_entropy", "mse_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits",
+    "nll_loss", "l1_loss", "smooth_l1_loss", "cosine_similarity", "softplus",
     "softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm", "norm", "normalize",
     "sum", "prod", "cumsum",
     "exp", "expm1", "log", "log1p", "log2", "log10", "pow", "reciprocal", "rsqrt",

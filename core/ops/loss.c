@@ -1,24 +1,21 @@
+/* The losses over classes. */
 #include "ops/loss.h"
 
 #include "autograd/graph.h"
 #include "ops/autocast.h"
 #include "ops/copy.h"
 #include "ops/elementwise.h"
+#include "ops/index.h"
 #include "ops/loss_kernel.h"
+#include "ops/loss_reduction.h"
 #include "ops/reduce.h"
+#include "ops/slice.h"
 #include "ops/softmax.h"
 #include "ops/view.h"
 #include "tensor/copy.h"
 
-#include <string.h>
-
 static lk_kernel forward_kernel = {.name = "cross_entropy"},
                  backward_kernel = {.name = "cross_entropy_backward"};
-
-static lk_status reduce(lk_tensor *losses, lk_loss_reduction reduction, lk_tensor **out) {
-  if (reduction == LK_LOSS_NONE) return lk_tensor_share(losses, out);
-  return (reduction == LK_LOSS_MEAN ? lk_mean : lk_sum)(losses, NULL, false, out);
-}
 
 /* What both kernels read. NORMS ends with the divisor. */
 enum { LOGITS, TARGET, WEIGHT, NORMS, OPERAND_COUNT };
@@ -105,7 +102,7 @@ static lk_status from_probabilities(lk_tensor *logits, lk_tensor *target, lk_ten
   if (weight) LK_TRY(LK_APPLY(mul, &terms, LK_TENSOR(terms), LK_TENSOR(weight)));
   LK_TRY(lk_sum(terms, &(lk_dims){1, {-1}}, false, &terms));
   LK_TRY(LK_APPLY(neg, &terms, LK_TENSOR(terms)));
-  return reduce(terms, reduction, out);
+  return lk_loss_reduce(terms, reduction, out);
 }
 
 static lk_status move_classes_last(lk_tensor *x, lk_tensor **out) {
@@ -116,17 +113,12 @@ static lk_status move_classes_last(lk_tensor *x, lk_tensor **out) {
   return lk_permute(x, &order, out);
 }
 
-static lk_status cross_entropy(lk_tensor *logits, lk_tensor *target, lk_tensor *weight,
-                               const cross_entropy_state *how, lk_tensor **out) {
-  const lk_shape *shape = &logits->layout.shape, *given = &target->layout.shape;
-  LK_REQUIRE(how->smoothing >= 0 && how->smoothing <= 1, "label_smoothing must be from 0 to 1, got %g",
-             how->smoothing);
+static lk_status check_classes(const lk_tensor *logits, const lk_tensor *target, lk_tensor *weight) {
+  const lk_shape *shape = &logits->layout.shape;
   LK_TRY(lk_tensor_check_floating(logits));
   LK_TRY(lk_tensor_check_same_device(logits, target));
   LK_REQUIRE(shape->ndim > 0, "the logits need a dimension of classes, got shape []");
   int class_dim = shape->ndim > 1;
-  lk_shape labels = *shape;
-  lk_shape_remove(&labels, class_dim);
   if (weight) {
     LK_TRY(lk_tensor_check_same_device(logits, weight));
     LK_REQUIRE(lk_tensor_ndim(weight) == 1 && weight->numel == shape->size[class_dim],
@@ -134,10 +126,30 @@ static lk_status cross_entropy(lk_tensor *logits, lk_tensor *target, lk_tensor *
                LK_SHAPE_TEXT(&weight->layout.shape), LK_SHAPE_TEXT(shape), (long long)shape->size[class_dim]);
     LK_REQUIRE(!lk_graph_needed(&weight, 1), "the class weights cannot require a gradient; detach them");
   }
+  return LK_OK;
+}
+
+static lk_status check_labels(const lk_tensor *logits, const lk_tensor *target) {
+  const lk_shape *shape = &logits->layout.shape, *given = &target->layout.shape;
+  lk_shape labels = *shape;
+  lk_shape_remove(&labels, shape->ndim > 1);
+  LK_REQUIRE(lk_shape_equal(given, &labels),
+             "the target has shape %s, but logits of shape %s need labels of shape %s", LK_SHAPE_TEXT(given),
+             LK_SHAPE_TEXT(shape), LK_SHAPE_TEXT(&labels));
+  LK_REQUIRE(lk_dtype_category(target->dtype) == 1,
+             "the target must hold integer labels such as int64, got %s", lk_dtype_name(target->dtype));
+  return LK_OK;
+}
+
+static lk_status cross_entropy(lk_tensor *logits, lk_tensor *target, lk_tensor *weight,
+                               const cross_entropy_state *how, lk_tensor **out) {
+  LK_REQUIRE(how->smoothing >= 0 && how->smoothing <= 1, "label_smoothing must be from 0 to 1, got %g",
+             how->smoothing);
+  LK_TRY(check_classes(logits, target, weight));
 
   LK_AUTO lk_tensor *rows = NULL;
   LK_TRY(move_classes_last(logits, &rows));
-  if (lk_dtype_is_floating(target->dtype) && lk_shape_equal(given, shape)) {
+  if (lk_dtype_is_floating(target->dtype) && lk_shape_equal(&target->layout.shape, &logits->layout.shape)) {
     LK_REQUIRE(how->ignore_index < 0, "ignore_index is %lld, but the target holds probabilities, not labels",
                (long long)how->ignore_index);
     LK_AUTO lk_tensor *probabilities = NULL;
@@ -145,11 +157,7 @@ static lk_status cross_entropy(lk_tensor *logits, lk_tensor *target, lk_tensor *
     LK_TRY(lk_to(rows, how->dtype, rows->storage->device, &rows));
     return from_probabilities(rows, probabilities, weight, how->smoothing, how->reduction, out);
   }
-  LK_REQUIRE(lk_shape_equal(given, &labels),
-             "the target has shape %s, but logits of shape %s need labels of shape %s", LK_SHAPE_TEXT(given),
-             LK_SHAPE_TEXT(shape), LK_SHAPE_TEXT(&labels));
-  LK_REQUIRE(lk_dtype_category(target->dtype) == 1,
-             "the target must hold integer labels such as int64, got %s", lk_dtype_name(target->dtype));
+  LK_TRY(check_labels(logits, target));
   return from_labels(rows, target, weight, how, out);
 }
 
@@ -165,79 +173,59 @@ lk_status lk_smoothed_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_ten
   return cross_entropy(logits, target, weight, &how, out);
 }
 
-static lk_status check_binary(const lk_tensor *input, const lk_tensor *target) {
-  LK_TRY(lk_tensor_check_floating(input));
-  LK_REQUIRE(lk_shape_equal(&input->layout.shape, &target->layout.shape),
-             "the input has shape %s, so the target must too, but it has shape %s",
-             LK_SHAPE_TEXT(&input->layout.shape), LK_SHAPE_TEXT(&target->layout.shape));
-  return LK_OK;
+/* Each row's entry at its label. */
+static lk_status pick(lk_tensor *input, lk_tensor *labels, lk_tensor **out) {
+  LK_AUTO lk_tensor *rows = NULL;
+  LK_TRY(move_classes_last(input, &rows));
+  LK_TRY(lk_unsqueeze(labels, -1, out));
+  LK_TRY(lk_gather(rows, -1, *out, out));
+  return lk_select(*out, -1, 0, out);
 }
 
-static lk_status check_weight(const char *name, const lk_tensor *weight, const lk_tensor *input) {
-  LK_REQUIRE(!weight || lk_shape_expands_to(&weight->layout.shape, &input->layout.shape),
-             "%s has shape %s, which does not expand to the input's %s", name,
-             LK_SHAPE_TEXT(&weight->layout.shape), LK_SHAPE_TEXT(&input->layout.shape));
-  return LK_OK;
-}
-
-static lk_status check_probabilities(const char *name, lk_tensor *x, const char *advice) {
-  double least = 0, greatest = 0;
-  if (x->numel == 0) return LK_OK;
-  LK_TRY(lk_read_extreme(LK_MINIMUM, x, &least));
-  LK_TRY(lk_read_extreme(LK_MAXIMUM, x, &greatest));
-  LK_REQUIRE(least >= 0 && greatest <= 1, "the %s must be between 0 and 1, got %g%s", name,
-             least >= 0 ? greatest : least, advice);
-  return LK_OK;
-}
-
-static lk_status weigh_and_reduce(lk_tensor *losses, lk_tensor *weight, lk_loss_reduction reduction,
-                                  lk_tensor **out) {
-  LK_AUTO lk_tensor *weighted = lk_tensor_retain(losses);
-  LK_TRY(check_weight("weight", weight, losses));
-  if (weight) LK_TRY(LK_APPLY(mul, &weighted, LK_TENSOR(losses), LK_TENSOR(weight)));
-  return reduce(weighted, reduction, out);
-}
-
-lk_status lk_binary_cross_entropy(lk_tensor *input, lk_tensor *target, lk_tensor *weight,
-                                  lk_loss_reduction reduction, lk_tensor **out) {
+lk_status lk_nll_loss(lk_tensor *input, lk_tensor *target, lk_tensor *weight, int64_t ignore_index,
+                      lk_loss_reduction reduction, lk_tensor **out) {
+  LK_TRY(check_classes(input, target, weight));
+  LK_TRY(check_labels(input, target));
+  lk_device *device = input->storage->device;
+  LK_AUTO lk_tensor *counted = NULL;
+  LK_AUTO lk_tensor *labels = NULL;
   LK_AUTO lk_tensor *losses = NULL;
-  LK_TRY(check_binary(input, target));
-  LK_TRY(check_probabilities("input", input, "; for logits, use binary_cross_entropy_with_logits"));
-  LK_TRY(check_probabilities("target", target, ""));
-  LK_TRY(LK_APPLY(probability_loss, &losses, LK_TENSOR(input), LK_TENSOR(target)));
-  return weigh_and_reduce(losses, weight, reduction, out);
-}
-
-lk_status lk_binary_cross_entropy_with_logits(lk_tensor *input, lk_tensor *target, lk_tensor *weight,
-                                              lk_tensor *positive_weight, lk_loss_reduction reduction,
-                                              lk_tensor **out) {
-  LK_AUTO lk_tensor *losses = NULL;
-  LK_TRY(check_binary(input, target));
-  LK_TRY(check_weight("pos_weight", positive_weight, input));
-  LK_TRY(LK_APPLY(logit_loss, &losses, LK_TENSOR(input), LK_TENSOR(target),
-                  positive_weight ? LK_TENSOR(positive_weight) : LK_INTEGER(1)));
-  return weigh_and_reduce(losses, weight, reduction, out);
-}
-
-lk_status lk_mse_loss(lk_tensor *input, lk_tensor *target, lk_loss_reduction reduction, lk_tensor **out) {
-  const lk_shape *a = &input->layout.shape, *b = &target->layout.shape;
-  /* [n, 1] against [n] would broadcast to every pair, and train without complaint on the wrong loss. */
-  LK_REQUIRE(lk_shape_expands_to(a, b) || lk_shape_expands_to(b, a),
-             "the input has shape %s and the target has shape %s; one must expand to the other",
-             LK_SHAPE_TEXT(a), LK_SHAPE_TEXT(b));
-  LK_AUTO lk_tensor *errors = NULL;
-  LK_TRY(LK_APPLY(squared_error, &errors, LK_TENSOR(input), LK_TENSOR(target)));
-  return reduce(errors, reduction, out);
-}
-
-static lk_status parse_reduction(const char *name, lk_loss_reduction *out) {
-  static const char *const names[] = {
-      [LK_LOSS_MEAN] = "mean", [LK_LOSS_SUM] = "sum", [LK_LOSS_NONE] = "none"};
-  for (int i = 0; i < LK_LENGTH(names); i++) {
-    *out = (lk_loss_reduction)i;
-    if (strcmp(name, names[i]) == 0) return LK_OK;
+  LK_AUTO lk_tensor *weights = NULL;
+  LK_TRY(LK_APPLY(ne, &counted, LK_TENSOR(target), LK_INTEGER(ignore_index)));
+  LK_TRY(LK_APPLY(where, &labels, LK_TENSOR(counted), LK_TENSOR(target), LK_INTEGER(0)));
+  LK_TRY(pick(input, labels, &losses));
+  LK_TRY(LK_APPLY(neg, &losses, LK_TENSOR(losses)));
+  LK_TRY(LK_APPLY(where, &losses, LK_TENSOR(counted), LK_TENSOR(losses), LK_INTEGER(0)));
+  if (weight) LK_TRY(lk_index(weight, 0, labels, &weights));
+  LK_TRY(LK_APPLY(where, &weights, LK_TENSOR(counted), weight ? LK_TENSOR(weights) : LK_INTEGER(1),
+                  LK_INTEGER(0)));
+  LK_TRY(lk_to(weights, lk_dtype_widened(input->dtype), device, &weights));
+  LK_TRY(LK_APPLY(mul, &losses, LK_TENSOR(losses), LK_TENSOR(weights)));
+  if (reduction != LK_LOSS_NONE) LK_TRY(lk_sum(losses, NULL, false, &losses));
+  if (reduction == LK_LOSS_MEAN) {
+    LK_TRY(lk_sum(weights, NULL, false, &weights));
+    LK_TRY(LK_APPLY(div, &losses, LK_TENSOR(losses), LK_TENSOR(weights)));
   }
-  return LK_FAIL(LK_ERROR_ARGUMENT, "reduction must be \"mean\", \"sum\" or \"none\", got \"%s\"", name);
+  return lk_to(losses, input->dtype, device, out);
+}
+
+lk_status lk_one_hot(lk_tensor *labels, int64_t classes, lk_tensor **out) {
+  LK_REQUIRE(lk_dtype_category(labels->dtype) == 1, "expected integer labels such as int64, got %s",
+             lk_dtype_name(labels->dtype));
+  if (classes == -1) {
+    double greatest = 0;
+    LK_REQUIRE(labels->numel > 0, "there are no labels to count the classes from; give num_classes");
+    LK_TRY(lk_read_extreme(LK_MAXIMUM, labels, &greatest));
+    classes = (int64_t)LK_MIN(LK_MAX(greatest, 0), 0x1p62) + 1;
+  }
+  LK_REQUIRE(classes > 0, "num_classes must be positive, or -1, got %lld", (long long)classes);
+  lk_shape shape = labels->layout.shape;
+  LK_AUTO lk_tensor *zeros = NULL;
+  LK_AUTO lk_tensor *places = NULL;
+  LK_TRY(lk_shape_insert(&shape, shape.ndim, classes));
+  LK_TRY(lk_tensor_zeros(&shape, LK_INT64, labels->storage->device, &zeros));
+  LK_TRY(lk_unsqueeze(labels, -1, &places));
+  return lk_scatter(zeros, -1, places, LK_INTEGER(1), out);
 }
 
 LK_FUNCTIONAL_OP(cross_entropy,
@@ -247,32 +235,21 @@ LK_FUNCTIONAL_OP(cross_entropy,
   cross_entropy_state how = {.ignore_index = in[3].integer,
                              .smoothing = in[5].number,
                              .dtype = lk_autocast_widened(in[0].tensor->dtype)};
-  LK_TRY(parse_reduction(in[4].string, &how.reduction));
+  LK_TRY(lk_loss_reduction_parse(in[4].string, &how.reduction));
   return cross_entropy(in[0].tensor, in[1].tensor, in[2].tensor, &how, &out->tensor);
 }
 
-LK_FUNCTIONAL_OP(mse_loss, "tensor input, tensor target, *, string reduction = mean -> tensor",
-                 "The squared error.") {
+LK_FUNCTIONAL_OP(nll_loss,
+                 "tensor input, tensor target, tensor? weight, *, integer ignore_index = -100, string "
+                 "reduction = mean -> tensor",
+                 "Minus the log-probability that input gives each label, which counts from 0.") {
   lk_loss_reduction reduction;
-  LK_TRY(parse_reduction(in[2].string, &reduction));
-  return lk_mse_loss(in[0].tensor, in[1].tensor, reduction, &out->tensor);
+  LK_TRY(lk_loss_reduction_parse(in[4].string, &reduction));
+  return lk_nll_loss(in[0].tensor, in[1].tensor, in[2].tensor, in[3].integer, reduction, &out->tensor);
 }
 
-LK_FUNCTIONAL_OP(binary_cross_entropy,
-                 "tensor input, tensor target, tensor? weight, *, string reduction = mean -> tensor",
-                 "The cross-entropy of probabilities against targets from 0 to 1.") {
-  lk_loss_reduction reduction;
-  LK_TRY(parse_reduction(in[3].string, &reduction));
-  return lk_binary_cross_entropy(in[0].tensor, in[1].tensor, in[2].tensor, reduction, &out->tensor);
-}
-
-LK_FUNCTIONAL_OP(
-    binary_cross_entropy_with_logits,
-    "tensor input, tensor target, tensor? weight, *, tensor? pos_weight, string reduction = mean "
-    "-> tensor",
-    "binary_cross_entropy of sigmoid(input), computed stably.") {
-  lk_loss_reduction reduction;
-  LK_TRY(parse_reduction(in[4].string, &reduction));
-  return lk_binary_cross_entropy_with_logits(in[0].tensor, in[1].tensor, in[2].tensor, in[3].tensor,
-                                             reduction, &out->tensor);
+LK_FUNCTIONAL_OP(one_hot, "tensor labels, integer num_classes = -1 -> tensor",
+                 "An int64 row for each label, with a 1 at its place from 0. -1 counts the classes from the "
+                 "greatest label.") {
+  return lk_one_hot(in[0].tensor, in[1].integer, &out->tensor);
 }

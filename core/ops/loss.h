@@ -16,6 +16,12 @@ lk_status lk_smoothed_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_ten
                                     int64_t ignore_index, double smoothing, lk_loss_reduction reduction,
                                     lk_tensor **out);
 
+/* Cross-entropy from log-probabilities and labels. */
+lk_status lk_nll_loss(lk_tensor *input, lk_tensor *target, lk_tensor *weight, int64_t ignore_index,
+                      lk_loss_reduction reduction, lk_tensor **out);
+/* Adds a last dimension. With -1 for `classes` it waits for the device, to find the greatest label. */
+lk_status lk_one_hot(lk_tensor *labels, int64_t classes, lk_tensor **out);
+
 /* The weights are NULL or expand to the shape of the input, which is the target's too. The first of these
  * waits for the device, to check that it has been given probabilities. */
 lk_status lk_binary_cross_entropy(lk_tensor *input, lk_tensor *target, lk_tensor *weight,
@@ -25,5 +31,8 @@ lk_status lk_binary_cross_entropy_with_logits(lk_tensor *input, lk_tensor *targe
                                               lk_tensor **out);
 
 lk_status lk_mse_loss(lk_tensor *input, lk_tensor *target, lk_loss_reduction reduction, lk_tensor **out);
+/* A `beta` of 0 gives the plain absolute error. */
+lk_status lk_smooth_l1_loss(lk_tensor *input, lk_tensor *target, double beta, lk_loss_reduction reduction,
+                            lk_tensor **out);
 
 LK_END_C

@@ -104,6 +104,29 @@ lk_status lk_normalize(lk_tensor *x, double p, const lk_dims *dims, double eps, 
   return round_like(x, y, out);
 }
 
+static lk_status direction(lk_tensor *x, const lk_shape *shape, const lk_dims *dims, double eps,
+                           lk_tensor **out) {
+  LK_TRY(widen(x, out));
+  LK_TRY(lk_expand(*out, shape, out));
+  return lk_normalize(*out, 2, dims, eps, out);
+}
+
+lk_status lk_cosine_similarity(lk_tensor *a, lk_tensor *b, int64_t dim, double eps, lk_tensor **out) {
+  lk_dtype dtype = lk_operands_dtype((lk_operand[]){LK_TENSOR(a), LK_TENSOR(b)}, 2);
+  LK_REQUIRE(lk_dtype_is_floating(dtype), "expected a floating-point tensor, got %s", lk_dtype_name(dtype));
+  LK_REQUIRE(eps >= 0, "eps must not be negative, got %g", eps);
+  lk_shape shape;
+  lk_dims along = {1, {dim}};
+  LK_AUTO lk_tensor *y = NULL;
+  LK_AUTO lk_tensor *other = NULL;
+  LK_TRY(lk_shape_broadcast(&a->layout.shape, &b->layout.shape, &shape));
+  LK_TRY(direction(a, &shape, &along, eps, &y));
+  LK_TRY(direction(b, &shape, &along, eps, &other));
+  LK_TRY(LK_APPLY(mul, &y, LK_TENSOR(y), LK_TENSOR(other)));
+  LK_TRY(lk_sum(y, &along, false, &y));
+  return lk_to(y, dtype, y->storage->device, out);
+}
+
 /* What keeps the exponentials in range: the maximum, or 0 where subtracting that would give NaN. */
 static lk_status finite_maximum(lk_tensor *x, const lk_dims *dims, lk_tensor **out) {
   LK_NO_GRAD();
@@ -155,6 +178,11 @@ LK_FUNCTIONAL_OP(normalize, "tensor x, number p = 2, dims? dim, number eps = 1e-
                  "x divided by its p-norm along dim, by default 2, or by eps if that is greater.") {
   return lk_normalize(in[0].tensor, in[1].number, in[2].given ? &in[2].dims : &(lk_dims){1, {1}},
                       in[3].number, &out->tensor);
+}
+
+LK_FUNCTIONAL_OP(cosine_similarity, "tensor x1, tensor x2, index dim = 2, number eps = 1e-8 -> tensor",
+                 "The cosine of the angle between x1 and x2 along dim.") {
+  return lk_cosine_similarity(in[0].tensor, in[1].tensor, in[2].index, in[3].number, &out->tensor);
 }
 
 LK_OP(logsumexp, "tensor x, dims dim, bool keepdim = false -> tensor",

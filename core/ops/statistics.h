@@ -12,6 +12,8 @@ lk_status lk_std(lk_tensor *x, const lk_dims *dims, double correction, bool keep
 lk_status lk_norm(lk_tensor *x, double p, const lk_dims *dims, bool keepdim, lk_tensor **out);
 /* x / max(norm(x), eps) */
 lk_status lk_normalize(lk_tensor *x, double p, const lk_dims *dims, double eps, lk_tensor **out);
+/* The two broadcast, and each one's norm is taken to be at least `eps`. */
+lk_status lk_cosine_similarity(lk_tensor *a, lk_tensor *b, int64_t dim, double eps, lk_tensor **out);
 lk_status lk_logsumexp(lk_tensor *x, const lk_dims *dims, bool keepdim, lk_tensor **out);
 
 LK_END_C

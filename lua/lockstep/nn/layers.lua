@@ -53,6 +53,16 @@ layers.ReLU = layer("ReLU", { inplace }, function(_, x)
   return ops.relu(x)
 end)
 
+local leak = { "negative_slope", check.range("a number", -math.huge, math.huge), default = 0.01 }
+layers.LeakyReLU = layer("LeakyReLU", { leak, inplace }, function(self, x)
+  return ops.leaky_relu(x, self.negative_slope)
+end)
+
+local ramp = { { "beta", check.positive, default = 1 }, { "threshold", check.non_negative, default = 20 } }
+layers.Softplus = layer("Softplus", ramp, function(self, x)
+  return ops.softplus(x, self.beta, self.threshold)
+end)
+
 layers.GELU = layer("GELU", { { "approximate", check.one_of("none", "tanh") } }, function(self, x)
   return ops.gelu(x, { approximate = self.approximate })
 end)
@@ -87,12 +97,15 @@ layers.Flatten = layer("Flatten", flattened, function(self, x)
 end)
 
 local weight = { "weight", check.tensor }
-local classification = {
-  weight, { "ignore_index", check.integer }, reduction, { "label_smoothing", check.probability },
-}
+local ignore_index = { "ignore_index", check.integer }
+local classification = { weight, ignore_index, reduction, { "label_smoothing", check.probability } }
 layers.CrossEntropyLoss = layer("CrossEntropyLoss", classification, function(self, logits, target)
   return ops.cross_entropy(logits, target, self.weight,
     { ignore_index = self.ignore_index, reduction = self.reduction, label_smoothing = self.label_smoothing })
+end)
+
+layers.NLLLoss = layer("NLLLoss", { weight, ignore_index, reduction }, function(self, input, target)
+  return ops.nll_loss(input, target, self.weight, { ignore_index = self.ignore_index, reduction = self.reduction })
 end)
 
 layers.BCELoss = layer("BCELoss", { weight, reduction }, function(self, input, target)
@@ -107,6 +120,15 @@ end)
 
 layers.MSELoss = layer("MSELoss", { reduction }, function(self, input, target)
   return ops.mse_loss(input, target, { reduction = self.reduction })
+end)
+
+layers.L1Loss = layer("L1Loss", { reduction }, function(self, input, target)
+  return ops.l1_loss(input, target, { reduction = self.reduction })
+end)
+
+local smoothed = { reduction, { "beta", check.non_negative, default = 1 } }
+layers.SmoothL1Loss = layer("SmoothL1Loss", smoothed, function(self, input, target)
+  return ops.smooth_l1_loss(input, target, { reduction = self.reduction, beta = self.beta })
 end)
 
 return layers
