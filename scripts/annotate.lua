@@ -1,5 +1,7 @@
 -- Writes the editor annotations of the ops, from their declarations. The build runs it: lockstep annotate.lua FILE
 local core = require("lockstep.core")
+local parse_signature = require("lockstep.signature")
+local methods = require("lockstep.tensor")
 
 local TYPES = {
   tensor = "lk.Tensor",
@@ -21,16 +23,14 @@ local TYPES = {
 
 --- The positional parameters, the type of the table of options, and the results.
 ---@param signature string
----@return { name: string, type: string, optional: boolean }[], string, string[]
+---@return lk.OpParameter[], string, string[]
 local function parse(signature)
-  local inputs, outputs = signature:match("^(.*) %-> (.*)$")
-  local positional, options, results, by_name_only = {}, {}, {}, false
-  for item in inputs:gmatch("[^,]+") do
-    local kind, mark, name, default = item:match("(%a+)(%??) ([%w_]+)(.*)")
-    by_name_only = by_name_only or not kind
-    local optional = mark == "?" or default ~= ""
-    options[#options + 1] = kind and optional and ("%s?: %s"):format(name, TYPES[kind]) or nil
-    positional[#positional + 1] = not by_name_only and { name = name, type = TYPES[kind], optional = optional } or nil
+  local parameters, outputs = parse_signature(signature)
+  local positional, options, results = {}, {}, {}
+  for _, parameter in ipairs(parameters) do
+    parameter.type = TYPES[parameter.type]
+    options[#options + 1] = parameter.optional and ("%s?: %s"):format(parameter.name, parameter.type) or nil
+    positional[#positional + 1] = not parameter.by_name_only and parameter or nil
   end
   for result in outputs:gmatch("[^, ]+") do
     results[#results + 1] = result:gsub("%a+", TYPES)
@@ -73,7 +73,7 @@ local TensorMethods = {}
 ]] }
 for _, op in ipairs(core.ops) do
   parts[#parts + 1] = declaration(op, op.functional and "FunctionalOps." or "TensorOps.")
-  if not op.functional and (op.signature:find("^tensor ") or op.signature:find("^operand ")) then
+  if methods[op.name] == op.call then
     parts[#parts + 1] = declaration(op, "TensorMethods:")
   end
 end

@@ -12,7 +12,7 @@ local scope = require("lockstep.scope")
 ---@field package _versions integer[]
 ---@field package _spent? boolean
 ---@field [string] any
-local Context = {}
+local Context = { __name = "lockstep.Context" }
 Context.__index = Context
 
 --- Keeps tensors for backward, which refuses them if they have changed meanwhile.

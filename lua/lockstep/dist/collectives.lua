@@ -94,7 +94,7 @@ function collectives.barrier(options)
   return barrier(nil, options)
 end
 
---- A small send returns without waiting for its receiver.
+--- Sends to `dst`, which calls recv. A small send returns without waiting for its receiver.
 ---@param tensor lk.Tensor
 ---@param dst integer
 ---@param options? { group?: lk.Group, async?: boolean }
@@ -102,7 +102,7 @@ function collectives.send(tensor, dst, options)
   return send(tensor, options, check.argument("send", "dst", dst, check.integer))
 end
 
---- Fills the tensor.
+--- Fills the tensor with what `src` sends.
 ---@param tensor lk.Tensor
 ---@param src integer
 ---@param options? { group?: lk.Group, async?: boolean }

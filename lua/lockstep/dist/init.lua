@@ -51,7 +51,7 @@ function dist.local_rank()
   return core.local_rank()
 end
 
---- Every rank calls this, member or not, with the same list.
+--- A group of some ranks, for the option `group`. Every rank calls this, member or not, with the same list.
 ---@param ranks integer[]
 ---@return lk.Group
 function dist.new_group(ranks)

@@ -47,7 +47,7 @@ function objects.exchange(name, value, group, purpose)
   return start(name, value, group, purpose)()
 end
 
---- An array in which a rank's value is at [rank + 1].
+--- Every rank's plain data and tensors, as an array in which a rank's value is at [rank + 1].
 ---@param value any
 ---@param options? { group?: lk.Group, async?: boolean }
 ---@return any

@@ -110,7 +110,7 @@ function Store:check(keys)
   return all
 end
 
---- Returns whether the key was there.
+--- Removes a key, and returns whether it was there.
 ---@param key string
 ---@return boolean
 function Store:delete_key(key)

@@ -184,7 +184,7 @@ function Recurrent:extra_repr()
   return table.concat(shown, ", ")
 end
 
---- `output, h, c = lstm(x, h, c)`
+--- `output, h, c = lstm(x, h, c)`. The state may be left out, or be one list. An x of two dimensions is one sequence.
 local LSTM = Recurrent:extend("LSTM")
 LSTM.gates, LSTM.state_names = 4, { "h", "c" }
 
@@ -194,7 +194,7 @@ function LSTM.cell(from_input, from_hidden, state)
   return { output:sigmoid() * c:tanh(), c }
 end
 
---- `output, h = gru(x, h)`
+--- `output, h = gru(x, h)`. The state may be left out. An x of two dimensions is one sequence.
 local GRU = Recurrent:extend("GRU")
 GRU.gates, GRU.state_names = 3, { "h" }
 

@@ -1,20 +1,14 @@
 -- The ops that scripts can call, by name, with their signatures taken apart.
 local lk = require("lockstep")
+local parse_signature = require("lockstep.signature")
 
 local declared = {}
 
 for _, op in ipairs(require("lockstep.core").ops) do
   if op.help then
-    local parameters, by_name_only = {}, false
-    for text in op.signature:match("^(.-)%s*%->"):gmatch("[^,]+") do
-      local kind, optional, name = text:match("(%l+)(%??) ([%w_]+)")
-      if kind then
-        local required = optional == "" and not text:find("=")
-        parameters[#parameters + 1] = { type = kind, name = name, required = required, by_name_only = by_name_only }
-        parameters[name] = parameters[#parameters]
-      else
-        by_name_only = true
-      end
+    local parameters = parse_signature(op.signature)
+    for _, parameter in ipairs(parameters) do
+      parameters[parameter.name], parameter.required = parameter, not parameter.optional
     end
     local home = op.functional and lk.nn.functional or op.name:find("_$") and lk.empty({}) or lk
     declared[op.name] = { parameters = parameters, functional = op.functional, call = home[op.name] }

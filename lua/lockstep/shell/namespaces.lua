@@ -1,0 +1,80 @@
+--- The tables that hold the public functions and classes, for :help and the reference. A bare name is looked for in
+--- this order.
+local core = require("lockstep.core")
+local json = require("lockstep.json")
+local lk = require("lockstep")
+
+---@class lk.Namespace
+---@field prefix string what is written before a member. Before a colon, it stands for any such object
+---@field members table
+
+--- Finds a class that its file keeps to itself, from a function that leads to it.
+---@param fn function
+---@param name string
+---@param seen? table<function, true>
+---@return table?
+local function class_behind(fn, name, seen)
+  seen = seen or {}
+  seen[fn] = true
+  for index = 1, debug.getinfo(fn, "u").nups do
+    local _, value = debug.getupvalue(fn, index)
+    local found = type(value) == "function" and not seen[value] and class_behind(value, name, seen)
+    if found or type(value) == "table" and rawget(value, "__name") == "lockstep." .. name then
+      return found or value.__index
+    end
+  end
+end
+
+---@param class any
+---@param ... string the methods that it adds for scripts to call
+---@return table
+local function some_of(class, ...)
+  local methods = {}
+  for _, name in ipairs({ ... }) do
+    methods[name] = class[name]
+  end
+  return methods
+end
+
+local nn, dist, optim, data, console = lk.nn, lk.dist, lk.optim, lk.data, lk.console
+
+---@type lk.Namespace[]
+local namespaces = {}
+for i, entry in ipairs({
+  { "lk.", lk },
+  { "x:", core.tensor_methods },
+  { "lk.autograd.", lk.autograd },
+  { "ctx:", class_behind(lk.autograd.Function, "Context") },
+  { "F.", nn.functional },
+  { "nn.", nn },
+  { "dist.", dist },
+  { "optim.", optim },
+  { "module:", nn.Module },
+  { "ddp:", nn.DDP },
+  { "opt:", class_behind(optim.SGD, "Optimizer") },
+  { "seq:", some_of(nn.Sequential, "append") },
+  { "list:", some_of(nn.ModuleList, "append", "extend", "insert") },
+  { "dict:", some_of(nn.ModuleDict, "items", "keys", "update", "values") },
+  { "norm:", some_of(nn.BatchNorm1d, "reset_running_stats") },
+  { "nn.SyncBatchNorm.", some_of(nn.SyncBatchNorm, "convert_sync_batchnorm") },
+  { "lstm:", some_of(nn.LSTM, "flatten_parameters") },
+  { "nn.init.", nn.init },
+  { "nn.utils.", nn.utils },
+  { "nn.parallel.", nn.parallel },
+  { "optim.lr_scheduler.", optim.lr_scheduler },
+  { "schedule:", class_behind(require("lockstep.optim.schedule").new, "Schedule") },
+  { "work:", class_behind(dist.all_reduce, "Work") },
+  { "store:", class_behind(dist.FileStore, "Store") },
+  { "sigterm:", class_behind(dist.catch_sigterm, "SigtermCatch") },
+  { "lk.data.", data },
+  { "loader:", class_behind(data.Loader, "Loader") },
+  { "tokens:", class_behind(data.TokenFile, "TokenFile") },
+  { "lk.console.", console },
+  { "progress:", class_behind(console.Progress, "Progress") },
+  { "log:", class_behind(console.Log, "Log") },
+  { "json.", json },
+}) do
+  namespaces[i] = { prefix = entry[1], members = entry[2] }
+end
+
+return namespaces
