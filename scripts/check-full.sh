@@ -14,6 +14,7 @@
 #   faults      200 jobs, each with a random fault
 #   models      800 random models under DDP, against one process
 #   gpt2        scripts/check-gpt2.sh, with the Python of LOCKSTEP_PYTHON, which must have PyTorch
+#   walk        the walk through adding an op in docs/architecture.md, in a copy of the tree, with that Python too
 #   cnn         scripts/train/cnn.lua on 2 ranks, which must reach 91% on Fashion-MNIST
 #   bundle      the bundle, in a root file system that has only glibc, libstdc++, libgcc_s and BusyBox
 #   gpu-check   the bundle's scripts/gpu-check.sh, rehearsed on the simulator
@@ -119,6 +120,20 @@ check_gpt2() {
   "$root/scripts/check-gpt2.sh" "${LOCKSTEP_PYTHON:-python3}"
 }
 
+check_walk() {
+  local copy=$scratch/walk
+  mkdir "$copy"
+  git -C "$root" ls-files -z | tar -C "$root" --null -T - -c | tar -C "$copy" -x
+  cd "$copy"
+  # A block's first line names its file, unless it holds commands.
+  awk '/^   ```[a-z]/ { file = "walk.sh"; if (!/sh$/) { getline; file = $2 }; next }
+       /^   ```$/ { file = "" }
+       file { print substr($0, 4) >>file }' docs/architecture.md
+  cmake -S . -B build -DLOCKSTEP_WERROR=ON -DLOCKSTEP_CUDA=OFF -DLOCKSTEP_GLOO=OFF
+  CMAKE_BUILD_PARALLEL_LEVEL=$parallel PYTHON=${LOCKSTEP_PYTHON:-python3} bash -ex walk.sh
+  grep -q 'lk\.softsign(a)' docs/reference.md || die "the walk did not add its op"
+}
+
 check_cnn() {
   need_packages dataset
   configure
@@ -145,7 +160,7 @@ check_bundle() {
   in_minimal_root "$scratch/root" '
     "/any folder/lockstep/bin/lockstep" "/any folder/lockstep/scripts/bench/run.lua" --rounds 1 --seconds 0
     cd "/any folder/lockstep"
-    bin/lockstep tests/run.lua --output support.report --exclude-pattern plugin_spec --exclude-pattern transcript_spec \
+    bin/lockstep tests/run.lua --output support.report --exclude-pattern plugin_spec \
       --filter-out terminal --filter-out "disk is full" --filter-out "during start%-up" --filter-out "a slow reader"'
 }
 
@@ -158,4 +173,4 @@ check_gpu_check() {
 
 offer_help "$@"
 need_packages build test
-run_checks "tsan clang onednn3 schedules mutants hosts spread faults models gpt2 cnn bundle gpu-check" "$@"
+run_checks "tsan clang onednn3 schedules mutants hosts spread faults models gpt2 walk cnn bundle gpu-check" "$@"

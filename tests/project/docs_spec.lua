@@ -42,6 +42,25 @@ local function run_fragment(block)
   assert.same({ 0, "" }, { result.status, result.stderr })
 end
 
+--- As GitHub makes them from the headings.
+local function anchors(page)
+  local found = {}
+  for heading in process.read_file(page):gmatch("\n#+ ([^\n]+)") do
+    found[heading:lower():gsub("[^%w _-]", ""):gsub(" ", "-")] = true
+  end
+  return found
+end
+
+--- A command in a sh block needs a cluster or a download, but the help of the launcher or its script has its options.
+local function check_options(command)
+  local script = command:match("scripts/%S+%.lua")
+  local help = process.run({ process.lockstep, "run", "--help" }).output
+    .. (script and process.run({ process.lockstep, script, "--help" }).output or "")
+  for option in command:gmatch(" (%-%-?%a[%w-]*)") do
+    assert.matches(option, help, 1, true)
+  end
+end
+
 for _, page in ipairs(pages()) do
   describe(page, function()
     local text, files, count = process.read_file(page), {}, 0
@@ -57,6 +76,16 @@ for _, page in ipairs(pages()) do
       end
     end
 
+    for command in text:gmatch("\n(lockstep run [^\n#]*)") do
+      it("has only options that exist in " .. command, function() check_options(command) end)
+    end
+
+    it("links to headings that exist", function()
+      for file, anchor in text:gmatch("%]%(([^)#:]*)#([^)]+)%)") do
+        assert(anchors(file == "" and page or page:gsub("[^/]*$", file))[anchor], file .. "#" .. anchor)
+      end
+    end)
+
     it("links to, and names, only files that exist", function()
       local paths = { page }
       for link in text:gmatch("%]%(([^)#:]+)[^):]*%)") do
@@ -71,16 +100,16 @@ for _, page in ipairs(pages()) do
   end)
 end
 
-describe("the pages on tensors and models", function()
-  it("name every op", function()
-    local text, missing = "", {}
-    for _, page in ipairs({ "tensors", "transformers", "vision" }) do
-      text = text .. process.read_file(("docs/%s.md"):format(page))
+describe("docs/pytorch.md", function()
+  it("has only working code in the column for Lockstep's tensors", function()
+    local section = process.read_file("docs/pytorch.md"):match("## Tensors\n(.-)\n## ")
+    local lines = { "local x, y, path = lk.ones(3, 3), lk.ones(3, 3), os.tmpname() local t = { x = x }" }
+    for cell in section:gmatch("\n| `[^|]*|([^|]*)|") do
+      for code in cell:gsub(", since .*", ""):gmatch("`([^`]+)`") do
+        lines[#lines + 1] = (code:find("^local") and "do %s end" or "local _ = %s"):format(code:gsub("%.%.%.", ""))
+      end
     end
-    for _, op in ipairs(require("lockstep.core").ops) do
-      local named = text:find("`" .. op.name:gsub("_$", "_?") .. "`")
-      missing[#missing + 1] = not named and op.name or nil
-    end
-    assert.same({}, missing)
+    assert.is_true(#lines > 15)
+    run_fragment(table.concat(lines, "\n") .. " os.remove(path)")
   end)
 end)
