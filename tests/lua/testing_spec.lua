@@ -1,11 +1,12 @@
+-- schedule: timed
 local expect = require("support.expect")
 local lk = require("lockstep")
 local process = require("support.process")
 local testing = require("lockstep.testing")
 local nn, dist = lk.nn, lk.dist
 
-local function next_line()
-  return ("testing_spec.lua:%d"):format(debug.getinfo(2, "l").currentline + 1)
+local function line_below(distance)
+  return ("testing_spec.lua:%d"):format(debug.getinfo(2, "l").currentline + distance)
 end
 
 describe("lockstep.testing", function()
@@ -69,7 +70,7 @@ describe("lockstep.testing", function()
   end)
 
   it("names the rank, the line and the cause of a failed assertion, and shows what was printed", function()
-    local line = next_line()
+    local line = line_below(3)
     local function body(rank)
       print("hello from " .. rank)
       assert.equal(0, rank)
@@ -92,7 +93,7 @@ describe("lockstep.testing", function()
   end)
 
   it("stops a job at its time limit, says where each rank was, and leaves no process", function()
-    local line = next_line()
+    local line = line_below(1)
     local function sleep() lk.sleep(600) end
     local outcome = testing.attempt(2, function(rank)
       print("process " .. process.ids())

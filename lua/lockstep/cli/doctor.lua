@@ -160,7 +160,7 @@ local function try(subject, trial, ranks, device)
   if outcome.ok then
     say("ok", subject, outcome.results[1])
   end
-  return outcome.failure and outcome.failure:gsub("^lockstep: ", ""):gsub("\nstack traceback:.*", "")
+  return outcome.failure and (outcome.failure:gsub("\nstack traceback:.*", ""))
 end
 
 ---@param gpus integer

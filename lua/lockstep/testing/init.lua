@@ -65,7 +65,7 @@ end
 ---@param timeout number
 ---@return string?
 local function describe_failure(job, ranks, timeout)
-  local report = job.errors:gsub("\n$", "")
+  local report = ("\n" .. job.errors):gsub("\nlockstep: ", "\n"):match("^\n(.-)\n?$")
   local subject = ("the job of %d rank%s"):format(ranks, ranks == 1 and "" or "s")
   if job.timed_out then
     return ("%s was stopped at its time limit of %g s\n%s"):format(subject, timeout, report)
@@ -133,7 +133,7 @@ function testing.run(ranks, body, options)
   local outcome = attempt("testing.run", ranks, body, options)
   if not outcome.ok then
     local output = outcome.output ~= "" and "\nThe ranks printed:\n" .. outcome.output:gsub("\n$", "") or ""
-    errors.raise("testing.run", "%s%s", outcome.failure:gsub("^lockstep: ", ""), output)
+    errors.raise("testing.run", "%s%s", outcome.failure, output)
   end
   return outcome.results
 end
