@@ -1,4 +1,8 @@
-pkg_search_module(LUA REQUIRED IMPORTED_TARGET lua5.4 lua-5.4 lua54 lua>=5.4)
+# A Lua of the user's own, on PKG_CONFIG_PATH or CMAKE_PREFIX_PATH, has the plain name.
+pkg_check_modules(LUA QUIET IMPORTED_TARGET lua>=5.4 lua<5.5)
+if(NOT LUA_FOUND)
+  pkg_search_module(LUA REQUIRED IMPORTED_TARGET lua5.4 lua-5.4 lua54)
+endif()
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson>=2.13)
 
 # The module takes Lua's functions from the program that loads it.

@@ -4,8 +4,8 @@
 #   scripts/check-full.sh [NAME...]    the named ones, or all
 #
 #   tsan        the specs under ThreadSanitizer, with the communication thread on
-#   clang       the specs, built with Clang
-#   onednn3     the specs, built against oneDNN 3 from conda-forge
+#   clang       the specs, built with Clang and without Gloo
+#   onednn3     the specs, built against oneDNN 3 and Lua 5.4.8 from conda-forge
 #   schedules   the #device specs on the simulator, with streams run as late and as early as possible
 #   mutants     scripts/gpu-mutants.sh
 #   hosts       jobs on two network namespaces (needs root), and under the real mpirun, srun and torchrun. The last
@@ -16,11 +16,15 @@
 #   gpt2        scripts/check-gpt2.sh, with the Python of LOCKSTEP_PYTHON, which must have PyTorch
 #   walk        the walk through adding an op in docs/architecture.md, in a copy of the tree, with that Python too
 #   cnn         scripts/train/cnn.lua on 2 ranks, which must reach 91% on Fashion-MNIST
+#   prefix      the demo, the shell, busted and the C example, from `cmake --install` and with the checkout hidden
+#   deb         the same but for the C example, from the Debian package in a throw-away Debian 12 (needs root)
+#   rock        the same, from LuaRocks
 #   bundle      the bundle, in a root file system that has only glibc, libstdc++, libgcc_s and BusyBox
 #   gpu-check   the bundle's scripts/gpu-check.sh, rehearsed on the simulator
 source "$(dirname "$0")/lib/common.sh"
 source "$root/scripts/lib/packages.sh"
 source "$root/scripts/lib/build.sh"
+source "$root/scripts/lib/installations.sh"
 source "$root/scripts/lib/minimal_root.sh"
 source "$root/scripts/lib/specs.sh"
 
@@ -53,19 +57,23 @@ check_tsan() {
 
 check_clang() {
   need_packages clang
-  build_variant clang -DCMAKE_C_COMPILER=clang
+  build_variant clang -DCMAKE_C_COMPILER=clang -DLOCKSTEP_GLOO=OFF
   start_tally
   run_specs Clang
   finish_tally
 }
 
 check_onednn3() {
-  local prefix
-  prefix=$(conda_prefix "onednn=3.*=omp*")
-  build_variant onednn3 -DDNNL_INCLUDE_DIR="$prefix/include" -DDNNL_LIBRARY="$prefix/lib/libdnnl.so"
-  [[ $(ldd "$build/lib/liblockstep.so") == *"$prefix/lib/libdnnl.so.3"* ]] || die "$build did not link oneDNN 3"
+  local onednn lua
+  onednn=$(conda_prefix "onednn=3.*=omp*")
+  lua=$(conda_prefix lua=5.4.8)
+  PKG_CONFIG_PATH=$lua/lib/pkgconfig build_variant onednn3 -U '*LUA*' \
+    -DDNNL_INCLUDE_DIR="$onednn/include" -DDNNL_LIBRARY="$onednn/lib/libdnnl.so"
+  "$build/bin/lockstep" doctor | grep -F "Lua 5.4.8, oneDNN 3." || die "$build does not run on oneDNN 3 and Lua 5.4.8"
   start_tally
-  run_specs "oneDNN 3"
+  # That Lua looks for busted in its own folders.
+  LUA_PATH_5_4=$(lua5.4 -e 'print(package.path)') LUA_CPATH_5_4=$(lua5.4 -e 'print(package.cpath)') \
+    run_specs "oneDNN 3 and Lua 5.4.8"
   finish_tally
 }
 
@@ -150,11 +158,13 @@ unpack_bundle() {
 }
 
 check_bundle() {
-  need_packages rootfs
+  need_packages dataset rootfs
   unpack_bundle "$scratch/root/any folder"
   [[ -z $(find "$scratch/root" -ipath '*simulator*' -not -name '*.lua' -o -name '*-sim.so') ]] ||
     die "the bundle holds the simulator"
   make_minimal_root "$scratch/root"
+  copy_demo_data "$scratch/root"
+  in_minimal_root "$scratch/root" "PATH=\"/any folder/lockstep/bin:\$PATH\"; cd /tmp; $try_installation"
   # The specs left out need what this root lacks on purpose: NVIDIA's libraries, script(1) to make a terminal,
   # prlimit, and the GNU forms of timeout, env and awk.
   in_minimal_root "$scratch/root" '
@@ -173,4 +183,4 @@ check_gpu_check() {
 
 offer_help "$@"
 need_packages build test
-run_checks "tsan clang onednn3 schedules mutants hosts spread faults models gpt2 walk cnn bundle gpu-check" "$@"
+run_checks "tsan clang onednn3 schedules mutants hosts spread faults models gpt2 walk cnn prefix deb rock bundle gpu-check" "$@"
