@@ -9,7 +9,6 @@
 #include <sched.h>
 #include <signal.h>
 #include <string.h>
-#include <time.h>
 
 int lk_core_count(void) {
   cpu_set_t allowed;
@@ -50,10 +49,14 @@ double lk_clock_now(void) {
   return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
-void lk_clock_sleep(double seconds) {
+struct timespec lk_clock_timespec(double seconds) {
   seconds = LK_MIN(seconds, 1e9); /* keeps infinity inside time_t */
-  struct timespec left = {.tv_sec = (time_t)seconds};
-  left.tv_nsec = (long)((seconds - (double)left.tv_sec) * 1e9);
+  time_t whole = (time_t)seconds;
+  return (struct timespec){whole, (long)((seconds - (double)whole) * 1e9)};
+}
+
+void lk_clock_sleep(double seconds) {
+  struct timespec left = lk_clock_timespec(seconds);
   while (nanosleep(&left, &left) != 0 && errno == EINTR) {
   }
 }

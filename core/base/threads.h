@@ -4,6 +4,7 @@
 #include "base/status.h"
 
 #include <stdint.h>
+#include <time.h>
 
 LK_BEGIN_C
 
@@ -21,6 +22,8 @@ lk_status lk_thread_start(const char *name, void *(*run)(void *), void *data);
 
 /* Monotonic seconds, comparable between the processes of one host. */
 double lk_clock_now(void);
+/* Seconds that are not negative, as system calls take them. */
+struct timespec lk_clock_timespec(double seconds);
 void lk_clock_sleep(double seconds);
 /* Sleeps between the attempts of a poll, which count from 0: briefly at first, then ever longer. */
 void lk_clock_back_off(int64_t attempt, double longest_seconds);

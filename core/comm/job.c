@@ -9,14 +9,11 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
-#include <linux/futex.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 static const uint64_t first_default_seed = UINT64_C(0x9e3779b97f4a7c15);
@@ -214,19 +211,3 @@ size_t lk_job_reserve(size_t bytes) {
 }
 
 lk_status lk_job_map(size_t offset, size_t bytes, void **out) { return map(job.fd, offset, bytes, out); }
-
-void lk_bell_ring(lk_rank_status *rank) {
-  if (atomic_load(&rank->sleepers) == 0) return;
-  atomic_fetch_add(&rank->bell, 1);
-  syscall(SYS_futex, &rank->bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
-}
-
-void lk_bell_sleep(double seconds, bool (*has_news)(void *), void *data) {
-  lk_rank_status *self = &job.head->ranks[job.rank];
-  atomic_fetch_add(&self->sleepers, 1);
-  unsigned rings = atomic_load(&self->bell);
-  struct timespec limit = {.tv_sec = (time_t)seconds};
-  limit.tv_nsec = (long)((seconds - (double)limit.tv_sec) * 1e9);
-  if (!has_news(data)) syscall(SYS_futex, &self->bell, FUTEX_WAIT, rings, &limit, NULL, 0);
-  atomic_fetch_sub(&self->sleepers, 1);
-}

@@ -6,8 +6,8 @@
 #include "comm/control.h"
 #include "comm/hosts/meeting.h"
 #include "comm/watch.h"
-#include "shell/capture.h"
 #include "shell/doors.h"
+#include "shell/tap.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -57,9 +57,9 @@ static void post(lk_bytes bytes) {
 static size_t unsent(void) { return prompt.out.end - prompt.out.start; }
 
 static void forward_output(size_t most_unsent) {
-  for (lk_bytes output; unsent() < most_unsent && (output = lk_capture_read()).length > 0;) {
+  for (lk_bytes output; unsent() < most_unsent && (output = lk_tap_read()).length > 0;) {
     if (prompt.fd < 0 || prompt.error) {
-      lk_capture_pass_on(output);
+      lk_tap_pass_on(output);
       return;
     }
     lk_wire_send(&prompt, LK_PORT_OUTPUT, output);
@@ -131,7 +131,7 @@ static void read_prompt(void) {
 static int watch(struct pollfd *sockets) {
   sockets[0] = (struct pollfd){wakeup, POLLIN};
   sockets[1] = (struct pollfd){prompt.fd, unsent() > 0 ? POLLIN | POLLOUT : POLLIN};
-  sockets[2] = (struct pollfd){unsent() < MOST_UNSENT ? lk_capture_fd() : -1, POLLIN};
+  sockets[2] = (struct pollfd){unsent() < MOST_UNSENT ? lk_tap_fd() : -1, POLLIN};
   return 3 + lk_doors_watch(sockets + 3);
 }
 
@@ -205,10 +205,7 @@ lk_bytes lk_port_take(double seconds) {
   static letter *oldest;
   if (oldest) free(oldest->bytes);
   free(oldest);
-  struct timespec deadline;
-  clock_gettime(CLOCK_MONOTONIC, &deadline);
-  long nanoseconds = deadline.tv_nsec + (long)(seconds * 1e9);
-  deadline = (struct timespec){deadline.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+  struct timespec deadline = lk_clock_timespec(lk_clock_now() + seconds);
 
   pthread_mutex_lock(&lock);
   lk_attention_clear();
@@ -249,7 +246,7 @@ void lk_port_remind(double seconds) {
 lk_status lk_port_capture(bool on) {
   fflush(stdout);
   pthread_mutex_lock(&lock);
-  lk_status status = lk_capture_set(on);
+  lk_status status = lk_tap_set(on);
   pthread_mutex_unlock(&lock);
   wake_thread();
   return status;

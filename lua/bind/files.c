@@ -1,10 +1,10 @@
 /* core/io: safetensors, and the folders and child processes that `lockstep repro` needs. */
 #include "files.h"
 
-#include "io/capture.h"
 #include "io/elements.h"
 #include "io/replacement.h"
 #include "io/safetensors.h"
+#include "launch/subprocess.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -168,14 +168,14 @@ static int capture(lua_State *L) {
   lua_Integer count = bind_check_length(L, 1, "capture", "the command");
   luaL_argcheck(L, count > 0, 1, "expected a command");
   const char **command = lua_newuserdatauv(L, (size_t)(count + 1) * sizeof *command, 0);
-  lk_capture *result = lua_newuserdatauv(L, sizeof *result, 0);
+  lk_subprocess *result = lua_newuserdatauv(L, sizeof *result, 0);
   for (lua_Integer i = 0; i < count; i++) {
     luaL_argcheck(L, lua_rawgeti(L, 1, i + 1) == LUA_TSTRING, 1, "expected a list of strings");
     command[i] = lua_tostring(L, -1);
     lua_pop(L, 1);
   }
   command[count] = NULL;
-  BIND_CALL(L, "capture", lk_capture_run(command, seconds, warning, result));
+  BIND_CALL(L, "capture", lk_subprocess_run(command, seconds, warning, result));
   lua_newtable(L);
   lua_pushinteger(L, result->status);
   lua_setfield(L, -2, "status");

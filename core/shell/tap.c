@@ -1,4 +1,4 @@
-#include "shell/capture.h"
+#include "shell/tap.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -10,7 +10,7 @@
 static int ends[2] = {-1, -1};
 static int originals[] = {[STDOUT_FILENO] = -1, [STDERR_FILENO] = -1};
 
-lk_status lk_capture_set(bool on) {
+lk_status lk_tap_set(bool on) {
   if (ends[0] < 0 && !on) return LK_OK;
   if (ends[0] < 0) {
     for (int fd = STDOUT_FILENO; fd <= STDERR_FILENO; fd++) {
@@ -24,15 +24,15 @@ lk_status lk_capture_set(bool on) {
   return LK_OK;
 }
 
-int lk_capture_fd(void) { return ends[0]; }
+int lk_tap_fd(void) { return ends[0]; }
 
-lk_bytes lk_capture_read(void) {
+lk_bytes lk_tap_read(void) {
   static char buffer[1 << 16];
   ssize_t count = ends[0] < 0 ? 0 : read(ends[0], buffer, sizeof buffer);
   return (lk_bytes){buffer, (size_t)LK_MAX(count, 0)};
 }
 
-void lk_capture_pass_on(lk_bytes bytes) {
+void lk_tap_pass_on(lk_bytes bytes) {
   for (ssize_t count; bytes.length > 0; bytes.data += count, bytes.length -= (size_t)count) {
     count = write(originals[STDOUT_FILENO], bytes.data, bytes.length);
     if (count < 0) return;

@@ -1,4 +1,4 @@
-#include "io/capture.h"
+#include "launch/subprocess.h"
 
 #include "base/threads.h"
 
@@ -31,20 +31,20 @@ static pid_t start(const char *const *command, int pipes[STREAM_COUNT][2]) {
 }
 
 /* False at the end of the stream. */
-static bool read_more(int fd, lk_captured_text *text) {
-  if (text->length == LK_CAPTURE_BYTES) {
+static bool read_more(int fd, lk_subprocess_text *text) {
+  if (text->length == LK_SUBPROCESS_BYTES) {
     text->length /= 2;
     memcpy(text->bytes, text->bytes + text->length, text->length);
   }
-  ssize_t count = read(fd, text->bytes + text->length, LK_CAPTURE_BYTES - text->length);
+  ssize_t count = read(fd, text->bytes + text->length, LK_SUBPROCESS_BYTES - text->length);
   if (count > 0) text->length += (size_t)count;
   return count > 0 || (count < 0 && errno == EINTR);
 }
 
 /* False if the deadline came before both streams had ended. */
-static bool read_until(double deadline, int pipes[STREAM_COUNT][2], lk_capture *out) {
+static bool read_until(double deadline, int pipes[STREAM_COUNT][2], lk_subprocess *out) {
   struct pollfd streams[] = {{pipes[OUTPUT][READING], POLLIN}, {pipes[ERRORS][READING], POLLIN}};
-  lk_captured_text *texts[] = {&out->output, &out->errors};
+  lk_subprocess_text *texts[] = {&out->output, &out->errors};
   while (streams[OUTPUT].fd >= 0 || streams[ERRORS].fd >= 0) {
     double left_ms = (deadline - lk_clock_now()) * 1000;
     if (left_ms <= 0) return false;
@@ -62,7 +62,7 @@ static void close_ends(int pipes[STREAM_COUNT][2], int end) {
   }
 }
 
-static lk_status reap(pid_t child, lk_capture *out) {
+static lk_status reap(pid_t child, lk_subprocess *out) {
   int status = 0;
   while (waitpid(child, &status, 0) < 0) {
     if (errno != EINTR) return LK_FAIL(LK_ERROR_IO, "cannot learn how a process ended: %s", strerror(errno));
@@ -71,7 +71,7 @@ static lk_status reap(pid_t child, lk_capture *out) {
   return LK_OK;
 }
 
-lk_status lk_capture_run(const char *const *command, double seconds, int warning, lk_capture *out) {
+lk_status lk_subprocess_run(const char *const *command, double seconds, int warning, lk_subprocess *out) {
   out->output.length = out->errors.length = 0;
   int pipes[STREAM_COUNT][2] = {{-1, -1}, {-1, -1}};
   bool ready = access(command[0], X_OK) == 0 && pipe2(pipes[OUTPUT], O_CLOEXEC) == 0 &&

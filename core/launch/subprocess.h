@@ -8,23 +8,23 @@
 
 LK_BEGIN_C
 
-enum { LK_CAPTURE_BYTES = 1 << 20 };
+enum { LK_SUBPROCESS_BYTES = 1 << 20 };
 
 /* Of more than fits, the end is kept. */
-typedef struct lk_captured_text {
+typedef struct lk_subprocess_text {
   size_t length;
-  char bytes[LK_CAPTURE_BYTES];
-} lk_captured_text;
+  char bytes[LK_SUBPROCESS_BYTES];
+} lk_subprocess_text;
 
-typedef struct lk_capture {
+typedef struct lk_subprocess {
   int status; /* as a shell gives it: 128 + n after signal n */
   bool timed_out;
-  lk_captured_text output, errors;
-} lk_capture;
+  lk_subprocess_text output, errors;
+} lk_subprocess;
 
 /* `command` is a path and its arguments, ending in NULL. The program gets no input. It is killed if its
  * output is still open after `seconds`, or when the calling thread ends. Unless `warning` is 0, one that has
  * run out of time first gets that signal, and a moment to answer it. */
-lk_status lk_capture_run(const char *const *command, double seconds, int warning, lk_capture *out);
+lk_status lk_subprocess_run(const char *const *command, double seconds, int warning, lk_subprocess *out);
 
 LK_END_C

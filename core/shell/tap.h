@@ -4,10 +4,10 @@
 
 #include "net/wire.h"
 
-lk_status lk_capture_set(bool on);
+lk_status lk_tap_set(bool on);
 /* To poll, or -1. */
-int lk_capture_fd(void);
+int lk_tap_fd(void);
 /* Never blocks. The bytes last until the next call, and are empty once there are no more. */
-lk_bytes lk_capture_read(void);
+lk_bytes lk_tap_read(void);
 /* Writes to where the output went before. */
-void lk_capture_pass_on(lk_bytes bytes);
+void lk_tap_pass_on(lk_bytes bytes);
