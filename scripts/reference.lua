@@ -31,7 +31,11 @@ local SECTIONS = {
     { "x:" },
     "The fields are `shape`, `ndim`, `dtype`, `device`, `requires_grad`, `is_leaf`, `grad`, `grad_fn`, `T` and `data`.",
   },
-  { "Scopes, files, memory and time", { "lk." }, "`lk.version` is the version, as a string." },
+  {
+    "Scopes, files, memory and time",
+    { "lk." },
+    "`lk.version` is a string. So is each dtype: `lk.float32`, `lk.long` and PyTorch's other names stand for them.",
+  },
   { "Autograd", { "lk.autograd.", "ctx:" }, "`ctx.needs_input_grad` has a boolean for each argument of `forward`." },
   { "Functions of layers", { "F." } },
   { "Layers", { "nn.", "nn.SyncBatchNorm." }, "See [training](training.md)." },
@@ -50,6 +54,7 @@ local SECTIONS = {
   { "Data", { "lk.data.", "loader:", "tokens:" }, "See [file formats](files.md)." },
   { "Progress and logs", { "lk.console.", "progress:", "log:" } },
   { "JSON", { "json." }, '`json` is `require "lockstep.json"`, and `json.null` stands for null.' },
+  { "Testing", { "testing." }, '`testing` is `require "lockstep.testing"`. See [installing](install.md).' },
 }
 
 local op_of, is_op_name = {}, {}

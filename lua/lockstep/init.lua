@@ -2,6 +2,7 @@
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local files = require("lockstep.files")
+local random = require("lockstep.random")
 local scope = require("lockstep.scope")
 require("lockstep.tensor")
 
@@ -44,10 +45,7 @@ end
 --- Restarts this rank's random stream. Under the lockstep program it seeds math.random too.
 ---@param seed integer
 function lk.manual_seed(seed)
-  seed = core.manual_seed(seed)
-  if package.loaded["lockstep.cli.script"] then
-    math.randomseed(seed)
-  end
+  random.seed_math(core.manual_seed(seed))
 end
 
 --- Describes a bug for `lockstep repro`. A reproduction's file returns the result.
@@ -70,6 +68,12 @@ function lk.session(saved)
 end
 
 errors.export(lk)
+
+-- A ported `dtype = lk.long` would otherwise be nil, and give float32 in silence.
+lk.float32, lk.float64, lk.bfloat16, lk.float16 = "float32", "float64", "bfloat16", "float16"
+lk.int64, lk.int32, lk.uint8, lk.bool = "int64", "int32", "uint8", "bool"
+lk.float, lk.double, lk.half, lk.long, lk.int = lk.float32, lk.float64, lk.float16, lk.int64, lk.int32
+
 lk.pairs = require("lockstep.pairs")
 
 local PARTS = { nn = true, optim = true, dist = true, data = true, autograd = true, console = true }

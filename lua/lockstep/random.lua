@@ -5,6 +5,16 @@ local random = {}
 
 local math_random = math.random
 
+--- The lockstep program sets this. Another host's math.random is its own.
+random.seeds_math = false
+
+---@param seed integer
+function random.seed_math(seed)
+  if random.seeds_math then
+    math.randomseed(seed)
+  end
+end
+
 ---@return string
 function random.state()
   return core.random_state(math_random)

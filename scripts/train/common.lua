@@ -51,6 +51,20 @@ function common.parser(name, description)
   return parser
 end
 
+--- The same, with the options of the scripts that read Fashion-MNIST.
+---@param name string
+---@param description string
+---@param batch integer the default
+---@return table
+function common.image_parser(name, description, batch)
+  local parser = common.parser(name, description)
+  parser:option("--data", "The folder of the four IDX files, plain or gzipped.", common.FASHION_MNIST)
+  parser:option("--epochs", "Passes over the training set.", "5"):convert(math.tointeger)
+  parser:option("--batch", "Images in one step, over all ranks.", tostring(batch)):convert(math.tointeger)
+  parser:option("--seed", "Decides the initial weights and the order of the images.", "0"):convert(math.tointeger)
+  return parser
+end
+
 ---@class Run
 ---@field args table
 ---@field path string of the checkpoint

@@ -5,13 +5,10 @@ local common = require("common")
 local lk = require("lockstep")
 local nn, F, optim, dist = lk.nn, lk.nn.functional, lk.optim, lk.dist
 
-local parser = common.parser("contrastive.lua", "Trains two towers with an InfoNCE loss on halves of Fashion-MNIST.")
-parser:option("--data", "The folder of the four IDX files, plain or gzipped.", common.FASHION_MNIST)
+local parser = common.image_parser("contrastive.lua",
+  "Trains two towers with an InfoNCE loss on halves of Fashion-MNIST.", 256)
 parser:option("--loss", "Whether a rank scores only its own rows, or all.", "local"):choices({ "local", "global" })
-parser:option("--epochs", "Passes over the training set.", "5"):convert(math.tointeger)
-parser:option("--batch", "Images in one step, over all ranks.", "256"):convert(math.tointeger)
 parser:option("--lr", "The highest learning rate, between a warm-up and a cosine decay.", "3e-3"):convert(tonumber)
-parser:option("--seed", "Decides the initial weights and the order of the images.", "0"):convert(math.tointeger)
 parser:flag("--verify", "Only check that the ranks get one process's gradients for the first batch.")
 local args = parser:parse()
 

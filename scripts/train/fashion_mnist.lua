@@ -4,12 +4,8 @@ local common = require("common")
 local lk = require("lockstep")
 local nn, F, optim, dist = lk.nn, lk.nn.functional, lk.optim, lk.dist
 
-local parser = common.parser("fashion_mnist.lua", "Trains a 784-256-128-10 classifier on Fashion-MNIST.")
-parser:option("--data", "The folder of the four IDX files, plain or gzipped.", common.FASHION_MNIST)
-parser:option("--epochs", "Passes over the training set.", "5"):convert(math.tointeger)
-parser:option("--batch", "Images in one step, over all ranks.", "128"):convert(math.tointeger)
+local parser = common.image_parser("fashion_mnist.lua", "Trains a 784-256-128-10 classifier on Fashion-MNIST.", 128)
 parser:option("--lr", "The initial learning rate, which falls linearly to 0.", "2e-3"):convert(tonumber)
-parser:option("--seed", "Decides the initial weights and the order of the images.", "0"):convert(math.tointeger)
 local args = parser:parse()
 
 local device, say = dist.device(), common.say

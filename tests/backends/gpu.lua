@@ -1,4 +1,5 @@
 -- What the specs of the CUDA back end share.
+local needs = require("support.needs")
 local process = require("support.process")
 local target = require("support.target")
 
@@ -7,19 +8,10 @@ local gpu = {}
 local plugin = os.getenv("LOCKSTEP_CUDA_PLUGIN") or ""
 gpu.is_simulated = target.type == "cuda" and plugin:match("%-sim%.so$") ~= nil
 
-local function it_if(condition, reason, it, pending)
-  return function(name, body)
-    if condition then
-      return it(name, body) -- a tail call, so that busted reports the spec's own line
-    end
-    return pending(("%s (%s)"):format(name, reason))
-  end
-end
-
 --- From busted's `it` and `pending`, makes an `it` for specs that need CUDA and one for those that need the simulator.
 function gpu.spec_makers(it, pending)
-  return it_if(target.type == "cuda", "needs CUDA", it, pending),
-    it_if(gpu.is_simulated, "needs the simulator", it, pending)
+  return needs(it, pending, target.type == "cuda", "needs CUDA"),
+    needs(it, pending, gpu.is_simulated, "needs the simulator")
 end
 
 --- The path of the real plug-in beside this program, or nil if the build has none.

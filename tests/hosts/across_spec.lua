@@ -3,16 +3,10 @@
 local crowd = require("hosts.crowd")
 local expect = require("support.expect")
 local job = require("support.job")
+local needs = require("support.needs")
 local process = require("support.process")
 
-local function across(title, body)
-  it(title, function()
-    if not crowd.has_gloo then
-      return pending("Lockstep was built without Gloo")
-    end
-    body()
-  end)
-end
+local across = needs(it, pending, crowd.has_gloo, "Lockstep was built without Gloo")
 
 local function expect_failure(results, ...)
   for _, result in ipairs(results) do

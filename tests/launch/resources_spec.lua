@@ -1,3 +1,4 @@
+local needs = require("support.needs")
 local process = require("support.process")
 
 local THREADS = "print(require('lockstep').get_num_threads())"
@@ -14,7 +15,7 @@ local function over(folder, line)
 end
 
 local can_mount = process.shell(over("/dev/shm", "true"), "").status == 0
-local it_with_mounts = can_mount and it or function(name) pending(name .. " (needs mount namespaces)") end
+local it_with_mounts = needs(it, pending, can_mount, "needs mount namespaces")
 
 describe("a limit on the size of files", function()
   it("is named when it keeps the ranks from sharing memory", function()

@@ -14,6 +14,13 @@ describe("lk.tensor", function()
     assert.same({ 6, 21 }, lk.tensor({ x[{ 2, 3 }], x:sum() }):tolist())
   end)
 
+  it("takes a dtype by PyTorch's name for it", function()
+    local aliases = { float = "float32", double = "float64", half = "float16", long = "int64", int = "int32" }
+    for name in ("float32 float64 bfloat16 float16 int64 int32 uint8 bool float double half long int"):gmatch("%S+") do
+      assert.equal(aliases[name] or name, lk.tensor({ 1 }, { dtype = lk[name] }).dtype)
+    end
+  end)
+
   it("says where a table goes wrong", function()
     local cycle = {}
     cycle[1] = cycle

@@ -2,16 +2,10 @@
 local crowd = require("hosts.crowd")
 local dialogue = require("support.dialogue")
 local expect = require("support.expect")
+local needs = require("support.needs")
 local process = require("support.process")
 
-local function across(title, body)
-  it(title, function()
-    if not crowd.has_gloo then
-      return pending("Lockstep was built without Gloo")
-    end
-    body()
-  end)
-end
+local across = needs(it, pending, crowd.has_gloo, "Lockstep was built without Gloo")
 
 --- Starts `lockstep VERB` with two ranks on each node. Only node 0 has input.
 local function start(verb, script, token)

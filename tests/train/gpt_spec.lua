@@ -3,6 +3,7 @@ local expect = require("support.expect")
 local job = require("support.job")
 local json = require("lockstep.json")
 local lk = require("lockstep")
+local needs = require("support.needs")
 local process = require("support.process")
 local target = require("support.target")
 local F = lk.nn.functional
@@ -40,13 +41,7 @@ local function losses(ranks, text, options)
   return found
 end
 
-local function it_with_pcre(title, body)
-  if pcall(require, "rex_pcre2") then
-    it(title, body)
-  else
-    pending(title .. " (the package lua-rex-pcre2 is not installed)")
-  end
-end
+local it_with_pcre = needs(it, pending, (pcall(require, "rex_pcre2")), "the package lua-rex-pcre2 is not installed")
 
 --- A GPT-2 of one block in the published layout. Its merges have the ids from 256, in order.
 local function made_up_folder(settings)

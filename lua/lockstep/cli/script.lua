@@ -1,6 +1,8 @@
 --- Runs a script in this process, as a world of one or as one rank of a job.
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
+local introduce = require("lockstep.introduce")
+local random = require("lockstep.random")
 local shell = require("lockstep.shell.entry")
 
 local script = {}
@@ -39,17 +41,6 @@ local function finish()
   return ok and 0 or fail(report)
 end
 
---- Gives a script its `arg`, and lets it require what is beside it.
----@param path string?
----@param arguments string[]
-function script.introduce(path, arguments)
-  rawset(_G, "arg", table.move(arguments, 1, #arguments, 1, { [-1] = core.program_path(), [0] = path }))
-  local folder = path and path:match("^(.*)/")
-  if folder and not folder:find("[;?]") then
-    package.path = ("%s;%s/?.lua;%s/?/init.lua"):format(package.path, folder, folder)
-  end
-end
-
 local function prepare_globals()
   local exit = os.exit
   rawset(os, "exit", function(status, close)
@@ -61,7 +52,8 @@ local function prepare_globals()
     exit(succeeded and finish() or status, close)
   end)
   rawset(_G, "pairs", require("lockstep.pairs"))
-  math.randomseed(core.initial_seed())
+  random.seeds_math = true
+  random.seed_math(core.initial_seed())
   warn("@on") -- or an error in a finalizer would pass unseen
   if core.is_launched() then
     io.stdout:setvbuf("no") -- so that a rank that is killed has lost nothing
@@ -97,7 +89,7 @@ end
 ---@return integer status
 function script.run(path, arguments, mode)
   prepare_globals()
-  script.introduce(path, arguments)
+  introduce(path, arguments)
   core.watch_script()
   shell.open(mode == "shell")
   if core.spans_hosts() then -- they meet first, so that each hears of any failure on another

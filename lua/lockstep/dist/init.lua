@@ -4,6 +4,7 @@ local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
 local objects = require("lockstep.dist.objects")
+local random = require("lockstep.random")
 local stores = require("lockstep.dist.stores")
 
 ---@class lk.dist: lk.Collectives
@@ -71,8 +72,6 @@ local INIT_OPTIONS = {
   timeout = check.positive,
 }
 
-
-
 ---@class lk.InitOptions
 ---@field backend? "gloo"|"nccl"|"shm" only checked, since a tensor's device and the hosts decide
 ---@field store? lk.Store where ranks that no launcher joins can meet
@@ -97,8 +96,8 @@ function dist.init(options)
   end
 
   core.meet(store and store.handle, given.rank, size)
-  if core.initial_seed() ~= seed and package.loaded["lockstep.cli.script"] then
-    math.randomseed(core.initial_seed())
+  if core.initial_seed() ~= seed then
+    random.seed_math(core.initial_seed())
   end
   local world = groups.world()
   if (given.rank or world:rank()) ~= world:rank() or (size or world:size()) ~= world:size() then

@@ -1,6 +1,7 @@
 --- BatchNorm1d, BatchNorm2d and SyncBatchNorm.
 local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
+local collectives = require("lockstep.dist.collectives")
 local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
 local normalise = require("lockstep.nn.normalise")
@@ -107,14 +108,13 @@ table.insert(SyncBatchNorm.settings, 6, { "process_group", groups.kind }) -- its
 
 ---@return function?
 function SyncBatchNorm:pooling()
-  local dist = require("lockstep.dist") -- not at the top, because dist builds on nn
-  if dist.world_size(self.process_group) == 1 then
+  if groups.resolve("SyncBatchNorm", self.process_group):size() == 1 then
     return nil
   end
   return function(moments, count)
     local own = ops.cat({ moments, ops.full_like(moments[1], count):unsqueeze(1) })
     -- The gather's backward carries the terms by which each rank's loss depends on the others' rows.
-    local all = dist.all_gather(own:unsqueeze(1), { group = self.process_group })
+    local all = collectives.all_gather(own:unsqueeze(1), { group = self.process_group })
     local means, variances, counts = all:select(2, 1), all:select(2, 2), all:select(2, 3):detach()
     local total = counts:sum(1)
     local shares = counts / total:clamp_min(1)

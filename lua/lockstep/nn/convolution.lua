@@ -2,8 +2,9 @@ local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")
 local ops = require("lockstep.ops")
-local registry = require("lockstep.nn.registry")
+local read_settings = require("lockstep.nn.settings")
 local sizes = require("lockstep.nn.sizes")
+local uniform_parameter = require("lockstep.nn.uniform_parameter")
 
 --- `weight` is [out_channels, in_channels / groups, height, width].
 ---@class lk.Conv2d: lk.Module
@@ -31,7 +32,7 @@ local SETTINGS = {
 
 ---@param ... any PyTorch's arguments, in order or in a last table
 function Conv2d:init(...)
-  local given = sizes.read_settings("Conv2d", SETTINGS, ...)
+  local given = read_settings("Conv2d", SETTINGS, ...)
   for _, name in ipairs({ "in_channels", "out_channels" }) do
     if given[name] % given.groups ~= 0 then
       errors.raise("Conv2d", "%s must be a multiple of groups, got %d and %d", name, given[name], given.groups)
@@ -47,12 +48,9 @@ function Conv2d:init(...)
   end
 
   local inputs, rows, columns = self.in_channels // self.groups, table.unpack(self.kernel_size)
-  local bound = 1 / math.sqrt(inputs * rows * columns)
-  local function initial(shape)
-    return registry.parameter(ops.empty(shape, { dtype = given.dtype, device = given.device }):uniform_(-bound, bound))
-  end
-  self.weight = initial({ self.out_channels, inputs, rows, columns })
-  self.bias = given.bias and initial({ self.out_channels }) or nil
+  local fan = inputs * rows * columns
+  self.weight = uniform_parameter({ self.out_channels, inputs, rows, columns }, fan, given)
+  self.bias = given.bias and uniform_parameter({ self.out_channels }, fan, given) or nil
 end
 
 --- The padding as F.pad takes it: left, right, top and bottom.

@@ -1,41 +1,7 @@
 --- The layers without parameters. Each keeps its settings as fields and calls one op.
-local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
+local layer = require("lockstep.nn.plain_layer")
 local ops = require("lockstep.ops")
-local read_settings = require("lockstep.nn.settings")
-
----@param name string
----@param settings lk.Setting[]
----@param forward fun(self: lk.Module, ...: lk.Tensor): lk.Tensor
----@return lk.Module
-local function layer(name, settings, forward)
-  local Layer = Module:extend(name)
-  Layer.forward = forward
-
-  function Layer:init(...)
-    local values = read_settings(name, settings, ...)
-    for _, setting in ipairs(settings) do
-      if setting[2] == check.tensor then
-        self:register_buffer(setting[1], values[setting[1]])
-      else
-        self[setting[1]] = values[setting[1]]
-      end
-    end
-  end
-
-  function Layer:extra_repr()
-    local shown = {}
-    for _, setting in ipairs(settings) do
-      local value = self[setting[1]]
-      if value ~= nil and setting[2] ~= check.tensor then
-        shown[#shown + 1] = ("%s = %s"):format(setting[1], value)
-      end
-    end
-    return table.concat(shown, ", ")
-  end
-
-  return Layer
-end
 
 -- Working in place would only save memory, and gives the same results, so the option is accepted and has no effect.
 local inplace = { "inplace", check.boolean }

@@ -1,7 +1,7 @@
 local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
 local ops = require("lockstep.ops")
-local registry = require("lockstep.nn.registry")
+local uniform_parameter = require("lockstep.nn.uniform_parameter")
 
 --- x times the transpose of `weight`, which is [out_features, in_features], plus `bias`.
 ---@class lk.Linear: lk.Module
@@ -17,12 +17,8 @@ function Linear:init(in_features, out_features, options)
   self.in_features = math.tointeger(check.argument("Linear", "in_features", in_features, check.count))
   self.out_features = math.tointeger(check.argument("Linear", "out_features", out_features, check.count))
   local given = check.options("Linear", options, OPTIONS)
-  local bound = in_features > 0 and 1 / math.sqrt(in_features) or 0
-  local function initial(shape)
-    return registry.parameter(ops.empty(shape, { dtype = given.dtype, device = given.device }):uniform_(-bound, bound))
-  end
-  self.weight = initial({ out_features, in_features })
-  self.bias = given.bias ~= false and initial({ out_features }) or nil
+  self.weight = uniform_parameter({ out_features, in_features }, in_features, given)
+  self.bias = given.bias ~= false and uniform_parameter({ out_features }, in_features, given) or nil
 end
 
 ---@param x lk.Tensor

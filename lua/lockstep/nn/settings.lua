@@ -17,7 +17,8 @@ return function(name, settings, ...)
   for _, setting in ipairs(settings) do
     kinds[setting[1]] = setting[2]
   end
-  local count = arguments.n - (type(arguments[arguments.n]) == "table" and 1 or 0)
+  local last = arguments[arguments.n]
+  local count = arguments.n - (type(last) == "table" and last[1] == nil and 1 or 0) -- a list is a value
   local options = check.options(name, arguments[count + 1], kinds)
   if count > #settings then
     errors.raise(name, "takes at most %d arguments before its table of options, got %d", #settings, count)

@@ -1,6 +1,5 @@
 --- Settings that are one number, or a pair for the rows and the columns.
 local check = require("lockstep.check")
-local read_settings = require("lockstep.nn.settings")
 
 local sizes = {}
 
@@ -23,20 +22,6 @@ sizes.count = one_or_pair(check.count)
 function sizes.pair(value)
   local given = type(value) == "table" and value or { value, value }
   return { math.tointeger(given[1]), math.tointeger(given[2]) }
-end
-
---- As nn.settings, but a last table that is a list is a pair and holds no options.
----@param name string
----@param settings lk.Setting[]
----@return table<string, any>
-function sizes.read_settings(name, settings, ...)
-  local arguments = table.pack(...)
-  local last = arguments[arguments.n]
-  if type(last) == "table" and last[1] ~= nil then
-    arguments.n = arguments.n + 1
-    arguments[arguments.n] = {}
-  end
-  return read_settings(name, settings, table.unpack(arguments, 1, arguments.n))
 end
 
 --- A pair of equals shows as one number.

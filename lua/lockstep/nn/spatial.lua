@@ -1,23 +1,16 @@
 --- The layers for images. Those without parameters keep their settings as fields and call one op.
-local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
 local ops = require("lockstep.ops")
+local plain_layer = require("lockstep.nn.plain_layer")
 local sizes = require("lockstep.nn.sizes")
 
+--- Printing leaves out their many defaults.
 ---@param name string
 ---@param settings lk.Setting[]
 ---@param forward fun(self: lk.Module, x: lk.Tensor): lk.Tensor, lk.Tensor?
 ---@return lk.Module
 local function layer(name, settings, forward)
-  local Layer = Module:extend(name)
-  Layer.forward = forward
-
-  function Layer:init(...)
-    local values = sizes.read_settings(name, settings, ...)
-    for _, setting in ipairs(settings) do
-      self[setting[1]] = values[setting[1]]
-    end
-  end
+  local Layer = plain_layer(name, settings, forward)
 
   function Layer:extra_repr()
     return sizes.show_settings(self, settings)

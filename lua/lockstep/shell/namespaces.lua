@@ -73,6 +73,7 @@ for i, entry in ipairs({
   { "progress:", class_behind(console.Progress, "Progress") },
   { "log:", class_behind(console.Log, "Log") },
   { "json.", json },
+  { "testing.", require("lockstep.testing") },
 }) do
   namespaces[i] = { prefix = entry[1], members = entry[2] }
 end

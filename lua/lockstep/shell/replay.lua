@@ -3,6 +3,7 @@ local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local frames = require("lockstep.shell.frames")
+local introduce = require("lockstep.introduce")
 local lines = require("lockstep.shell.lines")
 local load_script = require("lockstep.shell.script")
 local ranges = require("lockstep.shell.ranges")
@@ -55,13 +56,12 @@ local function replay(saved, count)
   local size = require("lockstep.dist").world_size()
   if size ~= saved.ranks then
     errors.raise("session", "it was typed on %d ranks, and this job has %d; use `lockstep run -n %d`", saved.ranks,
-      size,
-      saved.ranks)
+      size, saved.ranks)
   elseif not saved.script then
     return run_lines(saved, count)
   end
   local path, arguments = saved.script[1], table.move(saved.script, 2, #saved.script, 1, {})
-  require("lockstep.cli.script").introduce(path, arguments)
+  introduce(path, arguments)
   assert(load_script(path, function()
     local thread = coroutine.running()
     coroutine.wrap(function()

@@ -348,6 +348,9 @@ lk.data.read_npy(path)
   The tensor in a NumPy .npy file.
 lk.data.write_npy(path, tensor)
   Writes a NumPy .npy file.
+testing.attempt(ranks, body, { timeout = 60, device = "cpu", args })
+testing.run(ranks, body, { timeout = 60, device = "cpu", args })
+  Runs a job that must succeed, as testing.attempt does. Returns what each rank returned, at [rank + 1].
 lk.console.Progress(total, { label, initial })
   A line of progress, which :step(metrics) advances. Only rank 0 shows it. initial counts an earlier run's steps.
 lk.console.Log(path, { resume })

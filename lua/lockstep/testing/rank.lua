@@ -22,7 +22,7 @@ else
   for index, argument in ipairs(task.args) do
     task.args[index] = tostring(argument)
   end
-  require("lockstep.cli.script").introduce(task.body, task.args)
+  require("lockstep.introduce")(task.body, task.args)
   local chunk, problem = loadfile(task.body, "t")
   result = (chunk or error(problem, 0))(table.unpack(task.args))
 end
