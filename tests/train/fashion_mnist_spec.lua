@@ -1,3 +1,4 @@
+-- schedule: long
 local expect = require("support.expect")
 local process = require("support.process")
 

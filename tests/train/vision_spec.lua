@@ -1,3 +1,4 @@
+-- schedule: long
 -- cnn.lua and contrastive.lua, on a few made-up images. scripts/check-full.sh trains on the real ones.
 local expect = require("support.expect")
 local job = require("support.job")
