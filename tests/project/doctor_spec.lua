@@ -49,7 +49,8 @@ describe("lockstep doctor", function()
 
   it("fails when a collective gives a wrong sum", function()
     local status, text = examine([[
-      sed -i 's/^return errors.export(dist)/function dist.all_reduce(t) return t end &/' share/lua/5.4/lockstep/dist/init.lua
+      cd share/lua/5.4/lockstep/dist
+      sed -i 's/^return errors.export(dist)/function dist.all_reduce(t) return t end &/' init.lua
     ]])
     assert.equal(1, status)
     expect.contains(text, "FAILED shm", "wrong sum")

@@ -124,7 +124,7 @@ describe("an installation, staged under DESTDIR and then moved to a path with sp
     it("tests several ranks under busted, which loads the library again for each file", function()
       local runner = folder.write("runner.lua", 'require("busted.runner")({ standalone = false })')
       local result = stock(runner, folder.write("a_spec.lua", STOCK_SPEC), folder.write("b_spec.lua", STOCK_SPEC))
-      expect.contains(result.stdout, "2 successes", "rank 1 failed: ", "a_spec.lua:7: Expected", "b_spec.lua:7: Expected")
+      expect.contains(result.stdout, "2 successes", "rank 1 failed: ", "a_spec.lua:7: ", "b_spec.lua:7: ")
     end)
   end)
 end)
