@@ -58,9 +58,12 @@ static lk_status connect(lk_node *node, lk_tensor *const *inputs) {
   return LK_OK;
 }
 
+static uint64_t sequence;
+
+uint64_t lk_node_next_sequence(void) { return sequence + 1; }
+
 lk_status lk_node_new(const lk_node_type *type, lk_tensor *const *inputs, int64_t count, int output_count,
                       lk_node **out) {
-  static uint64_t sequence;
   LK_REQUIRE(count <= INT_MAX, "an op takes at most %d tensors", INT_MAX);
   size_t input_bytes = (size_t)count * sizeof(lk_edge),
          output_bytes = (size_t)output_count * sizeof(lk_output);

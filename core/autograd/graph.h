@@ -68,6 +68,8 @@ struct lk_node {
 
 static inline lk_node *lk_tensor_node(const lk_tensor *tensor) { return (lk_node *)tensor->history.node; }
 
+uint64_t lk_node_next_sequence(void);
+
 /* Whether an op on these must be recorded. Entries may be NULL. */
 bool lk_graph_needed(lk_tensor *const *inputs, int64_t count);
 

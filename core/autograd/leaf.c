@@ -1,5 +1,6 @@
 #include "autograd/leaf.h"
 
+#include "autograd/recorded.h"
 #include "tensor/copy.h"
 #include "tensor/reduce.h"
 
@@ -57,10 +58,7 @@ lk_status lk_leaf_move_slot(lk_node *node, lk_tensor *bucket, int64_t offset) {
   return lk_tensor_move(&view, &slot->view);
 }
 
-/* The slot's view, with nobody else looking at it: a gradient that a script has kept is first moved
- * elsewhere. NULL if the leaf has no slot, which can become so in any allocation, when the collector frees
- * its owner. */
-static lk_status vacant_slot(lk_node *node, lk_tensor **out) {
+lk_status lk_leaf_vacant_slot(lk_node *node, lk_tensor **out) {
   lk_grad_slot *slot = &lk_node_leaf(node)->slot;
   if (slot->view &&
       (slot->view->references > 1 || slot->view->storage->references > 1 || slot->view->history.node)) {
@@ -84,7 +82,7 @@ static lk_status vacant_slot(lk_node *node, lk_tensor **out) {
 
 lk_status lk_leaf_fill_slot_apart(lk_node *node) {
   LK_AUTO lk_tensor *view = NULL;
-  LK_TRY(vacant_slot(node, &view));
+  LK_TRY(lk_leaf_vacant_slot(node, &view));
   lk_tensor *grad = node->outputs[0].grad;
   return grad ? lk_tensor_copy(view, grad) : lk_tensor_fill(view, lk_scalar_integer(0));
 }
@@ -127,7 +125,7 @@ void lk_leaf_discard_gradient(lk_node *node) {
 static lk_status start_gradient(lk_node *node, int output, lk_tensor *grad) {
   lk_tensor **kept = &node->outputs[output].grad;
   LK_AUTO lk_tensor *view = NULL;
-  if (lk_node_leaf(node)) LK_TRY(vacant_slot(node, &view));
+  if (lk_node_leaf(node)) LK_TRY(lk_leaf_vacant_slot(node, &view));
   if (view) {
     LK_TRY(lk_tensor_copy(view, grad));
     return lk_tensor_move(&view, kept);
@@ -140,6 +138,7 @@ lk_status lk_output_accumulate(lk_node *node, int output, lk_tensor *grad) {
   lk_leaf *leaf = lk_node_leaf(node);
   lk_tensor **kept = &node->outputs[output].grad;
   if (leaf && leaf->frozen) return LK_OK;
+  lk_recording_note_gradient(node);
   if (leaf) LK_TRY(lk_leaf_note_carried(node));
   if (leaf) leaf->slot.unreduced = leaf->slot.owner != NULL;
   if (!*kept) return start_gradient(node, output, grad);
@@ -151,9 +150,10 @@ lk_status lk_leaf_lend_gradient(lk_node *node, lk_tensor **out, bool *accumulate
   lk_leaf *leaf = lk_node_leaf(node);
   lk_tensor **kept = &node->outputs[0].grad;
   if (leaf->frozen) return LK_OK;
+  lk_recording_note_gradient(node);
   LK_TRY(lk_leaf_note_carried(node));
   *accumulate = *kept != NULL;
-  if (!*kept) LK_TRY(vacant_slot(node, kept));
+  if (!*kept) LK_TRY(lk_leaf_vacant_slot(node, kept));
   if (!*kept || !lk_tensor_is_contiguous(*kept)) return LK_OK;
   leaf->slot.unreduced = leaf->slot.owner != NULL;
   (*kept)->storage->version++;
@@ -169,7 +169,8 @@ lk_status lk_gradient_conform(lk_tensor *grad, const lk_shape *shape, lk_dtype d
 }
 
 lk_tensor *lk_tensor_grad(const lk_tensor *tensor) {
-  const lk_node *node = lk_tensor_node(tensor);
+  lk_node *node = lk_tensor_node(tensor);
+  lk_recording_note_gradient(node);
   lk_tensor *grad = node ? node->outputs[tensor->history.output].grad : NULL;
   if (grad) grad->history.is_gradient = true;
   return grad;
@@ -183,6 +184,7 @@ static void note_assignment(lk_grad_slot *slot, const lk_tensor *grad) {
 }
 
 lk_status lk_tensor_set_grad(lk_tensor *tensor, lk_tensor *grad) {
+  if (!grad) lk_recording_note_reset(lk_tensor_node(tensor));
   if (grad == lk_tensor_grad(tensor)) return LK_OK;
   if (grad) {
     LK_REQUIRE(lk_shape_equal(&grad->layout.shape, &tensor->layout.shape) && grad->dtype == tensor->dtype,

@@ -35,6 +35,10 @@ void lk_leaf_claim_slot(lk_node *node, const void *owner, const char *name);
 /* Puts the slot in a bucket. A gradient that lives in it moves too. */
 lk_status lk_leaf_move_slot(lk_node *node, lk_tensor *bucket, int64_t offset);
 void lk_leaf_clear_slot(lk_node *node);
+/* The slot's view, with nobody else looking at it: a gradient that a script has kept is first moved
+ * elsewhere. NULL if the leaf has no slot, which can become so in any allocation, when the collector frees
+ * its owner. */
+lk_status lk_leaf_vacant_slot(lk_node *node, lk_tensor **out);
 /* Moves the gradient into the slot, ready for the bucket to be rewritten. With none, zeros become it. One
  * that a script holds is only copied, so that it stays the gradient. */
 lk_status lk_leaf_fill_slot(lk_node *node);

@@ -85,7 +85,7 @@ const lk_descriptor *lk_board_entry(const lk_board *board, int member, uint64_t 
 static bool agree(const lk_descriptor *a, const lk_descriptor *b) {
   bool paired = a->kind == LK_SEND || a->kind == LK_RECV; /* a pair's board holds nothing else */
   if (!paired && (a->kind != b->kind || a->op != b->op || a->peer != b->peer)) return false;
-  if (strcmp(a->purpose, b->purpose) != 0) return false;
+  if (strcmp(a->purpose, b->purpose) != 0 || a->recorded_as != b->recorded_as) return false;
   if (a->kind == LK_SCATTER)
     return a->device_type == b->device_type || a->device_type < 0 || b->device_type < 0;
   if (a->device_type != b->device_type || a->dtype != b->dtype || a->shape.ndim != b->shape.ndim)
@@ -122,6 +122,7 @@ void lk_descriptor_describe(const lk_descriptor *call, lk_text *text) {
   lk_text_add(text, ")");
   if (call->purpose[0]) lk_text_add(text, " for %s", call->purpose);
   if (call->site.text[0]) lk_text_add(text, " at %s", call->site.text);
+  if (call->recorded_as) lk_text_add(text, " (captured as call %llu)", (unsigned long long)call->recorded_as);
 }
 
 typedef struct line {

@@ -28,7 +28,8 @@ typedef struct lk_descriptor {
   int peer;
   int device_type; /* -1 with no tensor */
   lk_dtype dtype;
-  bool eager; /* its rank starts without waiting for the others to agree */
+  bool eager;           /* its rank starts without waiting for the others to agree */
+  uint64_t recorded_as; /* in a graph: its number in the lane when it was recorded, from 1; otherwise 0 */
   lk_shape shape;
   char purpose[96];
   lk_site site;

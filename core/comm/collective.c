@@ -2,17 +2,19 @@
 #include "autograd/in_place.h"
 #include "comm/epoch.h"
 #include "comm/progress.h"
+#include "comm/recorded.h"
 #include "tensor/copy.h"
 
 #include <stdio.h>
 
 static void (*site_locator)(lk_site *site);
 static uint64_t collective_count;
-static const char token_purpose[] = "connecting the GPUs"; /* of a call that the script did not ask for */
 
 void lk_site_set_locator(void (*locate)(lk_site *site)) { site_locator = locate; }
 
 uint64_t lk_job_collective_count(void) { return collective_count; }
+
+void lk_job_count_collective(void) { collective_count++; }
 
 static bool works_in_place(lk_collective_kind kind) {
   return kind == LK_ALL_REDUCE || kind == LK_BROADCAST || kind == LK_REDUCE || kind == LK_SEND ||
@@ -73,7 +75,8 @@ static lk_status share_token(const lk_work *work, const lk_transport *transport,
                         .site = work->call.site.text[0] ? &site : NULL,
                         .tensor = bytes,
                         .peer = paired ? work->call.peer : work->group->ranks[0],
-                        .purpose = token_purpose};
+                        .is_unasked = true,
+                        .purpose = "connecting the GPUs"};
   LK_TRY(lk_collective(work->group, &request, NULL));
   return lk_tensor_read(bytes, token);
 }
@@ -175,7 +178,8 @@ static lk_status begin(lk_work *work, const lk_request *request) {
   LK_TRY(route(work, request));
   LK_TRY(check_tensor(work, request));
   describe(request, &work->call);
-  bool asked = request->purpose != token_purpose;
+  LK_TRY(lk_recorded_call_admit(work));
+  bool asked = !request->is_unasked;
   if (asked) lk_faults_meet(kind, &work->call.site);
   if (kind != LK_BARRIER) LK_TRY(connect(work, tensor ? tensor->storage->device : lk_device_cpu()));
   if (kind != LK_BARRIER && !works_in_place(kind)) {
@@ -194,6 +198,7 @@ static lk_status begin(lk_work *work, const lk_request *request) {
   work->call.eager = work->prepared && (queued ? !work->lane->is_typed : kind == LK_SEND);
   if (work->prepared && work->transport) LK_TRY(lk_work_prepare(work));
   LK_TRY(lk_progress_submit(work, request->async));
+  lk_recorded_call_add(work);
   collective_count += asked;
   /* Left for later, the launch would miss its overlap and lose its place among the other streams' work. But a
    * send has a stream of its own, and its first launch waits for the receiver, who may be sending too. */

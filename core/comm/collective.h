@@ -78,6 +78,7 @@ typedef struct lk_request {
   lk_reduce_op op;
   int64_t peer;        /* the source or destination, as a rank of the world */
   bool async;          /* the caller does other work before it waits */
+  bool is_unasked;     /* the script's statistics and injected faults do not count it */
   const char *purpose; /* NULL, or what the call is for. Ranks must agree on it, and reports show it */
   const int64_t *rows; /* reduce_scatter: NULL for equal parts, or each member's number of rows */
   const lk_site *site; /* NULL for the locator's answer */

@@ -70,7 +70,7 @@ void lk_history_add(lk_work *work) {
   work->serial = ++call_count;
   lk_past_call *past = call_of(work->serial);
   release_events(past);
-  bool queued = work->transport && work->transport->queued;
+  bool queued = work->transport && work->transport->queued && !work->recording;
   past->serial = work->serial;
   past->lane = work->lane;
   past->sequence = work->sequence;

@@ -5,6 +5,7 @@
 #include "comm/control.h"
 #include "comm/epoch.h"
 #include "comm/history.h"
+#include "device/recording.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -50,6 +51,7 @@ void lk_lane_disconnect(lk_lane *lane) {
   for (int type = 0; type < LK_DEVICE_TYPE_COUNT; type++) {
     lk_link *link = &lane->links[type];
     if (!link->state) continue;
+    if (lk_transport_for((lk_device_type)type)->queued) lk_recordings_release_link(link);
     lk_transport_for((lk_device_type)type)->disconnect(link, lane->broken);
     link->state = NULL;
   }

@@ -2,6 +2,7 @@
 #include "comm/epoch.h"
 #include "comm/history.h"
 #include "comm/progress.h"
+#include "device/recording.h"
 #include "ops/elementwise.h"
 #include "tensor/copy.h"
 
@@ -20,6 +21,12 @@ void lk_work_track(lk_work *work) {
   if (work->target) TAILQ_INSERT_TAIL(&writing_back, work, in_writing_back);
 }
 
+const lk_work *lk_works_find_unsettled(uint64_t recording) {
+  const lk_work *work = TAILQ_FIRST(&unsettled);
+  while (work && work->recording != recording) work = TAILQ_NEXT(work, in_unsettled);
+  return work;
+}
+
 /* NULL if that fails, which costs only a sharper report. */
 static lk_event *mark_compute_stream(lk_device *device) {
   lk_event *event = NULL;
@@ -32,9 +39,13 @@ static lk_event *mark_compute_stream(lk_device *device) {
 static lk_status deliver(lk_work *work) {
   lk_status ordered = LK_OK;
   lk_event *reached = NULL;
-  if (work->queued) { /* on failure too, since the buffers are about to be released */
+  if (work->recording != lk_recording_number())
+    ordered = lk_recording_interrupt("it waited for a collective that was started outside it");
+  /* A graph that has been launched lies whole on the compute stream, and its events mean nothing outside. */
+  bool is_in_order = work->recording && !lk_active_recording;
+  if (work->queued && !is_in_order && ordered == LK_OK) { /* on failure too: the buffers will be released */
     lk_device *device = work->link->device;
-    reached = mark_compute_stream(device);
+    if (!work->recording) reached = mark_compute_stream(device);
     ordered = device->table->stream_wait(device, device->compute, work->queued);
   }
   lk_history_note_delivery(work, reached);
@@ -128,6 +139,7 @@ lk_status lk_works_tidy(const lk_tensor *next_input) {
 }
 
 lk_status lk_job_finish(void) {
+  LK_TRY(lk_recording_interrupt("the script ended"));
   lk_faults_finish();
   for (lk_work *work = TAILQ_FIRST(&unsettled); work; work = TAILQ_FIRST(&unsettled)) {
     LK_REQUIRE(!work->is_awaited, "the script is still waiting in a collective");

@@ -26,7 +26,8 @@ struct lk_work {
   lk_tensor *target; /* where an in-place result goes, when `input` had to be a copy */
   lk_node *node;     /* the result's, if it is in a graph */
   lk_event *queued;
-  bool divides; /* an average that the transport only sums */
+  uint64_t recording; /* the number of the recording that it is in, or 0 */
+  bool divides;       /* an average that the transport only sums */
   bool changes_input;
   bool is_awaited;        /* a prompt may run inside that wait */
   bool settled, released; /* its result has been delivered; its owner has let go of it */
@@ -50,6 +51,10 @@ void lk_work_destroy(lk_work *work);
 /* Before a new call: frees finished works that nobody holds, reporting any that failed, and delivers the
  * results that are still to be written to the memory of `next_input`, which may be NULL. */
 lk_status lk_works_tidy(const lk_tensor *next_input);
+
+/* One of that recording's, or NULL. */
+const lk_work *lk_works_find_unsettled(uint64_t recording);
+void lk_job_count_collective(void);
 
 /* Allocates the result and completes `transfer`. A gather or scatter must wait for agreement, which tells the
  * sizes. Called on the script's thread, without the lock. */

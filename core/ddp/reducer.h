@@ -63,6 +63,11 @@ void lk_reducer_end_join(lk_reducer *reducer);
  * rank that took every step, or -1 if they all did. */
 lk_status lk_reducer_await_others(lk_reducer *reducer, int *finisher);
 
+/* Whether no reducer is in a backward or a join, so that a step may be recorded or replayed. */
+bool lk_reducers_are_at_rest(void);
+/* Just before a step is recorded. */
+lk_status lk_reducers_prepare_recording(void);
+
 typedef struct lk_reducer_stats {
   uint64_t reductions, rebuilds, backwards;
   double backward_seconds; /* in backwards that reduced, up to the last launch */

@@ -8,6 +8,7 @@
 #include "base/threads.h"
 #include "base/trace.h"
 #include "comm/epoch.h"
+#include "device/recording.h"
 #include "ops/elementwise.h"
 #include "tensor/reduce.h"
 
@@ -49,6 +50,7 @@ lk_purpose lk_round_purpose(const lk_reducer *reducer, const char *part) {
   snprintf(purpose.text, sizeof purpose.text, "DDP %d, %s, %s %lld, step %lld, trainable set %08x",
            reducer->number, part, label->kind == LK_SYNC_ROUND ? "sync" : "backward",
            (long long)label->number, (long long)label->step, (unsigned)label->digest);
+  if (reducer->round.recorded) lk_round_record_purpose(reducer->round.recorded, part, &purpose);
   return purpose;
 }
 
@@ -142,6 +144,7 @@ static lk_status launch(lk_reducer *reducer) {
 lk_status lk_round_launch_next(lk_reducer *reducer) {
   lk_round *round = &reducer->round;
   LK_TRACE("bucket", "launch bucket");
+  LK_TRY(lk_round_record(reducer));
   if (!round->is_abandoned) LK_TRY(fill(reducer, &reducer->layout.buckets[round->launched]));
   lk_status status = launch(reducer);
   if (status == LK_ERROR_CALLBACK) return give_up_on_hook(reducer, status);
@@ -202,7 +205,9 @@ lk_status lk_round_settle(lk_reducer *reducer) {
   const lk_reducer_callbacks *callbacks = &reducer->options.callbacks;
   bool all_active = round->active == lk_group_size(reducer->options.group);
   if (callbacks->conclude) LK_TRY(callbacks->conclude(callbacks->id, round->source, all_active));
-  LK_TRY(can_count_later(reducer) ? lk_ballot_count_later(reducer) : lk_ballot_count(reducer));
+  bool counts_later = can_count_later(reducer);
+  if (!counts_later) LK_TRY(lk_recording_interrupt("DDP had to read the outcome of its backward"));
+  LK_TRY(counts_later ? lk_ballot_count_later(reducer) : lk_ballot_count(reducer));
   LK_TRY(lk_join_restore_carried(reducer));
   return lk_used_map_apply(reducer);
 }

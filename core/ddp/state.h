@@ -28,6 +28,8 @@ typedef struct lk_round_label {
   int64_t digest; /* of the layout, and of the parameters that take part */
 } lk_round_label;
 
+typedef struct lk_recorded_round lk_recorded_round;
+
 /* One reduction of all the buckets. */
 typedef struct lk_round {
   lk_round_label label;
@@ -44,6 +46,7 @@ typedef struct lk_round {
   char *reason;             /* for this rank's vote of LK_VOTE_ERROR */
   uint64_t failures_before; /* the job's count of failed calls, at the beginning */
   double started, launched_at;
+  lk_recorded_round *recorded; /* NULL outside a recorded step */
 } lk_round;
 
 typedef struct lk_round_count {
@@ -130,6 +133,12 @@ typedef struct lk_purpose {
   char text[96];
 } lk_purpose;
 lk_purpose lk_round_purpose(const lk_reducer *reducer, const char *part);
+
+/* recorded.c */
+
+/* Before each bucket is filled. It fails for a round that no replay could repeat. */
+lk_status lk_round_record(lk_reducer *reducer);
+void lk_round_record_purpose(lk_recorded_round *recorded, const char *part, const lk_purpose *purpose);
 
 /* averaging.c */
 

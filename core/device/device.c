@@ -12,10 +12,13 @@
 static const char *const type_names[LK_DEVICE_TYPE_COUNT] = {"cpu", "cuda"};
 static const lk_device_table *tables[LK_DEVICE_TYPE_COUNT];
 static lk_device *devices[LK_DEVICE_TYPE_COUNT][LK_MAX_DEVICES];
+static bool any_is_open[LK_DEVICE_TYPE_COUNT];
 
 void lk_device_register(const lk_device_table *table) { tables[table->type] = table; }
 
 const char *lk_device_type_name(lk_device_type type) { return type_names[type]; }
+
+bool lk_device_any_is_open(lk_device_type type) { return any_is_open[type]; }
 
 const char *lk_device_name(const lk_device *device) { return device->name; }
 
@@ -56,6 +59,7 @@ lk_status lk_device_open(lk_device_type type, int index, lk_device **out) {
     snprintf(device->name, sizeof device->name, "%s:%d", name, index);
   LK_TRY(start(device));
   *out = devices[type][index] = device;
+  any_is_open[type] = true;
   device = NULL;
   return LK_OK;
 }

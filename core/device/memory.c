@@ -1,6 +1,7 @@
 #include "device/memory.h"
 
 #include "base/heap.h"
+#include "device/recording.h"
 
 #include <sanitizer/asan_interface.h>
 #include <stdint.h>
@@ -20,7 +21,15 @@ typedef struct lk_allocator {
   size_t recent_need; /* the most that was reachable lately */
   size_t watermark;   /* live bytes may not pass this without a collection */
   lk_block *cached[CLASS_COUNT];
+  lk_block_pool *open_pool;
+  size_t pooled; /* the bytes of idle blocks in pools */
 } lk_allocator;
+
+struct lk_block_pool {
+  lk_block *idle;
+  size_t lent; /* blocks */
+  bool is_dissolved;
+};
 
 static struct {
   lk_collector collect;
@@ -59,6 +68,7 @@ static void expose(const lk_device *device, const lk_block *block, size_t usable
 }
 
 void lk_memory_empty_cache(lk_device *device) {
+  if (lk_active_recording && !device->table->host_memory) return; /* freeing waits for the device */
   lk_allocator *allocator = device->allocator;
   for (int size_class = 0; size_class < CLASS_COUNT; size_class++) {
     for (lk_block *block; (block = allocator->cached[size_class]);) {
@@ -71,7 +81,11 @@ void lk_memory_empty_cache(lk_device *device) {
   allocator->stats.cached = 0;
 }
 
-lk_memory_stats lk_memory_get_stats(const lk_device *device) { return device->allocator->stats; }
+lk_memory_stats lk_memory_get_stats(const lk_device *device) {
+  lk_memory_stats stats = device->allocator->stats;
+  stats.cached += device->allocator->pooled;
+  return stats;
+}
 
 void lk_memory_set_limit(lk_device *device, size_t bytes) {
   lk_allocator *allocator = device->allocator;
@@ -100,17 +114,28 @@ static void collect_for(lk_allocator *allocator, size_t bytes) {
   allocator->watermark = need + LK_MAX(need / 10, LEAST_HEADROOM);
 }
 
+static lk_block *take_from_pool(lk_allocator *allocator, int size_class) {
+  lk_block **place = &allocator->open_pool->idle;
+  while (*place && (*place)->size_class != size_class) place = &(*place)->next_cached;
+  lk_block *block = *place;
+  if (!block) return NULL;
+  *place = block->next_cached;
+  allocator->pooled -= size_of(size_class);
+  return block;
+}
+
 static lk_status obtain(lk_device *device, size_t bytes, lk_block **out) {
   lk_allocator *allocator = device->allocator;
   lk_memory_stats *stats = &allocator->stats;
   int size_class = class_of(bytes);
+  if (allocator->open_pool && (*out = take_from_pool(allocator, size_class))) return LK_OK;
   if (allocator->cached[size_class]) {
     *out = allocator->cached[size_class];
     allocator->cached[size_class] = (*out)->next_cached;
     stats->cached -= size_of(size_class);
     return LK_OK;
   }
-  if (stats->live + stats->cached + bytes > allocator->limit) return LK_ERROR_MEMORY;
+  if (stats->live + stats->cached + allocator->pooled + bytes > allocator->limit) return LK_ERROR_MEMORY;
   /* Sizes that keep changing would otherwise grow the cache without bound. */
   if (stats->cached > LK_MAX(allocator->watermark, LEAST_CACHE)) lk_memory_empty_cache(device);
 
@@ -129,6 +154,8 @@ static lk_status exhausted(const lk_device *device, size_t bytes) {
   lk_error_set(
       "out of memory on %s: requested %zu bytes (%.1f MiB), with %zu bytes live and %zu bytes cached",
       device->name, bytes, (double)bytes / (1 << 20), allocator->stats.live, allocator->stats.cached);
+  if (allocator->pooled > 0)
+    lk_error_set("%s; captured functions keep %zu more", lk_error_message(), allocator->pooled);
   if (allocator->limit != SIZE_MAX)
     lk_error_set("%s; the limit is %zu bytes", lk_error_message(), allocator->limit);
   return LK_ERROR_MEMORY;
@@ -151,18 +178,69 @@ lk_status lk_block_acquire(lk_device *device, size_t bytes, lk_block **out) {
     return status == LK_ERROR_MEMORY ? exhausted(device, bytes) : status;
   }
   (*out)->bytes = bytes;
+  (*out)->pool = allocator->open_pool;
+  if (allocator->open_pool) allocator->open_pool->lent++;
   expose(device, *out, bytes);
   stats->live += bytes;
   stats->peak = LK_MAX(stats->peak, stats->live);
   return LK_OK;
 }
 
+static void add_to_cache(lk_allocator *allocator, lk_block *block) {
+  block->next_cached = allocator->cached[block->size_class];
+  allocator->cached[block->size_class] = block;
+  allocator->stats.cached += size_of(block->size_class);
+}
+
+/* The pool that keeps a released block, if any. An older block joins the open one, whose graph may use it. */
+static lk_block_pool *keeper_of(const lk_allocator *allocator, const lk_block *block) {
+  lk_block_pool *pool = block->pool;
+  if (!pool) return allocator->open_pool;
+  pool->lent--;
+  if (!pool->is_dissolved) return pool;
+  if (pool->lent == 0) free(pool);
+  return allocator->open_pool;
+}
+
 void lk_block_release(lk_device *device, lk_block *block) {
   if (!block) return;
   lk_allocator *allocator = device->allocator;
   expose(device, block, 0);
-  block->next_cached = allocator->cached[block->size_class];
-  allocator->cached[block->size_class] = block;
   allocator->stats.live -= block->bytes;
-  allocator->stats.cached += size_of(block->size_class);
+  lk_block_pool *pool = keeper_of(allocator, block);
+  if (!pool) {
+    add_to_cache(allocator, block);
+    return;
+  }
+  block->next_cached = pool->idle;
+  pool->idle = block;
+  allocator->pooled += size_of(block->size_class);
+}
+
+/* Pools */
+
+lk_status lk_block_pool_new(lk_block_pool **out) { return LK_NEW(*out, 1); }
+
+void lk_block_pool_open(lk_device *device, lk_block_pool *pool) { device->allocator->open_pool = pool; }
+
+void lk_block_pool_close(lk_device *device) { device->allocator->open_pool = NULL; }
+
+/* The collector may release blocks meanwhile, but none that the graph uses: the recording holds those. */
+lk_status lk_block_acquire_unpooled(lk_device *device, size_t bytes, lk_block **out) {
+  lk_block_pool *pool = device->allocator->open_pool;
+  lk_block_pool_close(device);
+  lk_status status = lk_block_acquire(device, bytes, out);
+  lk_block_pool_open(device, pool);
+  return status;
+}
+
+void lk_block_pool_dissolve(lk_device *device, lk_block_pool *pool) {
+  if (!pool) return;
+  for (lk_block *block; (block = pool->idle);) {
+    pool->idle = block->next_cached;
+    device->allocator->pooled -= size_of(block->size_class);
+    add_to_cache(device->allocator, block);
+  }
+  pool->is_dissolved = true;
+  if (pool->lent == 0) free(pool);
 }

@@ -6,10 +6,14 @@
 
 LK_BEGIN_C
 
+/* The blocks whose addresses a graph holds. They serve nothing else, whether or not a tensor has them. */
+typedef struct lk_block_pool lk_block_pool;
+
 typedef struct lk_block {
   void *data;
   size_t bytes; /* as requested */
   int size_class;
+  lk_block_pool *pool; /* or NULL */
   struct lk_block *next_cached;
 } lk_block;
 
@@ -18,5 +22,13 @@ lk_status lk_allocator_create(lk_device *device);
 /* May run the collector. */
 lk_status lk_block_acquire(lk_device *device, size_t bytes, lk_block **out);
 void lk_block_release(lk_device *device, lk_block *block);
+
+lk_status lk_block_pool_new(lk_block_pool **out);
+/* Between these two, a block that is acquired or released joins the pool, which then reuses it. */
+void lk_block_pool_open(lk_device *device, lk_block_pool *pool);
+void lk_block_pool_close(lk_device *device);
+lk_status lk_block_acquire_unpooled(lk_device *device, size_t bytes, lk_block **out);
+/* Its blocks go to the cache, each as soon as no tensor has it. Accepts NULL. */
+void lk_block_pool_dissolve(lk_device *device, lk_block_pool *pool);
 
 LK_END_C

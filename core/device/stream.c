@@ -2,6 +2,7 @@
 #include "device/alarm.h"
 
 #include "base/threads.h"
+#include "device/recording.h"
 
 #include <string.h>
 
@@ -32,6 +33,7 @@ static lk_status query(lk_device *device, lk_event *event, bool *passed) {
 }
 
 lk_status lk_event_await(lk_device *device, lk_event *event) {
+  if (!device->table->host_memory) LK_TRY(lk_recording_refuse("wait for the GPU"));
   for (double start = lk_clock_now();;) {
     bool passed = false;
     LK_TRY(query(device, event, &passed));
@@ -62,6 +64,10 @@ lk_status lk_device_copy(lk_device *to_device, void *to, lk_device *from_device,
   if (in_watchdog && from_device->table->host_memory != to_device->table->host_memory) {
     return LK_FAIL(LK_ERROR_DEVICE, "this rank is in the middle of a wait for its GPU, so nothing can be "
                                     "copied to or from there until that ends");
+  }
+  if (lk_active_recording && to_device->table->host_memory && !from_device->table->host_memory) {
+    return lk_recording_refuse("read a tensor on the host, since a replay runs no Lua; return the tensor, "
+                               "and read it outside");
   }
   if (from_device->table->host_memory) return to_device->table->upload(to_device, to, from, bytes);
   if (to_device->table->host_memory) return from_device->table->download(from_device, to, from, bytes);

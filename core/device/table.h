@@ -13,6 +13,7 @@ enum { LK_MAX_DEVICES = 64 }; /* of one type */
 /* Each back end gives these its own meaning. */
 typedef struct lk_stream lk_stream;
 typedef struct lk_event lk_event;
+typedef struct lk_graph lk_graph;
 
 typedef struct lk_device_table {
   lk_device_type type;
@@ -38,6 +39,13 @@ typedef struct lk_device_table {
   lk_status (*download)(lk_device *device, void *host, const void *from, size_t bytes);
   /* From another device of this type; the caller orders the two compute streams. */
   lk_status (*copy_from_peer)(lk_device *device, void *to, lk_device *peer, const void *from, size_t bytes);
+
+  /* NULL for a device with no graphs. Between the first two, work for the compute stream, and for streams
+   * that follow it, goes into a graph instead. `out` may be NULL, to drop that work. */
+  lk_status (*graph_begin)(lk_device *device);
+  lk_status (*graph_end)(lk_device *device, lk_graph **out);
+  lk_status (*graph_launch)(lk_device *device, lk_graph *graph); /* on the compute stream */
+  void (*graph_destroy)(lk_device *device, lk_graph *graph);     /* launches that are queued still run */
 } lk_device_table;
 
 struct lk_device {
@@ -53,6 +61,7 @@ struct lk_device {
 
 void lk_device_register(const lk_device_table *table);
 lk_status lk_device_open(lk_device_type type, int index, lk_device **out);
+bool lk_device_any_is_open(lk_device_type type);
 const char *lk_device_type_name(lk_device_type type);
 
 /* Makes later work on `waiter` follow the work already queued on `source`. */

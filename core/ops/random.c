@@ -1,6 +1,7 @@
 #include "ops/random.h"
 
 #include "autograd/in_place.h"
+#include "device/recording.h"
 #include "ops/copy.h"
 #include "ops/create.h"
 #include "ops/elementwise.h"
@@ -12,8 +13,13 @@
 static lk_kernel uniform_kernel = {.name = "uniform"}, normal_kernel = {.name = "normal"},
                  integers_kernel = {.name = "integers"}, keep_mask_kernel = {.name = "keep_mask"};
 
+static lk_status check_not_recorded(void) {
+  return lk_recording_refuse("draw random numbers on the CPU, since every replay would use the same ones");
+}
+
 static lk_status generate(lk_kernel *kernel, int per_block, lk_random_arguments arguments, lk_tensor *dense) {
   if (dense->numel == 0) return LK_OK;
+  if (dense->storage->device->table->host_memory) LK_TRY(check_not_recorded());
   arguments.stream = lk_random_take((uint64_t)LK_CEIL_DIV(dense->numel, per_block));
   arguments.count = dense->numel;
   arguments.output = lk_tensor_data(dense);
@@ -119,6 +125,7 @@ LK_OP(randint, "integer low, integer high, shape shape" LK_CREATION_OPTIONS,
 LK_OP(randperm, "integer n, *, integer? seed, device? device -> tensor",
       "0 to n - 1 in random order. With a seed of its own it leaves the global generator alone.") {
   uint64_t blocks = (uint64_t)LK_MAX(in[0].integer, 0);
+  if (!in[1].given) LK_TRY(check_not_recorded());
   LK_TRY(lk_permutation(in[0].integer,
                         in[1].given ? (lk_random){.seed = (uint64_t)in[1].integer} : lk_random_take(blocks),
                         &out->tensor));

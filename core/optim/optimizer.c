@@ -2,24 +2,13 @@
 
 #include "autograd/leaf.h"
 #include "base/trace.h"
-#include "optim/optimizer_kernel.h"
+#include "device/recording.h"
+#include "optim/state.h"
 #include "tensor/copy.h"
 
 #include <math.h>
 
 static lk_kernel sgd_kernel = {.name = "sgd"}, adam_kernel = {.name = "adam"};
-
-typedef struct member {
-  lk_tensor *parameter;
-  lk_optimizer_state state;
-  lk_tensor *weights, *grad; /* during a step: the two as the kernel needs them, which may be copies */
-} member;
-
-struct lk_optimizer {
-  int64_t count;
-  member *members;
-  lk_update *updates;
-};
 
 static void clear_state(lk_optimizer_state *state) {
   lk_tensor_clear(&state->moment[0]);
@@ -27,7 +16,7 @@ static void clear_state(lk_optimizer_state *state) {
 }
 
 void lk_optimizer_free(lk_optimizer *optimizer) {
-  if (!optimizer) return;
+  if (!optimizer || --optimizer->references > 0) return;
   for (int64_t i = 0; i < optimizer->count; i++) {
     lk_tensor_release(optimizer->members[i].parameter);
     clear_state(&optimizer->members[i].state);
@@ -55,6 +44,7 @@ static lk_status populate(lk_optimizer *optimizer, const lk_tensor_list *paramet
 lk_status lk_optimizer_new(const lk_tensor_list *parameters, lk_optimizer **out) {
   lk_optimizer *optimizer = NULL;
   LK_TRY(LK_NEW(optimizer, 1));
+  optimizer->references = 1;
   lk_status status = populate(optimizer, parameters);
   if (status == LK_OK)
     *out = optimizer;
@@ -129,17 +119,21 @@ static lk_status stage(member *entry, int moments) {
   return LK_OK;
 }
 
-static lk_update describe(member *entry, int moments, const lk_optimizer_arguments *settings) {
+void lk_optimizer_advance(member *entry, int moments, const lk_optimizer_arguments *settings,
+                          lk_update *update) {
   double t = (double)++entry->state.steps;
+  update->grad_share = t == 1 ? 1 : 1 - settings->sgd.dampening;
+  if (moments < 2) return;
+  update->step_size = settings->adam.lr / (1 - pow(settings->adam.beta1, t));
+  update->variance_scale = 1 / sqrt(1 - pow(settings->adam.beta2, t));
+}
+
+static lk_update describe(member *entry, int moments, const lk_optimizer_arguments *settings) {
   lk_update update = {.count = entry->weights->numel,
                       .parameter = lk_tensor_data(entry->weights),
-                      .grad = lk_tensor_data(entry->grad),
-                      .grad_share = t == 1 ? 1 : 1 - settings->sgd.dampening};
+                      .grad = lk_tensor_data(entry->grad)};
   for (int i = 0; i < moments; i++) update.moment[i] = lk_tensor_data(entry->state.moment[i]);
-  if (moments == 2) {
-    update.step_size = settings->adam.lr / (1 - pow(settings->adam.beta1, t));
-    update.variance_scale = 1 / sqrt(1 - pow(settings->adam.beta2, t));
-  }
+  lk_optimizer_advance(entry, moments, settings, &update);
   return update;
 }
 
@@ -155,6 +149,7 @@ static lk_status apply_alike(lk_optimizer *optimizer, int64_t first, lk_kernel *
     if (entry->weights->storage->device != device || entry->weights->dtype != dtype) break;
     optimizer->updates[arguments.count++] = describe(entry, moments, &arguments);
   }
+  if (lk_active_recording) LK_TRY(lk_optimizer_record_launch(optimizer, first, moments, &arguments));
   LK_TRY(lk_kernel_run(kernel, device, dtype, &arguments));
   for (member *entry = &optimizer->members[first]; entry < &optimizer->members[end]; entry++) {
     if (!entry->weights) continue;
@@ -168,7 +163,7 @@ static lk_status apply_alike(lk_optimizer *optimizer, int64_t first, lk_kernel *
 /* It counts even with no gradient, so that a rank that skipped a backward no longer matches its peers. After
  * a failed one it does not, so that a rank that knew of the failure does not match one that stepped unaware.
  */
-static void count_step(const lk_tensor *parameter) {
+void lk_optimizer_count_step(const lk_tensor *parameter) {
   lk_leaf *leaf = lk_node_leaf(lk_tensor_node(parameter));
   if (!leaf) return;
   leaf->slot.steps += !leaf->slot.discarded;
@@ -178,16 +173,21 @@ static void count_step(const lk_tensor *parameter) {
 static lk_status stage_and_apply(lk_optimizer *optimizer, lk_kernel *kernel, int moments,
                                  lk_optimizer_arguments arguments) {
   LK_TRY(lk_optimizer_check(optimizer));
+  if (lk_active_recording) LK_TRY(lk_optimizer_record_step(optimizer, moments));
   for (int64_t i = 0; i < optimizer->count; i++) LK_TRY(stage(&optimizer->members[i], moments));
   for (int64_t i = 0; i < optimizer->count; i++) {
     if (optimizer->members[i].weights) LK_TRY(apply_alike(optimizer, i, kernel, moments, arguments));
-    count_step(optimizer->members[i].parameter);
+    lk_optimizer_count_step(optimizer->members[i].parameter);
   }
   return LK_OK;
 }
 
 static lk_status step(lk_optimizer *optimizer, lk_kernel *kernel, int moments,
                       lk_optimizer_arguments arguments) {
+  if (lk_recording_in_launch()) {
+    optimizer->settings = arguments;
+    return LK_OK;
+  }
   LK_TRACE("optimizer", "step");
   lk_status status = stage_and_apply(optimizer, kernel, moments, arguments);
   for (int64_t i = 0; i < optimizer->count; i++) {
@@ -213,6 +213,7 @@ lk_status lk_optimizer_set_state(lk_optimizer *optimizer, int64_t parameter,
                                  const lk_optimizer_state *state) {
   member *entry = &optimizer->members[parameter];
   const lk_tensor *model = entry->parameter;
+  LK_TRY(lk_recording_refuse("load an optimizer's state"));
   LK_REQUIRE(state->steps >= 0 && state->steps < INT64_MAX / 2, "the step count %lld is out of range",
              (long long)state->steps);
   __attribute__((cleanup(clear_state))) lk_optimizer_state copy = {0};

@@ -34,7 +34,8 @@ lk_status lk_optimizer_check(const lk_optimizer *optimizer);
 /* Whether some parameter has a gradient, and no reducer. */
 bool lk_optimizer_has_loose_gradient(const lk_optimizer *optimizer);
 bool lk_parameter_has_loose_gradient(const lk_tensor *parameter);
-/* A parameter with no gradient is left alone. */
+/* A parameter with no gradient is left alone. While a recording is about to be replayed, these only give its
+ * next step of this optimizer their settings. */
 lk_status lk_optimizer_step_sgd(lk_optimizer *optimizer, const lk_sgd_settings *settings);
 lk_status lk_optimizer_step_adam(lk_optimizer *optimizer, const lk_adam_settings *settings);
 lk_status lk_optimizer_zero_grad(lk_optimizer *optimizer);

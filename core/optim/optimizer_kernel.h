@@ -19,6 +19,8 @@ typedef struct lk_optimizer_arguments {
   int64_t count;
   lk_sgd_settings sgd;
   lk_adam_settings adam;
+  /* In a recording, the kernel reads this instead: a copy in device memory, followed by its updates. */
+  const struct lk_optimizer_arguments *recorded;
 } lk_optimizer_arguments;
 
 /* The update of element i, for a kernel that computes in T and has a type-generic sqrt. */

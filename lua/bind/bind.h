@@ -21,6 +21,7 @@ void bind_open_optimizers(lua_State *L);
 void bind_open_collectives(lua_State *L);
 void bind_open_reducers(lua_State *L);
 void bind_open_replay(lua_State *L);
+void bind_open_recordings(lua_State *L);
 void bind_open_port(lua_State *L);
 void bind_open_prompt(lua_State *L);
 void bind_open_system(lua_State *L);

@@ -6,6 +6,8 @@
  * tensor's memory. */
 #include "bind.h"
 
+#include "autograd/recorded.h"
+
 enum { KEEPSAKES = 1, BASE = 2 /* a view's: the handle of the tensor behind it */ };
 
 typedef struct list_holder {
@@ -43,6 +45,7 @@ lk_tensor *bind_test_tensor(lua_State *L, int index, const char *name) {
   if (handle && (handle->freed || !handle->tensor)) bind_error(L, name, "the tensor has been freed");
   if (!handle) return NULL;
   lk_status noted = lk_checkpoint_note_read(handle->tensor);
+  if (noted == LK_OK && lk_active_recording) noted = lk_recording_note_tensor(handle->tensor);
   if (noted != LK_OK) bind_raise(L, name, noted);
   return handle->tensor;
 }

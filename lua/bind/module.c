@@ -19,6 +19,7 @@ int luaopen_lockstep_core(lua_State *L) {
   bind_open_collectives(L);
   bind_open_reducers(L);
   bind_open_replay(L);
+  bind_open_recordings(L);
   bind_open_port(L);
   bind_open_prompt(L);
   bind_open_system(L);

@@ -48,6 +48,15 @@ function lk.manual_seed(seed)
   random.seed_math(core.manual_seed(seed))
 end
 
+--- Returns a function that does what `fn` does. On a GPU its second call is recorded as a CUDA graph, and later calls
+--- replay that on copies of their tensors, running none of its Lua. Other shapes or arguments are recorded again.
+--- Reading a tensor on the host inside it is an error. On the CPU it just calls `fn`.
+---@param fn function|lk.Module
+---@return function
+function lk.capture(fn)
+  return require("lockstep.capture")(fn)
+end
+
 --- Describes a bug for `lockstep repro`. A reproduction's file returns the result.
 ---@param fields lk.Repro
 ---@return lk.Repro

@@ -1,6 +1,7 @@
 --- Completes the tensor class: ops as methods, operators, and the few methods written in Lua.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
+local current = require("lockstep.capture.current")
 local errors = require("lockstep.errors")
 local ops = require("lockstep.ops")
 local scope = require("lockstep.scope")
@@ -33,7 +34,14 @@ function Tensor:register_hook(hook)
   local function without_grad(grad)
     return scope.in_backward(hook, grad)
   end
-  return { remove = core.add_hook(self, without_grad) }
+  local remove, changes = core.add_hook(self, without_grad), self.is_leaf and 1 or 0
+  current.hook_changes = current.hook_changes + changes
+  return {
+    remove = function()
+      current.hook_changes = current.hook_changes + changes
+      remove()
+    end,
+  }
 end
 
 local CONVERSIONS = {

@@ -21,6 +21,28 @@ describe("a CUDA device #device", function()
     assert.is_true(lk.equal(values, values:to("cuda"):to("cpu")))
   end)
 
+  for _, schedule in ipairs({ "lazy", "eager", "random" }) do
+    on_cuda(("lets no large upload overwrite what earlier kernels read (%s, if simulated)"):format(schedule), function()
+      job.on_ranks(1, function(_, _, device)
+        local batch, resident = lk.zeros({ 1 << 14 }), lk.zeros({ 1 << 14 }, { device = device })
+        local ends, expected = {}, {}
+        for i = 1, 20 do
+          resident:copy_(batch:fill_(i))
+          ends[i], expected[i] = resident[1] + resident[-1], 2 * i
+        end
+        expect.equal(expected, lk.stack(ends, 1))
+      end, { env = { LOCKSTEP_SIM_SCHEDULE = schedule } })
+    end)
+  end
+
+  on_simulator("sends a large upload while earlier kernels are still to run #simulator", function()
+    local result = job.on_ranks(1, function(_, _, device)
+      local x = lk.ones({ 2 }, { device = device }) + 1
+      expect.equal(3, lk.ones({ 1 << 14 }):to(device)[-1] + x[1])
+    end, gpu.TRACED)
+    assert.equal(1, gpu.traced_calls(result, 0).start["upload ahead of a kernel"])
+  end)
+
   on_simulator("orders a copy from another GPU after its source, and before the source's next write #simulator",
     function()
       job.on_ranks(1, function()
@@ -38,12 +60,12 @@ describe("a CUDA device #device", function()
         return lk.empty({ count << 20 }, { dtype = "uint8", device = device })
       end
       local held = mebibytes(40)
-      -- Within the device's 100 MiB, but not beside the workspace, so only cudaMalloc can refuse it.
+      -- Within the device's 116 MiB, but not beside the workspace, so only cudaMalloc can refuse it.
       expect.raises(function() mebibytes(40) end, "out of memory on cuda:0", "requested 41943040 bytes")
       expect.equal({ 2, 2 }, lk.ones({ 2 }, { device = device }) + 1)
       held:free()
       assert.equal(56 << 20, #mebibytes(56))
-    end, { env = { LOCKSTEP_SIM_MEMORY_MB = "100" } })
+    end, { env = { LOCKSTEP_SIM_MEMORY_MB = "116" } })
   end)
 
   on_simulator("that is too full to open says so #simulator", function()

@@ -1,6 +1,8 @@
 /* The device table for CUDA. */
 #include "backends/cuda/context.h"
+#include "backends/cuda/graph.h"
 #include "base/heap.h"
+#include "device/recording.h"
 
 static lk_status count_devices(int *count) {
   cudaError_t error = cudaGetDeviceCount(count);
@@ -40,9 +42,15 @@ static lk_status open_device(lk_device *device) {
   return status;
 }
 
+/* Stream capture forbids cudaMalloc because a replay would not repeat it, which a graph's pool does not need.
+ */
 static lk_status allocate(lk_device *device, size_t bytes, void **out) {
+  enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   LK_TRY(lk_cuda_select(device));
-  return LK_CUDA_CALL(device, cudaMalloc, out, bytes);
+  LK_CUDA_TRY(device, cudaThreadExchangeStreamCaptureMode, &mode);
+  lk_status status = LK_CUDA_CALL(device, cudaMalloc, out, bytes);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  return status;
 }
 
 /* cudaFree blocks until the device is idle, which behind a stuck collective is never. The watched wait aborts
@@ -93,12 +101,18 @@ static lk_status event_record(lk_device *device, lk_event *event, lk_stream *str
 static lk_status event_query(lk_device *device, lk_event *event, bool *passed) {
   LK_TRY(lk_cuda_poll(device, event, passed));
   lk_cuda_context *context = lk_cuda_context_of(device);
-  return *passed && !context->withholds_faults ? lk_cuda_faults_report(device, &context->faults) : LK_OK;
+  /* A replay that has been counted must be launched. */
+  bool reports = *passed && !context->withholds_faults && !lk_recording_in_launch();
+  return reports ? lk_cuda_faults_report(device, &context->faults) : LK_OK;
 }
 
 static lk_status copy_from_peer(lk_device *device, void *to, lk_device *peer, const void *from,
                                 size_t bytes) {
   LK_TRY(lk_cuda_select(device));
+  if (peer == device) { /* which, unlike a copy between peers, a graph can hold */
+    return LK_CUDA_CALL(device, cudaMemcpyAsync, to, from, bytes, cudaMemcpyDeviceToDevice,
+                        lk_cuda_compute_stream(device));
+  }
   return LK_CUDA_CALL(device, cudaMemcpyPeerAsync, to, device->index, from, peer->index, bytes,
                       lk_cuda_compute_stream(device));
 }
@@ -116,4 +130,8 @@ const lk_device_table lk_cuda_table = {.type = LK_DEVICE_CUDA,
                                        .event_query = event_query,
                                        .upload = lk_cuda_upload,
                                        .download = lk_cuda_download,
-                                       .copy_from_peer = copy_from_peer};
+                                       .copy_from_peer = copy_from_peer,
+                                       .graph_begin = lk_cuda_graph_begin,
+                                       .graph_end = lk_cuda_graph_end,
+                                       .graph_launch = lk_cuda_graph_launch,
+                                       .graph_destroy = lk_cuda_graph_destroy};

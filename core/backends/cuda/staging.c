@@ -1,15 +1,22 @@
 #include "backends/cuda/staging.h"
 
 #include "backends/cuda/context.h"
+#include "device/recording.h"
 
 #include <string.h>
 
 static const size_t slot_bytes = LK_CUDA_SLOT_BYTES, ring_bytes = (size_t)LK_CUDA_SLOTS * LK_CUDA_SLOT_BYTES;
 
+/* A smaller copy takes less time than the calls that would hide it. */
+static const size_t least_overlapped = 64 << 10;
+
 lk_status lk_cuda_staging_open(lk_device *device, lk_cuda_staging *staging) {
+  LK_CUDA_TRY(device, cudaMalloc, &staging->landings, ring_bytes);
+  LK_TRY(device->table->stream_create(device, false, &staging->stream));
   LK_CUDA_TRY(device, cudaHostAlloc, &staging->pinned, ring_bytes, cudaHostAllocDefault);
   for (size_t i = 0; i < LK_CUDA_SLOTS; i++) {
     staging->slots[i].bytes = (char *)staging->pinned + i * slot_bytes;
+    staging->slots[i].landing = (char *)staging->landings + i * slot_bytes;
     LK_TRY(device->table->event_create(device, &staging->slots[i].copied));
   }
   return LK_OK;
@@ -20,6 +27,8 @@ void lk_cuda_staging_close(lk_cuda_staging *staging) {
     cudaEventDestroy((cudaEvent_t)staging->slots[i].copied);
   }
   if (staging->pinned) cudaFreeHost(staging->pinned);
+  if (staging->stream) cudaStreamDestroy((cudaStream_t)staging->stream);
+  cudaFree(staging->landings);
 }
 
 static lk_cuda_slot *next_slot(const lk_device *device) {
@@ -34,7 +43,27 @@ static lk_status queue_copy(lk_device *device, const lk_cuda_slot *slot, void *t
   return device->table->event_record(device, slot->copied, device->compute);
 }
 
+static lk_status send_slot(lk_device *device, const lk_cuda_slot *slot, void *to, size_t bytes) {
+  if (bytes < least_overlapped)
+    return queue_copy(device, slot, to, slot->bytes, bytes, cudaMemcpyHostToDevice);
+  lk_stream *stream = lk_cuda_context_of(device)->staging.stream;
+  LK_TRY(lk_cuda_select(device));
+  LK_CUDA_TRY(device, cudaMemcpyAsync, slot->landing, slot->bytes, bytes, cudaMemcpyHostToDevice,
+              (cudaStream_t)stream);
+  LK_TRY(lk_stream_follow(device, device->compute, device, stream));
+  return queue_copy(device, slot, to, slot->landing, bytes, cudaMemcpyDeviceToDevice);
+}
+
+/* By a replay a slot would hold something else, so the recording keeps the bytes. */
+static lk_status record_upload(lk_device *device, void *to, const void *host, size_t bytes) {
+  void *kept = NULL;
+  LK_TRY(lk_cuda_select(device));
+  LK_TRY(lk_recording_add_constant(host, bytes, &kept));
+  return device->table->copy_from_peer(device, to, device, kept, bytes);
+}
+
 lk_status lk_cuda_upload(lk_device *device, void *to, const void *host, size_t bytes) {
+  if (lk_active_recording) return record_upload(device, to, host, bytes);
   for (size_t done = 0; done < bytes; done += slot_bytes) {
     const lk_cuda_slot *slot = next_slot(device);
     bool vacant = false;
@@ -42,7 +71,7 @@ lk_status lk_cuda_upload(lk_device *device, void *to, const void *host, size_t b
     if (!vacant) LK_TRY(lk_event_await(device, slot->copied));
     size_t length = LK_MIN(slot_bytes, bytes - done);
     memcpy(slot->bytes, (const char *)host + done, length);
-    LK_TRY(queue_copy(device, slot, (char *)to + done, slot->bytes, length, cudaMemcpyHostToDevice));
+    LK_TRY(send_slot(device, slot, (char *)to + done, length));
   }
   return LK_OK;
 }

@@ -1,5 +1,8 @@
 /* Copies between the host and a GPU. They pass through a ring of pinned slots, because a copy from ordinary
- * memory may block the host, and so that the caller's buffer is free as soon as the call returns. */
+ * memory may block the host, and so that the caller's buffer is free as soon as the call returns.
+ *
+ * A large upload crosses the bus on a stream of its own, while earlier kernels still run. Those may be using
+ * its destination, so it lands beside the slot, and the compute stream copies it from there. */
 #pragma once
 
 #include "device/table.h"
@@ -10,11 +13,13 @@ enum { LK_CUDA_SLOTS = 16, LK_CUDA_SLOT_BYTES = 1 << 20 };
 
 typedef struct lk_cuda_slot {
   char *bytes;
-  lk_event *copied; /* until this passes, the GPU may be using the bytes */
+  char *landing;    /* as many, in device memory */
+  lk_event *copied; /* until this passes, the GPU may be using either */
 } lk_cuda_slot;
 
 typedef struct lk_cuda_staging {
-  void *pinned;
+  void *pinned, *landings;
+  lk_stream *stream;
   lk_cuda_slot slots[LK_CUDA_SLOTS];
   unsigned turn;
 } lk_cuda_staging;

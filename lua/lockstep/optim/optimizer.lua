@@ -1,6 +1,7 @@
 --- What the optimizers share: groups of parameters, their settings, and their state. core/optim does the steps.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
+local current = require("lockstep.capture.current")
 local errors = require("lockstep.errors")
 local registry = require("lockstep.nn.registry")
 local stepped = require("lockstep.optim.stepped")
@@ -85,6 +86,34 @@ function Optimizer:add_param_group(given)
   registry.note_new_parameters()
 end
 
+---@param self lk.Optimizer
+local function step_groups(self)
+  for i, fused in ipairs(self.fused) do
+    self.algorithm.step(fused, self.param_groups[i])
+  end
+end
+
+--- A replay takes the settings as they are then. Whether there is a momentum decides what the kernel is given.
+---@param self lk.Optimizer
+---@param recorder lk.Recorder
+local function record_step(self, recorder)
+  local fused, count = self.fused, #self.fused
+  recorder:assume(function()
+    return self.fused == fused and #fused == count and #self.param_groups == count
+  end)
+  for i, group in ipairs(self.param_groups) do
+    local lacks_momentum = group.momentum == 0
+    recorder:assume(function()
+      return self.param_groups[i] == group and #group.params == self.sizes[i]
+        and (group.momentum == 0) == lacks_momentum and pcall(check_settings, self.algorithm, group)
+    end)
+  end
+  recorder:on_replay(function()
+    step_groups(self)
+  end)
+  recorder:note_step(self)
+end
+
 --- Updates every parameter that has a gradient. If any group cannot step, none does.
 function Optimizer:step(...)
   check.nothing("step", ...)
@@ -101,9 +130,10 @@ function Optimizer:step(...)
       end
     end
   end
-  for i, fused in ipairs(self.fused) do
-    algorithm.step(fused, self.param_groups[i])
+  if current.recorder then
+    record_step(self, current.recorder)
   end
+  step_groups(self)
   stepped.note(self)
 end
 

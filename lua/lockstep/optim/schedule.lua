@@ -1,6 +1,7 @@
 --- What the learning-rate schedules share. As in PyTorch, most compute each rate from the group's current one, so
 --- several may act on one optimizer.
 local check = require("lockstep.check")
+local current = require("lockstep.capture.current")
 local errors = require("lockstep.errors")
 local stepped = require("lockstep.optim.stepped")
 
@@ -55,6 +56,11 @@ function Schedule:step(...)
   if #check.argument("step", "self", self, self_kind).optimizer.param_groups ~= #self.base_lrs then
     errors.raise(self.rule.name, "the optimizer has %d groups, but had %d when the schedule was made",
       #self.optimizer.param_groups, #self.base_lrs)
+  end
+  if current.recorder then
+    return current.recorder:always(function()
+      self:step()
+    end)
   end
   self.last_epoch = self.last_epoch + 1
   self.rule.advance(self)
@@ -152,6 +158,9 @@ end
 ---@return lk.Schedule
 function schedule.new(rule, optimizer, fields)
   check.argument(rule.name, "the first argument", optimizer, optimizer_kind)
+  if current.recorder then
+    errors.raise(rule.name, "a captured function cannot make a schedule; make it before the first call")
+  end
   for key, kind in next, rule.kinds do
     check.argument(rule.name, key, fields[key], kind)
   end

@@ -162,6 +162,8 @@ bool Exchange::collect(const Request &request) {
       return mesh.has_lost(peer) && hang(ncclRemoteError, "rank " + std::to_string(peer) + " has gone");
     Signature theirs;
     std::memcpy(&theirs, inbox.front().data(), sizeof theirs);
+    SIM_REQUIRE(!agree(call, theirs) || call.capture == theirs.capture,
+                "the ranks of a collective must all launch it from the same capture, or none from any");
     if (!agree(call, theirs))
       return hang(ncclInvalidUsage, "rank " + std::to_string(peer) + " made a different call");
     inputs.push_back(inbox.front().data() + sizeof theirs);

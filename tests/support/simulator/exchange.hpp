@@ -17,6 +17,7 @@ struct Signature {
   ncclRedOp_t op;
   int root; /* for a send or a recv, the peer */
   size_t count;
+  uint64_t capture = 0; /* counts the communicator's captured calls; 0 for any other */
 };
 
 struct Request {
@@ -37,6 +38,8 @@ struct Clique {
   int size, rank;
   Mesh mesh;
   int unfinished = 0; /* exchanges */
+  uint64_t captures = 0;
+  std::shared_ptr<int> graph_token = std::make_shared<int>(); /* each graph's nodes hold a copy */
   bool aborted = false;
   ncclResult_t error = ncclSuccess;
   std::string complaint;

@@ -1,6 +1,7 @@
 /* A stand-in for NCCL's non-blocking communicators. A call on several ranks is often left in progress, and
  * then reaches its stream only after the host has polled a few times. */
 #include "exchange.hpp"
+#include "graphs.hpp"
 #include "memory.hpp"
 #include "runtime.hpp"
 #include "settings.hpp"
@@ -45,12 +46,29 @@ ncclResult_t postpone(ncclComm_t comm, std::function<void()> action) {
   return ncclInProgress;
 }
 
+void enqueue_exchange(Stream *stream, const std::shared_ptr<Clique> &clique, std::vector<Request> requests) {
+  if (!is_capturing(stream)) {
+    return enqueue_collective(
+        stream, [exchange = Exchange(clique, requests)]() mutable { return exchange.attempt(); });
+  }
+  clique->captures++;
+  for (Request &request : requests) request.signature.capture = clique->captures;
+  capture_node(stream, [clique, requests, token = clique->graph_token](Stream *lane) {
+    enqueue_exchange(lane, clique, requests);
+  });
+}
+
+/* NCCL polls until the graphs have been destroyed, even in an abort. */
+void require_no_graph(ncclComm_t comm, const char *call) {
+  SIM_REQUIRE(comm->clique->graph_token.use_count() == 1,
+              "%s would hang while a graph holds the communicator", call);
+}
+
 ncclResult_t end_group() {
   if (--group.depth > 0 || group.requests.empty()) return ncclSuccess;
   ncclComm_t comm = group.comm;
   auto launch = [clique = comm->clique, stream = group.stream, requests = std::exchange(group.requests, {})] {
-    enqueue_collective(stream,
-                       [exchange = Exchange(clique, requests)]() mutable { return exchange.attempt(); });
+    enqueue_exchange(stream, clique, requests);
   };
   /* The first call makes connections, which NCCL always leaves to another thread. */
   bool is_first = !std::exchange(comm->was_used, true);
@@ -128,6 +146,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
     return refuse(ncclInvalidArgument, "a communicator was finalized before its last call had succeeded");
   SIM_REQUIRE(comm->clique->unfinished == 0,
               "ncclCommFinalize would block, unwatched, behind queued collectives");
+  require_no_graph(comm, "ncclCommFinalize");
   return postpone(comm, nullptr);
 }
 
@@ -142,6 +161,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   Call call;
   trace("ncclCommAbort");
+  require_no_graph(comm, "ncclCommAbort");
   comm->clique->aborted = true;
   comm->clique->mesh.close();
   delete comm;

@@ -2,12 +2,14 @@
  * would keep the plug-in from loading. */
 #include "runtime.hpp"
 
+#include "graphs.hpp"
 #include "grid.hpp"
 #include "memory.hpp"
 #include "settings.hpp"
 #include "streams.hpp"
 
 #include <cstring>
+#include <optional>
 #include <utility>
 
 using namespace sim;
@@ -16,6 +18,7 @@ struct CUevent_st {
   int device;
   Marker marker;
   bool was_queried = false; /* since it was recorded */
+  std::optional<CapturedMarker> captured;
 };
 
 namespace {
@@ -23,12 +26,29 @@ namespace {
 int current;
 cudaError_t last_error, crash; /* a crash lasts: the context is lost */
 
+long kernels_queued, kernels_run; /* outside graphs */
+
 cudaError_t fail(cudaError_t error) { return last_error = error; }
 
 void enqueue_copy(cudaStream_t stream, void *to, const void *from, size_t bytes) {
   auto distance = (size_t)std::abs((const char *)to - (const char *)from);
   SIM_REQUIRE(distance >= bytes, "the two sides of a copy overlap");
   enqueue_work(stream, [=] { std::memcpy(to, from, bytes); });
+}
+
+void enqueue_kernel(cudaStream_t stream, std::function<void()> run) {
+  bool counts = !is_capturing(stream);
+  kernels_queued += counts;
+  enqueue_work(stream, [counts, run = std::move(run)] {
+    run();
+    kernels_run += counts;
+  });
+}
+
+void trace_overtaking(cudaStream_t stream) {
+  enqueue_work(stream, [earlier = kernels_queued] {
+    if (kernels_run < earlier) trace("upload ahead of a kernel");
+  });
 }
 
 } // namespace
@@ -51,7 +71,7 @@ void sim::launch(unsigned blocks, unsigned threads, cudaStream_t stream, std::fu
   else if (++launches == settings().crashing_kernel)
     enqueue_work(stream, [] { crash = cudaErrorIllegalAddress; });
   else
-    enqueue_work(stream, [=, kernel = std::move(kernel)] { run_grid(blocks, threads, kernel); });
+    enqueue_kernel(stream, [=, kernel = std::move(kernel)] { run_grid(blocks, threads, kernel); });
 }
 
 /* Errors and devices */
@@ -98,6 +118,7 @@ cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {
 
 cudaError_t cudaMalloc(void **out, size_t bytes) {
   Call call;
+  require_safe_for_capture("cudaMalloc");
   trace("cudaMalloc");
   void *data = memory::allocate(current, bytes);
   if (!data) return fail(cudaErrorMemoryAllocation);
@@ -108,6 +129,7 @@ cudaError_t cudaMalloc(void **out, size_t bytes) {
 cudaError_t cudaFree(void *data) {
   Call call;
   if (!data) return cudaSuccess;
+  require_no_capture("cudaFree");
   trace("cudaFree");
   drain(current);
   memory::release(data);
@@ -116,6 +138,7 @@ cudaError_t cudaFree(void *data) {
 
 cudaError_t cudaHostAlloc(void **out, size_t bytes, unsigned) {
   Call call;
+  require_safe_for_capture("cudaHostAlloc");
   trace("cudaHostAlloc");
   *out = memory::allocate_pinned(bytes);
   return *out ? cudaSuccess : fail(cudaErrorMemoryAllocation);
@@ -123,6 +146,7 @@ cudaError_t cudaHostAlloc(void **out, size_t bytes, unsigned) {
 
 cudaError_t cudaFreeHost(void *data) {
   Call call;
+  require_no_capture("cudaFreeHost");
   drain(current);
   memory::release_pinned(data);
   return cudaSuccess;
@@ -140,6 +164,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
     memory::require_pinned(from, bytes);
   else
     memory::require_on_device(current, from, bytes, "a copy's source");
+  if (direction == cudaMemcpyHostToDevice && settings().traces) trace_overtaking(stream);
   enqueue_copy(stream, to, from, bytes);
   return cudaSuccess;
 }
@@ -148,6 +173,7 @@ cudaError_t cudaMemcpyPeerAsync(void *to, int to_device, const void *from, int f
                                 cudaStream_t stream) {
   Call call;
   require_current(stream, "cudaMemcpyPeerAsync");
+  SIM_REQUIRE(!is_capturing(stream), "cudaMemcpyPeerAsync cannot be captured");
   memory::require_on_device(to_device, to, bytes, "a copy's destination");
   memory::require_on_device(from_device, from, bytes, "a copy's source");
   enqueue_copy(stream, to, from, bytes);
@@ -177,10 +203,17 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t *out, unsigned flags, int)
   return cudaSuccess;
 }
 
+/* Streams last as long as the process. */
+cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
+
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
   Call call;
   require_current(stream, "cudaStreamWaitEvent");
-  enqueue_wait(stream, event->marker);
+  SIM_REQUIRE(event->captured || !is_capturing(stream), "a capture waited for an event from outside it");
+  if (event->captured)
+    capture_wait(stream, *event->captured);
+  else
+    enqueue_wait(stream, event->marker);
   return cudaSuccess;
 }
 
@@ -200,11 +233,14 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
               "an event of device %d was recorded on a stream of device %d", event->device,
               device_of(stream));
   *event = {event->device, stream->end()};
+  if (is_capturing(stream)) event->captured = capture_marker(stream);
   return cudaSuccess;
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   Call call;
+  require_safe_for_capture("cudaEventQuery");
+  SIM_REQUIRE(!event->captured, "an event that was recorded in a capture was queried");
   bool passed = query(event->marker, !std::exchange(event->was_queried, true));
   if (crash != cudaSuccess) return fail(crash);
   return passed ? cudaSuccess : fail(cudaErrorNotReady);

@@ -1,6 +1,7 @@
 #include "streams.hpp"
 
 #include "base/threads.h"
+#include "graphs.hpp"
 #include "memory.hpp"
 #include "settings.hpp"
 
@@ -90,6 +91,8 @@ int device_of(const Stream *stream) {
 }
 
 void enqueue_work(Stream *stream, std::function<void()> work) {
+  if (is_capturing(stream))
+    return capture_node(stream, [work = std::move(work)](Stream *lane) { enqueue_work(lane, work); });
   enqueue(stream, {[work = std::move(work)] {
             memory::open();
             work();

@@ -1,4 +1,6 @@
 /* A thread draws one block of the stream, and makes all of that block's elements. */
+#include "backends/cuda/kernels/random.cuh"
+
 #include "backends/cuda/kernels/launch.cuh"
 #include "ops/random_kernel.h"
 
@@ -35,10 +37,11 @@ struct KeepMask {
   }
 };
 
-template <typename Distribution> __global__ void random_kernel(lk_random_arguments random) {
+template <typename Distribution>
+__global__ void random_kernel(lk_random_arguments random, RandomStream stream) {
   int64_t first = thread_in_grid() * Distribution::per_block;
   if (first >= random.count) return;
-  lk_random_block block = lk_random_block_at(random.stream, (uint64_t)thread_in_grid());
+  lk_random_block block = lk_random_block_at(stream.resolve(), (uint64_t)thread_in_grid());
 #pragma unroll
   for (int i = 0; i < Distribution::per_block; i++) {
     auto value = Distribution::draw(random, block, i);
@@ -49,7 +52,9 @@ template <typename Distribution> __global__ void random_kernel(lk_random_argumen
 template <typename Distribution> lk_status generate(lk_device *device, const void *arguments) {
   const auto &random = *(const lk_random_arguments *)arguments;
   int64_t threads = LK_CEIL_DIV(random.count, Distribution::per_block);
-  return launch(device, random_kernel<Distribution>, blocks_for(threads), random);
+  RandomStream stream;
+  LK_TRY(random_stream(random.stream, &stream));
+  return launch(device, random_kernel<Distribution>, blocks_for(threads), random, stream);
 }
 
 LK_KERNEL("uniform", LK_FLOAT32, generate<Uniform<float>>);

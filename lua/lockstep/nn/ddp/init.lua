@@ -3,6 +3,7 @@
 local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
 local core = require("lockstep.core")
+local current = require("lockstep.capture.current")
 local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
 local registry = require("lockstep.nn.registry")
@@ -59,17 +60,35 @@ function events.finish_bucket(state, index)
   state.hook:finish(index)
 end
 
+--- A call in which the replicas are due to be compared is neither replayed nor recorded to its end.
+---@param state lk.DDPState
+---@param recorder lk.Recorder
+---@param interval integer
+local function record_round(state, recorder, interval)
+  local earlier = recorder:count(state)
+  recorder:on_replay(function()
+    state.rounds = state.rounds + 1
+  end)
+  recorder:assume(function()
+    return interval == 0 or (state.rounds + earlier) % interval ~= 0
+  end)
+end
+
 ---@param state lk.DDPState
 ---@param source integer
 ---@param all_active boolean
 function events.conclude(state, source, all_active)
   local steps, interval = state.rounds, core.replica_check_interval()
   state.rounds = steps + 1
+  if current.recorder then
+    record_round(state, current.recorder, interval)
+  end
   if state.broadcasts_buffers then
     replicas.broadcast_buffers(state.model, state.group, source)
   end
   -- A rank that has run out of data falls behind until the join ends.
   if interval > 0 and steps % interval == 0 and all_active then
+    core.interrupt_for_check()
     replicas.check(state.model, state.group, steps)
   end
 end

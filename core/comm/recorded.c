@@ -1,0 +1,162 @@
+#include "comm/recorded.h"
+
+#include "comm/epoch.h"
+#include "comm/progress.h"
+
+#include <stdio.h>
+#include <string.h>
+
+/* Parties */
+
+static lk_party *watched;
+
+void lk_party_watch(lk_party *party) { watched = party; }
+
+void lk_party_clear(lk_party *party) {
+  if (watched == party) watched = NULL;
+  free(party->groups);
+  *party = (lk_party){0};
+}
+
+static lk_status add_group(lk_party *party, lk_group *group) {
+  for (size_t i = 0; i < party->count; i++) {
+    if (party->groups[i] == group) return LK_OK;
+  }
+  LK_TRY(LK_RESERVE(party->groups, party->capacity, party->count + 1));
+  party->groups[party->count++] = group;
+  return LK_OK;
+}
+
+lk_status lk_party_agree(const lk_party *party, uint8_t *values, int count) {
+  if (party->count == 0) return LK_OK;
+  LK_AUTO lk_tensor *shared = NULL;
+  LK_TRY(lk_tensor_new(&(lk_shape){1, {count}}, LK_UINT8, lk_device_cpu(), &shared));
+  LK_TRY(lk_tensor_write(shared, values));
+  lk_request request = {.kind = LK_ALL_REDUCE,
+                        .tensor = shared,
+                        .op = LK_MIN_OP,
+                        .purpose = "lk.capture, whose function these ranks must call together",
+                        .is_unasked = true};
+  for (size_t i = 0; i < party->count; i++) LK_TRY(lk_collective(party->groups[i], &request, NULL));
+  return lk_tensor_read(shared, values);
+}
+
+/* Calls */
+
+typedef struct recorded_call {
+  lk_group *group;
+  lk_lane *lane;
+  lk_descriptor call;
+  int root;
+  lk_descriptor next; /* as the coming replay will post it */
+} recorded_call;
+
+typedef struct recorded_calls {
+  recorded_call *items;
+  size_t count, capacity;
+} recorded_calls;
+
+static recorded_calls *replaying;
+
+static lk_status close_calls(void *state) {
+  (void)state;
+  const lk_work *work = lk_works_find_unsettled(lk_recording_number());
+  LK_REQUIRE(!work, "a captured function must wait for its async calls, but did not for the %s at %s",
+             lk_collective_name(work->call.kind), work->call.site.text);
+  return LK_OK;
+}
+
+static lk_fit fit_calls(const void *state) {
+  const recorded_calls *all = state;
+  for (size_t i = 0; i < all->count; i++) {
+    if (all->items[i].lane->board.name.epoch != lk_job_epoch()) return LK_UNFIT;
+  }
+  return LK_FITS;
+}
+
+static lk_status begin_replay(void *state) {
+  replaying = state;
+  for (size_t i = 0; i < replaying->count; i++) replaying->items[i].next = replaying->items[i].call;
+  return LK_OK;
+}
+
+void lk_recorded_call_rename(const char *recorded_purpose, const char *purpose) {
+  for (size_t i = 0; i < replaying->count; i++) {
+    recorded_call *entry = &replaying->items[i];
+    if (strcmp(entry->call.purpose, recorded_purpose) == 0)
+      snprintf(entry->next.purpose, sizeof entry->next.purpose, "%s", purpose);
+  }
+}
+
+/* A work with no transport, since the graph moves the data. The sizes of a gather are those that the ranks
+ * recorded together, so it need not wait for them. */
+static lk_status post_again(const recorded_call *entry, lk_work *work) {
+  work->group = entry->group;
+  work->lane = entry->lane;
+  work->call = entry->next;
+  work->call.eager = !entry->lane->is_typed;
+  work->transfer.root = entry->root;
+  work->prepared = true;
+  LK_TRY(LK_NEW(work->rows, entry->group->size));
+  LK_TRY(lk_job_check_epoch());
+  lk_faults_meet(work->call.kind, &work->call.site);
+  LK_TRY(lk_progress_submit(work, false));
+  lk_job_count_collective();
+  lk_progress_await(work);
+  if (work->status == LK_OK) return LK_OK;
+  return LK_FAIL(work->status, "%s", work->failure ? work->failure : "a collective failed");
+}
+
+static lk_status announce_calls(void *state) {
+  const recorded_calls *all = state;
+  for (size_t i = 0; i < all->count; i++) {
+    lk_work *work = NULL;
+    LK_TRY(LK_NEW(work, 1));
+    lk_status status = post_again(&all->items[i], work);
+    lk_work_destroy(work);
+    LK_TRY(status);
+  }
+  return LK_OK;
+}
+
+static void free_calls(void *state) { free(((recorded_calls *)state)->items); }
+
+static const lk_part_type type = {sizeof(recorded_calls), close_calls,    fit_calls,
+                                  begin_replay,           announce_calls, free_calls};
+
+/* The step's first call would otherwise meet those that were never waited for. */
+lk_status lk_calls_prepare_recording(void) { return lk_works_tidy(NULL); }
+
+lk_status lk_recording_watch_calls(void) {
+  recorded_calls *all = NULL;
+  return lk_recording_add_part(&type, &all);
+}
+
+lk_status lk_recorded_call_admit(lk_work *work) {
+  lk_collective_kind kind = work->call.kind;
+  bool is_on_gpu = work->call.device_type > LK_DEVICE_CPU, is_paired = kind == LK_SEND || kind == LK_RECV;
+  if (watched && is_on_gpu && !is_paired && work->group->size > 1) LK_TRY(add_group(watched, work->group));
+  if (!lk_active_recording) return LK_OK;
+  if (is_paired) return lk_recording_refuse("send or receive; do that before or after calling it");
+  LK_REQUIRE(is_on_gpu,
+             "a captured function cannot make a call on the CPU (%s%s%s), which a replay would leave out",
+             lk_collective_name(kind), work->call.purpose[0] ? " for " : "", work->call.purpose);
+  lk_link *link = &work->lane->links[work->call.device_type];
+  if (!link->device) return lk_recording_interrupt("it made the first call in a group");
+
+  recorded_calls *all = NULL;
+  LK_TRY(lk_recording_get_part(&type, &all));
+  LK_TRY(LK_RESERVE(all->items, all->capacity, all->count + 1));
+  LK_TRY(lk_recording_note_link(link));
+  work->recording = lk_recording_number();
+  work->call.recorded_as = work->lane->submitted + 1;
+  return LK_OK;
+}
+
+/* Admitting it made room. */
+void lk_recorded_call_add(const lk_work *work) {
+  recorded_calls *all = NULL;
+  if (!lk_active_recording || lk_recording_get_part(&type, &all) != LK_OK) return;
+  all->items[all->count++] = (recorded_call){
+      .group = work->group, .lane = work->lane, .call = work->call, .root = work->transfer.root};
+}

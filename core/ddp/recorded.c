@@ -1,0 +1,116 @@
+/* Rounds in a recorded step (device/recording.h). The graph has their buckets and their ballot. A replay
+ * numbers the round, so that its calls are checked against the peers' as any round's are. */
+#include "ddp/state.h"
+
+#include "autograd/recorded.h"
+#include "comm/recorded.h"
+
+#include <stdio.h>
+
+typedef struct recorded_purpose {
+  char part[32];
+  lk_purpose purpose;
+} recorded_purpose;
+
+struct lk_recorded_round {
+  lk_reducer *reducer;
+  lk_round_kind kind;
+  lk_averaging averaging;
+  bool *used; /* by member */
+  recorded_purpose *purposes;
+  size_t purpose_count, purpose_capacity;
+};
+
+/* A new layout shows in the gradients' slots. */
+static lk_fit fit_round(const void *state) {
+  const lk_recorded_round *recorded = state;
+  return recorded->reducer->averaging == recorded->averaging ? LK_FITS : LK_OUTDATED;
+}
+
+static lk_status repeat_round(void *state) {
+  const lk_recorded_round *recorded = state;
+  lk_reducer *reducer = recorded->reducer;
+  for (int i = 0; i < reducer->count; i++) reducer->members[i].used = recorded->used[i];
+  lk_round_begin(reducer, recorded->kind);
+  for (size_t i = 0; i < recorded->purpose_count; i++) {
+    const recorded_purpose *entry = &recorded->purposes[i];
+    lk_purpose purpose = lk_round_purpose(reducer, entry->part);
+    lk_recorded_call_rename(entry->purpose.text, purpose.text);
+  }
+  reducer->used.is_unread = lk_used_map_is_summed(reducer);
+  for (int i = 0; i < reducer->count; i++)
+    reducer->used.counts[i] = recorded->used[i] * reducer->round.active;
+  reducer->has_unread_ballot = true;
+  reducer->stats.reductions += (uint64_t)reducer->layout.bucket_count;
+  reducer->stats.backwards += recorded->kind == LK_BACKWARD_ROUND;
+  reducer->round = (lk_round){0};
+  return LK_OK;
+}
+
+static void release_round(void *state) {
+  lk_recorded_round *recorded = state;
+  lk_reducer_release(recorded->reducer);
+  free(recorded->used);
+  free(recorded->purposes);
+}
+
+lk_status lk_round_record(lk_reducer *reducer) {
+  static const lk_part_type type = {sizeof(lk_recorded_round), .fit = fit_round, .repeat = repeat_round,
+                                    .destroy = release_round};
+  lk_round *round = &reducer->round;
+  if (!lk_active_recording || round->recorded || round->has_voted) return LK_OK;
+  if (reducer->options.check_finite)
+    return lk_recording_refuse("use DDP's check_finite, which reads the gradients on the host");
+  for (int i = 0; i < reducer->count; i++) {
+    const lk_member *member = &reducer->members[i];
+    LK_REQUIRE(member->used || !lk_used_map_is_summed(reducer),
+               "a captured function cannot leave %s without a gradient, since the host would have to read "
+               "whether another rank has one",
+               member->name);
+    lk_recording_note_gradient(member->leaf);
+  }
+  LK_AUTO_FREE bool *used = NULL;
+  LK_TRY(LK_NEW(used, reducer->count));
+  for (int i = 0; i < reducer->count; i++) used[i] = reducer->members[i].used;
+  LK_TRY(lk_recording_add_part(&type, &round->recorded));
+  *round->recorded =
+      (lk_recorded_round){reducer, (lk_round_kind)round->label.kind, reducer->averaging, .used = used};
+  used = NULL;
+  reducer->references++;
+  return LK_OK;
+}
+
+void lk_round_record_purpose(lk_recorded_round *recorded, const char *part, const lk_purpose *purpose) {
+  if (LK_RESERVE(recorded->purposes, recorded->purpose_capacity, recorded->purpose_count + 1) != LK_OK) {
+    lk_recording_spoil("it ran out of memory");
+    return;
+  }
+  recorded_purpose *entry = &recorded->purposes[recorded->purpose_count++];
+  snprintf(entry->part, sizeof entry->part, "%s", part);
+  entry->purpose = *purpose;
+}
+
+bool lk_reducers_are_at_rest(void) {
+  const lk_reducer *reducer = NULL;
+  LIST_FOREACH(reducer, &lk_reducers, in_all) {
+    if (reducer->join.depth > 0 || reducer->round.label.kind != LK_NO_ROUND || reducer->observer.run)
+      return false;
+  }
+  return true;
+}
+
+static lk_status evict_held_gradients(const lk_reducer *reducer) {
+  for (int i = 0; i < reducer->count; i++) LK_TRY(lk_leaf_evict_held(reducer->members[i].leaf));
+  return LK_OK;
+}
+
+lk_status lk_reducers_prepare_recording(void) {
+  lk_status status = LK_OK;
+  for (lk_reducer *reducer = LIST_FIRST(&lk_reducers), *next; reducer && status == LK_OK; reducer = next) {
+    reducer->references++; /* evicting allocates, and so may run the collector */
+    status = evict_held_gradients(reducer);
+    next = LIST_NEXT(reducer, in_all);
+    lk_reducer_release(reducer);
+  }
+  return status;
+}

@@ -1,0 +1,190 @@
+--- lk.capture: chooses, for each call, between an ordinary run, a recording and a replay. The ranks that the function
+--- communicates with choose together, so they all keep the same recording in the same slot.
+local check = require("lockstep.check")
+local core = require("lockstep.core")
+local defer = require("lockstep.defer")
+local errors = require("lockstep.errors")
+local groups = require("lockstep.dist.groups")
+local recording = require("lockstep.capture.recording")
+local surroundings = require("lockstep.capture.surroundings")
+local values = require("lockstep.capture.values")
+
+local SLOTS, MOST_REHEARSALS = 8, 32
+
+--- A recording costs several ordinary calls, so it spends a credit, which later calls earn back.
+local MOST_CREDIT, CREDIT_FOR_REPLAY, CREDIT_FOR_ORDINARY_CALL = 16, 1 / 4, 1 / 64
+local MISSES_BEFORE_WARNING = 32
+
+--- A captured function is running its Lua, so any other that it calls becomes a part of it.
+local is_running = false
+
+---@class lk.Captured
+---@field package fn function|table
+---@field package party lk.Party
+---@field package slots table<integer, lk.CapturedCall>
+---@field package rehearsals lk.Rehearsal[] the newest first
+---@field package calls integer
+---@field package misses integer calls since the last replay
+---@field package obstacle string? why the latest of those was not one
+---@field package credit number
+---@field package warned table<string, true>
+local Captured = {}
+Captured.__index = Captured
+
+---@param topic string
+---@param format string
+---@package
+function Captured:warn_once(topic, format, ...)
+  if not self.warned[topic] then
+    self.warned[topic] = true
+    errors.warn("%s: capture: %s", core.where(), format:format(...))
+  end
+end
+
+---@param slot integer
+---@package
+function Captured:drop(slot)
+  local call = self.slots[slot]
+  self.slots[slot] = nil
+  if call then
+    call:free()
+  end
+end
+
+---@param key string
+---@return lk.Rehearsal?
+---@package
+function Captured:find_rehearsal(key)
+  for _, rehearsal in ipairs(self.rehearsals) do
+    local change = rehearsal.key == key and rehearsal.surroundings:changes()[1]
+    if change == nil then
+      return rehearsal
+    end
+    self.obstacle = self.obstacle or change and change.name .. " had changed" or nil
+  end
+  return nil
+end
+
+--- Collective, once the function has communicated.
+---@param key string
+---@return integer? slot to replay
+---@return boolean is_ready to record
+---@package
+function Captured:choose(key)
+  local own, fits_here = {}, false
+  self.obstacle = nil
+  for slot = 1, SLOTS do
+    local fit, obstacle = recording.OUTDATED, nil
+    if self.slots[slot] then
+      fit, obstacle = self.slots[slot]:fit(key)
+    end
+    own[slot], fits_here, self.obstacle = fit, fits_here or fit == recording.FITS, self.obstacle or obstacle
+  end
+  local rehearsal = not fits_here and self:find_rehearsal(key)
+  own[SLOTS + 1] = self.credit >= 1 and (fits_here or rehearsal and rehearsal.device) and 1 or 0
+
+  local agreed, chosen = self.party:agree(string.char(table.unpack(own))), nil
+  for slot = 1, SLOTS do
+    if agreed:byte(slot) == recording.OUTDATED then
+      self:drop(slot)
+    end
+    chosen = chosen or agreed:byte(slot) == recording.FITS and slot or nil
+  end
+  return chosen, agreed:byte(SLOTS + 1) == 1
+end
+
+--- An empty one, or else the one that was used longest ago, emptied.
+---@return integer
+---@package
+function Captured:vacate_slot()
+  local oldest = 1
+  for slot = 1, SLOTS do
+    if not self.slots[slot] then
+      return slot
+    end
+    oldest = self.slots[slot].last_use < self.slots[oldest].last_use and slot or oldest
+  end
+  self:drop(oldest)
+  return oldest
+end
+
+---@param arguments lk.CallArguments
+---@return any ...
+---@package
+function Captured:rehearse(arguments)
+  local rehearsal, results = recording.rehearse(self.party, self.fn, arguments)
+  self.device = rehearsal.device or self.device
+  table.insert(self.rehearsals, 1, rehearsal)
+  self.rehearsals[MOST_REHEARSALS + 1] = nil
+  self.misses = rehearsal.device and self.misses or 0
+  return table.unpack(results, 1, results.n)
+end
+
+---@param arguments lk.CallArguments
+---@return any ...
+---@package
+function Captured:record(arguments)
+  local slot, rehearsal = self:vacate_slot(), self:find_rehearsal(arguments.key)
+  self.credit = self.credit - 1
+  local call, left_out, obstacle =
+    recording.record(self.party, self.fn, arguments, rehearsal and rehearsal.device or self.device)
+  call.last_use = self.calls
+  self.slots[slot], self.obstacle = not obstacle and call or nil, obstacle or self.obstacle
+  for _, change in ipairs(obstacle and {} or left_out) do
+    self:warn_once(change.name, "the function assigns to %s, which its replays will not do", change.name)
+  end
+  return call:finish(arguments.inputs)
+end
+
+--- Until the guard closes, the function's own Lua may run.
+---@return table guard
+---@package
+function Captured:enter()
+  local known_groups = self.party:count_groups()
+  is_running = true
+  return defer(function()
+    is_running = false
+    -- Ranks that are new to the party have had no say in what the slots hold.
+    for slot = 1, self.party:count_groups() > known_groups and SLOTS or 0 do
+      self:drop(slot)
+    end
+  end)
+end
+
+---@param arguments lk.CallArguments
+---@return any ...
+---@package
+function Captured:call(arguments)
+  local slot, is_ready = self:choose(arguments.key)
+  self.calls, self.misses = self.calls + 1, slot and 0 or self.misses + 1
+  self.credit = math.min(self.credit + (slot and CREDIT_FOR_REPLAY or CREDIT_FOR_ORDINARY_CALL), MOST_CREDIT)
+  if slot then
+    self.slots[slot].last_use = self.calls
+    return self.slots[slot]:replay(arguments.inputs)
+  elseif self.misses == MISSES_BEFORE_WARNING then
+    self:warn_once("", "none of the last %d calls could be replayed; in this one, %s", self.misses,
+      self.obstacle or self.last_obstacle or "the arguments were new, on this rank or another")
+  end
+  local _ <close> = self:enter()
+  local results = table.pack((is_ready and self.record or self.rehearse)(self, arguments))
+  self.last_obstacle = is_ready and self.obstacle or self.last_obstacle
+  return table.unpack(results, 1, results.n)
+end
+
+---@param fn function|table
+---@return function
+return function(fn)
+  check.argument("capture", "its argument", fn, check.callable)
+  local self = { fn = fn, party = core.party(), slots = {}, rehearsals = {}, warned = {} }
+  self.calls, self.misses, self.credit = 0, 0, MOST_CREDIT
+  setmetatable(self, Captured)
+  local captured = core.entry(function(...)
+    local context = not is_running and not groups.stand_in and core.capture_context()
+    if not context then
+      return fn(...)
+    end
+    return self:call(values.arguments(context, ...))
+  end)
+  surroundings.originals[captured] = fn
+  return captured
+end

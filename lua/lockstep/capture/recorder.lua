@@ -1,0 +1,121 @@
+--- The Lua side of one recording: what its replays must do besides launching the graph, and when they may.
+local core = require("lockstep.core")
+local current = require("lockstep.capture.current")
+local defer = require("lockstep.defer")
+local errors = require("lockstep.errors")
+local stepped = require("lockstep.optim.stepped")
+
+---@class lk.Recorder
+---@field package actions function[] kept alive for core, which calls them
+---@field package conditions (fun(): boolean)[]
+---@field package optimizers lk.Optimizer[] one for each step
+---@field package rounds table<any, integer> by owner, what `count` has counted
+local Recorder = {}
+Recorder.__index = Recorder
+
+--- Each replay calls the action, in its place among the step's optimizer steps and reductions.
+---@param action fun()
+function Recorder:on_replay(action)
+  self.actions[#self.actions + 1] = action
+  core.on_replay(action)
+end
+
+--- No call is replayed unless this holds before it.
+---@param condition fun(): boolean
+function Recorder:assume(condition)
+  self.conditions[#self.conditions + 1] = condition
+end
+
+--- Calls the action now, and in each replay. It must queue no work on a GPU.
+---@param action fun()
+function Recorder:always(action)
+  self:on_replay(action)
+  current.recorder = nil
+  local _ <close> = defer(function()
+    current.recorder = self
+  end)
+  action()
+end
+
+--- How often this was called for the owner earlier in the step.
+---@param owner any
+---@return integer
+function Recorder:count(owner)
+  local earlier = self.rounds[owner] or 0
+  self.rounds[owner] = earlier + 1
+  return earlier
+end
+
+---@param optimizer lk.Optimizer
+function Recorder:note_step(optimizer)
+  self.optimizers[#self.optimizers + 1] = optimizer
+end
+
+---@return boolean
+function Recorder:holds()
+  for _, condition in ipairs(self.conditions) do
+    if not condition() then
+      return false
+    end
+  end
+  return true
+end
+
+--- After the launch, since a prompt may pause the script here.
+function Recorder:finish_replay()
+  for _, optimizer in ipairs(self.optimizers) do
+    stepped.note(optimizer)
+  end
+end
+
+--- Until the guard closes, the group's settings can be changed only by an action of `always`. Comparing them afterwards
+--- would miss the assignment of a value that one already had.
+---@param group table
+---@return table guard
+local function lock_settings(group)
+  local settings = {}
+  for key, value in next, group do
+    if key ~= "params" then
+      settings[key], group[key] = value, nil
+    end
+  end
+  setmetatable(group, {
+    __index = settings,
+    __newindex = core.entry(function(_, key, value)
+      if current.recorder then
+        errors.raise("capture", "a captured function cannot set an optimizer's %s, since a replay runs no Lua; set it "
+          .. "before the call, or step a schedule", key)
+      end
+      settings[key] = value
+    end),
+  })
+  return defer(function()
+    setmetatable(group, nil)
+    for key, value in next, settings do
+      group[key] = value
+    end
+  end)
+end
+
+--- Makes this the current recorder until the guard closes.
+---@return table guard
+function Recorder:open()
+  local locks = {}
+  for _, optimizer in ipairs(stepped.since(0)) do
+    for _, group in ipairs(optimizer.param_groups) do
+      locks[#locks + 1] = type(group) == "table" and not getmetatable(group) and lock_settings(group) or nil
+    end
+  end
+  current.recorder = self
+  return defer(function()
+    current.recorder = nil
+    for _, lock in ipairs(locks) do
+      lock.action()
+    end
+  end)
+end
+
+---@return lk.Recorder
+return function()
+  return setmetatable({ actions = {}, conditions = {}, optimizers = {}, rounds = {} }, Recorder)
+end

@@ -1,0 +1,192 @@
+--- One recording of a captured function, and the ordinary call that comes before it.
+local core = require("lockstep.core")
+local defer = require("lockstep.defer")
+local errors = require("lockstep.errors")
+local new_recorder = require("lockstep.capture.recorder")
+local ops = require("lockstep.ops")
+local snapshot = require("lockstep.nn.snapshot")
+local surroundings = require("lockstep.capture.surroundings")
+local values = require("lockstep.capture.values")
+
+--- The first three are core's lk_fit.
+local recording = { OUTDATED = 0, UNFIT = 1, FITS = 2 }
+
+---@class lk.Rehearsal
+---@field key string
+---@field surroundings lk.Surroundings
+---@field device string? nil if the function used no GPU
+
+---@class lk.CapturedCall
+---@field key string
+---@field last_use integer
+---@field package surroundings lk.Surroundings
+---@field package recorder lk.Recorder
+---@field package graph lk.Recording
+---@field package buffers lk.Tensor[]
+---@field package written table<integer, true> the buffers that the function changes in place
+---@field package results lk.Packed
+local Call = {}
+Call.__index = Call
+
+---@param fn function|table
+---@param arguments lk.CallArguments
+---@return lk.Surroundings
+---@return table guard until it closes, every module that is called is added
+local function watch(fn, arguments)
+  local around, outer = surroundings.of(fn), snapshot.on_call
+  for _, object in ipairs(arguments.objects) do
+    around:add(object, "an argument")
+  end
+  function snapshot.on_call(module)
+    around:add(module, module.class_name)
+    if outer then
+      outer(module)
+    end
+  end
+
+  return around, defer(function()
+    snapshot.on_call = outer
+  end)
+end
+
+--- An ordinary call, which does all that happens only once, and shows where the function works.
+---@param party lk.Party
+---@param fn function|table
+---@param arguments lk.CallArguments
+---@return lk.Rehearsal
+---@return lk.Packed results
+function recording.rehearse(party, fn, arguments)
+  local around, guard = watch(fn, arguments)
+  local _ <close>, results = guard, nil
+  local device, another = party:rehearse(function()
+    results = table.pack(fn(table.unpack(arguments.list, 1, arguments.list.n)))
+  end)
+  if another then
+    errors.raise("capture", "a captured function must keep to one GPU, but this used %s and %s", device, another)
+  end
+  around:settle()
+  return { key = arguments.key, surroundings = around, device = device }, results --[[@as lk.Packed]]
+end
+
+--- math.random's state follows the tensors' generator's.
+---@return string
+local function lua_random_state()
+  return core.random_state(math.random):sub(#core.random_state(nil) + 1)
+end
+
+--- Runs inside the recording.
+---@param self lk.CapturedCall
+---@param fn function|table
+---@param list lk.Packed
+---@return lk.Change[] left_out
+local function run(self, fn, list)
+  local random_state = lua_random_state()
+  do
+    local _ <close> = self.recorder:open()
+    self.results = values.keep_results(table.pack(fn(table.unpack(list, 1, list.n))))
+  end
+  if lua_random_state() ~= random_state then
+    errors.raise("capture", "a captured function cannot use math.random, since a replay runs no Lua; use lk.rand")
+  end
+  local left_out = self.surroundings:settle()
+  for _, change in ipairs(left_out) do
+    if core.is_tensor(change.old) and core.recording_has_used(change.old) then
+      errors.raise("capture", "a captured function cannot replace %s, which it also reads, since every replay would "
+        .. "read the old tensor; change that in place, as with copy_ or add_", change.name)
+    end
+  end
+  return left_out
+end
+
+---@param inputs lk.Tensor[]
+---@package
+function Call:copy_in(inputs)
+  for i, buffer in ipairs(self.buffers) do
+    buffer:copy_(inputs[i])
+  end
+end
+
+---@param inputs lk.Tensor[]
+---@return any ...
+function Call:finish(inputs)
+  for i in next, self.written do
+    inputs[i]:copy_(self.buffers[i])
+  end
+  return values.fresh_results(self.results)
+end
+
+--- Records a call and launches it. It still has to be finished.
+---@param party lk.Party
+---@param fn function|table
+---@param arguments lk.CallArguments
+---@param device string
+---@return lk.CapturedCall
+---@return lk.Change[] left_out what the function assigned, and its replays will not
+---@return string? obstacle why it cannot be replayed
+function recording.record(party, fn, arguments, device)
+  local self = setmetatable({ key = arguments.key, recorder = new_recorder(), buffers = {}, written = {} }, Call)
+  local inputs, versions, left_out = arguments.inputs, {}, {}
+  for i, input in ipairs(inputs) do
+    self.buffers[i] = ops.empty(input.shape, { dtype = input.dtype, device = device }):copy_(input)
+    versions[i] = core.version(self.buffers[i])
+  end
+  collectgarbage() -- a dead handle to a gradient would count as the script keeping it
+  local around, guard = watch(fn, arguments)
+  local _ <close>, list = guard, values.with_buffers(arguments, self.buffers)
+  self.surroundings = around
+  local graph, obstacle = party:record(device, function()
+    left_out = run(self, fn, list)
+  end)
+  self.graph = graph --[[@as lk.Recording]]
+  for i, buffer in ipairs(self.buffers) do
+    if core.is_freed(buffer) then
+      errors.raise("capture", "a captured function cannot free a tensor argument; free it after the call")
+    end
+    self.written[i] = core.version(buffer) ~= versions[i] or nil
+    if self.written[i] and inputs[i].device ~= device then
+      errors.raise("capture", "a captured function cannot change in place what came from an argument on %s; move "
+        .. "that to %s before the call", inputs[i].device, device)
+    end
+  end
+  return self, left_out, obstacle
+end
+
+--- A mode that has changed may change back, so the recording is worth keeping.
+---@param key string
+---@return integer fit
+---@return string? obstacle
+function Call:fit(key)
+  if key ~= self.key then
+    return recording.UNFIT
+  end
+  local changes = self.surroundings:changes()
+  for _, change in ipairs(changes) do
+    if type(change.old) ~= "boolean" then
+      return recording.OUTDATED, change.name .. " had changed"
+    end
+  end
+  local fit = self.graph:fit()
+  if fit ~= recording.FITS then
+    return fit, "its parameters or their gradients were not as they had been"
+  end
+  return #changes == 0 and self.recorder:holds() and fit or recording.UNFIT
+end
+
+---@param inputs lk.Tensor[]
+---@return any ...
+function Call:replay(inputs)
+  self:copy_in(inputs)
+  self.graph:replay()
+  self.surroundings:repeat_assignments()
+  self.recorder:finish_replay()
+  return self:finish(inputs)
+end
+
+--- Gives its memory back now, since the collector cannot see how much that is.
+function Call:free()
+  if self.graph then
+    self.graph:free()
+  end
+end
+
+return recording

@@ -1,0 +1,141 @@
+--- The arguments and results of a captured function, whose tensors a graph knows by their addresses.
+local core = require("lockstep.core")
+local errors = require("lockstep.errors")
+local Function = require("lockstep.autograd.function")
+local ordered_pairs = require("lockstep.pairs")
+local registry = require("lockstep.nn.registry")
+local surroundings = require("lockstep.capture.surroundings")
+
+local values = {}
+
+---@alias lk.Packed { n: integer, [integer]: any }
+
+---@class lk.CallArguments
+---@field list lk.Packed
+---@field key string equal for calls that one recording can serve
+---@field inputs lk.Tensor[] the tensors to copy, each once
+---@field objects any[] what is passed as it is, and so known by its identity
+
+---@param value any
+---@return boolean
+local function is_plain_table(value)
+  return type(value) == "table" and not debug.getmetatable(value)
+end
+
+---@param value any
+---@param into lk.CallArguments
+---@param words string[]
+---@param places table<any, integer> of the words for tensors and tables that have been met
+local function describe(value, into, words, places)
+  local kind, word = type(value), nil
+  if value == nil or kind == "boolean" or kind == "number" or kind == "string" then
+    word = ("%q"):format(value)
+  elseif places[value] then
+    word = "#" .. places[value]
+  elseif is_plain_table(value) then
+    words[#words + 1], places[value] = "{", #words + 1
+    for key, entry in ordered_pairs(value) do
+      describe(key, into, words, places)
+      describe(entry, into, words, places)
+    end
+    word = "}"
+  elseif core.is_tensor(value) and not value.requires_grad then
+    into.inputs[#into.inputs + 1], places[value] = value, #words + 1
+    word = ("%s[%s]%s"):format(value.dtype, table.concat(value.shape, ","), value.device)
+  else -- the gradient of a tensor must reach that very tensor
+    into.objects[#into.objects + 1] = value
+    word = ("%p"):format(value)
+  end
+  words[#words + 1] = word
+end
+
+---@param context integer stands for the open scopes
+---@param ... any
+---@return lk.CallArguments
+function values.arguments(context, ...)
+  local arguments, words, places = { list = table.pack(...), inputs = {}, objects = {} }, { tostring(context) }, {}
+  for i = 1, arguments.list.n do
+    describe(arguments.list[i], arguments, words, places)
+  end
+  arguments.key = table.concat(words, " ")
+  return arguments
+end
+
+--- A copy in which each tensor is converted, once.
+---@param value any
+---@param convert fun(tensor: lk.Tensor): lk.Tensor
+---@param enters fun(value: any): boolean which tables to copy
+---@param made table
+---@return any
+local function map(value, convert, enters, made)
+  if core.is_tensor(value) then
+    made[value] = made[value] or convert(value)
+  elseif not enters(value) then
+    return value
+  elseif not made[value] then
+    local copy = {}
+    made[value] = copy
+    for key, entry in ordered_pairs(value) do
+      copy[key] = map(entry, convert, enters, made)
+    end
+    setmetatable(copy, debug.getmetatable(value))
+  end
+  return made[value]
+end
+
+--- The arguments, with a buffer in place of each input.
+---@param arguments lk.CallArguments
+---@param buffers lk.Tensor[]
+---@return lk.Packed
+function values.with_buffers(arguments, buffers)
+  local replacements = {}
+  for i, input in ipairs(arguments.inputs) do
+    replacements[input] = buffers[i]
+  end
+  return map(arguments.list, function(tensor)
+    return tensor
+  end, is_plain_table, replacements)
+end
+
+---@param value any
+---@return boolean
+local function holds_results(value)
+  return type(value) == "table" and not registry.is_module(value) and not surroundings.is_library_object(value)
+end
+
+--- In a recording: copies that only the graph writes to. A result may be a parameter, a gradient or an input.
+---@param results lk.Packed
+---@return lk.Packed
+function values.keep_results(results)
+  return map(results, function(tensor)
+    return tensor:detach():clone():requires_grad_(tensor.requires_grad)
+  end, holds_results, {})
+end
+
+--- Detaching would drop the gradient in silence.
+local Sealed = Function({
+  name = "capture",
+  communicates = false,
+  forward = function(_, kept)
+    return kept:clone()
+  end,
+  backward = function()
+    errors.raise("backward", "the result of a captured function has no history outside it; call backward inside")
+  end,
+})
+
+---@param kept lk.Tensor
+---@return lk.Tensor
+local function fresh_copy(kept)
+  return kept.requires_grad and Sealed(kept) or kept:clone()
+end
+
+--- Copies that no later replay overwrites.
+---@param kept lk.Packed
+---@return any ...
+function values.fresh_results(kept)
+  local results = map(kept, fresh_copy, holds_results, {})
+  return table.unpack(results, 1, results.n)
+end
+
+return values
