@@ -105,8 +105,8 @@ function lines.evaluate(request, finish)
     return { text = problem, failed = true }
   end
   if running == 0 then
-    lines.epoch = request.epoch
     core.set_epoch(request.epoch, true)
+    lines.epoch = request.epoch
   end
   local failures = core.call_record()
   running = running + 1

@@ -8,6 +8,7 @@ local frames = require("lockstep.shell.frames")
 local lines = require("lockstep.shell.lines")
 local queries = require("lockstep.shell.queries")
 local random = require("lockstep.random")
+local read_request = require("lockstep.shell.requests")
 local scope = require("lockstep.shell.scope")
 local serialise = require("lockstep.dist.serialise")
 
@@ -189,7 +190,10 @@ local function handle(bytes)
   if bytes == "" then
     return lose_prompt()
   end
-  local request, thread = serialise.decode(bytes), coroutine.running()
+  local request, thread = read_request(bytes), coroutine.running()
+  if not request then
+    return errors.warn("a damaged message from the prompt was ignored")
+  end
   local ok, answer = pcall(aside, handlers[request.verb], request, thread)
   send({ id = request.id, answer = ok and answer or not ok and { text = tostring(answer), failed = true } or {} })
 end
