@@ -44,7 +44,7 @@ void lk_board_post(const lk_board *board, uint64_t sequence, const lk_descriptor
   row->ring[sequence % LK_BOARD_DEPTH] = *call;
   atomic_store(&row->posted, sequence + 1);
   if (lk_job_spans_hosts()) {
-    lk_post_update update = {board->name, sequence, *call};
+    lk_post_update update = {board->name, sequence, *call, lk_post_seal(call)};
     lk_bridge_send(board, LK_POST, LK_BYTES_OF(update));
   }
   /* Waking everyone on every arrival would cost the square of the number of ranks. */

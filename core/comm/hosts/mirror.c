@@ -54,7 +54,8 @@ static bool mirror_row(const lk_board *board, const lk_frame *frame) {
   if (frame->type == LK_POST) {
     lk_post_update update;
     if (!lk_bytes_read(frame->body, &update, sizeof update) || update.sequence != atomic_load(&row->posted) ||
-        !is_sound_call(&update.call) || !lk_board_may_overwrite(board, update.sequence))
+        !is_sound_call(&update.call) || update.seal != lk_post_seal(&update.call) ||
+        !lk_board_may_overwrite(board, update.sequence))
       return false;
     lk_board_post(board, update.sequence, &update.call);
   } else if (frame->type == LK_VERIFIED) {

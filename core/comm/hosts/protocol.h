@@ -2,6 +2,7 @@
  * which is answered with the job's memory, and is otherwise there to close when either process dies. */
 #pragma once
 
+#include "base/hash.h"
 #include "comm/board.h"
 #include "comm/job.h"
 
@@ -14,7 +15,16 @@ typedef struct lk_post_update {
   lk_lane_name lane;
   uint64_t sequence;
   lk_descriptor call;
+  uint64_t seal;
 } lk_post_update;
+
+/* Covers what the ranks take on trust rather than compare, such as a gather's rows. A wrong size would give
+ * Gloo's caller bytes that nobody sent, or make it abort. */
+static inline uint64_t lk_post_seal(const lk_descriptor *call) {
+  int64_t facts[] = {call->eager, call->device_type, call->dtype, call->shape.ndim};
+  return lk_hash_add(lk_hash_add(LK_HASH_START, facts, sizeof facts), call->shape.size,
+                     (size_t)call->shape.ndim * sizeof *call->shape.size);
+}
 
 typedef struct lk_verified_update {
   lk_lane_name lane;

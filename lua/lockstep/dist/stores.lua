@@ -42,6 +42,19 @@ local function ask(verb, store, key, ...)
   return (core.ask_store(handle_of(verb, store), verb, check.argument(verb, "the key", key, check.string), ...))
 end
 
+---@param verb string
+---@param store lk.Store
+---@param key string
+---@param ... string
+---@return integer
+local function ask_number(verb, store, key, ...)
+  local number = math.tointeger(tonumber(ask(verb, store, key, ...) or ""))
+  if not number then
+    errors.raise(verb, "the store's answer is damaged")
+  end
+  return number --[[@as integer]]
+end
+
 ---@param name string
 ---@param store lk.Store
 ---@param keys string[]
@@ -79,7 +92,7 @@ end
 ---@return integer
 function Store:add(key, amount)
   local digits = ("%d"):format(check.argument("add", "the amount", amount, check.integer))
-  return math.tointeger(tonumber(ask("add", self, key, digits))) --[[@as integer]]
+  return ask_number("add", self, key, digits)
 end
 
 --- Sets a key that holds `expected`, or is absent while that is "". Returns what it then holds, or else `expected`.
@@ -119,7 +132,7 @@ end
 
 ---@return integer
 function Store:num_keys()
-  return math.tointeger(tonumber(ask("num_keys", self, ""))) --[[@as integer]]
+  return ask_number("num_keys", self, "")
 end
 
 ---@param seconds number
