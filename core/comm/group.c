@@ -125,8 +125,12 @@ static lk_status create(const bool members[LK_MAX_RANKS], lk_group **out) {
     if (rank == lk_job_rank()) group->index = group->size;
     group->ranks[group->size++] = rank;
   }
-  group->offset =
-      lk_job_reserve(lane_bytes(group->size) + (size_t)(group->size * group->size) * lane_bytes(2));
+  size_t bytes = lane_bytes(group->size) + (size_t)(group->size * group->size) * lane_bytes(2);
+  group->offset = lk_job_reserve(bytes);
+  if (group->offset + bytes > epoch_bytes) {
+    free(group);
+    return LK_FAIL(LK_ERROR_MEMORY, "the job has no room for another group; make each once, and keep it");
+  }
   group->next = newest_group;
   group->ordinal = group->next ? group->next->ordinal + 1 : 0;
   newest_group = *out = group;

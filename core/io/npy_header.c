@@ -100,7 +100,8 @@ lk_status lk_npy_read_header(const lk_source *file, lk_npy_header *out) {
   LK_EXPECT(out->data_start <= file->size,
             "it is truncated: its header needs %lld bytes, but the file has %lld", out->data_start,
             file->size);
-  LK_EXPECT(length <= MOST_HEADER, "its header of %u bytes is too large", length);
+  LK_EXPECT(length <= MOST_HEADER, "its header of %u bytes is too large; the limit is %d", length,
+            MOST_HEADER);
   LK_AUTO_FREE char *text = NULL;
   LK_TRY(LK_NEW(text, length + 1));
   LK_TRY(lk_source_read(file, text_start, text, length));

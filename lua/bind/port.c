@@ -96,7 +96,8 @@ static int take(lua_State *L) {
 static int send_message(lua_State *L) {
   lk_bytes message;
   message.data = luaL_checklstring(L, 1, &message.length);
-  luaL_argcheck(L, message.length <= LK_PORT_MAX_FRAME, 1, "the answer is too long to send");
+  if (message.length > LK_PORT_MAX_FRAME)
+    bind_error(L, "shell", "the answer is too long to send: the limit is %d MiB", LK_PORT_MAX_FRAME >> 20);
   lk_port_send(message);
   return 0;
 }
@@ -128,7 +129,8 @@ static int state(lua_State *L) {
 
 static uint32_t check_epoch(lua_State *L) {
   lua_Integer epoch = luaL_checkinteger(L, 1);
-  luaL_argcheck(L, epoch >= 0 && epoch < LK_MAX_EPOCHS, 1, "this job has had too many cancelled calls");
+  if (epoch < 0 || epoch >= LK_MAX_EPOCHS)
+    bind_error(L, "shell", "this job has had too many cancelled calls: the limit is %d", LK_MAX_EPOCHS - 1);
   return (uint32_t)epoch;
 }
 

@@ -97,6 +97,7 @@ end
 ---@param options? { eps?: number, atol?: number, rtol?: number, raise_exception?: boolean }
 ---@return boolean
 return function(fn, inputs, options)
+  check.argument("gradcheck", "the function", fn, check.callable)
   local given = check.options("gradcheck", options, OPTIONS)
   local arguments = core.is_tensor(inputs) and { inputs } or check.argument("gradcheck", "inputs", inputs, check.table)
   local _ <close> = scope.enable_grad()

@@ -51,7 +51,8 @@ local function flatten(value, path, tensors, open, depth)
   elseif tree.is_object(value) then
     error(("%s has a state_dict, so it needs a key of its own at the top of the checkpoint"):format(path), 0)
   elseif open[value] or depth > DEEPEST then
-    error(("%s %s"):format(path:sub(1, 200), open[value] and "holds itself (a cycle)" or "is nested too deeply"), 0)
+    local problem = open[value] and "holds itself (a cycle)" or "is nested too deeply: the limit is " .. DEEPEST
+    error(("%s %s"):format(path:sub(1, 200), problem), 0)
   end
   open[value] = true
   local entries, list, is_list = {}, {}, true

@@ -5,7 +5,7 @@ require("lockstep.tensor")
 
 local serialise = {}
 
-local DEEPEST = 200
+local DEEPEST = 1000 -- a checkpoint's index travels this way, with three tables for each level of its contents
 
 --- Raised as a table, so that the caller can tell it from any other error.
 ---@param format string
