@@ -35,6 +35,11 @@ static void on_signal(int number) {
   if (number != SIGWINCH && tcgetpgrp(STDIN_FILENO) == getpgrp())
     tcsetattr(STDIN_FILENO, TCSANOW, &original_modes);
   sigaction(number, &(struct sigaction){.sa_handler = SIG_DFL}, &own);
+  /* ThreadSanitizer blocks signals in a handler despite SA_NODEFER, and this one would come back for ever. */
+  sigset_t only;
+  sigemptyset(&only);
+  sigaddset(&only, number);
+  pthread_sigmask(SIG_UNBLOCK, &only, NULL);
   raise(number);
   sigaction(number, &own, NULL);
   screen_is_stale = true;

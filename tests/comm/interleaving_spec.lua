@@ -3,6 +3,8 @@ local job = require("support.job")
 local lk = require("lockstep")
 local dist = lk.dist
 
+local STEPS = require("support.process").under_tsan and 100 or 400
+
 local function mixture(rank, world)
   local groups = { dist.group.WORLD, dist.new_group({ 0, 1 }), dist.new_group({ 1, world - 1 }) }
   local pending = {}
@@ -12,7 +14,7 @@ local function mixture(rank, world)
   end
 
   math.randomseed(tonumber(arg[1]))
-  for step = 1, 400 do
+  for step = 1, STEPS do
     local group, kind = groups[math.random(#groups)], math.random(4)
     local count = math.random(3) == 1 and math.random(200000) or math.random(50)
     local delay, waits = math.random(40), math.random(3)

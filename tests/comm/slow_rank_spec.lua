@@ -66,6 +66,9 @@ describe("a slow rank", function()
   end)
 
   it("makes a short report among 64 ranks that all wait for different ones", function()
+    if process.under_tsan then
+      return pending("under ThreadSanitizer, 64 ranks cannot all answer within the timeout")
+    end
     local result = job.run(64, [[
       local lk = require("lockstep")
       lk.dist.barrier()

@@ -5,6 +5,7 @@ local process = require("support.process")
 local target = require("support.target")
 
 local SHELL = "lockstep shell -n 3 " .. table.concat(target.run_flags, " ")
+local LOOP = ("while true do %s end"):format(process.SPIN)
 
 for _, way in ipairs({ "a pipe", "a terminal" }) do
   local options = { terminal = way == "a terminal" }
@@ -14,9 +15,9 @@ for _, way in ipairs({ "a pipe", "a terminal" }) do
       local shell <close> = dialogue(SHELL, options)
       shell:line("x = lk.ones({ 1000 }, { device = dist.device() })")
       for index, loop in ipairs({
-        "while true do end",
-        "while true do pcall(function() for _ = 1, 1e9 do end end) end",
-        "coroutine.wrap(function() while true do end end)()",
+        LOOP,
+        ("while true do pcall(function() for _ = 1, 1e9 do %s end end) end"):format(process.SPIN),
+        ("coroutine.wrap(function() %s end)()"):format(LOOP),
         "lk.sleep(1000)",
         "return lk.sleep(1000)",
         "lk.no_grad(function() while true do dist.all_reduce(x:clone()) end end)",
@@ -110,7 +111,7 @@ describe("the shell at a terminal", function()
 
   it("takes a SIGINT that only the launcher got", function()
     local shell <close> = dialogue(SHELL, { terminal = true })
-    shell:line("print(6 * 7) while true do end"):expect("[0-2] 42")
+    shell:line("print(6 * 7) " .. LOOP):expect("[0-2] 42")
     os.execute("kill -INT " .. shell:pid())
     shell:expect("interrupted")
   end)

@@ -103,7 +103,7 @@ for x = 1, 2 do print("got", f(x * 3)) end]])
     local result = process.shell([[printf '@0 a = n\nlk.sleep(0.3)\n@0 a == n\n:kill\n' | ]] .. RUN .. " s.lua", [[
 local lk, n = require "lockstep", 0
 if lk.dist.rank() == 1 then lk.breakpoint() end
-while true do n = n + 1 end]])
+while true do n = n + 1 ]] .. process.SPIN .. " end")
     expect.contains(result.output, "[0] paused at s.lua:3", "[0] true", "killed from the prompt")
   end)
 end)
@@ -157,7 +157,7 @@ describe("lockstep attach", function()
 local lk = require "lockstep"
 local x, stuck = lk.tensor(1 + lk.dist.rank()), lk.dist.rank() == 1
 print("started")
-while stuck do end
+while stuck do ]] .. process.SPIN .. [[ end
 print("sum", lk.dist.all_reduce(x):item())]],
     })
     job:expect("started", "started")

@@ -16,6 +16,9 @@ end
 --- ThreadSanitizer holds signals back during a blocking call, and sleeps for a second as a process exits.
 process.under_tsan = process.read_file("/proc/self/maps"):find("libtsan") ~= nil
 
+--- The body of a busy loop that a signal must reach. ThreadSanitizer delivers one only in a call to the C library.
+process.SPIN = process.under_tsan and "os.time()" or ""
+
 function process.write_file(path, contents)
   local file <close> = assert(io.open(path, "wb"))
   assert(file:write(contents))
