@@ -3,7 +3,10 @@
 #
 #   scripts/check-full.sh [NAME...]    the named ones, or all
 #
-#   tsan        the specs under ThreadSanitizer, with the communication thread on
+#   tsan        the specs of all that has threads under ThreadSanitizer, with the communication thread on
+#   survive     the fuzzers and the sweep of allocation failures at length, under AddressSanitizer and UBSan. The
+#               fuzzers begin no new round after LOCKSTEP_SURVIVE_SECONDS (120) in all
+#   soak        100,000 steps on 2 ranks (or LOCKSTEP_SOAK_STEPS), with flat memory and file descriptors
 #   clang       the specs, built with Clang and without Gloo
 #   onednn3     the specs, built against oneDNN 3 and Lua 5.4.8 from conda-forge
 #   schedules   the #device specs on the simulator, with streams run as late and as early as possible
@@ -45,13 +48,30 @@ build_simulator() {
 start_tally() { : >"$LOCKSTEP_TALLY"; }
 
 check_tsan() {
-  build_variant tsan -DLOCKSTEP_SANITIZE=thread -DCMAKE_BUILD_TYPE=RelWithDebInfo \
+  build_variant tsan -DLOCKSTEP_SANITIZE=thread -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG='-O1 -g1' \
     -DCMAKE_EXE_LINKER_FLAGS="'$root/tests/support/tsan_longjmp.c'"
   start_tally
-  # ThreadSanitizer cannot see libgomp's barriers, so OpenMP gets one thread. Training would take minutes,
-  # as would 64 ranks that each have a communication thread.
-  OMP_NUM_THREADS=1 OMP_THREAD_LIMIT=1 LOCKSTEP_COMM_THREAD=1 \
-    run_sanitized_specs ThreadSanitizer --exclude-pattern fashion_mnist_spec --exclude-pattern many_ranks_spec
+  # ThreadSanitizer cannot see libgomp's barriers, so OpenMP gets one thread. 64 ranks that each have a
+  # communication thread would take minutes.
+  OMP_NUM_THREADS=1 OMP_THREAD_LIMIT=1 LOCKSTEP_COMM_THREAD=1 LOCKSTEP_TEST_FAULT_RUNS=${LOCKSTEP_TEST_FAULT_RUNS:-8} \
+    run_sanitized_specs ThreadSanitizer --exclude-pattern many_ranks_spec \
+    tests/{checkpoint,comm,ddp,hosts,launch,shell} tests/survive/soak_spec.lua
+  finish_tally
+}
+
+check_survive() {
+  build_variant asan -DLOCKSTEP_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG='-O1 -g1'
+  start_tally
+  LOCKSTEP_SURVIVE_SECONDS=${LOCKSTEP_SURVIVE_SECONDS:-120} \
+    run_sanitized_specs "hostile input, and no memory" tests/survive/{api,memory,protocols}_spec.lua
+  finish_tally
+}
+
+check_soak() {
+  configure
+  compile
+  start_tally
+  LOCKSTEP_SOAK_STEPS=${LOCKSTEP_SOAK_STEPS:-100000} run_specs "a long run" tests/survive/soak_spec.lua
   finish_tally
 }
 
@@ -183,4 +203,5 @@ check_gpu_check() {
 
 offer_help "$@"
 need_packages build test
-run_checks "tsan clang onednn3 schedules mutants hosts spread faults models gpt2 walk cnn prefix deb rock bundle gpu-check" "$@"
+run_checks "tsan survive soak clang onednn3 schedules mutants hosts spread faults models \
+  gpt2 walk cnn prefix deb rock bundle gpu-check" "$@"
