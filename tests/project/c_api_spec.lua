@@ -83,7 +83,7 @@ describe("lockstep.h", function()
   it("can be included from C++", function()
     local folder <close> = process.folder()
     local source = "#include <lockstep.h>\n#include <cstdio>\nint main() { return lk_init() || !puts(lk_version()); }"
-    local program = build("c++", folder.write("version.cpp", source), folder)
+    local program = build("cc -x c++", folder.write("version.cpp", source), folder)
     assert.equal(require("lockstep").version .. "\n", process.run({ program }).output)
   end)
 end)
