@@ -94,6 +94,26 @@ static lua_State *resumed_by(lua_State *L) {
   return is_active_and_new(other) ? other : NULL;
 }
 
+/* How Lua's private record of a call begins, in every release of 5.4. */
+typedef struct call_record {
+  uintptr_t function, top;
+  const struct call_record *previous;
+} call_record;
+
+/* Later releases turn a stack's pointers into offsets before it calls the allocator, and back afterwards.
+ * On a deep stack that takes long enough to pass for a C call, and its API has no way to tell. */
+static bool is_any_stack_moving(void) {
+  enum { LARGEST_OFFSET = (LUAI_MAXSTACK + 1000) * 16 };
+  for (int level = 0; level < hooked_count; level++) {
+    lua_Debug frame;
+    if (!lua_getstack(threads[level], 0, &frame)) continue;
+    for (const call_record *call = (const void *)frame.i_ci; call; call = call->previous) {
+      if (call->function <= LARGEST_OFFSET) return true;
+    }
+  }
+  return false;
+}
+
 static void descend(void) {
   if (hooked_count == 0) {
     watch_allocator(true);
@@ -102,6 +122,7 @@ static void descend(void) {
   set_hook(hooked_count - 1);
   /* Hooks are off in a finalizer, so silence there proves nothing. */
   if (++signals_unanswered <= SIGNALS_TO_BE_STILL || lua_gc(threads[0], LUA_GCISRUNNING) < 0) return;
+  if (is_any_stack_moving()) return;
   lua_State *inner = resumed_by(threads[hooked_count - 1]);
   if (inner && hooked_count < MOST_THREADS) {
     threads[hooked_count] = inner;
