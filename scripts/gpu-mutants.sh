@@ -2,7 +2,7 @@
 # Shows that the CUDA simulator can fail. In a copy of the sources it removes one safeguard at a time, and a spec
 # that passed must then go red.
 #
-#   scripts/gpu-mutants.sh [wait-before|wait-after|upload-guard|in-progress|barrier|bounds]...   the named ones, or all
+#   scripts/gpu-mutants.sh [MUTANT]...   the named ones, or all; docs/gpu.md lists them
 source "$(dirname "$0")/lib/common.sh"
 
 copy=$scratch/source
@@ -53,6 +53,25 @@ check_upload_guard() {
   mutate core/backends/cuda/staging.c 'if (!vacant)' 'if (false)' device_spec.lua 'keeps each upload'
 }
 
+check_upload_wait() {
+  mutate core/backends/cuda/staging.c 'lk_stream_follow(device, device->compute, device, stream)' LK_OK \
+    device_spec.lua 'lets no large upload'
+}
+
+check_graph_pool() {
+  mutate core/device/recording.c 'lk_block_pool_open(device, recording->pool);' '' capture_spec.lua 'keeps a graph'
+}
+
+check_graph_random() {
+  mutate core/device/recording_values.c '*part->base = lk_random_take' 'lk_random_take' \
+    capture_spec.lua 'repeats the dropout'
+}
+
+check_graph_board() {
+  mutate core/ddp/recorded.c 'lk_recorded_call_rename(entry->purpose.text, purpose.text);' '(void)purpose;' \
+    capture_ranks_spec.lua 'steps with no backward'
+}
+
 check_in_progress() {
   mutate core/backends/nccl/transport.c 'if (!in_progress) *result' '*result' nccl_spec.lua 'reduces a bucket'
 }
@@ -72,4 +91,5 @@ mkdir "$copy"
 cp -R "$root"/{CMakeLists.txt,.busted,core,lua,scripts,tests} "$copy"
 quietly "the copy does not configure" cmake -S "$copy" -B "$copy/build" -DLOCKSTEP_CUDA=OFF -DLOCKSTEP_SIMULATOR=ON
 grep -q lockstep-cuda-sim "$copy/build/compile_commands.json" || die "the simulator needs the headers of CUDA and NCCL"
-run_checks "wait-before wait-after upload-guard in-progress barrier bounds" "$@"
+run_checks "wait-before wait-after upload-guard upload-wait graph-pool graph-random graph-board in-progress barrier \
+  bounds" "$@"

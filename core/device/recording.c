@@ -116,7 +116,11 @@ static lk_status launch(lk_recording *recording, bool is_replay) {
     if (part->type->announce) LK_TRY(part->type->announce(part->state));
   }
   if (!recording->graph) return LK_FAIL(LK_ERROR_COMM, "the step's collectives have been cancelled");
-  return recording->device->table->graph_launch(recording->device, recording->graph);
+  /* The graph's collectives run on no stream of ours, so nothing else keeps them behind an async one. */
+  lk_device *device = recording->device;
+  if (recording->link_count > 0)
+    LK_TRY(lk_stream_follow(device, device->compute, device, device->communication));
+  return device->table->graph_launch(device, recording->graph);
 }
 
 static lk_status launch_marked(lk_recording *recording, bool is_replay) {

@@ -36,7 +36,7 @@ describe("lk.capture on several ranks #device", function()
   local on_cuda, on_simulator = gpu.spec_makers(it, pending)
 
   for ranks, schedule in ipairs({ "random", "lazy", "eager" }) do
-    on_cuda(("trains as ordinary calls do on %d, when one rank's shape changes (%s)"):format(ranks, schedule), function()
+    on_cuda(("trains as ordinary calls do on %d, as one rank's shape varies (%s)"):format(ranks, schedule), function()
       job.on_ranks(ranks, function(rank, _, device)
         assert.equal(4, capture.compare(function(wrap)
           local model = nn.Sequential(capture.model(device), nn.SyncBatchNorm(2):to(device), nn.Dropout(0.2))
@@ -176,6 +176,44 @@ describe("lk.capture on several ranks #device", function()
       expect.contains(result.stderr, case[2], "capture_ranks_spec.lua:")
     end)
   end
+
+  for moment, calls in pairs({ recorded = 1, replayed = 3 }) do
+    on_cuda(("gives up a step that is %s when a rank is killed, and applies none of it"):format(moment), function()
+      local result = job.attempt(2, function(rank, _, device)
+        local step, ddp = descent(device, function(y)
+          return dist.all_gather(y):mean()
+        end)
+        local x = lk.ones({}, { device = device })
+        for _ = 1, calls do
+          step(x)
+        end
+        lk.synchronize()
+        dist.fault({ action = "kill", rank = 1, at = 1 })
+        local message = expect.raises(function()
+          step(x)
+          ddp.module.w:item()
+        end)
+        print(("rank %d gave up: %s"):format(rank, message))
+      end, { timeout = 120 })
+      assert.equal(1, result.status)
+      expect.contains(result.output, "rank 0 gave up", "rank 1 failed while others wait", "all_gather")
+    end)
+  end
+
+  on_cuda("keeps a replay's collectives behind an async call from before it", function()
+    job.on_ranks(2, function(rank, _, device)
+      local add = lk.capture(function(x)
+        return dist.all_reduce(x * 2)
+      end)
+      for i = 1, 5 do
+        local earlier = lk.full({ 3 }, rank + i, { device = device })
+        local handle = dist.all_reduce(earlier, { async = true })
+        expect.equal(4 * i, add(lk.full({}, i, { device = device })))
+        handle:wait()
+        expect.equal(2 * i + 1, earlier[1])
+      end
+    end, { env = { LOCKSTEP_SIM_SCHEDULE = "lazy" }, timeout = 120 })
+  end)
 
   on_cuda("refuses the calls that a replay could not make", function()
     job.on_ranks(2, function(rank, _, device)

@@ -167,6 +167,55 @@ describe("lk.capture on a GPU #device", function()
     end))
   end)
 
+  on_cuda("computes with the rate of the moment, if it reads that", function()
+    capture.compare(function(wrap)
+      local optimizer, results = optim.SGD({ nn.Parameter(lk.ones({}, { device = device })) }), {}
+      local schedule = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+      local by_group = wrap(function(x) return x * optimizer.param_groups[1].lr end)
+      local by_schedule = wrap(function(x) return x * schedule:get_last_lr()[1] end)
+      for i = 1, 4 do
+        optimizer:step()
+        schedule:step()
+        results[i] = { by_group(capture.batch(i, device)), by_schedule(capture.batch(i, device)) }
+      end
+      return results
+    end)
+  end)
+
+  on_cuda("finishes a recording as an ordinary call when an optimizer must make its state", function()
+    assert.equal(3, capture.compare(function(wrap)
+      local model = capture.model(device):to("bfloat16")
+      local optimizer = optim.Adam(model:parameters(), { lr = 0.1 })
+      local step = wrap(training(function(x) return model(x:bfloat16()):float() end, optimizer))
+      for i = 1, 6 do
+        model[1]:requires_grad_(i > 1)
+        step(capture.batch(i, device))
+      end
+      return { model:state_dict(), optimizer:state_dict() }
+    end))
+  end)
+
+  on_cuda("stays right with more shapes than it keeps, and with too little memory for a recording", function()
+    local double = lk.capture(function(x) return (x + x):sum() end)
+    for _ = 1, 2 do
+      for size = 1, 12 do
+        for _ = 1, 3 do
+          expect.equal(2 * size, double(lk.ones({ size }, { device = device })))
+        end
+      end
+    end
+    local fill = lk.capture(function() return lk.ones({ 1 << 16 }, { device = device })[1] end)
+    fill()
+    collectgarbage()
+    lk.empty_cache(device)
+    local stats = lk.memory_stats(device)
+    lk.set_memory_limit(stats.live + stats.cached + 1000, device)
+    local _, message = pcall(fill)
+    lk.set_memory_limit(nil, device)
+    expect.contains(message, "out of memory on cuda:0")
+    expect.equal({ 1, 1 }, { fill():item(), fill():item() })
+  end)
+
   on_cuda("updates more parameters than one launch holds, aligned or not", function()
     local function train(where, wrap)
       local flat, parameters = lk.arange(0, 60 * 41):float():sin():to(where), {}
@@ -275,7 +324,7 @@ describe("lk.capture on a GPU #device", function()
       end
     end)
     expect.contains(result.stderr, "capture: the function assigns to calls, which its replays will not do",
-      "none of the last 32 calls could be replayed; in this one, factor had changed")
+      "none of the last 32 calls could be replayed: factor had changed")
   end)
 
   on_simulator("refuses a second GPU #simulator", function()

@@ -25,7 +25,8 @@ local is_running = false
 ---@field package rehearsals lk.Rehearsal[] the newest first
 ---@field package calls integer
 ---@field package misses integer calls since the last replay
----@field package obstacle string? why the latest of those was not one
+---@field package obstacle string? the latest known reason for one of those
+---@field package device string? the GPU of the latest rehearsal that had one
 ---@field package credit number
 ---@field package warned table<string, true>
 local Captured = {}
@@ -60,7 +61,7 @@ function Captured:find_rehearsal(key)
     if change == nil then
       return rehearsal
     end
-    self.obstacle = self.obstacle or change and change.name .. " had changed" or nil
+    self.obstacle = change and change.name .. " had changed" or self.obstacle
   end
   return nil
 end
@@ -69,16 +70,16 @@ end
 ---@param key string
 ---@return integer? slot to replay
 ---@return boolean is_ready to record
+---@return boolean needs_no_gpu
 ---@package
 function Captured:choose(key)
   local own, fits_here = {}, false
-  self.obstacle = nil
   for slot = 1, SLOTS do
     local fit, obstacle = recording.OUTDATED, nil
     if self.slots[slot] then
       fit, obstacle = self.slots[slot]:fit(key)
     end
-    own[slot], fits_here, self.obstacle = fit, fits_here or fit == recording.FITS, self.obstacle or obstacle
+    own[slot], fits_here, self.obstacle = fit, fits_here or fit == recording.FITS, obstacle or self.obstacle
   end
   local rehearsal = not fits_here and self:find_rehearsal(key)
   own[SLOTS + 1] = self.credit >= 1 and (fits_here or rehearsal and rehearsal.device) and 1 or 0
@@ -90,7 +91,7 @@ function Captured:choose(key)
     end
     chosen = chosen or agreed:byte(slot) == recording.FITS and slot or nil
   end
-  return chosen, agreed:byte(SLOTS + 1) == 1
+  return chosen, agreed:byte(SLOTS + 1) == 1, rehearsal and not rehearsal.device or false
 end
 
 --- An empty one, or else the one that was used longest ago, emptied.
@@ -155,20 +156,21 @@ end
 ---@return any ...
 ---@package
 function Captured:call(arguments)
-  local slot, is_ready = self:choose(arguments.key)
+  local slot, is_ready, needs_no_gpu = self:choose(arguments.key)
+  if needs_no_gpu then
+    return self.fn(table.unpack(arguments.list, 1, arguments.list.n))
+  end
   self.calls, self.misses = self.calls + 1, slot and 0 or self.misses + 1
   self.credit = math.min(self.credit + (slot and CREDIT_FOR_REPLAY or CREDIT_FOR_ORDINARY_CALL), MOST_CREDIT)
   if slot then
-    self.slots[slot].last_use = self.calls
+    self.slots[slot].last_use, self.obstacle = self.calls, nil
     return self.slots[slot]:replay(arguments.inputs)
   elseif self.misses == MISSES_BEFORE_WARNING then
-    self:warn_once("", "none of the last %d calls could be replayed; in this one, %s", self.misses,
-      self.obstacle or self.last_obstacle or "the arguments were new, on this rank or another")
+    self:warn_once("", "none of the last %d calls could be replayed: %s", self.misses,
+      self.obstacle or "the arguments were new, on this rank or another")
   end
   local _ <close> = self:enter()
-  local results = table.pack((is_ready and self.record or self.rehearse)(self, arguments))
-  self.last_obstacle = is_ready and self.obstacle or self.last_obstacle
-  return table.unpack(results, 1, results.n)
+  return (is_ready and self.record or self.rehearse)(self, arguments)
 end
 
 ---@param fn function|table

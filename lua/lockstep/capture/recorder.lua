@@ -7,7 +7,7 @@ local stepped = require("lockstep.optim.stepped")
 
 ---@class lk.Recorder
 ---@field package actions function[] kept alive for core, which calls them
----@field package conditions (fun(): boolean)[]
+---@field package conditions { holds: (fun(): boolean), otherwise: string }[]
 ---@field package optimizers lk.Optimizer[] one for each step
 ---@field package rounds table<any, integer> by owner, what `count` has counted
 local Recorder = {}
@@ -21,9 +21,10 @@ function Recorder:on_replay(action)
 end
 
 --- No call is replayed unless this holds before it.
----@param condition fun(): boolean
-function Recorder:assume(condition)
-  self.conditions[#self.conditions + 1] = condition
+---@param otherwise string what has happened if it does not
+---@param holds fun(): boolean
+function Recorder:assume(otherwise, holds)
+  self.conditions[#self.conditions + 1] = { holds = holds, otherwise = otherwise }
 end
 
 --- Calls the action now, and in each replay. It must queue no work on a GPU.
@@ -51,14 +52,14 @@ function Recorder:note_step(optimizer)
   self.optimizers[#self.optimizers + 1] = optimizer
 end
 
----@return boolean
-function Recorder:holds()
+---@return string? why a call cannot be replayed now
+function Recorder:obstacle()
   for _, condition in ipairs(self.conditions) do
-    if not condition() then
-      return false
+    if not condition.holds() then
+      return condition.otherwise
     end
   end
-  return true
+  return nil
 end
 
 --- After the launch, since a prompt may pause the script here.
@@ -69,7 +70,7 @@ function Recorder:finish_replay()
 end
 
 --- Until the guard closes, the group's settings can be changed only by an action of `always`. Comparing them afterwards
---- would miss the assignment of a value that one already had.
+--- would miss the assignment of a value that one already had. One that the script reads is frozen into the graph.
 ---@param group table
 ---@return table guard
 local function lock_settings(group)
@@ -80,7 +81,15 @@ local function lock_settings(group)
     end
   end
   setmetatable(group, {
-    __index = settings,
+    __index = function(_, key)
+      local value = settings[key]
+      if current.recorder and debug.getinfo(2, "S").source:find(errors.library_source, 1, true) ~= 1 then
+        current.recorder:assume(("an optimizer's %s, which it reads, had changed"):format(key), function()
+          return group[key] == value
+        end)
+      end
+      return value
+    end,
     __newindex = core.entry(function(_, key, value)
       if current.recorder then
         errors.raise("capture", "a captured function cannot set an optimizer's %s, since a replay runs no Lua; set it "

@@ -169,7 +169,8 @@ function Call:fit(key)
   if fit ~= recording.FITS then
     return fit, "its parameters or their gradients were not as they had been"
   end
-  return #changes == 0 and self.recorder:holds() and fit or recording.UNFIT
+  local obstacle = changes[1] and changes[1].name .. " had changed" or self.recorder:obstacle()
+  return obstacle and recording.UNFIT or fit, obstacle
 end
 
 ---@param inputs lk.Tensor[]

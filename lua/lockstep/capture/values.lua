@@ -27,7 +27,8 @@ end
 ---@param words string[]
 ---@param places table<any, integer> of the words for tensors and tables that have been met
 local function describe(value, into, words, places)
-  local kind, word = type(value), nil
+  local kind = type(value)
+  local word
   if value == nil or kind == "boolean" or kind == "number" or kind == "string" then
     word = ("%q"):format(value)
   elseif places[value] then

@@ -97,13 +97,13 @@ end
 ---@param self lk.Optimizer
 ---@param recorder lk.Recorder
 local function record_step(self, recorder)
-  local fused, count = self.fused, #self.fused
-  recorder:assume(function()
+  local fused, count, otherwise = self.fused, #self.fused, "an optimizer's groups or state had been replaced"
+  recorder:assume(otherwise, function()
     return self.fused == fused and #fused == count and #self.param_groups == count
   end)
   for i, group in ipairs(self.param_groups) do
     local lacks_momentum = group.momentum == 0
-    recorder:assume(function()
+    recorder:assume(otherwise, function()
       return self.param_groups[i] == group and #group.params == self.sizes[i]
         and (group.momentum == 0) == lacks_momentum and pcall(check_settings, self.algorithm, group)
     end)

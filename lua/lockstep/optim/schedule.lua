@@ -70,7 +70,13 @@ end
 --- Each group's rate after the latest step.
 ---@return number[]
 function Schedule:get_last_lr()
-  return copy_of(check.argument("get_last_lr", "self", self, self_kind).last_lr)
+  local rates = check.argument("get_last_lr", "self", self, self_kind).last_lr
+  if current.recorder then
+    current.recorder:assume("a schedule's rate, which it reads, had changed", function()
+      return self.last_lr == rates
+    end)
+  end
+  return copy_of(rates)
 end
 
 --- Functions are no part of it.

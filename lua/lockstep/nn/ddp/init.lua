@@ -69,7 +69,7 @@ local function record_round(state, recorder, interval)
   recorder:on_replay(function()
     state.rounds = state.rounds + 1
   end)
-  recorder:assume(function()
+  recorder:assume("the replicas were due to be compared", function()
     return interval == 0 or (state.rounds + earlier) % interval ~= 0
   end)
 end
