@@ -2,7 +2,6 @@
 
 #include "comm/history.h"
 #include "comm/progress.h"
-#include "device/recording.h"
 
 #include <stdio.h>
 
@@ -20,11 +19,6 @@ uint32_t lk_job_epoch(void) { return current; }
 bool lk_job_is_typed(void) { return typed; }
 
 void lk_job_set_epoch(uint32_t epoch, bool is_typed) {
-  /* What is typed must stay out of later replays. Inside a wait, NCCL may still be adding to the graph. */
-  lk_wait wait;
-  uint32_t waiting_in = 0;
-  lk_recording_spoil("a prompt ran inside it");
-  if (lk_active_recording && !lk_job_current_wait(&wait, &waiting_in)) lk_recording_interrupt(NULL);
   current = epoch;
   typed = is_typed;
 }

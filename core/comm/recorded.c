@@ -132,6 +132,15 @@ lk_status lk_recording_watch_calls(void) {
   return lk_recording_add_part(&type, &all);
 }
 
+/* Inside a wait, NCCL may still be adding to the graph, which must then go on. */
+void lk_recording_make_way(void) {
+  static const char reason[] = "a prompt ran inside it";
+  lk_wait wait;
+  uint32_t epoch = 0;
+  lk_recording_spoil(reason);
+  if (lk_active_recording && !lk_job_current_wait(&wait, &epoch)) lk_recording_interrupt(reason);
+}
+
 lk_status lk_recorded_call_admit(lk_work *work) {
   lk_collective_kind kind = work->call.kind;
   bool is_on_gpu = work->call.device_type > LK_DEVICE_CPU, is_paired = kind == LK_SEND || kind == LK_RECV;

@@ -23,6 +23,8 @@ void lk_party_clear(lk_party *party);
 lk_status lk_calls_prepare_recording(void);
 /* In a recorded step, before any part that renames a call. */
 lk_status lk_recording_watch_calls(void);
+/* Before a prompt runs, since what is typed must stay out of any replay. A failure is left to the step. */
+void lk_recording_make_way(void);
 /* For a part's `repeat`: gives this replay's purpose to the call that was recorded with the other. */
 void lk_recorded_call_rename(const char *recorded_purpose, const char *purpose);
 

@@ -158,6 +158,12 @@ static int interrupt_for_check(lua_State *L) {
   return 0;
 }
 
+static int make_way(lua_State *L) {
+  (void)L;
+  lk_recording_make_way();
+  return 0;
+}
+
 static int has_used(lua_State *L) {
   const bind_handle *handle = bind_check_object(L, 1, &bind_tensor_class, name);
   lua_pushboolean(L, handle->tensor && lk_recording_has_used(handle->tensor));
@@ -197,6 +203,7 @@ void bind_open_recordings(lua_State *L) {
   static const luaL_Reg functions[] = {{"party", new_party},
                                        {"on_replay", on_replay},
                                        {"interrupt_for_check", interrupt_for_check},
+                                       {"recording_make_way", make_way},
                                        {"recording_has_used", has_used},
                                        {"capture_context", capture_context},
                                        {NULL, NULL}};

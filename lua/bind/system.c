@@ -1,8 +1,6 @@
 /* Time, threads, seeds, devices, files and processes. */
 #include "bind.h"
 
-#include "device/recording.h"
-
 #include "device/kernel.h"
 
 #include <limits.h>
@@ -37,7 +35,6 @@ static int get_num_threads(lua_State *L) {
 /* Returns the seed as an integer. */
 static int manual_seed(lua_State *L) {
   BIND_ARGUMENTS(L, "manual_seed", 1, "integer seed");
-  BIND_CALL(L, "manual_seed", lk_recording_refuse("seed the generator; do that before calling it"));
   lk_random_set_state((lk_random){.seed = (uint64_t)in[0].integer});
   lua_pushinteger(L, in[0].integer);
   return 1;

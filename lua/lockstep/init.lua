@@ -45,6 +45,9 @@ end
 --- Restarts this rank's random stream. Under the lockstep program it seeds math.random too.
 ---@param seed integer
 function lk.manual_seed(seed)
+  if require("lockstep.capture.current").recorder then
+    errors.raise("manual_seed", "a captured function cannot seed the generator; do that before calling it")
+  end
   random.seed_math(core.manual_seed(seed))
 end
 

@@ -16,5 +16,6 @@
 ---@field party fun(): lk.Party
 ---@field on_replay fun(action: fun())
 ---@field interrupt_for_check fun()
+---@field recording_make_way fun()
 ---@field recording_has_used fun(tensor: lk.Tensor): boolean
 ---@field capture_context fun(): integer?

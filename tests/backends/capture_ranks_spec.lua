@@ -208,11 +208,34 @@ describe("lk.capture on several ranks #device", function()
       for i = 1, 5 do
         local earlier = lk.full({ 3 }, rank + i, { device = device })
         local handle = dist.all_reduce(earlier, { async = true })
+        if rank == 0 then
+          handle:wait()
+        end
         expect.equal(4 * i, add(lk.full({}, i, { device = device })))
         handle:wait()
         expect.equal(2 * i + 1, earlier[1])
       end
     end, { env = { LOCKSTEP_SIM_SCHEDULE = "lazy" }, timeout = 120 })
+  end)
+
+  on_cuda("lets a prompt read tensors in a recording, and replays nothing that is typed", function()
+    local folder <close> = process.folder()
+    local script = folder.write("script.lua", [[
+      local lk = require "lockstep"
+      local w, calls = lk.zeros({}, { device = lk.dist.device() }), 0
+      local step = lk.capture(function()
+        w:add_(1)
+        calls = calls + 1
+        if calls == 2 then lk.breakpoint() end
+        lk.dist.all_reduce(w)
+      end)
+      for _ = 1, 5 do step() end
+      print("finally", w:item(), calls)
+    ]])
+    local command = { process.lockstep, "shell", "-n", "2", "--device", "cuda", "--share-gpu", script }
+    local result = process.run(command, { input = "w:item()\nw:zero_():item()\n:continue\n", timeout = 120 })
+    assert.equal(0, result.status, result.output)
+    expect.contains(result.output, "[0-1] 3.0\n[0-1] 0.0\n", "finally\t14.0\t3")
   end)
 
   on_cuda("refuses the calls that a replay could not make", function()

@@ -2,6 +2,7 @@
 --- points: between two Lua instructions, or in a wait.
 local calls = require("lockstep.dist.calls")
 local core = require("lockstep.core")
+local current_capture = require("lockstep.capture.current")
 local entry = require("lockstep.shell.entry")
 local errors = require("lockstep.errors")
 local frames = require("lockstep.shell.frames")
@@ -201,7 +202,9 @@ end
 --- Whatever is typed has its own epoch and its own random numbers, so the script cannot tell that it was stopped.
 ---@return fun() restore
 local function set_script_aside()
-  local script_random_state = random.state()
+  local script_random_state, recorder = random.state(), current_capture.recorder
+  current_capture.recorder = nil
+  core.recording_make_way()
   if prompt_random_state then
     random.set_state(prompt_random_state)
   else
@@ -210,6 +213,7 @@ local function set_script_aside()
   return function()
     prompt_random_state = random.state()
     random.set_state(script_random_state)
+    current_capture.recorder = recorder
     if lines.epoch > 0 then
       core.cancel_epoch(lines.epoch, "cancelled, since the script went on")
     end
