@@ -18,6 +18,7 @@
 #   models      800 random models under DDP, against one process
 #   gpt2        scripts/check-gpt2.sh, with the Python of LOCKSTEP_PYTHON, which must have PyTorch
 #   walk        the walk through adding an op in docs/architecture.md, in a copy of the tree, with that Python too
+#   readme      the README's two commands and its examples, in a throw-away Debian 12 (needs root)
 #   cnn         scripts/train/cnn.lua on 2 ranks, which must reach 91% on Fashion-MNIST
 #   prefix      the demo, the shell, busted and the C example, from `cmake --install` and with the checkout hidden
 #   deb         the same but for the C example, from the Debian package in a throw-away Debian 12 (needs root)
@@ -148,11 +149,15 @@ check_gpt2() {
   "$root/scripts/check-gpt2.sh" "${LOCKSTEP_PYTHON:-python3}"
 }
 
+# copy_sources FOLDER
+copy_sources() {
+  mkdir -p "$1"
+  git -C "$root" ls-files -z | tar -C "$root" --null -T - -c | tar -C "$1" -x
+}
+
 check_walk() {
-  local copy=$scratch/walk
-  mkdir "$copy"
-  git -C "$root" ls-files -z | tar -C "$root" --null -T - -c | tar -C "$copy" -x
-  cd "$copy"
+  copy_sources "$scratch/walk"
+  cd "$scratch/walk"
   # A block's first line names its file, unless it holds commands.
   awk '/^   ```[a-z]/ { file = "walk.sh"; if (!/sh$/) { getline; file = $2 }; next }
        /^   ```$/ { file = "" }
@@ -160,6 +165,16 @@ check_walk() {
   cmake -S . -B build -DLOCKSTEP_WERROR=ON -DLOCKSTEP_CUDA=OFF -DLOCKSTEP_GLOO=OFF
   CMAKE_BUILD_PARALLEL_LEVEL=$parallel PYTHON=${LOCKSTEP_PYTHON:-python3} bash -ex walk.sh
   grep -q 'lk\.softsign(a)' docs/reference.md || die "the walk did not add its op"
+}
+
+check_readme() {
+  local system=$scratch/newcomer base
+  ((EUID == 0)) || die "this check needs root"
+  need_packages deb
+  base=$(debian_root)
+  cp --archive "$base" "$system"
+  copy_sources "$system/tmp/lockstep"
+  in_debian_root "$system" "cd lockstep; scripts/demo.sh; scripts/test.sh --filter README tests/project"
 }
 
 check_cnn() {
@@ -204,4 +219,4 @@ check_gpu_check() {
 offer_help "$@"
 need_packages build test
 run_checks "tsan survive soak clang onednn3 schedules mutants hosts spread faults models \
-  gpt2 walk cnn prefix deb rock bundle gpu-check" "$@"
+  gpt2 walk readme cnn prefix deb rock bundle gpu-check" "$@"
