@@ -1,20 +1,16 @@
 local expect = require("support.expect")
 local job = require("support.job")
 local lk = require("lockstep")
+local process = require("support.process")
 
 local function resident_megabytes()
   local status <close> = assert(io.open("/proc/self/status"))
   return tonumber(status:read("a"):match("VmHWM:%s*(%d+)")) / 1024
 end
 
-local function is_sanitized()
-  local maps <close> = assert(io.open("/proc/self/maps"))
-  return maps:read("a"):find("lib[at]san") ~= nil
-end
-
 describe("tensor memory", function()
   it("stays small with no call to collectgarbage (M1)", function()
-    if is_sanitized() then
+    if process.is_sanitized then
       return pending("a sanitizer's own memory would be measured")
     end
     job.on_ranks(1, function()
@@ -86,7 +82,7 @@ describe("tensor memory", function()
       end
       assert.equal(marks[1].live, marks[2].live)
       assert.is_true(marks[2].lua - marks[1].lua < 50)
-      assert.is_true(is_sanitized() or marks[2].resident - marks[1].resident < 2)
+      assert.is_true(process.is_sanitized or marks[2].resident - marks[1].resident < 2)
     end)
   end)
 

@@ -52,7 +52,7 @@ local function build(compiler, source, folder)
 end
 
 describe("lockstep.h", function()
-  if process.read_file("/proc/self/maps"):find("lib[at]san") then
+  if process.is_sanitized then
     return pending("builds programs (they would need the same sanitizer)")
   end
 

@@ -103,7 +103,7 @@ describe("an installation, staged under DESTDIR and then moved to a path with sp
   end)
 
   describe("under the stock interpreter", function()
-    if process.read_file("/proc/self/maps"):find("lib[at]san") then
+    if process.is_sanitized then
       return pending("loads (it would need the same sanitizer)")
     end
 

@@ -97,6 +97,23 @@ describe("core/", function()
   end)
 end)
 
+describe("lua/lockstep/", function()
+  it("keeps the library from requiring the tools that are built on it", function()
+    local is_tool, faults, count = { cli = true, repro = true, shell = true, testing = true }, {}, 0
+    for _, file in ipairs(dir.getallfiles("lua/lockstep")) do
+      local part = file:match("^lua/lockstep/([%w_]+)")
+      for used in process.read_file(file):gmatch('require%("lockstep%.([%w_]+)') do
+        count = count + 1
+        -- init.lua offers lk.breakpoint, lk.repro and lk.session.
+        local is_allowed = is_tool[part] or part == "init" and used ~= "cli"
+        faults[#faults + 1] = is_tool[used] and not is_allowed and file .. " requires " .. used or nil
+      end
+    end
+    assert.same({}, faults)
+    assert.is_true(count > 100)
+  end)
+end)
+
 describe("the check of core/", function()
   for _, case in ipairs({
     { "tensor/a.c", '#include "ops/op.h"', "ops/ is not below tensor/" },

@@ -18,6 +18,7 @@ process.under_tsan = process.read_file("/proc/self/maps"):find("libtsan") ~= nil
 
 --- The body of a busy loop that a signal must reach. ThreadSanitizer delivers one only in a call to the C library.
 process.SPIN = process.under_tsan and "os.time()" or ""
+process.is_sanitized = process.read_file("/proc/self/maps"):find("lib[at]san") ~= nil
 
 function process.write_file(path, contents)
   local file <close> = assert(io.open(path, "wb"))

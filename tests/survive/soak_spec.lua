@@ -7,7 +7,7 @@ local STEPS = math.tointeger(os.getenv("LOCKSTEP_SOAK_STEPS")) or 2000
 describe(("%d steps on 2 ranks"):format(STEPS), function()
   it("leave memory, threads and file descriptors flat", function()
     -- A sanitizer keeps what has been freed, so the size of the process says nothing there.
-    local sanitized = process.read_file("/proc/self/maps"):find("lib[at]san") and "sanitized" or nil
+    local sanitized = process.is_sanitized and "sanitized" or nil
     local result = scratch.succeed(2, "soak", { args = { STEPS, sanitized }, timeout = 300 + STEPS // 100 })
     expect.contains(result.stdout, "[0] file descriptors", "[1] file descriptors")
   end)

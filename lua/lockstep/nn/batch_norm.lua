@@ -6,7 +6,7 @@ local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
 local normalise = require("lockstep.nn.normalise")
 local ops = require("lockstep.ops")
-local read_settings = require("lockstep.nn.settings")
+local read_settings = require("lockstep.settings")
 local registry = require("lockstep.nn.registry")
 
 local momentum_kind = check.kind("a number from 0 to 1, or false for a plain average", function(value)

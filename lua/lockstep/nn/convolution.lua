@@ -2,7 +2,7 @@ local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")
 local ops = require("lockstep.ops")
-local read_settings = require("lockstep.nn.settings")
+local read_settings = require("lockstep.settings")
 local sizes = require("lockstep.nn.sizes")
 local uniform_parameter = require("lockstep.nn.uniform_parameter")
 

@@ -3,7 +3,7 @@ local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local normalise = require("lockstep.nn.normalise")
 local ops = require("lockstep.ops")
-local read_settings = require("lockstep.nn.settings")
+local read_settings = require("lockstep.settings")
 
 ---@class lk.functional: lk.FunctionalOps
 local F = {

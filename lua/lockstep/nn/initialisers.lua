@@ -3,7 +3,7 @@
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")
 local ops = require("lockstep.ops")
-local read_settings = require("lockstep.nn.settings")
+local read_settings = require("lockstep.settings")
 local scope = require("lockstep.scope")
 
 ---@class lk.init

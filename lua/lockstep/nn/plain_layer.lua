@@ -1,7 +1,7 @@
 --- Makes the class of a layer without parameters, which keeps its settings as fields, or as buffers if they are tensors.
 local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
-local read_settings = require("lockstep.nn.settings")
+local read_settings = require("lockstep.settings")
 
 ---@param name string
 ---@param settings lk.Setting[]

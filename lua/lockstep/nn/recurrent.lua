@@ -3,8 +3,8 @@ local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")
 local ops = require("lockstep.ops")
-local read_settings = require("lockstep.nn.settings")
-local registry = require("lockstep.nn.registry")
+local read_settings = require("lockstep.settings")
+local uniform_parameter = require("lockstep.nn.uniform_parameter")
 
 local SETTINGS = {
   { "input_size", check.positive_integer, required = true },
@@ -47,9 +47,9 @@ function Recurrent:init(...)
   if self.dropout > 0 and self.num_layers == 1 then
     errors.warn("%s: dropout acts between layers, so with num_layers = 1 it does nothing", self.class_name)
   end
-  local rows, bound = self.gates * self.hidden_size, 1 / math.sqrt(self.hidden_size)
+  local rows = self.gates * self.hidden_size
   local function initial(shape)
-    return registry.parameter(ops.empty(shape, { dtype = given.dtype, device = given.device }):uniform_(-bound, bound))
+    return uniform_parameter(shape, self.hidden_size, given)
   end
   for layer = 1, self.num_layers do
     for direction = 1, directions(self) do

@@ -6,7 +6,7 @@ local devices = require("lockstep.nn.devices")
 local errors = require("lockstep.errors")
 local ops = require("lockstep.ops")
 local ordered_pairs = require("lockstep.pairs")
-local read_settings = require("lockstep.nn.settings")
+local read_settings = require("lockstep.settings")
 
 local DIM = { { "dim", check.integer, default = 1 } }
 

@@ -3,7 +3,7 @@ local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")
 local ops = require("lockstep.ops")
-local read_settings = require("lockstep.nn.settings")
+local read_settings = require("lockstep.settings")
 local registry = require("lockstep.nn.registry")
 
 local dtype, device = { "dtype", check.string }, { "device", check.string }

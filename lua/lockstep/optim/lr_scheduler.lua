@@ -1,7 +1,7 @@
 --- Learning-rate schedules, with PyTorch's names, defaults and arithmetic.
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")
-local read_settings = require("lockstep.nn.settings")
+local read_settings = require("lockstep.settings")
 local schedule = require("lockstep.optim.schedule")
 
 ---@class lk.lr_scheduler

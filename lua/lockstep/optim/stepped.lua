@@ -1,5 +1,5 @@
 --- What optimizers share with DDP and the shell, neither of which is given them: who has stepped, and on what.
-local shell = require("lockstep.shell.entry")
+local core = require("lockstep.core")
 
 local stepped = {}
 
@@ -13,14 +13,25 @@ stepped.wrapped_models = setmetatable({}, { __mode = "k" })
 ---@type table<lk.Optimizer, lk.Schedule[]>
 stepped.schedules = setmetatable({}, { __mode = "k" })
 
+--- When the last step ended, and how long after the one before.
+stepped.time, stepped.seconds = 0, 0
+
+--- Called after each step while a prompt waits for one.
+---@type fun()?
+stepped.on_step = nil
+
 ---@param optimizer lk.Optimizer
 function stepped.note(optimizer)
+  local now = core.time()
+  stepped.time, stepped.seconds = now, steps > 0 and now - stepped.time or 0
   steps = steps + 1
   last_steps[optimizer] = steps
-  shell.note_step()
+  if stepped.on_step then
+    stepped.on_step()
+  end
 end
 
----@return integer moment
+---@return integer moment the steps so far
 function stepped.now()
   return steps
 end

@@ -14,12 +14,6 @@ entry.belongs_to_prompt = false
 --- The user has seen the job's error at a prompt, so those that follow from it open no other.
 entry.is_failing = false
 
---- The optimizer steps that have ended, when the last one did, and how long after the one before.
-entry.steps, entry.step_time, entry.step_seconds = 0, 0, 0
---- Called after each step while a prompt waits for one.
----@type fun()?
-entry.on_step = nil
-
 --- The stock one, which does not wait for this rank's calls.
 entry.exit = os.exit
 
@@ -37,15 +31,6 @@ function entry.reach_end()
   if not has_ended and (entry.belongs_to_prompt or is_attached or is_wanted) then
     has_ended = true
     require("lockstep.shell.rank").stop("end")
-  end
-end
-
-function entry.note_step()
-  local now = core.time()
-  entry.step_seconds = entry.steps > 0 and now - entry.step_time or 0
-  entry.steps, entry.step_time = entry.steps + 1, now
-  if entry.on_step then
-    entry.on_step()
   end
 end
 

@@ -12,6 +12,7 @@ local random = require("lockstep.random")
 local read_request = require("lockstep.shell.requests")
 local scope = require("lockstep.shell.scope")
 local serialise = require("lockstep.dist.serialise")
+local stepped = require("lockstep.optim.stepped")
 
 local rank = {}
 
@@ -79,7 +80,7 @@ local function announce()
     reason = stop.reason,
     detail = stop.detail,
     place = frame and frame.text,
-    steps = entry.steps,
+    steps = stepped.now(),
     depth = #stops,
   })
 end
@@ -87,7 +88,7 @@ end
 ---@param fresh table?
 local function set_plan(fresh)
   plan = fresh
-  entry.on_step = plan and plan.step and rank.reach_step
+  stepped.on_step = plan and plan.step and rank.reach_step
   calls.on_start = plan and plan.call and rank.reach_call
   publish()
 end
@@ -98,16 +99,16 @@ local handlers = setmetatable({}, { __index = queries })
 --- The script may not pass its next step, or its next call if it takes no steps, until it has been told the target.
 function handlers.prepare()
   is_attached = true
-  local calls_made, seconds = core.collective_count(), entry.step_seconds
-  local is_stepping = entry.steps > 0 and core.time() - entry.step_time < 1 + 3 * seconds
+  local calls_made, seconds = core.collective_count(), stepped.seconds
+  local is_stepping = stepped.now() > 0 and core.time() - stepped.time < 1 + 3 * seconds
   set_plan(#stops == 0 and {
     deadline = math.huge,
-    step = entry.steps + 1,
+    step = stepped.now() + 1,
     is_provisional = true,
-    call = entry.steps == 0 and calls_made or nil,
+    call = stepped.now() == 0 and calls_made or nil,
   } or nil)
   return {
-    steps = entry.steps,
+    steps = stepped.now(),
     calls = calls_made,
     step_seconds = is_stepping and seconds or nil,
     reason = stops[1] and stops[1].reason,
@@ -296,7 +297,7 @@ end
 
 function rank.reach_step()
   stop_on_arrival("step", function()
-    return entry.steps >= (plan and plan.step or math.huge)
+    return stepped.now() >= (plan and plan.step or math.huge)
   end)
 end
 
