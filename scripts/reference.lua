@@ -54,7 +54,11 @@ local SECTIONS = {
   { "Data", { "lk.data.", "loader:", "tokens:" }, "See [file formats](files.md)." },
   { "Progress and logs", { "lk.console.", "progress:", "log:" } },
   { "JSON", { "json." }, '`json` is `require "lockstep.json"`, and `json.null` stands for null.' },
-  { "Testing", { "testing." }, '`testing` is `require "lockstep.testing"`. See [installing](install.md).' },
+  {
+    "Testing",
+    { "testing." },
+    '`testing` is `require "lockstep.testing"`. See [examples](install.md#testing-your-own-code).',
+  },
 }
 
 local op_of, is_op_name = {}, {}

@@ -100,6 +100,15 @@ for _, page in ipairs(pages()) do
   end)
 end
 
+describe("README.md", function()
+  it("has every page in its table", function()
+    local manual = process.read_file("README.md"):match("## Manual.*")
+    for index, page in ipairs(pages()) do
+      assert(index == 1 or manual:find("(" .. page .. ")", 1, true), page)
+    end
+  end)
+end)
+
 describe("docs/pytorch.md", function()
   it("has only working code in the column for Lockstep's tensors", function()
     local section = process.read_file("docs/pytorch.md"):match("## Tensors\n(.-)\n## ")

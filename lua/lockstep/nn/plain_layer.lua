@@ -1,4 +1,4 @@
---- Makes the class of a layer without parameters, which keeps its settings as fields, or as buffers if they are tensors.
+--- Makes the class of a layer without parameters, which keeps its settings as fields, and tensors as buffers.
 local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
 local read_settings = require("lockstep.settings")
