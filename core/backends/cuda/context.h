@@ -16,9 +16,9 @@ typedef struct lk_cuda_context {
   void *workspace; /* scratch for one op at a time, which the compute stream's order guarantees */
   lk_cuda_staging staging;
   lk_cuda_faults faults;
-  bool withholds_faults;        /* during a wait whose caller could not pass one on */
-  struct cublasLtContext *blas; /* made by the first product, because that is slow */
-  struct cudnnContext *dnn;     /* likewise, by the first convolution */
+  bool withholds_faults;     /* during a wait whose caller could not pass one on */
+  struct lk_cuda_blas *blas; /* made by the first product, because that is slow */
+  struct cudnnContext *dnn;  /* likewise, by the first convolution */
 } lk_cuda_context;
 
 extern const lk_device_table lk_cuda_table;

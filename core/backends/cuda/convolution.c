@@ -2,7 +2,9 @@
 #include "backends/cuda/convolution.h"
 
 #include "backends/cuda/context.h"
+#include "backends/cuda/self_check.h"
 #include "device/memory.h"
+#include "tensor/copy.h"
 
 #ifdef LK_HAVE_CUDNN
 #include "backends/cuda/cudnn_library.h"
@@ -141,8 +143,7 @@ static bool fits_int32(const lk_convolution *sizes) {
   return true;
 }
 
-static lk_status convolve(lk_device *device, lk_dtype dtype, const lk_convolution_arguments *given) {
-  if (!fits_int32(&given->sizes)) return lk_cuda_convolve_by_definition(device, dtype, given);
+static lk_status run_cudnn(lk_device *device, lk_dtype dtype, const lk_convolution_arguments *given) {
   __attribute__((cleanup(destroy_call))) dnn_call call = {.device = device, .dtype = dtype, .given = given};
   LK_TRY(lk_cudnn_load(&call.library));
   LK_TRY(open_handle(&call));
@@ -159,6 +160,49 @@ static lk_status convolve(lk_device *device, lk_dtype dtype, const lk_convolutio
   if (is_declined(status)) return lk_cuda_convolve_by_definition(device, dtype, given);
   LK_TRY(check(&call, "cuDNN's convolution", status));
   return given->bias ? lk_cuda_add_convolution_bias(device, dtype, given) : LK_OK;
+}
+
+/* Each of the three passes, with groups, and with rows and columns that differ in every way. */
+static lk_status try_dtype(lk_device *device, int dtype, double *error) {
+  lk_convolution_arguments trial = {
+      .sizes = {.batch = 2,
+                .groups = 2,
+                .inputs = 2,
+                .outputs = 3,
+                .rows = {.input = 5, .output = 3, .taps = 3, .stride = 2, .padding = 1, .dilation = 1},
+                .columns = {.input = 5, .output = 4, .taps = 2, .stride = 1, .padding = 0, .dilation = 1}}};
+  LK_AUTO_LIST lk_tensor_list tensors = {0};
+  LK_TRY(lk_tensor_list_new(LK_CONVOLUTION_ROLES, &tensors));
+  for (int role = 0; role < LK_CONVOLUTION_ROLES; role++) {
+    lk_shape shape = lk_convolution_shape(&trial.sizes, role);
+    LK_TRY(lk_cuda_sample(&shape, dtype, device, role, &tensors.items[role]));
+    trial.data[role] = lk_tensor_data(tensors.items[role]);
+  }
+  for (int role = 0; role < LK_CONVOLUTION_ROLES; role++) {
+    LK_AUTO lk_tensor *fast = NULL;
+    LK_AUTO lk_tensor *plain = NULL;
+    LK_TRY(lk_tensor_duplicate(tensors.items[role], dtype, device, &fast));
+    LK_TRY(lk_tensor_new_like(fast, &plain));
+    lk_convolution_arguments pass = trial;
+    pass.written = role;
+    pass.data[role] = lk_tensor_data(fast);
+    LK_TRY(run_cudnn(device, dtype, &pass));
+    pass.data[role] = lk_tensor_data(plain);
+    LK_TRY(lk_cuda_convolve_by_definition(device, dtype, &pass));
+    LK_TRY(lk_cuda_compare(plain, fast, error));
+  }
+  return LK_OK;
+}
+
+#define CHECK_OF(dtype, name) \
+  [dtype] = {"cuDNN's convolution in " name, "a plain kernel", try_dtype, .variant = dtype}
+
+static lk_status convolve(lk_device *device, lk_dtype dtype, const lk_convolution_arguments *given) {
+  static lk_cuda_self_check checks[] = {CHECK_OF(LK_FLOAT16, "float16"), CHECK_OF(LK_BFLOAT16, "bfloat16"),
+                                        CHECK_OF(LK_FLOAT32, "float32"), CHECK_OF(LK_FLOAT64, "float64")};
+  bool trusted = false;
+  if (fits_int32(&given->sizes)) LK_TRY(lk_cuda_trusts(device, &checks[dtype], &trusted));
+  return (trusted ? run_cudnn : lk_cuda_convolve_by_definition)(device, dtype, given);
 }
 
 #else

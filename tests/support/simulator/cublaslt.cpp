@@ -4,6 +4,7 @@
 #include "runtime.hpp"
 #include "settings.hpp"
 #include "streams.hpp"
+#include "wrong.hpp"
 
 #include <cstring>
 #include <cublasLt.h>
@@ -131,9 +132,10 @@ void check_product(const Product &p, const Description &description, const Prefe
               "the product would be computed at the wrong precision");
   SIM_REQUIRE(description.epilogue == (p.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT),
               "the epilogue and the bias do not agree");
-  if (p.bias)
-    memory::require_on_device(current_device(), p.bias, (size_t)result.rows * result.element_bytes(),
-                              "the bias");
+  if (!p.bias) return;
+  SIM_REQUIRE((uintptr_t)p.bias % promised.alignment[3] == 0, "the bias is less aligned than matrix D");
+  memory::require_on_device(current_device(), p.bias, (size_t)result.rows * result.element_bytes(),
+                            "the bias");
 }
 
 } // namespace
@@ -217,6 +219,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
                                               int requested, cublasLtMatmulHeuristicResult_t results[],
                                               int *count) {
   Call call;
+  trace("cublasLtMatmulAlgoGetHeuristic");
   if (requested <= 0) return CUBLAS_STATUS_INVALID_VALUE;
   *count = settings().has_algorithms;
   /* The library has two ways of finding nothing. */
@@ -248,7 +251,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
                      {c, behind<Layout>(c_layout), false},
                      {d, behind<Layout>(d_layout), false},
                      load(description.scale, alpha, 0),
-                     load(description.scale, beta, 0),
+                     is_wrong(Library::blas) ? 0 : load(description.scale, beta, 0),
                      description.bias};
   check_product(product, description, promised);
   enqueue_work(stream, [product] {

@@ -6,8 +6,10 @@
 #include "runtime.hpp"
 #include "settings.hpp"
 #include "streams.hpp"
+#include "wrong.hpp"
 
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <vector>
 
@@ -95,6 +97,7 @@ void compute(const Convolution &convolution, Operand written, Pointers data, dou
   });
   for (int64_t i = 0; i < (int64_t)sums.size(); i++) {
     double kept = beta != 0 ? beta * load(type, data[written], i) : 0;
+    if (is_wrong(Library::dnn) && i == 0) kept = NAN;
     store(type, const_cast<void *>(data[written]), i, alpha * sums[(size_t)i] + kept);
   }
 }
