@@ -58,6 +58,87 @@ describe("CUDA kernels #device", function()
     end
   end)
 
+  on_cuda("map packs of mixed dtypes, masks, repeated values and strided rows", function()
+    for _, count in ipairs({ 64, 4099 }) do
+      agree(function(x, narrow)
+        local mask = narrow:gt(0)
+        return x + narrow, narrow * 3, mask, lk.where(mask, x, narrow), x:to("bfloat16"), narrow * x[1], x:to("bool")
+      end, { whole({ count }), whole({ count }, "bfloat16") })
+    end
+    for _, dtype in ipairs({ "bfloat16", "float32", "float64", "uint8" }) do
+      agree(function(x, row, column)
+        local heads = x:narrow(3, 17, 16):transpose(1, 2)
+        return heads:contiguous(), heads + row, heads * column, x:narrow(3, 2, 16):clone(), heads:add_(row), x
+      end, { whole({ 3, 5, 48 }, dtype), whole({ 16 }, dtype), whole({ 3, 1 }, dtype) })
+    end
+  end)
+
+  on_cuda("sum packs of columns, whole and in pieces", function()
+    for _, shape in ipairs({ { 3001, 24 }, { 300, 264 }, { 8, 8200 } }) do
+      for _, dtype in ipairs({ "bfloat16", "float32", "float64" }) do
+        agree(function(x) return x:sum(1), x:sum() end, { whole(shape, dtype) })
+      end
+    end
+  end)
+
+  on_cuda("normalise rows of every length and alignment, with gradients", function()
+    local function observe(x, weight, bias, grad, labels)
+      local results = {}
+      x, weight, bias = x:detach():requires_grad_(), weight:detach():requires_grad_(), bias:detach():requires_grad_()
+      local function note(y, inputs, gradient)
+        results[#results + 1] = y:detach()
+        table.move(lk.autograd.grad((y * gradient):sum(), inputs), 1, #inputs, #results + 1, results)
+      end
+      note(F.layer_norm(x, { x:size(2) }, weight, bias), { x, weight, bias }, grad)
+      note(x:softmax(2), { x }, grad)
+      note(x:log_softmax(2), { x }, grad / x:size(2))
+      note(F.cross_entropy(x, labels, { label_smoothing = 0.1, reduction = "sum" }), { x }, 1)
+      return table.unpack(results)
+    end
+    for _, shape in ipairs({ { 3, 8 }, { 5, 77 }, { 2, 2104 }, { 4100, 3 } }) do
+      for dtype, tolerance in pairs({ float32 = 2e-4, bfloat16 = 1e-2 }) do
+        local columns = { shape[2] }
+        local inputs = { lk.randn(shape):to(dtype), lk.randn(columns), lk.randn(columns), lk.randn(shape):to(dtype),
+          lk.randint(0, shape[2], { shape[1] }) }
+        agree(observe, inputs, tolerance)
+        if dtype == "bfloat16" and shape[1] < 9 then
+          lk.autocast("bfloat16", agree, observe, inputs, tolerance)
+        end
+      end
+    end
+  end)
+
+  on_cuda("take a softmax whose first packs are all masked", function()
+    local x = lk.randn({ 2, 300 })
+    x[{ 1, { 1, 290 } }], x[2] = -math.huge, -math.huge
+    agree(function(t) return t:softmax(2), t:log_softmax(2) end, { x }, 1e-5)
+  end)
+
+  on_cuda("keep no float32 copy of bfloat16 logits under autocast", function()
+    local logits = lk.randn({ 16, 4096 }):to("cuda", "bfloat16"):requires_grad_()
+    local labels = lk.arange(0, 16):to("cuda")
+    collectgarbage()
+    lk.empty_cache("cuda")
+    finally(function() lk.set_memory_limit(math.maxinteger, "cuda") end)
+    local stats = lk.memory_stats("cuda")
+    lk.set_memory_limit(stats.live + stats.cached + 3 * logits:numel(), "cuda") -- the gradient takes 2 bytes each
+    lk.autocast("bfloat16", F.cross_entropy, logits, labels):backward()
+    assert.equal("bfloat16", logits.grad.dtype)
+  end)
+
+  on_simulator("ask cuBLASLt for an algorithm once for each shape #simulator", function()
+    local result = job.on_ranks(1, function()
+      local x, biases = whole({ 4, 8 }):to("cuda"), whole({ 3, 64 }):to("cuda")
+      for i = 1, 3 do
+        gpu.begin_part("call " .. i)
+        local bias = biases[i]:narrow(1, 1, 4)
+        expect.equal(x:matmul(x:t()) + bias, F.linear(x, x, bias))
+      end
+    end, gpu.TRACED)
+    local last = gpu.traced_calls(result, 0)["call 3"]
+    assert.same({ 2 }, { last.cublasLtMatmul, last.cublasLtMatmulAlgoGetHeuristic })
+  end)
+
   on_cuda("reduce rows and columns with teams of every size, and in pieces", function()
     local shapes = { { 70001 }, { 3, 20011 }, { 9001, 3 }, { 2, 701, 37 }, { 300, 5, 2 } }
     for power = 0, 10 do

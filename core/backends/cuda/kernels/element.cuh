@@ -59,15 +59,15 @@ __device__ inline void move_element(char *to, const char *from, int size) {
   }
 }
 
-/* The address of an operand's element, by its position in the loop. The compiler divides in 32 bits where it
- * can. */
-__device__ inline char *locate(const lk_loop &loop, int operand, int64_t position) {
+/* The address of an operand's element, by its position in the loop. An Index of 32 bits, where that can count
+ * the elements, divides in fewer registers. */
+template <typename Index> __device__ char *locate(const lk_loop &loop, int operand, Index position) {
   const int64_t *stride = loop.operand[operand].stride;
   char *at = loop.operand[operand].data;
 #pragma unroll 1
   for (int dim = 0; dim < loop.ndim - 1; dim++) {
-    int64_t outer = position / loop.size[dim];
-    at += (position - outer * loop.size[dim]) * stride[dim];
+    Index size = (Index)loop.size[dim], outer = position / size;
+    at += (position - outer * size) * stride[dim];
     position = outer;
   }
   return at + position * stride[loop.ndim - 1];

@@ -1,24 +1,38 @@
-/* The two passes that softmax and cross-entropy share. */
+/* The pass that softmax and cross-entropy share. */
 #pragma once
 
-#include "backends/cuda/kernels/team.cuh"
+#include "backends/cuda/kernels/rows.cuh"
 
 namespace lk {
 
 template <typename T> struct Exponentials {
   T maximum;  /* of the row. A NaN is passed over here, and shows in the sum */
   double sum; /* of exp(row - maximum) */
+
+  /* What is subtracted. Until a term counts, the maximum would make them all NaN. */
+  __device__ T shift() const { return maximum == -INFINITY ? 0 : maximum; }
+
+  __device__ void raise_to(T greater) {
+    if (greater > maximum) sum *= exp(maximum - greater);
+    maximum = greater;
+  }
 };
 
-/* The whole block must call this; a team with no row gives a count of 0. */
-template <typename T> __device__ Exponentials<T> sum_exponentials(Teams teams, const T *row, int64_t count) {
-  auto greater = [](T a, T b) { return b > a ? b : a; };
-  T maximum = -INFINITY;
-  for (int64_t i = teams.member(); i < count; i += teams.size) maximum = greater(maximum, row[i]);
-  maximum = teams.combine(maximum, greater);
-  double sum = 0;
-  for (int64_t i = teams.member(); i < count; i += teams.size) sum += exp(row[i] - maximum);
-  return {maximum, teams.sum(sum)};
+/* Reads the row once, since a vocabulary's worth of rows would not stay in the cache. The whole block must
+ * call this; a team with no row gives a count of 0. */
+template <typename T>
+__device__ Exponentials<T> sum_exponentials(Teams teams, Elements<T> row, int64_t count) {
+  auto greater = [](T a, T b) { return fmax(a, b); };
+  Exponentials<T> seen = {-INFINITY, 0};
+  each_pack<T>(teams, count, [&](int64_t first) {
+    Pack<T> x = row.load(first, count, -INFINITY);
+    T maximum = seen.maximum;
+    each_lane<T>([&](int lane) { maximum = greater(maximum, x.lane[lane]); });
+    seen.raise_to(maximum);
+    seen.sum += sum_of_lanes<T>([&](int lane) { return exp(x.lane[lane] - seen.shift()); });
+  });
+  seen.raise_to(teams.combine(seen.maximum, greater));
+  return {seen.maximum, teams.sum(seen.sum)};
 }
 
 } // namespace lk

@@ -24,6 +24,11 @@ inline int64_t blocks_for(int64_t threads) { return LK_CEIL_DIV(threads, block_t
 
 __device__ inline int64_t thread_in_grid() { return (int64_t)blockIdx.x * block_threads + threadIdx.x; }
 
+/* The kernel function that calls one of (device, dtype, arguments). */
+template <auto run, lk_dtype dtype> lk_status with_dtype(lk_device *device, const void *arguments) {
+  return run(device, dtype, arguments);
+}
+
 } // namespace lk
 
 /* These register a function template over the type computed in. */

@@ -14,10 +14,11 @@ template <typename T> __device__ T weight_of(const lk_cross_entropy_arguments &p
 }
 
 template <typename T>
-__global__ void losses_kernel(lk_cross_entropy_arguments p, Teams teams, lk_cuda_faults faults) {
+__global__ void losses_kernel(lk_cross_entropy_arguments p, lk_dtype dtype, Teams teams,
+                              lk_cuda_faults faults) {
   int64_t row = teams.team(blockIdx.x), target = row < p.rows ? p.target[row] : p.ignore_index;
   bool counted = counts(p, target);
-  const T *logits = (const T *)p.logits + (counted ? row * p.classes : 0);
+  auto logits = Elements<T>(p.logits, dtype) + (counted ? row * p.classes : 0);
   Exponentials<T> terms = sum_exponentials(teams, logits, counted ? p.classes : 0);
   T log_sum = (T)log(terms.sum);
   auto loss_of = [&](int64_t i) { return weight_of<T>(p, i) * (log_sum - (logits[i] - terms.maximum)); };
@@ -56,24 +57,26 @@ template <typename T> __global__ void total_kernel(lk_cross_entropy_arguments p)
   *(T *)p.total = (T)(losses / divisor);
 }
 
-template <typename T> lk_status cross_entropy(lk_device *device, const void *arguments) {
+template <typename T> lk_status cross_entropy(lk_device *device, lk_dtype dtype, const void *arguments) {
   const auto &p = *(const lk_cross_entropy_arguments *)arguments;
-  Teams teams = Teams::for_rows(p.classes);
+  Teams teams = teams_for_rows<T>(p.classes);
   lk_cuda_faults faults;
   LK_TRY(lk_cuda_faults_arm(device, &faults));
-  if (p.rows > 0) LK_TRY(launch(device, losses_kernel<T>, teams.blocks_for(p.rows), p, teams, faults));
+  if (p.rows > 0) LK_TRY(launch(device, losses_kernel<T>, teams.blocks_for(p.rows), p, dtype, teams, faults));
   return launch(device, total_kernel<T>, 1, p);
 }
-LK_CUDA_FLOATING_KERNEL("cross_entropy", cross_entropy);
+LK_CUDA_PACKED_KERNEL("cross_entropy", cross_entropy);
 
-template <typename T> __global__ void backward_kernel(lk_cross_entropy_arguments p, Teams teams) {
+template <typename T>
+__global__ void backward_kernel(lk_cross_entropy_arguments p, lk_dtype dtype, Teams teams) {
   int64_t row = teams.team(blockIdx.x);
   if (row >= p.rows) return;
-  const T *logits = (const T *)p.logits + row * p.classes, *norms = (const T *)p.norms + LK_ROW_NORMS * row;
-  T *out = (T *)p.grad_logits + row * p.classes;
+  auto logits = Elements<T>(p.logits, dtype) + row * p.classes;
+  auto out = Elements<T>(p.grad_logits, dtype) + row * p.classes;
+  const T *norms = (const T *)p.norms + LK_ROW_NORMS * row;
   int64_t target = p.target[row];
   if (!counts(p, target)) {
-    for (int64_t i = teams.member(); i < p.classes; i += teams.size) out[i] = 0;
+    each_pack<T>(teams, p.classes, [&](int64_t first) { out.store(first, p.classes, {}); });
     return;
   }
   T grad = ((const T *)p.grad)[row * p.grad_stride], divisor = *(const T *)p.divisor;
@@ -81,18 +84,27 @@ template <typename T> __global__ void backward_kernel(lk_cross_entropy_arguments
   T peak = (T)(1 - p.smoothing) * weight_of<T>(p, target) * grad / divisor;
   T share = (T)(p.smoothing / (double)p.classes) * grad / divisor;
   T maximum = norms[LK_ROW_MAXIMUM], log_sum = norms[LK_ROW_LOG_SUM];
-  for (int64_t i = teams.member(); i < p.classes; i += teams.size) {
-    T slope = scale * exp(logits[i] - maximum - log_sum) - (i == target ? peak : 0);
-    out[i] = p.smoothing > 0 ? slope - share * weight_of<T>(p, i) : slope;
-  }
+  each_pack<T>(teams, p.classes, [&](int64_t first) {
+    Pack<T> x = logits.load(first, p.classes);
+    Pack<T> slopes = pack_of<T>([&](int lane) {
+      return scale * exp(x.lane[lane] - maximum - log_sum) - (lane == target - first ? peak : 0);
+    });
+    if (p.smoothing > 0) {
+      Pack<T> weights =
+          p.weight ? Elements<T>(p.weight).load(first, p.classes) : pack_of<T>([](int) { return 1; });
+      each_lane<T>([&](int lane) { slopes.lane[lane] -= share * weights.lane[lane]; });
+    }
+    out.store(first, p.classes, slopes);
+  });
 }
 
-template <typename T> lk_status cross_entropy_backward(lk_device *device, const void *arguments) {
+template <typename T>
+lk_status cross_entropy_backward(lk_device *device, lk_dtype dtype, const void *arguments) {
   const auto &p = *(const lk_cross_entropy_arguments *)arguments;
-  Teams teams = Teams::for_rows(p.classes);
-  return p.rows > 0 ? launch(device, backward_kernel<T>, teams.blocks_for(p.rows), p, teams) : LK_OK;
+  Teams teams = teams_for_rows<T>(p.classes);
+  return p.rows > 0 ? launch(device, backward_kernel<T>, teams.blocks_for(p.rows), p, dtype, teams) : LK_OK;
 }
-LK_CUDA_FLOATING_KERNEL("cross_entropy_backward", cross_entropy_backward);
+LK_CUDA_PACKED_KERNEL("cross_entropy_backward", cross_entropy_backward);
 
 } // namespace
 } // namespace lk

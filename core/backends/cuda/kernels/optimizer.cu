@@ -1,6 +1,7 @@
 /* One launch updates many parameters. Their descriptions travel as the kernel's arguments, so nothing is
  * uploaded, except for a recorded step, whose numbers change while its arguments cannot. */
 #include "backends/cuda/kernels/launch.cuh"
+#include "backends/cuda/kernels/pack.cuh"
 #include "optim/optimizer_kernel.h"
 
 namespace lk {
@@ -9,12 +10,8 @@ namespace {
 constexpr int batch_capacity = 48;
 constexpr int64_t block_elements = 8 * block_threads;
 
-constexpr int pack_alignment = 16;
-
-template <typename T> struct alignas(pack_alignment) Pack {
-  static constexpr int lanes = pack_alignment / sizeof(T);
-  T lane[lanes];
-};
+/* Nothing here is bfloat16, so a pack is one instruction's worth. */
+template <typename T> using ShortPack = Pack<T, pack_alignment / sizeof(T)>;
 
 struct Batch {
   lk_optimizer_arguments step;
@@ -60,8 +57,8 @@ __device__ bool is_aligned(const lk_update &update) {
 /* Applies the rule to copies in registers. */
 template <typename T, typename Rule>
 __device__ void update_pack(const lk_optimizer_arguments &step, const lk_update &update, int64_t first) {
-  auto at = [first](const void *data) { return (Pack<T> *)((T *)data + first); };
-  Pack<T> weights = *at(update.parameter), grad = *at(update.grad), mean, square;
+  auto at = [first](const void *data) { return (ShortPack<T> *)((T *)data + first); };
+  ShortPack<T> weights = *at(update.parameter), grad = *at(update.grad), mean, square;
   if constexpr (Rule::moments > 0) mean = *at(update.moment[0]);
   if constexpr (Rule::moments > 1) square = *at(update.moment[1]);
   lk_update copies = update;
@@ -70,7 +67,7 @@ __device__ void update_pack(const lk_optimizer_arguments &step, const lk_update 
   copies.moment[0] = Rule::moments > 0 ? mean.lane : nullptr;
   copies.moment[1] = Rule::moments > 1 ? square.lane : nullptr;
 #pragma unroll
-  for (int lane = 0; lane < Pack<T>::lanes; lane++) Rule::apply(step, copies, lane);
+  for (int lane = 0; lane < ShortPack<T>::lanes; lane++) Rule::apply(step, copies, lane);
   *at(update.parameter) = weights;
   if constexpr (Rule::moments > 0) *at(update.moment[0]) = mean;
   if constexpr (Rule::moments > 1) *at(update.moment[1]) = square;
@@ -89,7 +86,7 @@ template <typename T, typename Rule> __global__ void update_kernel(const __grid_
   const lk_update update =
       recorded ? ((const lk_update *)(recorded + 1))[batch.first_update + owner] : batch.updates[owner];
 
-  constexpr int lanes = Pack<T>::lanes;
+  constexpr int lanes = ShortPack<T>::lanes;
   int64_t first = (blockIdx.x - batch.first_block[owner]) * block_elements;
   int64_t end = LK_MIN(first + block_elements, update.count);
   int64_t packed_end = is_aligned(update) ? end - end % lanes : first;

@@ -1,7 +1,6 @@
 /* A team of threads reduces each row or column. When there are too few of those to fill the GPU, each is cut
  * into pieces, and a second launch reduces the pieces' results. */
-#include "backends/cuda/kernels/element.cuh"
-#include "backends/cuda/kernels/team.cuh"
+#include "backends/cuda/kernels/columns.cuh"
 #include "ops/formulas/support.h"
 #include "tensor/reduce.h"
 
@@ -10,7 +9,6 @@
 namespace lk {
 namespace {
 
-constexpr int64_t enough_blocks = 1024;    /* fixed, so that results do not depend on the GPU */
 constexpr int64_t least_thread_share = 32; /* elements that repay a second launch */
 
 template <typename T> struct Sum {
@@ -22,6 +20,11 @@ template <typename T> struct Sum {
   static __device__ void finish(const lk_reduce_arguments &reduce, int64_t at, Partial sum) {
     ((T *)reduce.output)[at] = reduce.divisor == 1 ? (T)sum : (T)((double)sum / reduce.divisor);
   }
+};
+
+struct SumOfBFloat16 : Sum<float> {
+  using Element = uint16_t;
+  static __device__ Partial of(Element bits, int64_t) { return lk_bfloat16_to_float(bits); }
 };
 
 template <typename T> struct Product {
@@ -114,11 +117,31 @@ template <typename Reduction> lk_status reduce(lk_device *device, const void *ar
                 Pass{teams, 1, nullptr});
 }
 
-template <typename T> constexpr lk_kernel_function sum = reduce<Sum<T>>;
+template <typename T> struct ColumnSums {
+  using Value = T;
+  static constexpr int sums = 1;
+  lk_reduce_arguments reduce;
+  lk_dtype dtype;
+
+  __device__ void load(int64_t row, int64_t first, Pack<T> (&terms)[sums]) const {
+    terms[0] = (Elements<T>(reduce.input, dtype) + row * reduce.inner).load(first, reduce.inner);
+  }
+  __device__ void finish(int, int64_t column, double total) const { Sum<T>::finish(reduce, column, total); }
+};
+
+/* A large sum down columns, as the gradient of a bias is, reads packs. */
+template <typename T> lk_status sum(lk_device *device, lk_dtype dtype, const void *arguments) {
+  constexpr int64_t large = 1 << 16;
+  const auto &p = *(const lk_reduce_arguments *)arguments;
+  if (p.outer == 1 && p.inner % Pack<T>::lanes == 0 && p.size * p.inner >= large)
+    return sum_columns(device, ColumnSums<T>{p, dtype}, p.size, p.inner);
+  return (dtype == LK_BFLOAT16 ? reduce<SumOfBFloat16> : reduce<Sum<T>>)(device, arguments);
+}
 template <typename T> constexpr lk_kernel_function product = reduce<Product<T>>;
 template <typename T> constexpr lk_kernel_function maximum = reduce<Extreme<T, true>>;
 template <typename T> constexpr lk_kernel_function minimum = reduce<Extreme<T, false>>;
-LK_CUDA_NUMERIC_KERNEL("sum", sum);
+LK_CUDA_PACKED_KERNEL("sum", sum);
+LK_KERNEL("sum", LK_INT64, reduce<Sum<int64_t>>);
 LK_CUDA_NUMERIC_KERNEL("prod", product);
 LK_CUDA_NUMERIC_KERNEL("max", maximum);
 LK_CUDA_NUMERIC_KERNEL("min", minimum);

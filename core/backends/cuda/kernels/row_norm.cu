@@ -1,85 +1,124 @@
-/* A team takes a row or, for the gradients of the weight and the bias, a column. */
-#include "backends/cuda/kernels/team.cuh"
+/* A team takes a row or, for the gradients of the weight and the bias, a pack of columns. */
+#include "backends/cuda/kernels/columns.cuh"
+#include "backends/cuda/kernels/rows.cuh"
 #include "ops/row_norm_kernel.h"
 
 namespace lk {
 namespace {
 
-template <typename T> struct Row {
-  int64_t index, first, count;
-  const T *x, *weights;
+/* The centre is subtracted in two parts, so that rounding it to T does not shift a row far from 0. */
+template <typename T> struct Centre {
+  T coarse, fine;
 
-  /* One past the last is empty, because its team must still reach the block's barriers. */
-  __device__ Row(const lk_row_norm_arguments &p, int64_t row)
-      : index(row < p.rows ? row : 0), first(index * p.columns), count(row < p.rows ? p.columns : 0),
-        x((const T *)p.input + first), weights((const T *)p.weight) {}
-
-  __device__ T weight(int64_t i) const { return weights ? weights[i] : 1; }
-  __device__ T normal(int64_t i, double centre, double scale) const { return (T)(x[i] - centre) * (T)scale; }
+  __device__ Centre(double centre) : coarse((T)centre), fine((T)(centre - coarse)) {}
+  __device__ T distance_to(T x) const { return x - coarse - fine; }
 };
 
-template <typename T> __global__ void forward_kernel(lk_row_norm_arguments p, Teams teams) {
-  Row<T> row(p, teams.team(blockIdx.x));
+template <typename T> struct Normaliser {
+  Centre<T> centre;
+  T scale;
+
+  static __device__ Normaliser of_row(const lk_row_norm_arguments &p, int64_t row) {
+    return {p.statistics[2 * row], (T)p.statistics[2 * row + 1]};
+  }
+
+  __device__ Pack<T> operator()(const Pack<T> &x) const {
+    return pack_of<T>([&](int lane) { return centre.distance_to(x.lane[lane]) * scale; });
+  }
+};
+
+template <typename T> __device__ Pack<T> weighted(const lk_row_norm_arguments &p, int64_t first, Pack<T> x) {
+  if (!p.weight) return x;
+  Pack<T> weight = Elements<T>(p.weight).load(first, p.columns);
+  return pack_of<T>([&](int lane) { return x.lane[lane] * weight.lane[lane]; });
+}
+
+template <typename T> __global__ void forward_kernel(lk_row_norm_arguments p, lk_dtype dtype, Teams teams) {
+  Row row = Row::of(teams, p.rows, p.columns);
+  auto input = Elements<T>(p.input, dtype) + row.first,
+       output = Elements<T>(p.output, p.output_dtype) + row.first;
   double sum = 0, squares = 0;
-  for (int64_t i = teams.member(); p.centred && i < row.count; i += teams.size) sum += row.x[i];
-  double centre = teams.sum(sum) / (double)p.columns;
-  for (int64_t i = teams.member(); i < row.count; i += teams.size)
-    squares += (row.x[i] - centre) * (row.x[i] - centre);
+  each_pack<T>(teams, p.centred ? row.count : 0, [&](int64_t first) {
+    for (T x : input.load(first, row.count).lane) sum += x;
+  });
+  double mean = teams.sum(sum) / (double)p.columns;
+  each_pack<T>(teams, row.count, [&](int64_t first) {
+    Pack<T> x = input.load(first, row.count);
+    each_lane<T>([&](int lane) {
+      if (lane < row.count - first) squares += (x.lane[lane] - mean) * (x.lane[lane] - mean);
+    });
+  });
   double scale = 1 / sqrt(teams.sum(squares) / (double)p.columns + p.eps);
-  T *y = (T *)p.output + row.first;
-  for (int64_t i = teams.member(); i < row.count; i += teams.size)
-    y[i] = row.normal(i, centre, scale) * row.weight(i) + (p.bias ? ((const T *)p.bias)[i] : 0);
+  Normaliser<T> normalise = {mean, (T)scale};
+  each_pack<T>(teams, row.count, [&](int64_t first) {
+    Pack<T> y = weighted(p, first, normalise(input.load(first, row.count)));
+    Pack<T> bias = p.bias ? Elements<T>(p.bias).load(first, row.count) : Pack<T>{};
+    output.store(first, row.count, pack_of<T>([&](int lane) { return y.lane[lane] + bias.lane[lane]; }));
+  });
   if (row.count == 0 || teams.member() != 0) return;
-  p.statistics[2 * row.index] = centre;
+  p.statistics[2 * row.index] = mean;
   p.statistics[2 * row.index + 1] = scale;
 }
 
-template <typename T> lk_status row_norm(lk_device *device, const void *arguments) {
+template <typename T> lk_status row_norm(lk_device *device, lk_dtype dtype, const void *arguments) {
   const auto &p = *(const lk_row_norm_arguments *)arguments;
-  Teams teams = Teams::for_rows(p.columns);
-  return launch(device, forward_kernel<T>, teams.blocks_for(p.rows), p, teams);
+  Teams teams = teams_for_rows<T>(p.columns);
+  return launch(device, forward_kernel<T>, teams.blocks_for(p.rows), p, dtype, teams);
 }
-LK_CUDA_FLOATING_KERNEL("row_norm", row_norm);
+LK_CUDA_PACKED_KERNEL("row_norm", row_norm);
 
-template <typename T> __global__ void input_gradient_kernel(lk_row_norm_arguments p, Teams teams) {
-  Row<T> row(p, teams.team(blockIdx.x));
-  const T *g = (const T *)p.grad + row.first;
-  double centre = p.statistics[2 * row.index], scale = p.statistics[2 * row.index + 1], sum = 0, products = 0;
-  for (int64_t i = teams.member(); i < row.count; i += teams.size) {
-    sum += g[i] * row.weight(i);
-    products += g[i] * row.weight(i) * row.normal(i, centre, scale);
-  }
+template <typename T>
+__global__ void input_gradient_kernel(lk_row_norm_arguments p, lk_dtype dtype, Teams teams) {
+  Row row = Row::of(teams, p.rows, p.columns);
+  auto input = Elements<T>(p.input, dtype) + row.first,
+       grad = Elements<T>(p.grad, p.output_dtype) + row.first;
+  auto normalise = Normaliser<T>::of_row(p, row.index);
+  double sum = 0, products = 0;
+  each_pack<T>(teams, row.count, [&](int64_t first) {
+    Pack<T> normal = normalise(input.load(first, row.count, normalise.centre.coarse));
+    Pack<T> g = weighted(p, first, grad.load(first, row.count));
+    sum += sum_of_lanes<T>([&](int lane) { return g.lane[lane]; });
+    products += sum_of_lanes<T>([&](int lane) { return g.lane[lane] * normal.lane[lane]; });
+  });
   T mean = (T)(teams.sum(p.centred ? sum : 0) / (double)p.columns);
   T slope = (T)(teams.sum(products) / (double)p.columns);
-  T *out = (T *)p.grad_input + row.first;
-  for (int64_t i = teams.member(); i < row.count; i += teams.size)
-    out[i] = (g[i] * row.weight(i) - mean - row.normal(i, centre, scale) * slope) * (T)scale;
+  auto output = Elements<T>(p.grad_input, dtype) + row.first;
+  each_pack<T>(teams, row.count, [&](int64_t first) {
+    Pack<T> normal = normalise(input.load(first, row.count));
+    Pack<T> g = weighted(p, first, grad.load(first, row.count));
+    Pack<T> slopes = pack_of<T>(
+        [&](int lane) { return (g.lane[lane] - mean - normal.lane[lane] * slope) * normalise.scale; });
+    output.store(first, row.count, slopes);
+  });
 }
 
-template <typename T> __global__ void parameter_gradient_kernel(lk_row_norm_arguments p, Teams teams) {
-  int64_t column = teams.team(blockIdx.x);
-  double sum = 0, products = 0;
-  for (int64_t index = teams.member(); column < p.columns && index < p.rows; index += teams.size) {
-    Row<T> row(p, index);
-    T g = ((const T *)p.grad)[row.first + column];
-    sum += g;
-    products += g * row.normal(column, p.statistics[2 * index], p.statistics[2 * index + 1]);
+template <typename T> struct ParameterGradients {
+  using Value = T;
+  enum { weight, bias, sums };
+  lk_row_norm_arguments p;
+  lk_dtype dtype;
+
+  __device__ void load(int64_t row, int64_t first, Pack<T> (&terms)[sums]) const {
+    Pack<T> x = (Elements<T>(p.input, dtype) + row * p.columns).load(first, p.columns);
+    terms[bias] = (Elements<T>(p.grad, p.output_dtype) + row * p.columns).load(first, p.columns);
+    Pack<T> normal = Normaliser<T>::of_row(p, row)(x);
+    terms[weight] = pack_of<T>([&](int lane) { return terms[bias].lane[lane] * normal.lane[lane]; });
   }
-  sum = teams.sum(sum);
-  products = teams.sum(products);
-  if (column >= p.columns || teams.member() != 0) return;
-  if (p.grad_weight) ((T *)p.grad_weight)[column] = (T)products;
-  if (p.grad_bias) ((T *)p.grad_bias)[column] = (T)sum;
-}
 
-template <typename T> lk_status row_norm_backward(lk_device *device, const void *arguments) {
+  __device__ void finish(int sum, int64_t column, double total) const {
+    if (T *gradient = (T *)(sum == weight ? p.grad_weight : p.grad_bias)) gradient[column] = (T)total;
+  }
+};
+
+template <typename T> lk_status row_norm_backward(lk_device *device, lk_dtype dtype, const void *arguments) {
   const auto &p = *(const lk_row_norm_arguments *)arguments;
-  Teams rows = Teams::for_rows(p.columns), columns = Teams::for_columns(p.rows, p.columns);
-  if (p.grad_input) LK_TRY(launch(device, input_gradient_kernel<T>, rows.blocks_for(p.rows), p, rows));
+  Teams teams = teams_for_rows<T>(p.columns);
+  if (p.grad_input)
+    LK_TRY(launch(device, input_gradient_kernel<T>, teams.blocks_for(p.rows), p, dtype, teams));
   if (!p.grad_weight && !p.grad_bias) return LK_OK;
-  return launch(device, parameter_gradient_kernel<T>, columns.blocks_for(p.columns), p, columns);
+  return sum_columns(device, ParameterGradients<T>{p, dtype}, p.rows, p.columns);
 }
-LK_CUDA_FLOATING_KERNEL("row_norm_backward", row_norm_backward);
+LK_CUDA_PACKED_KERNEL("row_norm_backward", row_norm_backward);
 
 } // namespace
 } // namespace lk

@@ -9,6 +9,7 @@
 namespace lk {
 
 constexpr int warp_threads = 32;
+constexpr int64_t enough_blocks = 1024; /* to fill a GPU; fixed, so that results do not depend on which */
 
 /* The value of thread `threadIdx.x ^ distance`. The whole block must call this. */
 template <typename Value> __device__ Value exchange(Value value, int distance) {
