@@ -86,10 +86,29 @@ check_bounds() {
     'first + block_elements' kernels_spec.lua 'more parameters than one launch'
 }
 
+check_tile_wait() {
+  mutate core/backends/cuda/kernels/attention.cuh 'finish_copies();' '' attention_spec.lua 'edges of its tiles'
+}
+
+check_tile_barrier() {
+  mutate core/backends/cuda/kernels/attention.cuh '__syncthreads(); /* this tile' '/* this tile' \
+    attention_spec.lua 'edges of its tiles'
+}
+
+check_tile_random() {
+  mutate core/backends/cuda/kernels/attention.cuh 'work.stream.resolve()' work.stream.own \
+    attention_spec.lua 'new dropout'
+}
+
+check_pack_alignment() {
+  mutate core/backends/cuda/kernels/pack.cuh ' && (uintptr_t)data_ % pack_alignment == 0' '' \
+    kernels_spec.lua 'every length and alignment'
+}
+
 offer_help "$@"
 mkdir "$copy"
 cp -R "$root"/{CMakeLists.txt,.busted,core,lua,scripts,tests} "$copy"
 quietly "the copy does not configure" cmake -S "$copy" -B "$copy/build" -DLOCKSTEP_CUDA=OFF -DLOCKSTEP_SIMULATOR=ON
 grep -q lockstep-cuda-sim "$copy/build/compile_commands.json" || die "the simulator needs the headers of CUDA and NCCL"
 run_checks "wait-before wait-after upload-guard upload-wait graph-pool graph-random graph-board in-progress barrier \
-  bounds" "$@"
+  bounds tile-wait tile-barrier tile-random pack-alignment" "$@"

@@ -10,8 +10,9 @@
 static lk_kernel forward_kernel = {.name = "attention"}, backward_kernel = {.name = "attention_backward"};
 
 enum { QUERY, KEY, VALUE, MASK, GRAD, OPERAND_COUNT };
+enum { STATISTICS = MASK + 1, RESULT }; /* saved after the inputs, for a bfloat16 kernel */
 
-/* Backward computes the weights again, so a node keeps only this and its inputs. */
+/* Backward computes the weights again, so a node keeps nothing of their size. */
 typedef struct attention_state {
   lk_shape batch;
   lk_attention_options options;
@@ -37,12 +38,23 @@ static lk_attention_operand spread(const lk_tensor *x, lk_shape shape) {
   return operand;
 }
 
+static bool has_aligned_rows(const lk_tensor *x) {
+  uintptr_t offsets = (uintptr_t)lk_tensor_data(x);
+  for (int d = 0; d < lk_tensor_ndim(x) - 1; d++) {
+    if (lk_tensor_size(x, d) > 1) offsets |= (uintptr_t)(x->layout.stride[d] * lk_dtype_size(x->dtype));
+  }
+  return offsets % 16 == 0;
+}
+
 /* Heads cut from a wider tensor are read where they lie. */
 static lk_status prepare(lk_tensor *x, const lk_shape *batch, lk_dtype dtype, lk_tensor **held,
                          lk_attention_operand *out) {
   const int64_t *stride = x->layout.stride + lk_tensor_ndim(x) - 2;
   bool usable = x->dtype == dtype && stride[1] == 1 && stride[0] >= columns_of(x);
-  LK_TRY(usable ? lk_tensor_share(x, held) : lk_tensor_dense(x, dtype, held));
+  if (dtype == LK_BFLOAT16 && !has_aligned_rows(x))
+    LK_TRY(lk_tensor_duplicate(x, dtype, x->storage->device, held));
+  else
+    LK_TRY(usable ? lk_tensor_share(x, held) : lk_tensor_dense(x, dtype, held));
   *out = spread(*held, matrices(*batch, rows_of(x), columns_of(x)));
 
   if (rows_of(x) == 1) out->row_stride = columns_of(x);
@@ -66,7 +78,7 @@ static lk_status describe(const attention_state *state, lk_tensor *const *inputs
   if (!inputs[MASK]) return LK_OK;
   out->mask_is_bool = inputs[MASK]->dtype == LK_BOOL;
   lk_tensor_share(inputs[MASK], &held->items[MASK]);
-  if (!out->mask_is_bool) LK_TRY(lk_tensor_cast(&held->items[MASK], dtype));
+  if (!out->mask_is_bool) LK_TRY(lk_tensor_cast(&held->items[MASK], lk_dtype_widened(dtype)));
   out->mask = spread(held->items[MASK], matrices(state->batch, out->queries, out->keys));
   return LK_OK;
 }
@@ -79,6 +91,10 @@ static lk_status attention_backward(lk_node *node, lk_tensor *const *grad, lk_te
   lk_attention_arguments arguments;
   LK_TRY(describe(state, node->saved, dtype, &held, &arguments));
   LK_TRY(prepare(grad[0], &state->batch, dtype, &held.items[GRAD], &arguments.grad));
+  if (dtype == LK_BFLOAT16) {
+    arguments.statistics = lk_tensor_data(node->saved[STATISTICS]);
+    arguments.result = lk_tensor_data(node->saved[RESULT]);
+  }
   void **results[] = {&arguments.grad_query, &arguments.grad_key, &arguments.grad_value};
   for (int i = QUERY; i <= VALUE; i++) {
     if (!lk_node_wants(node, i)) continue;
@@ -97,10 +113,16 @@ static lk_status fused(const attention_state *state, lk_tensor *const *inputs, l
   lk_shape shape = matrices(state->batch, rows_of(inputs[QUERY]), columns_of(inputs[VALUE]));
   LK_AUTO_LIST lk_tensor_list held = {0};
   LK_AUTO lk_tensor *y = NULL;
+  LK_AUTO lk_tensor *statistics = NULL;
   lk_attention_arguments arguments;
   LK_TRY(lk_tensor_new(&shape, dtype, device, &y));
   LK_TRY(describe(state, inputs, dtype, &held, &arguments));
   arguments.output = lk_tensor_data(y);
+  if (dtype == LK_BFLOAT16) {
+    shape.size[shape.ndim - 1] = LK_ATTENTION_STATISTICS;
+    LK_TRY(lk_tensor_new(&shape, LK_FLOAT32, device, &statistics));
+    arguments.statistics = lk_tensor_data(statistics);
+  }
   LK_TRY(lk_kernel_run(&forward_kernel, device, dtype, &arguments));
   LK_TRY(lk_tensor_cast(&y, inputs[QUERY]->dtype));
 
@@ -108,7 +130,25 @@ static lk_status fused(const attention_state *state, lk_tensor *const *inputs, l
   LK_TRY(lk_node_record(&type, inputs, VALUE + 1, y, &node));
   if (node) *(attention_state *)node->state = *state;
   for (int i = QUERY; node && i <= MASK; i++) LK_TRY(lk_node_save(node, i, inputs[i]));
+  if (node && statistics) {
+    LK_TRY(lk_node_save(node, STATISTICS, statistics));
+    LK_AUTO lk_tensor *result = NULL; /* a copy, since on every other path a script may change it in place */
+    LK_TRY(lk_tensor_duplicate(y, dtype, device, &result));
+    LK_TRY(lk_node_save(node, RESULT, result));
+  }
   return lk_tensor_move(&y, out);
+}
+
+static lk_status can_fuse(lk_tensor *const *inputs, lk_dtype dtype, bool *accepted) {
+  static lk_kernel offer_kernel = {.name = "attention_offer"};
+  lk_device *device = inputs[QUERY]->storage->device;
+  bool is_empty = inputs[QUERY]->numel == 0 || inputs[KEY]->numel == 0 || inputs[VALUE]->numel == 0;
+  *accepted =
+      !is_empty && !lk_graph_needed(&inputs[MASK], 1) && lk_kernel_find(&forward_kernel, device, (int)dtype);
+  if (!*accepted || !lk_kernel_find(&offer_kernel, device, (int)dtype)) return LK_OK;
+  lk_attention_offer offer = {rows_of(inputs[QUERY]), rows_of(inputs[KEY]), columns_of(inputs[QUERY]),
+                              columns_of(inputs[VALUE]), accepted};
+  return lk_kernel_run(&offer_kernel, device, dtype, &offer);
 }
 
 #define THREE_SHAPES "the query, key and value have shapes %s, %s and %s"
@@ -159,11 +199,10 @@ lk_status lk_attention(lk_tensor *query, lk_tensor *key, lk_tensor *value, lk_te
   LK_TRY(lk_shape_count(&scores, &score_count));
   if (mask) LK_TRY(check_mask(mask, query, &scores));
 
-  lk_device *device = query->storage->device;
-  lk_dtype dtype = lk_kernel_dtype(&forward_kernel, device, query->dtype);
-  bool is_empty = query->numel == 0 || key->numel == 0 || value->numel == 0;
-  if (is_empty || lk_graph_needed(&mask, 1) || !lk_kernel_find(&forward_kernel, device, (int)dtype))
-    return lk_attention_composed(query, key, value, mask, options, &scores, out);
+  lk_dtype dtype = lk_kernel_dtype(&forward_kernel, query->storage->device, query->dtype);
+  bool fuses = false;
+  LK_TRY(can_fuse(inputs, dtype, &fuses));
+  if (!fuses) return lk_attention_composed(query, key, value, mask, options, &scores, out);
   if (options->dropout > 0 && options->dropout < 1)
     state.stream = lk_random_take((uint64_t)LK_CEIL_DIV(score_count, 4));
   return fused(&state, inputs, dtype, out);

@@ -14,7 +14,8 @@ typedef struct lk_attention_operand {
 /* Fused kernels, which never hold all the weights at once. No size is 0, and results are dense. Except in the
  * mask, rows are dense and do not overlap. Dropout keeps what "keep_mask" would of [batch, queries, keys].
  *   "attention"           sets the output
- *   "attention_backward"  sets each gradient that is not NULL */
+ *   "attention_backward"  sets each gradient that is not NULL
+ * A mask that is not bool has the kernel's dtype, widened. */
 typedef struct lk_attention_arguments {
   lk_shape batch;
   int64_t queries, keys, width, value_width;
@@ -23,10 +24,21 @@ typedef struct lk_attention_arguments {
   lk_attention_operand query, key, value, mask, grad; /* the mask's data may be NULL */
   bool mask_is_bool;
   void *output, *grad_query, *grad_key, *grad_value;
+  /* Only for bfloat16 kernels, whose rows are also aligned to 16 bytes. */
+  float *statistics;  /* [batch, queries, LK_ATTENTION_STATISTICS], from forward to backward */
+  const void *result; /* for backward: the output of forward */
 } lk_attention_arguments;
 
-/* The same result from other ops, for a device with no fused kernel, a mask that needs a gradient, or empty
- * tensors. `scores` is the shape [batch..., queries, keys]. */
+enum { LK_ATTENTION_STATISTICS = 4 };
+
+/* A device whose fused kernels do not take every call also has "attention_offer", which is asked first. */
+typedef struct lk_attention_offer {
+  int64_t queries, keys, width, value_width;
+  bool *accepted;
+} lk_attention_offer;
+
+/* The same result from other ops, for a call that no fused kernel takes, a mask that needs a gradient, or
+ * empty tensors. `scores` is the shape [batch..., queries, keys]. */
 lk_status lk_attention_composed(lk_tensor *query, lk_tensor *key, lk_tensor *value, lk_tensor *mask,
                                 const lk_attention_options *options, const lk_shape *scores, lk_tensor **out);
 

@@ -34,12 +34,13 @@ describe("the CUDA plug-in", function()
     assert.truthy(result.stdout:find("no NVIDIA driver was found") or result.stdout:find("the driver supports CUDA"))
   end)
 
-  it("has every kernel that the CPU has but fused attention, which it composes, and 16-bit products too", function()
+  it("has every kernel that the CPU has but attention, which it fuses in bfloat16 only, and 16-bit products", function()
     local result = run([[
       local core = require("lockstep.core")
       core.device_count("cuda")
       local on_cpu, on_cuda = core.kernels("cpu"), core.kernels("cuda")
       assert(on_cpu["tanh.a float64"] and on_cuda["matmul bfloat16"] and on_cuda["matmul float16"])
+      assert(on_cuda["attention bfloat16"] and on_cuda["attention_backward bfloat16"])
       for kernel in pairs(on_cpu) do
         if not on_cuda[kernel] and not kernel:find("^attention") then
           print("missing: " .. kernel)

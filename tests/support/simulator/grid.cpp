@@ -25,8 +25,8 @@ struct Order {
 
 struct Warp {
   std::vector<Fibre *> waiting;
-  uint32_t lanes[2]
-                [warp_threads]; /* two sets, since a lane may begin a shuffle while others finish the last */
+  /* Two sets, since a lane may begin a shuffle while others finish the last. */
+  WarpShare lanes[2][warp_threads];
   unsigned shuffles = 0;
 };
 
@@ -123,15 +123,19 @@ void run_grid(unsigned blocks, unsigned threads, const std::function<void()> &ke
 
 void block_barrier() { meet(block->waiting, block->order.count); }
 
-uint32_t warp_shuffle_xor(unsigned mask, uint32_t value, unsigned distance) {
-  SIM_REQUIRE(mask == ~0U && distance < warp_threads, "only shuffles within a whole warp are simulated");
+const WarpShare *warp_share(const WarpShare &mine) {
   Warp &warp = block->warps[threadIdx.x / warp_threads];
-  unsigned lane = threadIdx.x % warp_threads;
-  uint32_t *lanes = warp.lanes[warp.shuffles % 2];
-  lanes[lane] = value;
+  WarpShare *lanes = warp.lanes[warp.shuffles % 2];
+  lanes[threadIdx.x % warp_threads] = mine;
   if (warp.waiting.size() + 1 == warp_threads) warp.shuffles++;
   meet(warp.waiting, warp_threads);
-  return lanes[lane ^ distance];
+  return lanes;
+}
+
+uint32_t warp_shuffle_xor(unsigned mask, uint32_t value, unsigned distance) {
+  SIM_REQUIRE(mask == ~0U && distance < warp_threads, "only shuffles within a whole warp are simulated");
+  const WarpShare *lanes = warp_share({value});
+  return lanes[threadIdx.x % warp_threads ^ distance][0];
 }
 
 } // namespace sim

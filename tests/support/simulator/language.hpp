@@ -12,6 +12,8 @@
 #undef __device__
 #undef __shared__
 #undef __grid_constant__
+#undef __launch_bounds__
+#define __launch_bounds__(...)
 #define __global__
 #define __device__
 #define __shared__ static thread_local

@@ -1,4 +1,5 @@
-/* The only launch syntax in the back end. The simulator of the tests replaces this file, and no other. */
+/* The only launch syntax in the back end. The simulator of the tests replaces this file, and
+ * instructions.cuh. */
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -1,0 +1,14 @@
+-- A script that uses each fast path of CUDA once, so that each checks itself. scripts/gpu-check.sh runs it too.
+local lk = require("lockstep")
+local F = lk.nn.functional
+
+for _, dtype in ipairs({ "float16", "bfloat16", "float32", "float64" }) do
+  local x = lk.ones({ 1, 1, 8, 8 }, { device = "cuda", dtype = dtype })
+  x:matmul(x)
+  F.conv2d(x, x)
+end
+for _, width in ipairs({ 64, 128 }) do
+  local x = lk.ones({ 8, width }, { device = "cuda", dtype = "bfloat16" })
+  F.scaled_dot_product_attention(x, x, x)
+end
+lk.synchronize()
