@@ -11,6 +11,7 @@
 #   onednn3     the specs, built against oneDNN 3 and Lua 5.4.8 from conda-forge
 #   schedules   the #device specs on the simulator, with streams run as late and as early as possible
 #   mutants     scripts/gpu-mutants.sh
+#   spills      scripts/gpu-spills.sh
 #   hosts       jobs on two network namespaces (needs root), and under the real mpirun, srun and torchrun. The last
 #               is skipped unless it is on PATH, or LOCKSTEP_TORCHRUN names it
 #   spread      the specs of collectives and of the reducer, with a launcher for each rank, and so over Gloo
@@ -109,6 +110,8 @@ check_schedules() {
 }
 
 check_mutants() { "$root/scripts/gpu-mutants.sh"; }
+
+check_spills() { "$root/scripts/gpu-spills.sh"; }
 
 check_hosts() {
   need_packages dataset hosts
@@ -218,5 +221,5 @@ check_gpu_check() {
 
 offer_help "$@"
 need_packages build test
-run_checks "tsan survive soak clang onednn3 schedules mutants hosts spread faults models \
+run_checks "tsan survive soak clang onednn3 schedules mutants spills hosts spread faults models \
   gpt2 walk readme cnn prefix deb rock bundle gpu-check" "$@"

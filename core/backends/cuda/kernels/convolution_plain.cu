@@ -4,6 +4,8 @@
 #include "backends/cuda/kernels/launch.cuh"
 #include "ops/convolution_reference.h"
 
+#include <array>
+
 namespace lk {
 namespace {
 
@@ -22,8 +24,11 @@ Result result_of(const lk_convolution_arguments &p, lk_dtype dtype) {
   return {(char *)p.data[p.written], dtype, lk_dtype_size(dtype), lk_shape_product(&shape, 0, shape.ndim)};
 }
 
+/* With the role a constant, the shapes stay in registers. */
+template <lk_convolution_role written>
 __global__ void definition_kernel(lk_convolution_arguments p, Result result) {
   int64_t at = thread_in_grid();
+  p.written = written;
   if (at < result.count) result.write(at, lk_convolution_reference(&p, result.dtype, at));
 }
 
@@ -40,7 +45,10 @@ __global__ void bias_kernel(const void *bias, int64_t channels, int64_t area, Re
 lk_status lk_cuda_convolve_by_definition(lk_device *device, lk_dtype dtype,
                                          const lk_convolution_arguments *arguments) {
   lk::Result result = lk::result_of(*arguments, dtype);
-  return lk::launch(device, lk::definition_kernel, lk::blocks_for(result.count), *arguments, result);
+  constexpr std::array kernels = {lk::definition_kernel<LK_CONVOLUTION_INPUT>,
+                                  lk::definition_kernel<LK_CONVOLUTION_WEIGHT>,
+                                  lk::definition_kernel<LK_CONVOLUTION_OUTPUT>};
+  return lk::launch(device, kernels[arguments->written], lk::blocks_for(result.count), *arguments, result);
 }
 
 lk_status lk_cuda_add_convolution_bias(lk_device *device, lk_dtype dtype,
