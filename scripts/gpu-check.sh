@@ -6,7 +6,7 @@
 #
 #   --logs      where each step's output goes (default: a new temporary folder)
 #   --python    a Python that has PyTorch, and perhaps NVIDIA's libraries (default: python3)
-#   --minutes   the time allowed (default: 8)
+#   --minutes   the time allowed (default: 9)
 #
 # To rehearse with no GPU, set LOCKSTEP_CUDA_PLUGIN to the simulator.
 source "$(dirname "$0")/lib/common.sh"
@@ -113,10 +113,21 @@ sanitizer() {
   ops
 }
 
-benchmarks() {
-  limited "$lockstep" "$root/scripts/bench/run.lua" --device cuda --python "$python" "${effort[@]}"
-  note "$(sed -n 's/^\(Lockstep .*\)\. Device: .*/\1/p' "$logs/benchmarks.log")"
+# A fast path that disagrees with the plain one is replaced by it, so the specs alone might pass.
+self_checks() {
+  limited "$lockstep" "$root/tests/backends/fast_paths.lua" 2>&1 | tee "$scratch/fast_paths"
+  ! grep -q 'failed its self-check' "$scratch/fast_paths" || fail "a fast path disagrees with the plain one"
+  note "cuBLASLt, cuDNN and fused attention agree with the plain paths"
 }
+
+# benchmarks [OPTION...] [WORKLOAD...]
+benchmarks() {
+  limited "$lockstep" "$root/scripts/bench/gpu.lua" --python "$python" "${effort[@]}" "$@" | tee "$scratch/times"
+  note "$(sed -n 's/^\(Lockstep .*\)\. Device: .*/\1/p' "$scratch/times")"
+}
+
+# This comes last, because torch.compile may take all the time that is left.
+compiled() { benchmarks --rounds 1 gpt2-compiled; }
 
 # step FUNCTION PERCENT: a step has that share of the time, and whatever the earlier ones left.
 step() {
@@ -136,7 +147,7 @@ step() {
 }
 
 offer_help "$@"
-logs='' python=python3 minutes=8
+logs='' python=python3 minutes=9
 while (($# > 0)); do
   case $1 in
     --logs) logs=${2:-} ;;
@@ -153,23 +164,25 @@ mkdir -p "$logs"
 
 export LOCKSTEP_TEST_DEVICE=cuda
 [[ ! -f $plugin ]] || find_libraries_of "$plugin" "$python"
-checker=() effort=(--rounds 2) deadline=0 title="GPU check"
+checker=() effort=(--rounds 2 --seconds 0.4) deadline=0 title="GPU check"
 if [[ ${LOCKSTEP_CUDA_PLUGIN:-} ]]; then
-  effort=(--rounds 1 --seconds 0) title="REHEARSAL with $plugin, which says nothing about a GPU"
+  effort=(--rounds 1 --seconds 0 --small) title="REHEARSAL with $plugin, which says nothing about a GPU"
 fi
 
 # The shares leave a margin for stopping the last step.
-step versions 4
-step ops 18
-step ranks 32
-step killed_rank 8
-step sanitizer 17
-step benchmarks 18
+step versions 3
+step self_checks 3
+step ops 15
+step ranks 27
+step killed_rank 6
+step sanitizer 14
+step benchmarks 17
+step compiled 12
 
 {
   printf '\n%s\n\n' "$title"
   cat "$logs/versions.log"
-  sed -n '/^| Workload/s/^/\n/; /|$/p' "$logs/benchmarks.log"
+  sed -n '/^| Workload/s/^/\n/; /|$/p' "$logs/benchmarks.log" "$logs/compiled.log"
   printf '\nEach step has a log in %s\n\n' "$logs"
   cat "$scratch/table"
 } | tee "$logs/summary.txt"

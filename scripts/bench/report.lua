@@ -175,4 +175,8 @@ function report.changes(outcomes)
   return markdown(rows)
 end
 
+-- For gpu.lua, which makes tables of its own.
+report.summarise, report.spreads, report.markdown = summarise, spreads, markdown
+report.duration, report.verdict = duration, verdict
+
 return report

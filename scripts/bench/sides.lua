@@ -32,6 +32,7 @@ local function capture(words)
   local output = pipe:read("a")
   return pipe:close() == true, output
 end
+sides.capture = capture
 
 ---@param settings bench.Settings
 ---@param ranks integer
