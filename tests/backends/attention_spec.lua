@@ -4,11 +4,13 @@ local gpu = require("backends.gpu")
 local lk = require("lockstep")
 local attend = lk.nn.functional.scaled_dot_product_attention
 
+local FUSED = "scaled_dot_product_attention" -- the name of its node
+
 local function random(shape)
   return lk.randn(shape):to("bfloat16")
 end
 
---- The result, and the gradients of the inputs that are `wanted`.
+--- The result and the gradients of the inputs that are `wanted`, and then whether it was fused.
 local function observe(device, dtype, given, options, wanted)
   local inputs, leaves, moved = {}, {}, {}
   for i = 1, 3 do
@@ -23,12 +25,14 @@ local function observe(device, dtype, given, options, wanted)
   lk.manual_seed(3)
   local y = attend(inputs[1], inputs[2], inputs[3], moved)
   local grad = random(y.shape):to(device, dtype)
-  return { y:detach(), table.unpack(lk.autograd.grad((y * grad):sum(), leaves)) }
+  return { y:detach(), table.unpack(lk.autograd.grad((y * grad):sum(), leaves)) }, y.grad_fn == FUSED
 end
 
-local function agrees(given, options, wanted)
-  local actual = observe("cuda", "bfloat16", given, options, wanted)
-  for i, expected in ipairs(observe("cpu", "float64", given, options, wanted)) do
+--- A broken kernel would fail its self-check, and the composed path would then give the right results.
+local function agrees(given, options, wanted, is_composed)
+  local actual, is_fused = observe("cuda", "bfloat16", given, options, wanted)
+  assert(is_fused == not is_composed, "the value came from the wrong path")
+  for i, expected in ipairs((observe("cpu", "float64", given, options, wanted))) do
     assert.same({ "bfloat16", expected.shape }, { actual[i].dtype, actual[i].shape })
     local difference = (actual[i]:to("cpu", "float64") - expected):abs():max():item()
     assert(difference <= 0.015 * expected:abs():max():item(), ("the value %d is off by %g"):format(i, difference))
@@ -57,7 +61,7 @@ describe("fused attention on CUDA #device", function()
 
   on_cuda("leaves the widths that it does not take to the composed path", function()
     for _, widths in ipairs({ { 12 }, { 8, 4 }, { 136 } }) do
-      agrees(inputs(9, 11, table.unpack(widths)), { is_causal = true, dropout_p = 0.25 })
+      agrees(inputs(9, 11, table.unpack(widths)), { is_causal = true, dropout_p = 0.25 }, nil, true)
     end
   end)
 
