@@ -13,8 +13,13 @@ local function is_differentiable(records)
   return #records > 0 and records[#records].label:find("^dx") ~= nil
 end
 
---- Values that a case spells out are there to sit on ties and poles, where a difference means nothing.
+--- Values that a case spells out are there to sit on ties and poles, where a difference means nothing. Nor has
+--- the mean of no items a slope, being NaN.
 local function is_smooth(case, records)
+  local first = records[1].values[1]
+  if first ~= first then
+    return false
+  end
   for _, described in ipairs(case.inputs) do
     local wrong_kind = described.given or described.dtype ~= "float64"
     if described.requires_grad and (wrong_kind or input.count(described.shape) > MOST_ELEMENTS) then

@@ -18,8 +18,9 @@ function native.environment(name, folder)
     return nil, "ThreadSanitizer must be the first to stand in for the C library"
   end
   local library = folder.path .. "/helper.so"
+  -- -O2 makes the stand-ins tail calls. The leak checker knows the loader's own blocks by who called malloc.
   local built = process.run({
-    "sh", "-c", ('cc -D_GNU_SOURCE -Wall -Werror -shared -fPIC -Wl,-z,lazy %s "$0" -o "$1" -ldl'):format(
+    "sh", "-c", ('cc -O2 -D_GNU_SOURCE -Wall -Werror -shared -fPIC -Wl,-z,lazy %s "$0" -o "$1" -ldl'):format(
     flags.stdout:match("[^\n]*")), ("tests/survive/%s.c"):format(name), library,
   })
   assert(built.status == 0, built.output)
