@@ -70,7 +70,7 @@
 ---@field checkpoint fun(body: fun(again: boolean))
 ---@field save_tensor fun(x: lk.Tensor): lk.Tensor
 ---@field spare_saved fun(x: lk.Tensor)
----@field random_state fun(math_random: function): string
+---@field random_state fun(math_random: function?): string
 ---@field set_random_state fun(math_random: function, state: string)
 ---@field check_reduced fun(parameter: lk.Tensor, name: string)
 ---@field is_unreduced fun(parameter: lk.Tensor): boolean

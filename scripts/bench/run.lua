@@ -106,9 +106,11 @@ end
 local peers = {}
 peers[#peers + 1] = pytorch_version and "PyTorch " .. pytorch_version
 peers[#peers + 1] = mpi_version and "Open MPI " .. mpi_version
+local beside = #peers > 0 and "beside " .. table.concat(peers, " and ") or "alone"
 print(("\nLockstep %s. Device: %s. Ranks: %d. Rounds: %d."):format(
-  #peers > 0 and "beside " .. table.concat(peers, " and ") or "alone", settings.device, settings.ranks, settings.rounds))
-for _, text in ipairs({ report.table(results, settings.device), report.mpi_table(results), report.changes(outcomes) }) do
+  beside, settings.device, settings.ranks, settings.rounds))
+local tables = { report.table(results, settings.device), report.mpi_table(results), report.changes(outcomes) }
+for _, text in ipairs(tables) do
   io.write(text == "" and "" or "\n" .. text .. "\n")
 end
 print("\nTimes are medians, and the spread is the range of the rounds over the median.")

@@ -8,7 +8,8 @@ local jobs = require("jobs")
 ---@field most number the time after over the time before
 ---@field most_memory? number the same for peak resident memory
 
-local deep, lone_gpt = jobs.stack(32, 47, 64), jobs.with(jobs.gpt(8), { ranks = 1 })
+local mlp, deep = jobs.with(jobs.mlp, { ranks = 2 }), jobs.stack(32, 47, 64)
+local lone_gpt = jobs.with(jobs.gpt(8), { ranks = 1 })
 
 ---@param name string
 ---@param before bench.Job
@@ -25,6 +26,6 @@ return {
   tenfold("10x-tokens", jobs.gpt(2), jobs.gpt(20)),
   tenfold("10x-nodes", jobs.chain(100000), jobs.chain(1000000)),
   { name = "find-unused", before = deep, after = jobs.with(deep, { find_unused_parameters = true }), most = 1.05 },
-  { name = "8-ranks", before = jobs.with(jobs.mlp, { ranks = 2 }), after = jobs.with(jobs.mlp, { ranks = 8 }), most = 6 },
+  { name = "8-ranks", before = mlp, after = jobs.with(mlp, { ranks = 8 }), most = 6 },
   { name = "2-threads", before = lone_gpt, after = jobs.with(lone_gpt, { threads = 2 }), most = 1 / 1.6 },
 }

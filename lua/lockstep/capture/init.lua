@@ -127,8 +127,8 @@ end
 function Captured:record(arguments)
   local slot, rehearsal = self:vacate_slot(), self:find_rehearsal(arguments.key)
   self.credit = self.credit - 1
-  local call, left_out, obstacle =
-    recording.record(self.party, self.fn, arguments, rehearsal and rehearsal.device or self.device)
+  local device = assert(rehearsal and rehearsal.device or self.device)
+  local call, left_out, obstacle = recording.record(self.party, self.fn, arguments, device)
   call.last_use = self.calls
   self.slots[slot], self.obstacle = not obstacle and call or nil, obstacle or self.obstacle
   for _, change in ipairs(obstacle and {} or left_out) do
