@@ -23,3 +23,5 @@ void lk_cpu_register(void);
  * cut. */
 typedef void (*lk_cpu_range)(const void *context, int64_t first, int64_t end);
 void lk_cpu_parallel(int64_t count, int64_t cost, lk_cpu_range body, const void *context);
+/* How many threads it would use, given enough to count. */
+int lk_cpu_threads_for(int64_t cost);

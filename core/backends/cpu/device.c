@@ -10,8 +10,12 @@ enum { LEAST_MAPPED = 256 << 10, HUGE_PAGE = 2 << 20, LEAST_PARALLEL_COST = 1 <<
 
 LK_LIST(lk_kernels, lk_kernel_entry, first_kernel, end_of_kernels);
 
+int lk_cpu_threads_for(int64_t cost) {
+  return cost < LEAST_PARALLEL_COST || omp_in_parallel() ? 1 : lk_thread_count();
+}
+
 void lk_cpu_parallel(int64_t count, int64_t cost, lk_cpu_range body, const void *context) {
-  if (cost < LEAST_PARALLEL_COST || count < 2 || lk_thread_count() == 1) {
+  if (count < 2 || lk_cpu_threads_for(cost) == 1) {
     body(context, 0, count);
     return;
   }

@@ -1,4 +1,6 @@
-/* float32 goes to oneDNN. float64, and whatever oneDNN declines, follow the definition. */
+/* float32 becomes matrix products, or goes to oneDNN. float64, and whatever oneDNN declines, follow the
+ * definition. */
+#include "backends/cpu/convolution_patches.h"
 #include "backends/cpu/convolution_plan.h"
 #include "backends/cpu/element.h"
 #include "ops/convolution_reference.h"
@@ -14,6 +16,7 @@ static lk_status convolution(lk_device *device, const void *arguments) {
   const lk_convolution_arguments *p = arguments;
 
 #ifdef LK_ELEMENT_FLOAT32
+  if (lk_patches_suit(&p->sizes)) return lk_patches_convolve(device, p);
   bool done = false;
   LK_TRY(lk_onednn_convolve(device, p, &done));
   if (done) return LK_OK;

@@ -1,5 +1,7 @@
-/* float32 goes to oneDNN, whose sgemm is the same in versions 2 and 3. It has no float64 or int64. */
+/* float32 goes to gemm.c or to oneDNN, whose sgemm is the same in versions 2 and 3. Neither has float64 or
+ * int64. */
 #include "backends/cpu/element.h"
+#include "backends/cpu/gemm.h"
 #include "ops/matmul_kernel.h"
 
 #include <string.h>
@@ -23,6 +25,14 @@ LK_VECTORISED static void add_bias(T *c, const T *bias, int64_t m, int64_t n) {
 
 static dnnl_status_t multiply(const lk_matmul_arguments *p, int64_t index) {
   T *c = (T *)p->c + index * p->m * p->n;
+  if (lk_gemm_is_usable() && p->m > 1 && p->n > 1) { /* a vector would not repay the packing */
+    lk_matmul_arguments one = *p;
+    one.a.data = matrix_at(&p->a, index);
+    one.b.data = matrix_at(&p->b, index);
+    one.c = c;
+    lk_gemm(&one, p->n);
+    return dnnl_success;
+  }
   dnnl_status_t status = dnnl_sgemm(p->a.transposed ? 'T' : 'N', p->b.transposed ? 'T' : 'N', p->m, p->n,
                                     p->k, 1, matrix_at(&p->a, index), p->a.leading, matrix_at(&p->b, index),
                                     p->b.leading, p->accumulate ? 1 : 0, c, p->n);
@@ -43,7 +53,7 @@ static void multiply_each(const void *context, int64_t first, int64_t end) {
   }
 }
 
-/* With enough matrices, each thread takes whole ones. Otherwise oneDNN shares out each product. */
+/* With enough matrices, each thread takes whole ones. Otherwise they share out each product. */
 static lk_status matmul(lk_device *device, const void *arguments) {
   (void)device;
   const lk_matmul_arguments *p = arguments;

@@ -1,0 +1,287 @@
+/* Goto's scheme. A block of b is copied into panels of 16 columns, and stays in the second-level cache. Six
+ * rows of a stay in the first while they meet each panel, and their 6 x 16 sums stay in registers. */
+#include "backends/cpu/gemm.h"
+
+#include "backends/cpu/cpu.h"
+
+#ifdef __x86_64__
+
+#include <dnnl.h>
+#include <immintrin.h>
+#include <string.h>
+
+#define AVX2 __attribute__((target("avx2,fma")))
+#define INLINE __attribute__((always_inline)) inline
+#define UNROLLED _Pragma("GCC unroll 8")
+
+enum {
+  VECTOR = 8,
+  ROWS = 6,
+  COLUMNS = 2 * VECTOR,
+  DEPTH = 256,        /* of a block */
+  B_BLOCK = 64 << 10, /* elements */
+  A_ROWS = 96,        /* of a transposed a, copied at a time */
+};
+
+/* Element (i, j) is at data[i * down + j * across]. */
+typedef struct strided {
+  const float *data;
+  int64_t down, across;
+} strided;
+
+static strided strided_of(const lk_matrix *matrix) {
+  return matrix->transposed ? (strided){matrix->data, 1, matrix->leading}
+                            : (strided){matrix->data, matrix->leading, 1};
+}
+
+static strided from(strided matrix, int64_t i, int64_t j) {
+  matrix.data += i * matrix.down + j * matrix.across;
+  return matrix;
+}
+
+/* Packing */
+
+/* Turns 4 elements of each of 8 columns into 4 rows of half a panel. */
+AVX2 static INLINE void transpose_piece(float *to, const float *column, int64_t across) {
+  __m256 pairs[4];
+  UNROLLED for (int j = 0; j < 4; j++) pairs[j] =
+      _mm256_loadu2_m128(column + (j + 4) * across, column + j * across);
+  __m256 low[] = {_mm256_unpacklo_ps(pairs[0], pairs[1]), _mm256_unpacklo_ps(pairs[2], pairs[3])};
+  __m256 high[] = {_mm256_unpackhi_ps(pairs[0], pairs[1]), _mm256_unpackhi_ps(pairs[2], pairs[3])};
+  _mm256_store_ps(to, _mm256_shuffle_ps(low[0], low[1], 0x44));
+  _mm256_store_ps(to + COLUMNS, _mm256_shuffle_ps(low[0], low[1], 0xee));
+  _mm256_store_ps(to + 2L * COLUMNS, _mm256_shuffle_ps(high[0], high[1], 0x44));
+  _mm256_store_ps(to + 3L * COLUMNS, _mm256_shuffle_ps(high[0], high[1], 0xee));
+}
+
+/* Rows [first, depth) of one panel, with zeros after `width`. */
+AVX2 static void pack_edge(float *panel, strided b, int64_t first, int64_t depth, int64_t width) {
+  memset(panel + first * COLUMNS, 0, (size_t)(depth - first) * COLUMNS * sizeof *panel);
+  for (int64_t j = 0; j < width; j++) {
+    for (int64_t k = first; k < depth; k++) panel[k * COLUMNS + j] = *from(b, k, j).data;
+  }
+}
+
+/* Either way b is read in the order in which it lies, since it may come from main memory. */
+AVX2 static void pack_b(float *panels, strided b, int64_t depth, int64_t width) {
+  int64_t whole = width - width % COLUMNS, packed = b.across == 1 ? depth : depth - depth % 4;
+  if (b.across == 1) {
+    for (int64_t top = 0; top < depth; top += VECTOR) {
+      for (int64_t j = 0; j < whole; j += COLUMNS) {
+        for (int64_t k = top; k < LK_MIN(top + VECTOR, depth); k++) {
+          __builtin_prefetch(from(b, k + VECTOR, j).data, 0, 2);
+          memcpy(panels + j * depth + k * COLUMNS, from(b, k, j).data, COLUMNS * sizeof *panels);
+        }
+      }
+    }
+  } else {
+    for (int64_t j = 0; j < whole; j += VECTOR) {
+      float *half = panels + (j - j % COLUMNS) * depth + j % COLUMNS;
+      for (int64_t k = 0; k < packed; k += 4)
+        transpose_piece(half + k * COLUMNS, from(b, k, j).data, b.across);
+    }
+  }
+  for (int64_t j = 0; j < whole && packed < depth; j += COLUMNS)
+    pack_edge(panels + j * depth, from(b, 0, j), packed, depth, COLUMNS);
+  if (whole < width) pack_edge(panels + whole * depth, from(b, 0, whole), 0, depth, width - whole);
+}
+
+/* Too few rows would leave the multipliers waiting for each other, so the last two strips share them. */
+static int strip_rows(int64_t left) {
+  return left == ROWS + 1 || left == ROWS + 2 ? 4 : (int)LK_MIN(left, ROWS);
+}
+
+/* Each strip of a transposed a becomes [depth, VECTOR], of which only its own rows are used. */
+AVX2 static void pack_a(float *strips, strided a, int64_t height, int64_t depth) {
+  enum { BATCH = 8 }; /* of its columns, which may all want the same few ways of the cache */
+  __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
+  for (int64_t left = 0; left < depth; left += BATCH) {
+    float *to = strips + left * VECTOR;
+    for (int64_t i = 0; i < height; i += strip_rows(height - i), to += depth * VECTOR) {
+      __m256i inside = _mm256_cmpgt_epi32(_mm256_set1_epi32((int)(height - i)), lanes);
+      const float *column = a.data + left * a.across + i;
+      for (int64_t k = BATCH; k < 2L * BATCH && i % (2L * ROWS) == 0; k++)
+        __builtin_prefetch(column + k * a.across, 0, 2);
+      UNROLLED for (int64_t k = 0; k < BATCH; k++, column += a.across) {
+        if (left + k == depth) break;
+        _mm256_store_ps(to + k * VECTOR, _mm256_maskload_ps(column, inside));
+      }
+    }
+  }
+}
+
+/* Multiplying */
+
+typedef struct block {
+  const float *panels;
+  int64_t depth, width;
+  float *c;
+  int64_t c_down;
+  const float *addend; /* NULL, or what the sums are added to: c itself, or the bias */
+  int64_t addend_down;
+} block;
+
+/* Where the core is shared, every instruction in this loop that is no load or product costs about 5%. */
+AVX2 static INLINE void multiply_tile(__m256 sums[ROWS][2], const int rows, strided a, const float *panel,
+                                      int64_t depth) {
+  _Pragma("GCC unroll 8") for (int64_t k = 0; k < depth; k++) {
+    __m256 left = _mm256_load_ps(panel + k * COLUMNS), right = _mm256_load_ps(panel + k * COLUMNS + VECTOR);
+    UNROLLED for (int i = 0; i < rows; i++) {
+      __m256 factor = _mm256_set1_ps(*from(a, i, k).data);
+      sums[i][0] = _mm256_fmadd_ps(factor, left, sums[i][0]);
+      sums[i][1] = _mm256_fmadd_ps(factor, right, sums[i][1]);
+    }
+  }
+}
+
+AVX2 __attribute__((noinline)) static void store_edge(float *c, __m256 left, __m256 right,
+                                                      const float *addend, int64_t width) {
+  float sums[COLUMNS];
+  _mm256_storeu_ps(sums, left);
+  _mm256_storeu_ps(sums + VECTOR, right);
+  for (int64_t j = 0; j < width; j++) c[j] = addend ? sums[j] + addend[j] : sums[j];
+}
+
+AVX2 static INLINE void multiply_strip(const block *at, strided a, int64_t top, const int rows) {
+  for (int64_t j = 0; j < at->width; j += COLUMNS) {
+    float *c = at->c + top * at->c_down + j;
+    __m256 sums[ROWS][2];
+    UNROLLED for (int i = 0; i < rows; i++) {
+      sums[i][0] = sums[i][1] = _mm256_setzero_ps();
+      __builtin_prefetch(c + i * at->c_down + COLUMNS - 1, 1);
+      if (a.across == 1 && j < at->depth)
+        __builtin_prefetch(from(a, rows + i, j).data, 0, 2); /* the next strip */
+    }
+    multiply_tile(sums, rows, a, at->panels + j * at->depth, at->depth);
+
+    const float *addend = at->addend ? at->addend + top * at->addend_down + j : NULL;
+    int64_t c_down = at->c_down, addend_down = at->addend_down;
+    if (j + COLUMNS > at->width) {
+      UNROLLED for (int i = 0; i < rows; i++) store_edge(
+          c + i * c_down, sums[i][0], sums[i][1], addend ? addend + i * addend_down : NULL, at->width - j);
+      return;
+    }
+    if (addend) {
+      UNROLLED for (int i = 0; i < rows; i++, addend += addend_down) {
+        sums[i][0] += _mm256_loadu_ps(addend);
+        sums[i][1] += _mm256_loadu_ps(addend + VECTOR);
+      }
+    }
+    UNROLLED for (int i = 0; i < rows; i++, c += c_down) {
+      _mm256_storeu_ps(c, sums[i][0]);
+      _mm256_storeu_ps(c + VECTOR, sums[i][1]);
+    }
+  }
+}
+
+/* The number of rows, and a stride, become constants. */
+AVX2 static INLINE void multiply_rows(const block *at, strided a, int64_t top, int rows) {
+  switch (rows) {
+  case 1: multiply_strip(at, a, top, 1); break;
+  case 2: multiply_strip(at, a, top, 2); break;
+  case 3: multiply_strip(at, a, top, 3); break;
+  case 4: multiply_strip(at, a, top, 4); break;
+  case 5: multiply_strip(at, a, top, 5); break;
+  default: multiply_strip(at, a, top, ROWS);
+  }
+}
+
+AVX2 __attribute__((noinline)) static void multiply_in_place(const block *at, strided a, int64_t top,
+                                                             int rows) {
+  multiply_rows(at, (strided){a.data, a.down, 1}, top, rows);
+}
+
+AVX2 __attribute__((noinline)) static void multiply_packed(const block *at, const float *strip, int64_t top,
+                                                           int rows) {
+  multiply_rows(at, (strided){strip, 1, VECTOR}, top, rows);
+}
+
+static void multiply_block(const block *at, strided a, int64_t m) {
+  _Alignas(64) float strips[A_ROWS / ROWS * DEPTH * VECTOR];
+  for (int64_t top = 0; top < m; top += A_ROWS) {
+    int64_t height = LK_MIN(A_ROWS, m - top);
+    const float *strip = strips;
+    if (a.across != 1) pack_a(strips, from(a, top, 0), height, at->depth);
+    for (int64_t i = 0; i < height; i += strip_rows(height - i), strip += at->depth * VECTOR) {
+
+      if (a.across == 1)
+        multiply_in_place(at, from(a, top + i, 0), top + i, strip_rows(height - i));
+      else
+        multiply_packed(at, strip, top + i, strip_rows(height - i));
+    }
+  }
+}
+
+/* The length of equal pieces, none longer than `most`. */
+static int64_t even_share(int64_t length, int64_t most, int64_t unit) {
+  int64_t pieces = LK_CEIL_DIV(length, most - most % unit);
+  return LK_CEIL_DIV(length, pieces * unit) * unit;
+}
+
+static void multiply_part(const lk_matmul_arguments *p, int64_t c_leading, int64_t top, int64_t m,
+                          int64_t left, int64_t n) {
+  _Alignas(64) float panels[B_BLOCK];
+  strided a = strided_of(&p->a), b = strided_of(&p->b);
+  int64_t depth = even_share(p->k, DEPTH, 4), width = even_share(n, B_BLOCK / depth, COLUMNS);
+  for (int64_t j = left; j < left + n; j += width) {
+    for (int64_t k = 0; k < p->k; k += depth) {
+      float *c = (float *)p->c + top * c_leading + j;
+      block at = {panels, LK_MIN(depth, p->k - k), LK_MIN(width, left + n - j), c, c_leading, c, c_leading};
+      if (k == 0 && !p->accumulate) {
+        at.addend = p->bias ? (const float *)p->bias + j : NULL;
+        at.addend_down = 0;
+      }
+      pack_b(panels, from(b, k, j), at.depth, at.width);
+      multiply_block(&at, from(a, top, k), m);
+    }
+  }
+}
+
+/* Threads */
+
+typedef struct grid {
+  const lk_matmul_arguments *product;
+  int64_t c_leading;
+  int64_t columns; /* of parts */
+  int64_t height, width;
+} grid;
+
+static void multiply_parts(const void *context, int64_t first, int64_t end) {
+  const grid *parts = context;
+  const lk_matmul_arguments *p = parts->product;
+  for (int64_t part = first; part < end; part++) {
+    int64_t top = part / parts->columns * parts->height, left = part % parts->columns * parts->width;
+    if (top < p->m && left < p->n)
+      multiply_part(p, parts->c_leading, top, LK_MIN(parts->height, p->m - top), left,
+                    LK_MIN(parts->width, p->n - left));
+  }
+}
+
+/* Each thread packs for itself, which costs least when its part is nearest to a square. */
+void lk_gemm(const lk_matmul_arguments *product, int64_t c_leading) {
+  int64_t m = product->m, n = product->n, cost = m * n * LK_CEIL_DIV(LK_MIN(product->k, 1024), 16);
+  int64_t threads = lk_cpu_threads_for(cost);
+  grid best = {product, c_leading, 1, m, n};
+  for (int64_t columns = 1; columns <= threads && threads > 1; columns++) {
+    if (threads % columns) continue;
+    grid other = {product, c_leading, columns, LK_CEIL_DIV(m, threads / columns),
+                  LK_CEIL_DIV(n, columns * COLUMNS) * COLUMNS};
+    if (columns == 1 || other.height + other.width < best.height + best.width) best = other;
+  }
+  lk_cpu_parallel(threads, cost, multiply_parts, &best);
+}
+
+/* Asking oneDNN lets its DNNL_MAX_CPU_ISA choose for both. */
+bool lk_gemm_is_usable(void) {
+  static _Atomic dnnl_cpu_isa_t known;
+  if (!known) known = dnnl_get_effective_cpu_isa();
+  return known == dnnl_cpu_isa_avx2 || known == dnnl_cpu_isa_avx2_vnni;
+}
+
+#else
+
+bool lk_gemm_is_usable(void) { return false; }
+
+void lk_gemm(const lk_matmul_arguments *product, int64_t c_leading) { (void)product, (void)c_leading; }
+
+#endif
