@@ -39,6 +39,16 @@ describe("collectives #device", function()
       end)
     end)
 
+    it(("sum tensors that take from one round to many, back to back, on %d ranks"):format(ranks), function()
+      job.on_ranks(ranks, function(rank, world, device)
+        for count = 8191, device == "cpu" and 300000 or 9000, 16381 do
+          local positions = lk.arange(0, count, { device = device }):to("float32")
+          local sum = dist.all_reduce(positions * (rank + 1))
+          assert.is_true(lk.equal(positions * (world * (world + 1) // 2), sum), count)
+        end
+      end)
+    end)
+
     it(("move the right parts at every size, on %d ranks"):format(ranks), function()
       job.on_ranks(ranks, function(rank, world, device)
         -- The largest takes several rounds of every buffer, and no part is a whole number of them.

@@ -150,26 +150,34 @@ static void scatter_collect(const round *now) {
   }
 }
 
-/* A large all-reduce has each member sum one part. In a round, its own cell carries the previous
- * round's sum. */
+/* A large all-reduce has each member sum one part, and write each sum over the cells that it came from. Their
+ * owners find it there when they next fill that buffer. A cache line thus carries data both ways, which is
+ * over twice as fast between distant cores as a line for each way. A last round fetches what is left. */
 
 static int64_t shared_sum_rounds(const round *now) { return scatter_rounds(now) + 1; }
 
+static void fetch_sum(const round *now, int64_t index, int64_t rounds_ago) {
+  if (index == now->self || now->number < rounds_ago) return;
+  const char *buffer = now->members[now->self].buffers[(now->buffer + BUFFERS - rounds_ago) % BUFFERS];
+  piece summed = piece_of_part(now, index, cell_bytes(now), now->number - rounds_ago);
+  copy(now->output + summed.first, buffer + index * cell_bytes(now), summed.length);
+}
+
 static void shared_sum_stage(const round *now) {
+  for (int index = 0; index < now->size; index++) fetch_sum(now, index, BUFFERS);
   stage_cells(now, now->number, false);
-  if (now->number == 0) return;
-  piece summed = piece_of_part(now, now->self, cell_bytes(now), now->number - 1);
-  copy(buffer_of(now, now->self) + now->self * cell_bytes(now), now->output + summed.first, summed.length);
 }
 
 static void shared_sum_collect(const round *now) {
-  for (int index = 0; index < now->size && now->number > 0; index++) {
-    piece summed = piece_of_part(now, index, cell_bytes(now), now->number - 1);
-    if (index != now->self)
-      copy(now->output + summed.first, buffer_of(now, index) + index * cell_bytes(now), summed.length);
-  }
+  bool is_last = now->number == scatter_rounds(now);
   piece part = piece_of_part(now, now->self, cell_bytes(now), now->number);
-  combine(now, now->output + part.first, now->self * cell_bytes(now), now->output + part.first, part.length);
+  int64_t cell = now->self * cell_bytes(now);
+  char *sum = now->output + part.first;
+  combine(now, sum, cell, sum, part.length);
+  for (int index = 0; index < now->size; index++) {
+    if (index != now->self) copy(buffer_of(now, index) + cell, sum, part.length);
+    for (int rounds_ago = 1; rounds_ago < BUFFERS && is_last; rounds_ago++) fetch_sum(now, index, rounds_ago);
+  }
 }
 
 typedef struct pattern {
