@@ -208,6 +208,11 @@ lk_status lk_node_gradient_sum(lk_node *node, int input, lk_tensor **out) {
   return LK_OK;
 }
 
+lk_status lk_node_reuse_gradient(const lk_node *node, lk_tensor *grad, lk_tensor **out) {
+  bool is_spare = lk_tensor_is_exclusive(grad) && !task_of(node)->captured;
+  return is_spare ? lk_tensor_share(grad, out) : lk_tensor_new_like(grad, out);
+}
+
 lk_status lk_node_gradient_buffer(lk_node *node, int input, lk_dtype dtype, lk_device *device,
                                   lk_tensor **out, bool *accumulate) {
   lk_edge edge = node->inputs[input];

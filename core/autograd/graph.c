@@ -1,9 +1,15 @@
 #include "autograd/segment.h"
 
+#include "base/pool.h"
+
 #include <limits.h>
 #include <string.h>
 
 const char lk_grad_scope_key;
+
+/* The sizes of most nodes are multiples of a step. */
+enum { SIZE_STEP = 128, POOLED_CLASSES = 8 };
+static lk_pool pools[POOLED_CLASSES];
 
 bool lk_grad_is_enabled(void) {
   const lk_scope *scope = lk_scope_find(&lk_grad_scope_key);
@@ -34,7 +40,10 @@ static void dismantle(lk_node *node) {
   for (int i = 0; i < node->input_count; i++) lk_node_release(node->inputs[i].node);
   for (int i = 0; i < node->output_count; i++) lk_tensor_release(node->outputs[i].grad);
   for (lk_hook *hook; (hook = node->hooks); free(hook)) node->hooks = hook->next;
-  free(node);
+  if (node->size_class < POOLED_CLASSES)
+    lk_pool_give(&pools[node->size_class], node);
+  else
+    free(node);
 }
 
 /* Nodes that die meanwhile join a list, so that a graph of any depth is freed without recursion. */
@@ -68,12 +77,14 @@ lk_status lk_node_new(const lk_node_type *type, lk_tensor *const *inputs, int64_
   size_t input_bytes = (size_t)count * sizeof(lk_edge),
          output_bytes = (size_t)output_count * sizeof(lk_output);
   size_t tail_bytes = input_bytes + output_bytes + type->state_bytes;
-  lk_node *node = malloc(sizeof *node + tail_bytes);
+  size_t size_class = LK_CEIL_DIV(sizeof(lk_node) + tail_bytes, SIZE_STEP), bytes = size_class * SIZE_STEP;
+  lk_node *node = size_class < POOLED_CLASSES ? lk_pool_take(&pools[size_class], bytes) : malloc(bytes);
   if (!node) return LK_FAIL(LK_ERROR_MEMORY, "out of host memory for the graph");
   char *tail = memset(node + 1, 0, tail_bytes);
   *node = (lk_node){.counted = {1, destroy},
                     .type = type,
                     .name = type->name,
+                    .size_class = size_class,
                     .input_count = (int)count,
                     .output_count = output_count,
                     .inputs = (lk_edge *)tail,

@@ -58,6 +58,7 @@ struct lk_node {
   uint64_t saved_version[LK_MAX_SAVED];
   lk_segment *segment; /* the checkpointed segment that can make the rest of them again, or NULL */
   size_t place_in_segment;
+  size_t size_class;
   bool spent;        /* a backward has freed what it saved */
   bool communicates; /* its backward may call a collective */
   lk_hook *hooks, *last_hook;
@@ -97,6 +98,9 @@ bool lk_node_wants(const lk_node *node, int input);
 /* During backward: lends the dense sum of the gradients that have arrived for an input, for an op to add to a
  * part of. */
 lk_status lk_node_gradient_sum(lk_node *node, int input, lk_tensor **out);
+/* During backward: a dense tensor like the gradient of one of its outputs, for the last kernel that reads
+ * that gradient to write to. It is the gradient itself if nothing else can see it, which spares the cache. */
+lk_status lk_node_reuse_gradient(const lk_node *node, lk_tensor *grad, lk_tensor **out);
 /* During backward: a dense tensor for an op to write an input's gradient to, and then give as into[input].
  * For a leaf this is its gradient itself where possible, to be added to if *accumulate. */
 lk_status lk_node_gradient_buffer(lk_node *node, int input, lk_dtype dtype, lk_device *device,

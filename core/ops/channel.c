@@ -53,11 +53,10 @@ static lk_status run_sums(lk_tensor *x, lk_tensor *weights, lk_tensor *centre, d
   return lk_kernel_run(&sums_kernel, x->storage->device, x->dtype, &arguments);
 }
 
-/* Adds to *out if that is a tensor already. */
+/* Makes *out if that is NULL. It may be `x`. */
 static lk_status run_affine(lk_tensor *x, lk_tensor *centre, lk_tensor *scale, lk_tensor *shift,
-                            lk_tensor **out) {
-  bool accumulate = *out != NULL;
-  if (!accumulate) LK_TRY(lk_tensor_new_like(x, out));
+                            bool accumulate, lk_tensor **out) {
+  if (!*out) LK_TRY(lk_tensor_new_like(x, out));
   if (x->numel == 0) return LK_OK;
   lk_channel_affine_arguments arguments = {.sizes = sizes_of(x),
                                            .input = lk_tensor_data(x),
@@ -81,12 +80,12 @@ static lk_status moments_backward(lk_node *node, lk_tensor *const *grad, lk_tens
   LK_TRY(row_of(shares, 0, &shift));
   LK_TRY(row_of(shares, 1, &scale));
   LK_TRY(LK_APPLY(mul, &scale, LK_TENSOR(scale), LK_REAL(2)));
-  if (x->dtype != node->saved[0]->dtype) return run_affine(x, node->saved[1], scale, shift, &into[0]);
+  if (x->dtype != node->saved[0]->dtype) return run_affine(x, node->saved[1], scale, shift, false, &into[0]);
 
   /* The gradient through channel_affine is usually there already, and adding to it saves a pass. */
   lk_tensor *total = NULL;
   LK_TRY(lk_node_gradient_sum(node, 0, &total));
-  return run_affine(x, node->saved[1], scale, shift, &total);
+  return run_affine(x, node->saved[1], scale, shift, true, &total);
 }
 
 lk_status lk_channel_moments(lk_tensor *x, lk_dtype dtype, lk_tensor **out) {
@@ -120,15 +119,8 @@ lk_status lk_channel_moments(lk_tensor *x, lk_dtype dtype, lk_tensor **out) {
 
 enum { INPUT, CENTRE, SCALE, SHIFT, AFFINE_INPUTS };
 
-static lk_status affine_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+static lk_status vector_gradients(lk_node *node, lk_tensor *g, lk_tensor **into) {
   lk_tensor *scale = node->saved[SCALE];
-  LK_AUTO lk_tensor *g = NULL;
-  LK_AUTO lk_tensor *zeros = NULL;
-  LK_TRY(widened(grad[0], &g));
-  LK_TRY(channel_zeros(g, &zeros));
-  if (lk_node_wants(node, INPUT)) LK_TRY(run_affine(g, zeros, scale, zeros, &into[INPUT]));
-  if (!node->saved[INPUT]) return LK_OK;
-
   LK_AUTO lk_tensor *x = NULL;
   LK_AUTO lk_tensor *sums = NULL;
   LK_AUTO lk_tensor *products = NULL;
@@ -141,6 +133,19 @@ static lk_status affine_backward(lk_node *node, lk_tensor *const *grad, lk_tenso
   if (!lk_node_wants(node, CENTRE)) return LK_OK;
   LK_TRY(LK_APPLY(mul, &sums, LK_TENSOR(sums), LK_TENSOR(scale)));
   return LK_APPLY(neg, &into[CENTRE], LK_TENSOR(sums));
+}
+
+static lk_status affine_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  LK_AUTO lk_tensor *g = NULL;
+  LK_AUTO lk_tensor *zeros = NULL;
+  LK_TRY(widened(grad[0], &g));
+  if (node->saved[INPUT]) LK_TRY(vector_gradients(node, g, into));
+  if (!lk_node_wants(node, INPUT)) return LK_OK;
+  LK_TRY(channel_zeros(g, &zeros));
+  lk_tensor *dense = g;
+  if (dense == grad[0]) lk_tensor_clear(&g); /* this reference would stand in the way of its reuse */
+  LK_TRY(lk_node_reuse_gradient(node, dense, &into[INPUT]));
+  return run_affine(dense, zeros, node->saved[SCALE], zeros, false, &into[INPUT]);
 }
 
 /* Always a copy, so that a running mean may change between a forward and its backward. */
@@ -166,7 +171,8 @@ lk_status lk_channel_affine(lk_tensor *x, lk_tensor *centre, lk_tensor *scale, l
   LK_TRY(lk_tensor_list_new(AFFINE_INPUTS, &dense));
   for (int i = CENTRE; i <= SHIFT; i++) LK_TRY(channel_vector(x, names[i], given[i], &dense.items[i]));
   LK_TRY(widened(x, &dense.items[INPUT]));
-  LK_TRY(run_affine(dense.items[INPUT], dense.items[CENTRE], dense.items[SCALE], dense.items[SHIFT], &y));
+  LK_TRY(
+      run_affine(dense.items[INPUT], dense.items[CENTRE], dense.items[SCALE], dense.items[SHIFT], false, &y));
   LK_TRY(lk_tensor_cast(&y, x->dtype));
 
   lk_node *node = NULL;

@@ -18,7 +18,8 @@ typedef struct lk_channel_sums_arguments {
   double *sums, *products;
 } lk_channel_sums_arguments;
 
-/* Kernel "channel_affine" writes (input - centre) * scale + shift to `output`, or adds it. */
+/* Kernel "channel_affine" writes (input - centre) * scale + shift to `output`, which may be `input`, or adds
+ * it. */
 typedef struct lk_channel_affine_arguments {
   lk_channel_sizes sizes;
   const void *input;

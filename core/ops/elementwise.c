@@ -148,7 +148,11 @@ static lk_status formula_backward(lk_node *node, lk_tensor *const *grad, lk_tens
       int slot = slot_named(*letter);
       if (slot >= 0) operands[count++] = (lk_operand){node->saved[slot], state->numbers[slot]};
     }
-    LK_TRY(lk_tensor_new_like(grad[0], &into[input]));
+    bool is_last = true;
+    for (int later = input + 1; later < node->input_count; later++)
+      is_last = is_last && !lk_node_wants(node, later);
+    LK_TRY(is_last ? lk_node_reuse_gradient(node, grad[0], &into[input])
+                   : lk_tensor_new_like(grad[0], &into[input]));
     LK_TRY(lk_loop_run(&derivative->kernel, grad[0]->dtype, into[input], operands, count));
   }
   return LK_OK;

@@ -22,16 +22,23 @@ typedef struct factor {
   bool transposed;
 } factor;
 
+static bool find_batch_stride(const lk_tensor *x, const lk_shape *batch, int64_t *out) {
+  lk_layout matrices = x->layout, folded;
+  matrices.shape.ndim -= 2;
+  matrices = lk_layout_expand(&matrices, batch);
+  if (!lk_layout_reshape(&matrices, &(lk_shape){1, {lk_shape_product(batch, 0, batch->ndim)}}, &folded))
+    return false;
+  *out = lk_shape_product(batch, 0, batch->ndim) > 1 ? folded.stride[0] : 0;
+  return true;
+}
+
 /* Describes a factor to the kernel where its strides allow that. */
 static bool describe(const lk_tensor *x, const lk_shape *batch, lk_matrix *out) {
   int64_t rows = size_from_end(x, 2), columns = size_from_end(x, 1);
-  lk_shape spread = *batch, folded = {3, {lk_shape_product(batch, 0, batch->ndim), rows, columns}};
-  spread.size[spread.ndim++] = rows;
-  spread.size[spread.ndim++] = columns;
-  lk_layout expanded = lk_layout_expand(&x->layout, &spread), layout;
-  if (!lk_layout_reshape(&expanded, &folded, &layout)) return false;
-  *out = (lk_matrix){.data = lk_tensor_data(x), .batch_stride = layout.stride[0]};
-  int64_t row_stride = layout.stride[1], column_stride = layout.stride[2];
+  *out = (lk_matrix){.data = lk_tensor_data(x)};
+  if (batch->ndim > 0 && !find_batch_stride(x, batch, &out->batch_stride)) return false;
+  const int64_t *strides = x->layout.stride + lk_tensor_ndim(x) - 2;
+  int64_t row_stride = strides[0], column_stride = strides[1];
   if ((columns == 1 || column_stride == 1) && (rows == 1 || row_stride >= columns)) {
     out->leading = rows == 1 ? columns : row_stride;
     return true;

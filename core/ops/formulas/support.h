@@ -15,7 +15,8 @@
 #define LK_INTEGER_OR_REAL(integer, real) ((T)0.5 == 0 ? (T)(integer) : (T)(real))
 #define LK_IS_NAN(x) ((x) != (x))
 
-#define LK_GELU_TANH(x) tanh((T)0.79788456080286535588 * ((x) + (T)0.044715 * (x) * (x) * (x)))
+/* (1 + tanh(u)) / 2 is the logistic function of 2u, and exp takes a third of tanh's time. */
+#define LK_GELU_GATE(x) (1 / (1 + exp((T)-1.59576912160573071176 * ((x) + (T)0.044715 * (x) * (x) * (x)))))
 
 /* These wrap on overflow and never trap. The ops refuse a zero divisor and a negative exponent beforehand. */
 LK_SHARED int64_t lk_int64_remainder(int64_t a, int64_t b) {

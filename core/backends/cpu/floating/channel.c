@@ -5,14 +5,14 @@
 typedef lk_channel_sums_arguments sums_arguments;
 typedef lk_channel_affine_arguments affine_arguments;
 
-/* Adds `count` neighbouring elements, each to a total of its own. Centres are `step` apart. */
+/* Adds `count` neighbouring elements, each to a total of its own. */
 static inline void add_terms(const sums_arguments *p, int64_t at, int64_t count, const double *centre,
-                             int64_t step, double *sums, double *products) {
+                             double *sums, double *products) {
   const T *x = (const T *)p->input + at, *weights = p->weights ? (const T *)p->weights + at : x;
   bool weighted = p->weights != NULL;
 #pragma omp simd
   for (int64_t i = 0; i < count; i++) {
-    double deviation = x[i] - centre[i * step], given = weights[i], weight = weighted ? given : deviation;
+    double deviation = x[i] - centre[i], given = weights[i], weight = weighted ? given : deviation;
     sums[i] += weight;
     products[i] += weight * deviation;
   }
@@ -25,7 +25,7 @@ LK_VECTORISED static void sum_columns(const void *context, int64_t first, int64_
     int64_t count = LK_MIN(BLOCK, end - start);
     double sums[BLOCK] = {0}, products[BLOCK] = {0};
     for (int64_t row = 0; row < p->sizes.outer; row++)
-      add_terms(p, row * p->sizes.channels + start, count, p->centre + start, 1, sums, products);
+      add_terms(p, row * p->sizes.channels + start, count, p->centre + start, sums, products);
     for (int64_t i = 0; i < count; i++) {
       p->sums[start + i] = sums[i] / p->divisor;
       p->products[start + i] = products[i] / p->divisor;
@@ -33,23 +33,56 @@ LK_VECTORISED static void sum_columns(const void *context, int64_t first, int64_
   }
 }
 
+/* Four doubles, so that the partial sums stay in registers and their order is the same on every machine. */
+typedef double quad __attribute__((vector_size(4 * sizeof(double))));
+#define QUAD_AT(x) ((quad){(x)[0], (x)[1], (x)[2], (x)[3]})
+
+__attribute__((always_inline)) static inline void add_plane(const T *x, const T *weights, int64_t count,
+                                                            double centre, double *sum, double *product) {
+  enum { QUADS = LK_LANES / 4 };
+  quad sums[QUADS] = {0}, products[QUADS] = {0};
+  int64_t i = 0;
+  for (; i + LK_LANES <= count; i += LK_LANES) {
+#pragma GCC unroll 4
+    for (int64_t part = 0; part < QUADS; part++) {
+      quad deviation = QUAD_AT(x + i + 4 * part) - centre,
+           weight = weights ? QUAD_AT(weights + i + 4 * part) : deviation;
+      sums[part] += weight;
+      products[part] += weight * deviation;
+    }
+  }
+  sums[0] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  products[0] = (products[0] + products[1]) + (products[2] + products[3]);
+  double total = (sums[0][0] + sums[0][1]) + (sums[0][2] + sums[0][3]);
+  double product_total = (products[0][0] + products[0][1]) + (products[0][2] + products[0][3]);
+  for (; i < count; i++) {
+    double deviation = x[i] - centre, weight = weights ? weights[i] : deviation;
+    total += weight;
+    product_total += weight * deviation;
+  }
+  *sum += total;
+  *product += product_total;
+}
+
+/* Planes are read in the order in which they lie. */
 LK_VECTORISED static void sum_planes(const void *context, int64_t first, int64_t end) {
   const sums_arguments *p = context;
-  int64_t inner = p->sizes.inner, whole = inner - inner % LK_LANES;
-  for (int64_t channel = first; channel < end; channel++) {
-    double centre = p->centre[channel], sums[LK_LANES] = {0}, products[LK_LANES] = {0};
-    for (int64_t row = 0; row < p->sizes.outer; row++) {
+  int64_t inner = p->sizes.inner;
+  for (int64_t channel = first; channel < end; channel++) p->sums[channel] = p->products[channel] = 0;
+  for (int64_t row = 0; row < p->sizes.outer; row++) {
+    for (int64_t channel = first; channel < end; channel++) {
       int64_t at = (row * p->sizes.channels + channel) * inner;
-      for (int64_t i = 0; i < whole; i += LK_LANES)
-        add_terms(p, at + i, LK_LANES, &centre, 0, sums, products);
-      add_terms(p, at + whole, inner - whole, &centre, 0, sums, products);
+      const T *x = (const T *)p->input + at;
+      if (p->weights)
+        add_plane(x, (const T *)p->weights + at, inner, p->centre[channel], &p->sums[channel],
+                  &p->products[channel]);
+      else
+        add_plane(x, NULL, inner, p->centre[channel], &p->sums[channel], &p->products[channel]);
     }
-    for (int lane = 1; lane < LK_LANES; lane++) {
-      sums[0] += sums[lane];
-      products[0] += products[lane];
-    }
-    p->sums[channel] = sums[0] / p->divisor;
-    p->products[channel] = products[0] / p->divisor;
+  }
+  for (int64_t channel = first; channel < end; channel++) {
+    p->sums[channel] /= p->divisor;
+    p->products[channel] /= p->divisor;
   }
 }
 
@@ -63,32 +96,36 @@ static lk_status channel_sums(lk_device *device, const void *arguments) {
 }
 LK_CPU_KERNEL("channel_sums", channel_sums);
 
-/* Maps `count` neighbouring elements, whose channels are `step` apart. */
-static inline void map_run(const affine_arguments *p, int64_t at, int64_t count, int64_t channel,
-                           int64_t step) {
-  const T *x = (const T *)p->input + at;
-  const double *centre = p->centre + channel, *scale = p->scale + channel, *shift = p->shift + channel;
-  T *y = (T *)p->output + at;
-  if (p->accumulate) {
+LK_VECTORISED static void map_rows(const void *context, int64_t first, int64_t end) {
+  const affine_arguments p = *(const affine_arguments *)context;
+  for (int64_t row = first; row < end; row++) {
+    const T *x = (const T *)p.input + row * p.sizes.channels;
+    T *y = (T *)p.output + row * p.sizes.channels;
 #pragma omp simd
-    for (int64_t i = 0; i < count; i++)
-      y[i] += (T)((x[i] - centre[i * step]) * scale[i * step] + shift[i * step]);
-  } else {
-#pragma omp simd
-    for (int64_t i = 0; i < count; i++)
-      y[i] = (T)((x[i] - centre[i * step]) * scale[i * step] + shift[i * step]);
+    for (int64_t i = 0; i < p.sizes.channels; i++) {
+      T value = (T)((x[i] - p.centre[i]) * p.scale[i] + p.shift[i]);
+      y[i] = p.accumulate ? y[i] + value : value;
+    }
   }
 }
 
-LK_VECTORISED static void map_rows(const void *context, int64_t first, int64_t end) {
-  const affine_arguments *p = context;
-  for (int64_t row = first; row < end; row++) map_run(p, row * p->sizes.channels, p->sizes.channels, 0, 1);
-}
-
+/* The centre is held in two parts, so that a channel far from zero keeps its precision without leaving T. */
 LK_VECTORISED static void map_planes(const void *context, int64_t first, int64_t end) {
-  const affine_arguments *p = context;
-  for (int64_t plane = first; plane < end; plane++)
-    map_run(p, plane * p->sizes.inner, p->sizes.inner, plane % p->sizes.channels, 0);
+  const affine_arguments p = *(const affine_arguments *)context;
+  for (int64_t plane = first; plane < end; plane++) {
+    int64_t channel = plane % p.sizes.channels;
+    const T *x = (const T *)p.input + plane * p.sizes.inner;
+    T *y = (T *)p.output + plane * p.sizes.inner;
+    T centre = (T)p.centre[channel], remainder = isfinite(centre) ? (T)(p.centre[channel] - centre) : 0;
+    T scale = (T)p.scale[channel], shift = (T)p.shift[channel];
+    if (p.accumulate) {
+#pragma omp simd
+      for (int64_t i = 0; i < p.sizes.inner; i++) y[i] += (x[i] - centre - remainder) * scale + shift;
+    } else {
+#pragma omp simd
+      for (int64_t i = 0; i < p.sizes.inner; i++) y[i] = (x[i] - centre - remainder) * scale + shift;
+    }
+  }
 }
 
 static lk_status channel_affine(lk_device *device, const void *arguments) {

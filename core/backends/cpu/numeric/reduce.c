@@ -31,16 +31,29 @@ static inline T divided(Wide sum, const lk_reduce_arguments *reduce) {
   return reduce->divisor == 1 ? (T)sum : (T)((double)sum / reduce->divisor);
 }
 
+/* Four at a time, so that the sums are loaded and stored less often. */
+__attribute__((always_inline)) static inline void add_rows(Wide *restrict sums, tile part, int64_t count,
+                                                           int64_t stride) {
+  const T *row = part.input;
+  for (; count >= 4; count -= 4, row += 4 * stride) {
+    for (int64_t j = 0; j < part.width; j++)
+      sums[j] = sums[j] + row[j] + row[stride + j] + row[2 * stride + j] + row[3 * stride + j];
+  }
+  for (; count > 0; count--, row += stride) {
+    for (int64_t j = 0; j < part.width; j++) sums[j] += row[j];
+  }
+}
+
 LK_VECTORISED static void sum_tiles(const void *context, int64_t first, int64_t end) {
   const lk_reduce_arguments *reduce = context;
   for (int64_t index = first; index < end; index++) {
     tile part = tile_at(reduce, index);
     Wide sums[TILE];
     for (int64_t j = 0; j < part.width; j++) sums[j] = 0;
-    if (reduce->inner == 1) sums[0] = lk_cpu_sum(part.input, reduce->size);
-    for (int64_t i = 0; i < reduce->size && reduce->inner > 1; i++) {
-      for (int64_t j = 0; j < part.width; j++) sums[j] += part.input[i * reduce->inner + j];
-    }
+    if (reduce->inner == 1)
+      sums[0] = lk_cpu_sum(part.input, reduce->size);
+    else
+      add_rows(sums, part, reduce->size, reduce->inner);
     for (int64_t j = 0; j < part.width; j++)
       ((T *)reduce->output)[part.first_output + j] = divided(sums[j], reduce);
   }
