@@ -36,5 +36,8 @@ void lk_memory_empty_cache(lk_device *device);
  * It is called inside allocations, and must only release references. */
 typedef void (*lk_collector)(void *data, bool full);
 void lk_memory_set_collector(lk_collector collect, void *data);
+/* The size of that collector's own heap. The smaller it is, the less a collection costs, and the sooner one
+ * runs. */
+void lk_memory_note_collector_heap(size_t bytes);
 
 LK_END_C

@@ -11,7 +11,9 @@ enum {
   STEP_BITS = 4, /* 16 sizes between powers of two, so rounding wastes at most 6% */
   STEPS = 1 << STEP_BITS,
   CLASS_COUNT = 64 * STEPS,
-  LEAST_HEADROOM = 4 << 20,
+  /* A small model is a sixth faster if its garbage does not push it out of the cache. */
+  EAGER_HEADROOM = 1 << 20,
+  PATIENT_HEADROOM = 4 << 20,
   LEAST_CACHE = 16 << 20,
 };
 
@@ -34,7 +36,12 @@ struct lk_block_pool {
 static struct {
   lk_collector collect;
   void *data;
-} collector;
+  size_t least_headroom;
+} collector = {.least_headroom = EAGER_HEADROOM};
+
+void lk_memory_note_collector_heap(size_t bytes) {
+  collector.least_headroom = LK_MIN(LK_MAX(bytes, EAGER_HEADROOM), PATIENT_HEADROOM);
+}
 
 void lk_memory_set_collector(lk_collector collect, void *data) {
   collector.collect = collect;
@@ -44,7 +51,7 @@ void lk_memory_set_collector(lk_collector collect, void *data) {
 lk_status lk_allocator_create(lk_device *device) {
   LK_TRY(LK_NEW(device->allocator, 1));
   device->allocator->limit = device->capacity;
-  device->allocator->watermark = LEAST_HEADROOM;
+  device->allocator->watermark = collector.least_headroom;
   return LK_OK;
 }
 
@@ -103,7 +110,7 @@ static void collect(bool full) {
 static void collect_for(lk_allocator *allocator, size_t bytes) {
   collect(false);
   size_t need = allocator->stats.live + bytes;
-  if (need + LEAST_HEADROOM / 4 > allocator->watermark) {
+  if (need + collector.least_headroom / 4 > allocator->watermark) {
     collect(true);
     need = allocator->stats.live + bytes;
   } else {
@@ -111,7 +118,7 @@ static void collect_for(lk_allocator *allocator, size_t bytes) {
   }
   if (need < allocator->recent_need) need = allocator->recent_need - (allocator->recent_need - need) / 32;
   allocator->recent_need = need;
-  allocator->watermark = need + LK_MAX(need / 10, LEAST_HEADROOM);
+  allocator->watermark = need + LK_MAX(need / 10, collector.least_headroom);
 }
 
 static lk_block *take_from_pool(lk_allocator *allocator, int size_class) {

@@ -72,6 +72,8 @@ static void collect(void *thread, bool full) {
   collecting = true;
   lua_gc(thread, full ? LUA_GCCOLLECT : LUA_GCSTEP, 0);
   collecting = false;
+  int kibibytes = full ? lua_gc(thread, LUA_GCCOUNT) : 0;
+  if (kibibytes > 0) lk_memory_note_collector_heap((size_t)kibibytes << 10);
 }
 
 static void locate(lk_site *site) { bind_locate(running, site->text, sizeof site->text); }

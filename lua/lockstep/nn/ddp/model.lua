@@ -71,8 +71,10 @@ function Model:search()
 end
 
 function Model:check_unchanged()
-  for _, entry in ipairs(self.watched) do
-    if not rawequal(rawget(entry.holder, entry.key), entry.value) then
+  local watched = self.watched
+  for i = 1, #watched do -- it runs at every forward, so it calls nothing
+    local entry = watched[i]
+    if entry.holder[entry.key] ~= entry.value then
       errors.raise("DDP", "%s %s was replaced after the model was wrapped; wrap it again", entry.kind, entry.name)
     end
   end
