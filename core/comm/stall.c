@@ -14,7 +14,7 @@ static lk_survey survey;
 static uint32_t wait_count;
 static double last_excuse;
 static struct {
-  bool published;
+  bool published, timed_out;
   double last_look;
   bool saw_cycle, cycle[LK_MAX_RANKS];
   double certain_since;
@@ -24,9 +24,15 @@ static char deadlock_report[LK_ERROR_CAPACITY];
 
 void lk_stall_end(void) {
   if (!stall.published) return;
-  memset(&stall, 0, sizeof stall);
-  lk_activity_edit()->wait = (lk_wait){0};
+  lk_wait *own = &lk_activity_edit()->wait, left = {0};
+  if (stall.timed_out) {
+    left = (lk_wait){.since = lk_clock_now(), .all_arrived = own->all_arrived, .timed_out = true};
+    memcpy(left.call, own->call, sizeof left.call);
+    memcpy(left.awaited, own->awaited, sizeof left.awaited);
+  }
+  *own = left;
   lk_activity_publish();
+  memset(&stall, 0, sizeof stall);
 }
 
 void lk_stall_excuse(void) {
@@ -139,6 +145,7 @@ static void time_out(lk_lane *lane) {
   lk_survey_describe_ranks(&survey, NULL, &text);
   lk_survey_describe_recent_calls(&survey, &text);
   survey.deadline = 0;
+  stall.timed_out = true;
   give_up(lane, report);
 }
 

@@ -55,7 +55,8 @@ static bool is_silent(const lk_survey *survey, int rank) {
 }
 
 static bool waits(const lk_survey *survey, int rank) {
-  return lk_survey_is_waiting(survey, rank) && !is_silent(survey, rank);
+  return survey->ranks[rank].wait.timed_out ||
+         (lk_survey_is_waiting(survey, rank) && !is_silent(survey, rank));
 }
 
 void lk_survey_name_late_ranks(const lk_survey *survey, int rank, lk_text *text) {
@@ -88,15 +89,16 @@ static bool is_missed(const lk_survey *survey, int rank) {
 
 static void describe_rank(const lk_survey *survey, int rank, lk_text *text) {
   const lk_facts *facts = &survey->ranks[rank];
+  const char *verb = facts->wait.timed_out ? "gave up waiting" : "waiting";
   if (survey->states[rank] != LK_RANK_RUNNING) {
     lk_text_add(text, survey->states[rank] == LK_RANK_FINISHED ? " has finished" : " has failed");
   } else if (!waits(survey, rank)) {
     lk_text_add(text, " %s%s", is_missed(survey, rank) ? "has not arrived; " : "",
                 is_silent(survey, rank) ? "no answer (stopped, starting up, or cut off)" : facts->place);
   } else if (facts->wait.all_arrived) {
-    lk_text_add(text, " waiting for the end of %s", facts->wait.call);
+    lk_text_add(text, " %s for the end of %s", verb, facts->wait.call);
   } else {
-    lk_text_add(text, " waiting for ");
+    lk_text_add(text, " %s for ", verb);
     lk_text_add_ranks(text, facts->wait.awaited, survey->size);
     lk_text_add(text, " in %s", facts->wait.call);
   }

@@ -9,7 +9,7 @@
 #include <pthread.h>
 #include <string.h>
 
-static const double default_slow_after = 30;
+static const double default_slow_after = 30, timeout_memory_seconds = 2;
 
 static lk_survey survey;
 static pthread_mutex_t locating = PTHREAD_MUTEX_INITIALIZER;
@@ -56,6 +56,8 @@ static void answer_questions(void) {
   lk_facts *own = lk_activity_edit();
   memcpy(own->place, fresh.place, sizeof own->place);
   memcpy(own->recent, fresh.recent, sizeof own->recent);
+  if (own->wait.timed_out && lk_clock_now() > own->wait.since + timeout_memory_seconds)
+    own->wait = (lk_wait){0};
   own->answers++;
   lk_activity_publish();
 }

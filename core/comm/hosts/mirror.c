@@ -45,7 +45,8 @@ static bool are_sound_facts(lk_facts *facts) {
   lk_make_printable(facts->shell.remote_door, LK_DOOR_TEXT);
   return are_sound_flags(&facts->shell.held, 1) && are_sound_flags(&facts->shell.wants_prompt, 1) &&
          are_sound_flags(wait->awaited, LK_MAX_RANKS) && are_sound_flags(wait->needs, LK_MAX_RANKS) &&
-         are_sound_flags(&wait->all_arrived, 1) && are_sound_flags(&facts->excused, 1);
+         are_sound_flags(&wait->all_arrived, 1) && are_sound_flags(&wait->timed_out, 1) &&
+         are_sound_flags(&facts->excused, 1);
 }
 
 /* `board` is as the sender sees it. */
