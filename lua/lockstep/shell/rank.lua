@@ -27,6 +27,7 @@ local rank = {}
 ---@field stack lk.Frame[]
 ---@field chosen integer the frame that is in scope
 ---@field is_over? boolean
+---@field is_announced? boolean to the prompt that is attached, since it last let the script go on
 
 --- How long a rank may go on, once another has stopped, to reach a wait or a breakpoint of its own.
 local GRACE_SECONDS, LOOK_SECONDS = 0.5, 0.01
@@ -72,8 +73,13 @@ local function publish()
   core.port_capture(#stops > 0 and is_attached)
 end
 
+--- A request to hold may cross the news that this rank has stopped.
 local function announce()
   local stop = stops[#stops]
+  if stop.is_announced then
+    return
+  end
+  stop.is_announced = true
   local frame = stop.stack[stop.chosen]
   send({
     event = "stopped",
@@ -83,6 +89,12 @@ local function announce()
     steps = stepped.now(),
     depth = #stops,
   })
+end
+
+local function forget_announcements()
+  for _, stop in ipairs(stops) do
+    stop.is_announced = false
+  end
 end
 
 ---@param fresh table?
@@ -135,6 +147,7 @@ end
 function handlers.continue(request)
   script_epoch, is_attached = request.epoch or script_epoch, not request.detaches
   entry.is_failing = request.is_final
+  forget_announcements()
   for index = #stops, request.detaches and 1 or math.max(#stops, 1), -1 do
     stops[index].is_over = stops[index].is_over or index > 1 or not request.typed_only
   end
@@ -181,6 +194,7 @@ local function lose_prompt()
     return handlers.exit({})
   end
   is_attached = false
+  forget_announcements()
   if lines.is_running() then
     lines.cancel({ epoch = lines.epoch, interrupts = true, reason = "the prompt has gone" })
   end
