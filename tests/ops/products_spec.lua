@@ -92,7 +92,7 @@ describe("on a processor where oneDNN does all of that", function()
   it("the same holds", function()
     local words = { "env", "DNNL_MAX_CPU_ISA=AVX", process.lockstep, "tests/run.lua", "tests/ops/products_spec.lua" }
     table.move({ "--tags", "blocked" }, 1, 2, #words + 1, words)
-    local result = process.run(words, { seconds = 120 })
+    local result = process.run(words, { timeout = 120 })
     assert.equal(0, result.status, result.output)
     assert.matches("3 successes", result.stdout)
   end)

@@ -8,6 +8,7 @@ local FORGERIES = {
   "post.call.shape = (lk_shape){2, {INT64_MAX, 8}}",
   "post.call.kind = 99",
   "post.call.dtype = -7",
+  "flaw_in_seal = 1",
   "post.sequence = 1 << 30",
   "post.lane.lane = 1 << 30",
   "bytes.length = 3",
@@ -24,8 +25,9 @@ static char oversized[LK_MAX_UPDATE_BYTES + 1];
 int forge(void *lua) {
   lk_post_update post = {.sequence = 1, .call = {.kind = LK_BARRIER, .device_type = -1}};
   lk_bytes bytes = LK_BYTES_OF(post);
-  int type = LK_POST;
+  int type = LK_POST, flaw_in_seal = 0;
   switch (atoi(getenv("FORGERY"))) { CASES }
+  if (post.call.shape.ndim <= LK_MAX_DIMS) post.seal = lk_post_seal(&post.call) + flaw_in_seal;
   lk_bridge_send(&(lk_board){.ranks = (int[]){0, 1}, .size = 2, .index = 1}, type, bytes);
   return 0;
 }
