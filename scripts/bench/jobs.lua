@@ -40,12 +40,6 @@ function jobs.gpt(batch)
   return { kind = "transformer", sizes = { batch, length, vocabulary, width, heads, blocks } }
 end
 
----@param nodes integer
----@return bench.Job
-function jobs.chain(nodes)
-  return { kind = "chain", sizes = { nodes }, ranks = 1 }
-end
-
 --- A copy, with some fields changed.
 ---@param job bench.Job
 ---@param changes table

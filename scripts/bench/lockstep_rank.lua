@@ -108,18 +108,6 @@ function kinds.transformer(batch, length, vocabulary, ...)
     lk.randint(0, vocabulary, { batch * length }))
 end
 
---- On this side only.
-function kinds.chain(nodes)
-  local x = lk.zeros({}, { device = device, requires_grad = true })
-  return function()
-    local y = x
-    for _ = 1, nodes do
-      y = y + 1
-    end
-    y:backward()
-  end
-end
-
 ---@param value number
 ---@return number
 local function largest_of_ranks(value)

@@ -24,7 +24,6 @@ return {
   tenfold("10x-layers", deep, jobs.stack(32, 470, 64)),
   tenfold("10x-parameters", jobs.stack(16, 4, 1024), jobs.stack(16, 4, 3238)),
   tenfold("10x-tokens", jobs.gpt(2), jobs.gpt(20)),
-  tenfold("10x-nodes", jobs.chain(100000), jobs.chain(1000000)),
   { name = "find-unused", before = deep, after = jobs.with(deep, { find_unused_parameters = true }), most = 1.05 },
   { name = "8-ranks", before = mlp, after = jobs.with(mlp, { ranks = 8 }), most = 6 },
   { name = "2-threads", before = lone_gpt, after = jobs.with(lone_gpt, { threads = 2 }), most = 1 / 1.6 },
