@@ -220,6 +220,10 @@ static bool all_have_collected(const round *now, uint64_t count) {
   return true;
 }
 
+static bool can_collect(const round *now, uint64_t turn) {
+  return collects(now) ? all_have_staged(now, turn + 1) : atomic_load(&now->members[now->self].staged) > turn;
+}
+
 /* Whether a member has run so far ahead that it needs this turn's buffer again. */
 static bool any_lacks_buffer(const round *now, uint64_t turn) {
   for (int index = 0; index < now->size; index++) {
@@ -246,17 +250,22 @@ static lk_status advance(lk_link *link, lk_transfer *transfer, lk_advance *resul
   *result = rounds == 0 ? LK_FINISHED : LK_STALLED;
   if (rounds == 0) return LK_OK;
 
-  if (atomic_load_explicit(&self->staged, memory_order_relaxed) == turn) {
-    if (turn >= BUFFERS && !all_have_collected(&now, turn - BUFFERS + 1)) return LK_OK;
-    steps->stage(&now);
-    atomic_store(&self->staged, turn + 1);
-    link->wakes_members = all_have_staged(&now, turn + 1);
+  uint64_t staged = atomic_load_explicit(&self->staged, memory_order_relaxed);
+  if (!can_collect(&now, turn)) {
+    /* Staging ahead saves turns on a shared core. The last round is never staged ahead, since staging it
+     * tells the others that the rounds before it have been collected. */
+    round next = now;
+    next.number += (int64_t)(staged - turn);
+    next.buffer = (int64_t)(staged % BUFFERS);
+    if (staged > turn && next.number >= rounds - 1) return LK_OK;
+    if (staged >= BUFFERS && !all_have_collected(&now, staged - BUFFERS + 1)) return LK_OK;
+    steps->stage(&next);
+    atomic_store(&self->staged, staged + 1);
+    link->wakes_members = all_have_staged(&now, staged + 1);
     *result = LK_MOVED;
+    if (!can_collect(&now, turn)) return LK_OK;
   }
-  if (collects(&now)) {
-    if (!all_have_staged(&now, turn + 1)) return LK_OK;
-    steps->collect(&now);
-  }
+  if (collects(&now)) steps->collect(&now);
   atomic_store(&self->collected, turn + 1);
   link->wakes_members =
       link->wakes_members || (any_lacks_buffer(&now, turn) && all_have_collected(&now, turn + 1));
