@@ -4,6 +4,7 @@
  * will hold a result is made first, and core writes straight into it. */
 #pragma once
 
+#include "comm/fault.h"
 #include "comm/job.h"
 #include "lockstep.h"
 
@@ -14,6 +15,7 @@
 void bind_open_errors(lua_State *L);
 void bind_open_runtime(lua_State *L);
 void bind_open_scopes(lua_State *L);
+void bind_open_handles(lua_State *L);
 void bind_open_tensors(lua_State *L);
 void bind_open_ops(lua_State *L);
 void bind_open_autograd(lua_State *L);
@@ -27,8 +29,12 @@ void bind_open_prompt(lua_State *L);
 void bind_open_system(lua_State *L);
 void bind_open_versions(lua_State *L);
 void bind_open_files(lua_State *L);
+void bind_open_datasets(lua_State *L);
+void bind_open_json(lua_State *L);
+void bind_open_signals(lua_State *L);
 void bind_open_hosts(lua_State *L);
 void bind_open_diagnosis(lua_State *L);
+void bind_open_launch(lua_State *L);
 
 /* errors.c */
 
@@ -102,7 +108,6 @@ typedef struct bind_handle {
 enum { BIND_DENSE = -1 };
 
 extern const bind_class bind_tensor_class;
-void bind_open_handles(lua_State *L);
 /* Pushes an empty handle, and gives the place for its tensor. */
 lk_tensor **bind_new_handle(lua_State *L);
 /* Pushes a holder that owns a list, for core to fill. */
@@ -161,6 +166,11 @@ int64_t bind_check_index(lua_State *L, int index, const char *name, const char *
 /* collectives.c */
 
 lk_group *bind_check_group(lua_State *L, int index, const char *name);
+
+/* diagnosis.c */
+
+/* A table that lockstep.dist.fault_plan has checked, at a positive index. */
+lk_fault bind_check_fault(lua_State *L, int index);
 
 /* tables.c and indexing.c */
 

@@ -1,5 +1,5 @@
 /* core/io: .npy files and token files. */
-#include "files.h"
+#include "bind.h"
 
 #include "io/npy.h"
 #include "io/tokens.h"

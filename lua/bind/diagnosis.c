@@ -1,5 +1,5 @@
 /* The script's whereabouts, and faults. */
-#include "diagnosis.h"
+#include "bind.h"
 #include "interrupt.h"
 
 #include "comm/watch.h"
@@ -81,5 +81,4 @@ void bind_open_diagnosis(lua_State *L) {
   luaL_setfuncs(L, functions, 0);
   set_names(L, "fault_actions", action_names);
   set_names(L, "collective_names", kind_names);
-  bind_open_launch(L);
 }

@@ -1,5 +1,5 @@
 /* core/io: safetensors, and the folders and child processes that `lockstep repro` needs. */
-#include "files.h"
+#include "bind.h"
 
 #include "io/elements.h"
 #include "io/replacement.h"
@@ -207,7 +207,4 @@ void bind_open_files(lua_State *L) {
   bind_define_class(L, &folder_class);
   lua_pop(L, 2);
   luaL_setfuncs(L, functions, 0);
-  bind_open_datasets(L);
-  bind_open_json(L);
-  bind_open_signals(L);
 }

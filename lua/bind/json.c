@@ -1,5 +1,5 @@
 /* JSON text to Lua values. */
-#include "files.h"
+#include "bind.h"
 
 #include <jansson.h>
 

@@ -1,4 +1,4 @@
-#include "diagnosis.h"
+#include "bind.h"
 
 #include <limits.h>
 #include <stdio.h>

@@ -24,8 +24,12 @@ int luaopen_lockstep_core(lua_State *L) {
   bind_open_prompt(L);
   bind_open_system(L);
   bind_open_files(L);
+  bind_open_datasets(L);
+  bind_open_json(L);
+  bind_open_signals(L);
   bind_open_hosts(L);
   bind_open_diagnosis(L);
+  bind_open_launch(L);
   bind_open_versions(L);
   return 1;
 }

@@ -1,5 +1,5 @@
 /* Putting off SIGTERM until a script is ready for it. */
-#include "files.h"
+#include "bind.h"
 
 #include "comm/job.h"
 

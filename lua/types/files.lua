@@ -1,5 +1,5 @@
 ---@meta
--- What lua/bind/files.c, and the parts that it opens, add to the C module.
+-- What lua/bind/files.c, datasets.c, json.c and signals.c add to the C module.
 
 ---@class lk.Core
 ---@field save_safetensors fun(path: string, tensors: table, metadata: table<string, string>, checksummed?: boolean)
