@@ -1,8 +1,16 @@
-/* core/io: .npy files and token files. */
+/* core/io: IDX, .npy and token files. */
 #include "bind.h"
 
+#include "io/idx.h"
 #include "io/npy.h"
 #include "io/tokens.h"
+
+static int read_idx(lua_State *L) {
+  BIND_ARGUMENTS(L, "read_idx", 1, "string path");
+  lk_tensor **tensor = bind_new_handle(L);
+  BIND_CALL(L, "read_idx", lk_idx_read(in[0].string, tensor));
+  return 1;
+}
 
 static int read_npy(lua_State *L) {
   BIND_ARGUMENTS(L, "read_npy", 1, "string path");
@@ -56,9 +64,13 @@ static int close_tokens(lua_State *L) {
 }
 
 void bind_open_datasets(lua_State *L) {
-  static const luaL_Reg functions[] = {{"read_npy", read_npy},         {"write_npy", write_npy},
-                                       {"open_tokens", open_tokens},   {"token_windows", token_windows},
-                                       {"close_tokens", close_tokens}, {NULL, NULL}};
+  static const luaL_Reg functions[] = {{"read_idx", read_idx},
+                                       {"read_npy", read_npy},
+                                       {"write_npy", write_npy},
+                                       {"open_tokens", open_tokens},
+                                       {"token_windows", token_windows},
+                                       {"close_tokens", close_tokens},
+                                       {NULL, NULL}};
   bind_define_class(L, &tokens_class);
   lua_pop(L, 1);
   luaL_setfuncs(L, functions, 0);

@@ -1,14 +1,12 @@
-/* core/io: safetensors, and the folders and child processes that `lockstep repro` needs. */
+/* core/io: safetensors, and what Lua's io library lacks. */
 #include "bind.h"
 
 #include "io/elements.h"
 #include "io/replacement.h"
 #include "io/safetensors.h"
-#include "launch/subprocess.h"
 
 #include <dirent.h>
 #include <errno.h>
-#include <signal.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -157,42 +155,6 @@ static int list_folder(lua_State *L) {
   return 1;
 }
 
-/* Child processes */
-
-/* capture(command, seconds, is_launcher). A launcher that runs out of time is first asked where its ranks
- * are. */
-static int capture(lua_State *L) {
-  luaL_checktype(L, 1, LUA_TTABLE);
-  double seconds = luaL_checknumber(L, 2);
-  int warning = lua_toboolean(L, 3) ? SIGUSR1 : 0;
-  lua_Integer count = bind_check_length(L, 1, "capture", "the command");
-  luaL_argcheck(L, count > 0, 1, "expected a command");
-  const char **command = lua_newuserdatauv(L, (size_t)(count + 1) * sizeof *command, 0);
-  lk_subprocess *result = lua_newuserdatauv(L, sizeof *result, 0);
-  for (lua_Integer i = 0; i < count; i++) {
-    luaL_argcheck(L, lua_rawgeti(L, 1, i + 1) == LUA_TSTRING, 1, "expected a list of strings");
-    command[i] = lua_tostring(L, -1);
-    lua_pop(L, 1);
-  }
-  command[count] = NULL;
-  BIND_CALL(L, "capture", lk_subprocess_run(command, seconds, warning, result));
-  lua_newtable(L);
-  lua_pushinteger(L, result->status);
-  lua_setfield(L, -2, "status");
-  lua_pushboolean(L, result->timed_out);
-  lua_setfield(L, -2, "timed_out");
-  lua_pushlstring(L, result->output.bytes, result->output.length);
-  lua_setfield(L, -2, "output");
-  lua_pushlstring(L, result->errors.bytes, result->errors.length);
-  lua_setfield(L, -2, "errors");
-  return 1;
-}
-
-static int send_errors_to_output(lua_State *L) {
-  if (dup2(STDOUT_FILENO, STDERR_FILENO) < 0) bind_error(L, "send_errors_to_output", "%s", strerror(errno));
-  return 0;
-}
-
 void bind_open_files(lua_State *L) {
   static const luaL_Reg functions[] = {{"save_safetensors", save},
                                        {"load_safetensors", load},
@@ -200,8 +162,6 @@ void bind_open_files(lua_State *L) {
                                        {"replace_file", replace_file},
                                        {"is_absent", is_absent},
                                        {"list_folder", list_folder},
-                                       {"capture", capture},
-                                       {"send_errors_to_output", send_errors_to_output},
                                        {NULL, NULL}};
   bind_define_class(L, &archive_class);
   bind_define_class(L, &folder_class);

@@ -1,7 +1,14 @@
+/* core/launch: starting a job's ranks, and running one program to its end. */
 #include "bind.h"
 
+#include "launch/subprocess.h"
+
+#include <errno.h>
 #include <limits.h>
+#include <signal.h>
 #include <stdio.h>
+#include <string.h>
+#include <unistd.h>
 
 enum { COMMAND = 1, FAULTS = 2, HOSTS = 3, PROMPT = 4, OPTIONS = 5 };
 
@@ -52,7 +59,6 @@ static int launch(lua_State *L) {
                  "string? trace, integer check_replicas, number slow_after");
   lk_launch_options options = {.command = check_command(L, COMMAND),
                                .prompt_command = check_command(L, PROMPT),
-
                                .ranks = int_of(&in[0]),
                                .gpus = int_of(&in[1]),
                                .timeout = in[2].number,
@@ -77,8 +83,37 @@ static int prepare_launch(lua_State *L) {
   return 0;
 }
 
+/* run_subprocess(command, seconds, is_launcher). A launcher that runs out of time is first asked where its
+ * ranks are. */
+static int run_subprocess(lua_State *L) {
+  double seconds = luaL_checknumber(L, 2);
+  int warning = lua_toboolean(L, 3) ? SIGUSR1 : 0;
+  const char **command = check_command(L, COMMAND);
+  lk_subprocess *result = lua_newuserdatauv(L, sizeof *result, 0);
+  BIND_CALL(L, "run", lk_subprocess_run(command, seconds, warning, result));
+  lua_newtable(L);
+  lua_pushinteger(L, result->status);
+  lua_setfield(L, -2, "status");
+  lua_pushboolean(L, result->timed_out);
+  lua_setfield(L, -2, "timed_out");
+  lua_pushlstring(L, result->output.bytes, result->output.length);
+  lua_setfield(L, -2, "output");
+  lua_pushlstring(L, result->errors.bytes, result->errors.length);
+  lua_setfield(L, -2, "errors");
+  return 1;
+}
+
+static int send_errors_to_output(lua_State *L) {
+  if (dup2(STDOUT_FILENO, STDERR_FILENO) < 0) bind_error(L, "send_errors_to_output", "%s", strerror(errno));
+  return 0;
+}
+
 void bind_open_launch(lua_State *L) {
-  static const luaL_Reg functions[] = {{"launch", launch}, {"prepare_launch", prepare_launch}, {NULL, NULL}};
+  static const luaL_Reg functions[] = {{"launch", launch},
+                                       {"prepare_launch", prepare_launch},
+                                       {"run_subprocess", run_subprocess},
+                                       {"send_errors_to_output", send_errors_to_output},
+                                       {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
   lua_pushinteger(L, LK_MAX_FAULTS);
   lua_setfield(L, -2, "max_faults");

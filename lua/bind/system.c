@@ -1,4 +1,4 @@
-/* Time, threads, seeds, devices, files and processes. */
+/* Time, threads, seeds, devices, memory, and facts about this process. */
 #include "bind.h"
 
 #include "device/kernel.h"
@@ -114,13 +114,6 @@ static int empty_cache(lua_State *L) {
   return 0;
 }
 
-static int read_idx(lua_State *L) {
-  BIND_ARGUMENTS(L, "read_idx", 1, "string path");
-  lk_tensor **tensor = bind_new_handle(L);
-  BIND_CALL(L, "read_idx", lk_idx_read(in[0].string, tensor));
-  return 1;
-}
-
 static int terminal_columns(lua_State *L) {
   lua_pushinteger(L, lk_job_terminal_columns());
   return 1;
@@ -151,11 +144,9 @@ void bind_open_system(lua_State *L) {
                                        {"memory_stats", memory_stats},
                                        {"set_memory_limit", set_memory_limit},
                                        {"empty_cache", empty_cache},
-                                       {"read_idx", read_idx},
                                        {"terminal_columns", terminal_columns},
                                        {"is_launched", is_launched},
                                        {"program_path", program_path},
-
                                        {"kernels", kernels},
                                        {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);

@@ -59,7 +59,6 @@
 ---@field relocate fun(leaf: lk.Tensor, dtype: string, device: string)
 ---@field to_bytes fun(x: lk.Tensor): string
 ---@field from_bytes fun(bytes: string, shape: integer[], dtype: string): lk.Tensor
----@field read_idx fun(path: string): lk.Tensor
 ---
 ---@field backward function
 ---@field retain_grad function

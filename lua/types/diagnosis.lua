@@ -1,4 +1,5 @@
 ---@meta
+-- What lua/bind/diagnosis.c and launch.c add to the C module.
 
 ---@class lk.Core
 ---@field watch_script fun()
@@ -9,3 +10,7 @@
 ---@field max_faults integer
 ---@field prepare_launch fun()
 ---@field launch fun(rank: string[], faults: lk.Fault[], hosts: table?, prompt: table, job: table): integer, string?
+---@field run_subprocess fun(command: string[], seconds: number, is_launcher?: boolean): lk.Subprocess
+---@field send_errors_to_output fun()
+
+---@alias lk.Subprocess { status: integer, timed_out: boolean, output: string, errors: string }

@@ -7,6 +7,7 @@
 ---@field digest fun(tensor: lk.Tensor): string
 ---@field replace_file fun(path: string, contents: string): true?, string?
 ---@field is_absent fun(path: string): boolean
+---@field read_idx fun(path: string): lk.Tensor
 ---@field read_npy fun(path: string): lk.Tensor
 ---@field write_npy fun(path: string, tensor: lk.Tensor)
 ---@field open_tokens fun(path: string, width: integer): userdata, integer
@@ -18,7 +19,3 @@
 ---@field sigterm_received fun(): boolean
 ---@field release_sigterm fun(handled: boolean)
 ---@field list_folder fun(path: string): string[]
----@field capture fun(command: string[], seconds: number, is_launcher?: boolean): lk.Capture
----@field send_errors_to_output fun()
-
----@alias lk.Capture { status: integer, timed_out: boolean, output: string, errors: string }

@@ -25,7 +25,7 @@ local function mentions(report, expect, path)
   return report:find(expect, 1, true) ~= nil
 end
 
----@param job lk.Capture
+---@param job lk.Subprocess
 ---@param side "faulty"|"right"
 ---@param expect string
 ---@param path string
@@ -50,7 +50,7 @@ end
 ---@return lk.Trial
 return function(path, repro, side, options)
   -- A collective gives up in half the time, so that a hang ends in a report that names the ranks.
-  local job = core.capture({
+  local job = core.run_subprocess({
     core.program_path(), "run", "-n", tostring(repro.ranks), "--device", options.device, "--share-gpu",
     "--timeout", tostring(options.timeout / 2), RANK_SCRIPT, path, side,
   }, options.timeout)

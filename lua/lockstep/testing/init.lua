@@ -60,7 +60,7 @@ local function read_file(path)
   return file:read("a")
 end
 
----@param job lk.Capture
+---@param job lk.Subprocess
 ---@param ranks integer
 ---@param timeout number
 ---@return string?
@@ -99,7 +99,7 @@ local function attempt(name, ranks, body, options)
   assert(task_file:write(task))
   assert(task_file:flush())
 
-  local job = core.capture({
+  local job = core.run_subprocess({
     installation.program(), "run", "-n", tostring(ranks), "--device", given.device or "cpu", "--share-gpu",
     RANK_SCRIPT, package.path, package.cpath, package.loaded.luassert and "luassert" or "", table.unpack(files),
   }, timeout, true)
