@@ -9,7 +9,7 @@ bool bind_test_integer(lua_State *L, int index, int64_t *out) {
   return whole;
 }
 
-bool bind_test_scalar(lua_State *L, int index, lk_scalar *out) {
+static bool test_scalar(lua_State *L, int index, lk_scalar *out) {
   if (lua_isinteger(L, index))
     *out = lk_scalar_integer(lua_tointeger(L, index));
   else if (lua_type(L, index) == LUA_TNUMBER)
@@ -23,7 +23,7 @@ bool bind_test_scalar(lua_State *L, int index, lk_scalar *out) {
 
 bool bind_test_operand(lua_State *L, int index, const char *name, lk_operand *out) {
   *out = LK_TENSOR(bind_test_tensor(L, index, name));
-  return out->tensor || bind_test_scalar(L, index, &out->number);
+  return out->tensor || test_scalar(L, index, &out->number);
 }
 
 int64_t bind_check_index(lua_State *L, int index, const char *name, const char *what) {
@@ -123,7 +123,7 @@ static void read_value(const argument *given, lk_value *value) {
     break;
   case LK_TYPE_TENSORS: value->tensors = *bind_check_list(L, index, BIND_DENSE, name); break;
   case LK_TYPE_SCALAR:
-    if (!bind_test_scalar(L, index, &value->scalar)) reject(given, index, "a number");
+    if (!test_scalar(L, index, &value->scalar)) reject(given, index, "a number");
     break;
   case LK_TYPE_NUMBER:
     if (lua_type(L, index) != LUA_TNUMBER) reject(given, index, "a number");

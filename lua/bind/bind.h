@@ -91,6 +91,8 @@ typedef struct bind_object {
 
 /* Leaves the metatable on the stack. */
 void bind_define_class(lua_State *L, const bind_class *class);
+/* Leaves the stack as it was. */
+void bind_define_class_with_methods(lua_State *L, const bind_class *class, const luaL_Reg *methods);
 /* Zeroed, and with two user values. */
 void *bind_new_object(lua_State *L, const bind_class *class, size_t bytes);
 /* NULL for any other value. */
@@ -158,7 +160,6 @@ lua_Integer bind_count_entries(lua_State *L, int index);
 lua_Integer bind_check_length(lua_State *L, int index, const char *name, const char *what);
 /* Whole floats count. False for any other value, a numeric string too. */
 bool bind_test_integer(lua_State *L, int index, int64_t *out);
-bool bind_test_scalar(lua_State *L, int index, lk_scalar *out);
 bool bind_test_operand(lua_State *L, int index, const char *name, lk_operand *out);
 /* A dimension or position, turned to count from 0. */
 int64_t bind_check_index(lua_State *L, int index, const char *name, const char *what);

@@ -152,8 +152,6 @@ void bind_open_collectives(lua_State *L) {
       {"rank", group_rank}, {"size", group_size}, {"ranks", group_ranks}, {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
   bind_define_class(L, &work_class);
-  bind_define_class(L, &group_class);
-  luaL_newlib(L, group_methods);
-  lua_setfield(L, -2, "__index");
-  lua_pop(L, 2);
+  lua_pop(L, 1);
+  bind_define_class_with_methods(L, &group_class, group_methods);
 }

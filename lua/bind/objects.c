@@ -40,6 +40,14 @@ void bind_define_class(lua_State *L, const bind_class *class) {
   lua_rawsetp(L, LUA_REGISTRYINDEX, class);
 }
 
+void bind_define_class_with_methods(lua_State *L, const bind_class *class, const luaL_Reg *methods) {
+  bind_define_class(L, class);
+  lua_newtable(L);
+  luaL_setfuncs(L, methods, 0);
+  lua_setfield(L, -2, "__index");
+  lua_pop(L, 1);
+}
+
 void *bind_new_object(lua_State *L, const bind_class *class, size_t bytes) {
   bind_object *object = memset(lua_newuserdatauv(L, bytes, 2), 0, bytes);
   object->class = class;

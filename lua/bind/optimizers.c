@@ -114,10 +114,7 @@ void bind_open_optimizers(lua_State *L) {
                                      {"get_state", get_state},
                                      {"set_state", set_state},
                                      {NULL, NULL}};
-  bind_define_class(L, &optimizer_class);
-  luaL_newlib(L, methods);
-  lua_setfield(L, -2, "__index");
-  lua_pop(L, 1);
+  bind_define_class_with_methods(L, &optimizer_class, methods);
   static const luaL_Reg functions[] = {{"optimizer", create},
                                        {"check_reduced", check_parameter_reduced},
                                        {"is_unreduced", is_unreduced},

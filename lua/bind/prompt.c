@@ -176,8 +176,5 @@ void bind_open_prompt(lua_State *L) {
   luaL_setfuncs(L, functions, 0);
   lua_pushfstring(L, LK_PORT_PREFIX "/%I/", (lua_Integer)getuid());
   lua_setfield(L, -2, "port_prefix");
-  bind_define_class(L, &wire_class);
-  luaL_newlib(L, methods);
-  lua_setfield(L, -2, "__index");
-  lua_pop(L, 1);
+  bind_define_class_with_methods(L, &wire_class, methods);
 }

@@ -184,14 +184,6 @@ static int capture_context(lua_State *L) {
   return 1;
 }
 
-static void define(lua_State *L, const bind_class *class, const luaL_Reg *methods) {
-  bind_define_class(L, class);
-  lua_newtable(L);
-  luaL_setfuncs(L, methods, 0);
-  lua_setfield(L, -2, "__index");
-  lua_pop(L, 1);
-}
-
 void bind_open_recordings(lua_State *L) {
   static const luaL_Reg party_methods[] = {{"count_groups", count_groups},
                                            {"agree", agree},
@@ -207,7 +199,7 @@ void bind_open_recordings(lua_State *L) {
                                        {"recording_has_used", has_used},
                                        {"capture_context", capture_context},
                                        {NULL, NULL}};
-  define(L, &party_class, party_methods);
-  define(L, &recording_class, recording_methods);
+  bind_define_class_with_methods(L, &party_class, party_methods);
+  bind_define_class_with_methods(L, &recording_class, recording_methods);
   luaL_setfuncs(L, functions, 0);
 }

@@ -234,10 +234,7 @@ void bind_open_reducers(lua_State *L) {
                                      {"final_order", final_order},
                                      {"set_final_order", set_final_order},
                                      {NULL, NULL}};
-  bind_define_class(L, &reducer_class);
-  luaL_newlib(L, methods);
-  lua_setfield(L, -2, "__index");
-  lua_pop(L, 1);
+  bind_define_class_with_methods(L, &reducer_class, methods);
   static const luaL_Reg functions[] = {{"reducer", create},
                                        {"replica_check_interval", replica_check_interval},
                                        {"fingerprint", fingerprint},
