@@ -1,186 +1,14 @@
 /* The backward pass. Nodes run in the reverse of the order in which they were made, which is deterministic
  * and needs no recursion. A leaf is the exception: it runs as soon as its last gradient has arrived. */
-#include "autograd/engine.h"
-
 #include "autograd/leaf.h"
+#include "autograd/run.h"
 #include "autograd/segment.h"
-#include "base/first_failure.h"
 #include "base/trace.h"
 #include "tensor/copy.h"
-
-typedef struct task {
-  lk_node *node;
-  size_t first_grad; /* its outputs' gradients, in the run's list */
-  int awaited;       /* edges that have yet to deliver */
-  bool runs;         /* its backward leads somewhere that matters */
-  size_t position;   /* n once it is the nth to have run */
-  bool captured, communicates;
-  bool written;      /* a leaf whose gradient an op has written directly */
-  lk_run *outer_run; /* a hook may start a backward over the same nodes, so their marks are put back */
-  size_t outer_task;
-} task;
-
-struct lk_run {
-  task *tasks;
-  size_t task_count, task_capacity, done_count;
-  lk_tensor_list grads;
-  lk_tensor_list scratch; /* the results of the node that is running */
-  bool accumulates, retains_graph;
-  size_t communicators; /* tasks that may communicate and have yet to run */
-  lk_observer *observers, *unfinished;
-};
-
-static task *task_of(const lk_node *node) { return &node->run->tasks[node->task]; }
 
 static lk_tensor **grad_at(lk_edge edge) {
   return &edge.node->run->grads.items[task_of(edge.node)->first_grad + (size_t)edge.output];
 }
-
-bool lk_run_reaches(const lk_run *run, const lk_node *node) { return node->run == run; }
-
-bool lk_run_awaits(const lk_run *run, const lk_node *node) {
-  return node->run == run && task_of(node)->position == 0;
-}
-
-size_t lk_run_position(const lk_run *run, const lk_node *node) {
-  return node->run == run ? task_of(node)->position : 0;
-}
-
-lk_observer *lk_run_observers(const lk_run *run) { return run->observers; }
-
-bool lk_run_is_over(const lk_run *run) { return run->done_count == run->task_count; }
-
-bool lk_run_retains_graph(const lk_run *run) { return run->retains_graph; }
-
-bool lk_node_wants(const lk_node *node, int input) {
-  const lk_node *source = node->inputs[input].node;
-  return source && (task_of(source)->runs || task_of(source)->captured);
-}
-
-void lk_run_observe(lk_run *run, lk_observer *observer) {
-  lk_observer **place = &run->observers;
-  while (*place && (*place)->priority > observer->priority) place = &(*place)->next;
-  observer->run = run;
-  observer->next = *place;
-  *place = observer;
-}
-
-/* Planning */
-
-static lk_status enlist(lk_run *run, lk_node *node) {
-  if (node->run == run) return LK_OK;
-  LK_TRY(LK_RESERVE(run->tasks, run->task_capacity, run->task_count + 1));
-  run->tasks[run->task_count] = (task){.node = node, .outer_run = node->run, .outer_task = node->task};
-  node->run = run;
-  node->task = run->task_count++;
-  return LK_OK;
-}
-
-static int latest_first(const void *a, const void *b) {
-  return ((const task *)a)->node->sequence < ((const task *)b)->node->sequence ? 1 : -1;
-}
-
-static lk_status discover(lk_run *run, lk_node *root) {
-  LK_TRY(enlist(run, root));
-  int widest = 0;
-  for (size_t next = 0; next < run->task_count; next++) {
-    const lk_node *node = run->tasks[next].node;
-    widest = LK_MAX(widest, node->input_count);
-    for (int i = 0; i < node->input_count; i++) {
-      if (!node->inputs[i].node) continue;
-      LK_TRY(enlist(run, node->inputs[i].node));
-      task_of(node->inputs[i].node)->awaited++;
-    }
-  }
-  qsort(run->tasks, run->task_count, sizeof(task), latest_first);
-  size_t grad_count = 0;
-  for (size_t i = 0; i < run->task_count; i++) {
-    run->tasks[i].node->task = i;
-    run->tasks[i].first_grad = grad_count;
-    grad_count += (size_t)run->tasks[i].node->output_count;
-  }
-  LK_TRY(lk_tensor_list_new(widest, &run->scratch));
-  return lk_tensor_list_new((int64_t)grad_count, &run->grads);
-}
-
-static lk_status check_saved(const lk_node *node) {
-  if (node->spent) {
-    return LK_FAIL(
-        LK_ERROR_AUTOGRAD,
-        "the graph was already freed at %s by an earlier backward; to go through it a second time, "
-        "give the first { retain_graph = true }",
-        node->name);
-  }
-  for (int slot = 0; slot < LK_MAX_SAVED; slot++) {
-    const lk_tensor *saved = node->saved[slot];
-    if (!saved || saved->storage->version == node->saved_version[slot]) continue;
-    return LK_FAIL(
-        LK_ERROR_AUTOGRAD,
-        "a %s %s tensor that %s saved for backward was modified in place afterwards (it is at version "
-        "%llu, not %llu); change a clone instead",
-        lk_dtype_name(saved->dtype), LK_SHAPE_TEXT(&saved->layout.shape), node->name,
-        (unsigned long long)saved->storage->version, (unsigned long long)node->saved_version[slot]);
-  }
-  return LK_OK;
-}
-
-/* Decides which tasks run. Their saved tensors are checked now too, so that the common failures change no
- * gradient. */
-static lk_status select_tasks(lk_run *run) {
-  for (size_t i = run->task_count; i-- > 0;) {
-    task *current = &run->tasks[i];
-    const lk_node *node = current->node;
-    current->runs = run->accumulates;
-    for (int input = 0; input < node->input_count && !current->runs; input++)
-      current->runs = lk_node_wants(node, input);
-    if (current->runs) LK_TRY(check_saved(node));
-    current->communicates = node->communicates || node->hooks;
-    run->communicators += current->communicates;
-  }
-  return LK_OK;
-}
-
-/* Observers */
-
-static lk_status begin_observers(lk_run *run) {
-  lk_first_failure failure = {0};
-  for (size_t i = 0; i < run->task_count; i++) {
-    lk_node *node = run->tasks[i].node;
-    if (node->type->reached) lk_first_failure_note(&failure, node->type->reached(node, run));
-  }
-  for (lk_observer *observer = run->observers; observer; observer = observer->next)
-    lk_first_failure_note(&failure, observer->type->begin(observer, run));
-  run->unfinished = run->observers;
-  return lk_first_failure_end(&failure);
-}
-
-static lk_status notify_observers(lk_run *run) {
-  while (run->unfinished && run->communicators == 0) {
-    bool finished = false;
-    LK_TRY(run->unfinished->type->ready(run->unfinished, run, &finished));
-    if (!finished) break;
-    run->unfinished = run->unfinished->next;
-  }
-  return LK_OK;
-}
-
-static lk_status end_observers(lk_run *run, lk_status status) {
-  lk_first_failure failure = {0};
-  lk_first_failure_note(&failure, status);
-  bool abandons = status != LK_OK && status != LK_ERROR_COMM;
-  for (lk_observer *observer = run->observers; observer && abandons; observer = observer->next)
-    abandons = observer->type->abandon(observer, failure.message ? failure.message : "") == LK_OK;
-  for (lk_observer *observer = run->observers; observer; observer = observer->next)
-    lk_first_failure_note(&failure, observer->type->settle(observer));
-
-  for (lk_observer *observer = run->observers; observer; observer = observer->next) {
-    lk_first_failure_note(&failure, observer->type->end(observer, run, status == LK_OK));
-    observer->run = NULL;
-  }
-  return lk_first_failure_end(&failure);
-}
-
-/* Running */
 
 static lk_status make_exclusive(lk_tensor **grad) {
   return lk_tensor_is_exclusive(*grad)
@@ -264,7 +92,7 @@ static lk_status propagate(lk_run *run, lk_node *node, lk_tensor **grads) {
   LK_TRACE("autograd", node->name);
   lk_tensor **results = run->scratch.items;
   if (node->segment) LK_TRY(lk_segment_restore(node));
-  LK_TRY(check_saved(node)); /* again, since a hook may have changed something */
+  LK_TRY(lk_node_check_saved(node)); /* again, since a hook may have changed something */
   LK_TRY(node->type->backward(node, grads, results));
   for (int i = 0; i < node->input_count; i++) {
     lk_edge edge = node->inputs[i];
@@ -304,7 +132,7 @@ static lk_status perform_all(lk_run *run) {
       if (source && --task_of(source)->awaited == 0 && lk_node_leaf(source))
         LK_TRY(perform(run, task_of(source)));
     }
-    LK_TRY(notify_observers(run));
+    LK_TRY(lk_run_notify_observers(run));
   }
   return LK_OK;
 }
@@ -345,13 +173,13 @@ static lk_status seed(lk_edge root, const lk_tensor *output, lk_tensor *gradient
 
 static lk_status execute(lk_run *run, lk_edge root, lk_tensor *output, lk_tensor *gradient,
                          const lk_edge *captures, lk_tensor_list *captured) {
-  LK_TRY(discover(run, root.node));
+  LK_TRY(lk_run_discover(run, root.node));
   for (int64_t i = 0; i < captured->count; i++) {
     if (lk_run_reaches(run, captures[i].node)) task_of(captures[i].node)->captured = true;
   }
   LK_TRY(seed(root, output, gradient));
-  if (run->accumulates) LK_TRY(begin_observers(run));
-  LK_TRY(select_tasks(run));
+  if (run->accumulates) LK_TRY(lk_run_begin_observers(run));
+  LK_TRY(lk_run_select_tasks(run));
   LK_TRY(perform_all(run));
   for (int64_t i = 0; i < captured->count; i++) {
     if (!lk_run_reaches(run, captures[i].node) || !*grad_at(captures[i])) continue;
@@ -370,7 +198,7 @@ static lk_status run_from(lk_run *run, lk_tensor *output, lk_tensor *gradient, c
   LK_TRY(find_root(output, &root));
   root.node->counted.references++; /* holds the whole graph, whatever a hook does to `output` */
   LK_NO_GRAD();
-  lk_status status = end_observers(run, execute(run, root, output, gradient, captures, captured));
+  lk_status status = lk_run_end_observers(run, execute(run, root, output, gradient, captures, captured));
   for (size_t i = 0; i < run->task_count; i++) {
     run->tasks[i].node->run = run->tasks[i].outer_run;
     run->tasks[i].node->task = run->tasks[i].outer_task;

@@ -1,5 +1,5 @@
 /* Custom functions. */
-#include "autograd/engine.h"
+#include "autograd/observer.h"
 
 #include "autograd/in_place.h"
 #include "tensor/copy.h"

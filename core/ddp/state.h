@@ -1,8 +1,8 @@
 /* The inside of a reducer, and what the files of this folder do to it. */
 #pragma once
 
-#include "autograd/engine.h"
 #include "autograd/leaf.h"
+#include "autograd/observer.h"
 #include "ddp/buckets.h"
 #include "ddp/reducer.h"
 

@@ -5,8 +5,7 @@
 
 LK_BEGIN_C
 
-/* Each of these is called for all observers in turn, so that every rank issues its collectives in one order.
- */
+/* Each is called for all observers in turn, so that every rank issues its collectives in one order. */
 typedef struct lk_observer lk_observer;
 typedef struct lk_observer_type {
   /* Once the graph is known, before any node runs. */

@@ -1,0 +1,45 @@
+/* One backward pass, as the engine's own files share it. */
+#pragma once
+
+#include "autograd/observer.h"
+
+typedef struct task {
+  lk_node *node;
+  size_t first_grad; /* its outputs' gradients, in the run's list */
+  int awaited;       /* edges that have yet to deliver */
+  bool runs;         /* its backward leads somewhere that matters */
+  size_t position;   /* n once it is the nth to have run */
+  bool captured, communicates;
+  bool written;      /* a leaf whose gradient an op has written directly */
+  lk_run *outer_run; /* a hook may start a backward over the same nodes, so their marks are put back */
+  size_t outer_task;
+} task;
+
+struct lk_run {
+  task *tasks;
+  size_t task_count, task_capacity, done_count;
+  lk_tensor_list grads;
+  lk_tensor_list scratch; /* the results of the node that is running */
+  bool accumulates, retains_graph;
+  size_t communicators; /* tasks that may communicate and have yet to run */
+  lk_observer *observers, *unfinished;
+};
+
+static inline task *task_of(const lk_node *node) { return &node->run->tasks[node->task]; }
+
+/* plan.c */
+
+/* Gives every node that `root` leads to a task, the latest first. */
+lk_status lk_run_discover(lk_run *run, lk_node *root);
+/* Decides which tasks run. Their saved tensors are checked now too, so that the common failures change no
+ * gradient. */
+lk_status lk_run_select_tasks(lk_run *run);
+/* Fails if what the node saved has been freed or changed. */
+lk_status lk_node_check_saved(const lk_node *node);
+
+/* observer.c */
+
+lk_status lk_run_begin_observers(lk_run *run);
+lk_status lk_run_notify_observers(lk_run *run);
+/* Takes the outcome of this rank's own nodes, and gives that of the backward. */
+lk_status lk_run_end_observers(lk_run *run, lk_status status);
