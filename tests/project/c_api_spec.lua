@@ -39,6 +39,48 @@ static lk_status train(void) {
 int main(void) { return train() == LK_ERROR_ARGUMENT ? puts(lk_error_message()) < 0 : 1; }
 ]]
 
+-- Rank r's gradient is 2r + 1 in each backward. The first is inside LK_NO_SYNC, whose scope ends with its block.
+local ACCUMULATION = [[
+#include <lockstep.h>
+#include <stdio.h>
+
+static lk_status backward(lk_reducer *reducer, lk_tensor *w) {
+  LK_AUTO lk_tensor *y = NULL;
+  lk_scalar value;
+  LK_TRY(LK_APPLY(mul, &y, LK_TENSOR(w), LK_REAL(2 * lk_job_rank() + 1)));
+  LK_TRY(lk_reducer_tag(reducer, y, &y));
+  LK_TRY(lk_backward(y, NULL, false));
+  LK_TRY(lk_tensor_item(lk_tensor_grad(w), &value));
+  printf("%g after %d;", value.as.real, (int)lk_reducer_get_stats(reducer).reductions);
+  return LK_OK;
+}
+
+static lk_status accumulate(void) {
+  LK_AUTO lk_tensor *w = NULL;
+  lk_reducer_options options = {.bucket_bytes = 1 << 20};
+  lk_reducer *reducer = NULL;
+  LK_TRY(lk_init());
+  LK_TRY(lk_group_world(&options.group));
+  LK_TRY(lk_full(&(lk_shape){0}, lk_scalar_real(0), LK_FLOAT32, lk_device_cpu(), &w));
+  LK_TRY(lk_tensor_set_requires_grad(w, true));
+  LK_TRY(lk_reducer_new(&(lk_tensor_list){&w, 1}, (const char *[]){"w"}, &options, &reducer));
+  {
+    LK_NO_SYNC(reducer);
+    LK_TRY(backward(reducer, w));
+  }
+  LK_TRY(backward(reducer, w));
+  lk_reducer_release(reducer);
+  return lk_job_finish();
+}
+
+int main(int count, char **arguments) {
+  if (count == 1) return accumulate() != LK_OK;
+  lk_launch_options options = {.command = (const char *[]){arguments[0], NULL}, .ranks = 2, .timeout = 60};
+  int status = 0;
+  return lk_init() != LK_OK || lk_launch(&options, &status) != LK_OK || status;
+}
+]]
+
 local PKG_CONFIG_PATH = require("lockstep.installation").prefix .. "/lib/pkgconfig"
 
 --- Builds a program as a user would, and returns its path. pkg-config escapes any spaces, for `eval` to read.
@@ -78,6 +120,14 @@ describe("lockstep.h", function()
     local refused = process.run({ program, 0 })
     assert.equal(1, refused.status)
     expect.contains(refused.stderr, "the number of ranks must be from 1")
+  end)
+
+  it("keeps gradients local inside LK_NO_SYNC, and averages all of them afterwards", function()
+    local folder <close> = process.folder()
+    local result = process.run({ build("cc -std=c11", folder.write("accumulate.c", ACCUMULATION), folder), "launch" })
+    assert.equal(0, result.status, result.output)
+    expect.contains(result.stdout, "[0] 1 after 0;4 after 1;")
+    expect.contains(result.stdout, "[1] 3 after 0;4 after 1;")
   end)
 
   it("can be included from C++", function()
