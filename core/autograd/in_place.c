@@ -14,8 +14,8 @@ typedef struct region {
 
 lk_tensor *lk_tensor_base(const lk_tensor *tensor) {
   lk_tensor *base = tensor->history.base;
-  return base && base->storage == tensor->storage ? base
-                                                  : NULL; /* a relocated base has left its views behind */
+  /* A relocated base has left its views behind. */
+  return base && base->storage == tensor->storage ? base : NULL;
 }
 
 static bool is_outdated(const lk_tensor *tensor) {

@@ -23,8 +23,8 @@ typedef struct lk_wait {
   char call[320];
   bool awaited[LK_MAX_RANKS]; /* those who have not made the call, or every member if `all_arrived` */
   bool all_arrived;
-  bool timed_out; /* it ended so at `since`. The above stays a while, or a peer's report would blame this rank
-                   */
+  /* It ended so at `since`. The above stays a while, or a peer's report would blame this rank. */
+  bool timed_out;
   lk_telling telling; /* of the report that it is slow */
 
   /* The wait cannot end until each of `needs` has started the call `needed`. */

@@ -83,8 +83,7 @@ static bool has_unreduced(const lk_reducer *reducer) {
   return false;
 }
 
-/* What accumulated in no_sync before the data ran out still counts, once. Otherwise the gradients are stale.
- */
+/* What accumulated in no_sync before the data ran out still counts, once. Other gradients are stale. */
 static lk_status shadow(lk_reducer *reducer, const roll *called) {
   LK_TRY(lk_reducer_check_idle(reducer));
   if (!has_unreduced(reducer)) lk_reducer_discard_gradients(reducer);

@@ -1,6 +1,6 @@
 /* One reduction. Every rank issues the same collectives, whether its backward works, fails, or never ran: the
- * roll call of a join, the buckets with the used map and the ballot, the embedder's own, and the one rebuild.
- */
+ * roll call of a join, the buckets with the used map and the ballot, the embedder's own, and the one
+ * rebuild. */
 #include "ddp/state.h"
 
 #include "base/first_failure.h"

@@ -93,8 +93,7 @@ static void put_label(writer *out, const char *kind, int track, const char *labe
                      thread_number(out, track), "args", "name", label));
 }
 
-/* Spans on one track must nest, so a collective takes the first track that is free. Track 0 is the script's.
- */
+/* Spans on one track must nest, so a collective takes the first free track. Track 0 is the script's. */
 static int choose_track(writer *out, const lk_trace_record *record) {
   if (!record->concurrent) return 0;
   int track = 0;

@@ -1,5 +1,4 @@
-/* The kernels are those of indexing. What this adds is a backward that touches only the rows that were used.
- */
+/* The kernels are those of indexing. This adds a backward that touches only the rows that were used. */
 #include "ops/embedding.h"
 
 #include "autograd/graph.h"

@@ -3,14 +3,12 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* What backward needs of a row: its maximum m, log(sum(exp(logit - m))), and the sum of its weighted target.
- */
+/* What backward needs of a row: its maximum m, log(sum(exp(logit - m))), and its weighted target's sum. */
 enum { LK_ROW_MAXIMUM, LK_ROW_LOG_SUM, LK_ROW_MASS, LK_ROW_NORMS };
 
 /* Everything is dense. The logits and their gradient have the kernel's dtype, and the other numbers have it
  * widened. There may be no rows. A row's weight is 0 if it is ignored, and otherwise its class's weight,
- * or 1. A target out of range counts as ignored, and is an error at once or, on a GPU, at the next host wait.
- */
+ * or 1. A target out of range counts as ignored, and is an error at once or, on a GPU, at the next wait. */
 typedef struct lk_cross_entropy_arguments {
   int64_t rows, classes, ignore_index;
   const void *logits; /* [rows, classes] */

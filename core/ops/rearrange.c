@@ -21,8 +21,7 @@ lk_status lk_flip(lk_tensor *x, const lk_dims *dims, lk_tensor **out) {
   return y == x ? lk_clone(x, out) : lk_tensor_move(&y, out);
 }
 
-/* Makes `dim` `count` times as long, through a new dimension before it or after it. The result may be a view.
- */
+/* Makes `dim` `count` times as long, through a new dimension before or after it. It may give a view. */
 static lk_status lengthen(lk_tensor **x, int dim, int64_t count, bool interleaved) {
   LK_REQUIRE(count >= 0, "a count of repeats must not be negative, got %lld", (long long)count);
   if (count == 1) return LK_OK;

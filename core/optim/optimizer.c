@@ -161,8 +161,7 @@ static lk_status apply_alike(lk_optimizer *optimizer, int64_t first, lk_kernel *
 }
 
 /* It counts even with no gradient, so that a rank that skipped a backward no longer matches its peers. After
- * a failed one it does not, so that a rank that knew of the failure does not match one that stepped unaware.
- */
+ * a failed one it does not, so that a rank that knew of the failure differs from one that stepped unaware. */
 void lk_optimizer_count_step(const lk_tensor *parameter) {
   lk_leaf *leaf = lk_node_leaf(lk_tensor_node(parameter));
   if (!leaf) return;

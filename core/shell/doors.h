@@ -7,8 +7,7 @@
 enum { LK_SHELL_SOCKETS = 2 * LK_DOOR_SOCKETS };
 
 lk_status lk_doors_open(void);
-/* Tells the other ranks of this one's doors, once there are other ranks, and opens the one for other hosts.
- */
+/* Tells the other ranks of this one's doors, once there are any, and opens the one for other hosts. */
 void lk_doors_announce(const lk_survey *survey);
 int lk_doors_watch(struct pollfd *sockets);
 bool lk_doors_admit(lk_wire *out);

@@ -137,8 +137,8 @@ static void push_base(lua_State *L, int handle) {
 void bind_note_change(lua_State *L, int target, int argument_count) {
   const bind_handle *handle = lua_touserdata(L, target);
   const lk_tensor *base = handle->tensor ? lk_tensor_base(handle->tensor) : NULL;
-  bool joins_graph =
-      base && !lk_tensor_is_leaf(base); /* the view's own history, and its hooks, join the base's */
+  /* The view's own history, and its hooks, join the base's. */
+  bool joins_graph = base && !lk_tensor_is_leaf(base);
   for (int i = 1; i <= argument_count; i++)
     joins_graph = joins_graph || (!lua_rawequal(L, i, target) && is_in_graph(L, i));
   if (!joins_graph || !is_in_graph(L, target) || !lk_grad_is_enabled()) return;

@@ -3,8 +3,8 @@
 
 #include <string.h>
 
-static const char
-    body_key; /* in the registry: the body of the innermost checkpoint that is in its first run */
+/* In the registry: the body of the innermost checkpoint that is in its first run. */
+static const char body_key;
 
 void bind_keep_running_checkpoint(lua_State *L, int handle) {
   if (!lk_checkpoint_is_running()) return;

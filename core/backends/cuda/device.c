@@ -42,8 +42,7 @@ static lk_status open_device(lk_device *device) {
   return status;
 }
 
-/* Stream capture forbids cudaMalloc because a replay would not repeat it, which a graph's pool does not need.
- */
+/* Stream capture forbids cudaMalloc, as a replay would not repeat it. A graph's pool needs no repeat. */
 static lk_status allocate(lk_device *device, size_t bytes, void **out) {
   enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   LK_TRY(lk_cuda_select(device));

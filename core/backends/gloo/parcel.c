@@ -7,9 +7,8 @@
 
 #include <string.h>
 
-enum {
-  SMALL_BYTES = 64 << 10
-}; /* below this in all, one exchange in which everyone sums everything is faster */
+/* Below this in all, one exchange in which everyone sums everything is faster. */
+enum { SMALL_BYTES = 64 << 10 };
 
 typedef struct lengths {
   int64_t of[LK_MAX_RANKS];

@@ -14,8 +14,7 @@
 /* A send returns before its receiver has come while no more than this waits, as on shared memory. */
 enum { BACKLOG_BYTES = 512 << 10 };
 
-/* When a peer dies, Gloo is the first to notice, but the job's own links can say which rank it was and why.
- */
+/* When a peer dies, Gloo notices first, but the job's own links can say which rank it was and why. */
 static const double diagnosis_seconds = 1, longest_pause_seconds = 0.01;
 
 /* It lasts as long as the process, since its worker may never return from Gloo. */

@@ -234,8 +234,8 @@ static bool any_lacks_buffer(const round *now, uint64_t turn) {
 
 static lk_status advance(lk_link *link, lk_transfer *transfer, lk_advance *result) {
   member *self = (member *)link->shared + link->index;
-  uint64_t turn =
-      atomic_load_explicit(&self->collected, memory_order_relaxed); /* rounds of all transfers so far */
+  /* It counts the rounds of all transfers so far. */
+  uint64_t turn = atomic_load_explicit(&self->collected, memory_order_relaxed);
   round now = {transfer,
                link->shared,
                link->size,

@@ -135,8 +135,7 @@ static lk_placement placement_by_own_launcher(void) {
   return placement;
 }
 
-/* Given a store, a script may arrange the ranks as it likes. Without one it can only fill in for a launcher.
- */
+/* With a store, a script may arrange the ranks freely. Without one it can only fill in for a launcher. */
 static lk_status place(const lk_store *store, int rank, int size, lk_placement *placement) {
   LK_TRY(lk_placement_read(placement));
   if (!placement->launcher && size < 0) {

@@ -18,8 +18,7 @@ typedef struct launcher {
   const char *advice;
 } launcher;
 
-/* Launchers nest, as in `srun torchrun`, and the outer one's variables stay set. The inner ones come first.
- */
+/* Launchers nest, as in `srun torchrun`, and the outer one's variables stay set. Inner ones come first. */
 static const launcher launchers[] = {
     {"torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE",
      .job = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"},

@@ -25,8 +25,8 @@ __attribute__((noinline)) void Fibre::start() {
   ucontext_t context;
   SIM_REQUIRE(stack != MAP_FAILED && getcontext(&context) == 0, "cannot make a fibre");
   context.uc_stack.ss_sp = stack;
-  context.uc_stack.ss_size =
-      stack_bytes - made++ % 64 * cache_line; /* or all tops would share one cache set */
+  /* Staggered, or all tops would share one cache set. */
+  context.uc_stack.ss_size = stack_bytes - made++ % 64 * cache_line;
   context.uc_link = nullptr;
   makecontext(&context, main_, 0);
   setcontext(&context);
