@@ -1,6 +1,5 @@
 --- One recording of a captured function, and the ordinary call that comes before it.
 local core = require("lockstep.core")
-local defer = require("lockstep.defer")
 local errors = require("lockstep.errors")
 local new_recorder = require("lockstep.capture.recorder")
 local ops = require("lockstep.ops")
@@ -33,19 +32,12 @@ Call.__index = Call
 ---@return lk.Surroundings
 ---@return table guard until it closes, every module that is called is added
 local function watch(fn, arguments)
-  local around, outer = surroundings.of(fn), snapshot.on_call
+  local around = surroundings.of(fn)
   for _, object in ipairs(arguments.objects) do
     around:add(object, "an argument")
   end
-  function snapshot.on_call(module)
+  return around, snapshot.listen(function(module)
     around:add(module, module.class_name)
-    if outer then
-      outer(module)
-    end
-  end
-
-  return around, defer(function()
-    snapshot.on_call = outer
   end)
 end
 

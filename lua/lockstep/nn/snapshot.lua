@@ -25,16 +25,13 @@ function snapshot.add(taken, module, keep)
   taken[module] = fields
 end
 
---- Until the guard closes, adds each module as it is first called.
----@param taken lk.Snapshot
----@param keep fun(buffer: lk.Tensor): lk.Tensor
+--- Until the guard closes, tells the listener of each module that is called.
+---@param listener fun(module: lk.Module)
 ---@return table guard
-function snapshot.watch(taken, keep)
+function snapshot.listen(listener)
   local outer = snapshot.on_call
   function snapshot.on_call(module)
-    if not taken[module] and registry.is_module(module) then
-      snapshot.add(taken, module, keep)
-    end
+    listener(module)
     if outer then
       outer(module)
     end
@@ -42,6 +39,18 @@ function snapshot.watch(taken, keep)
 
   return defer(function()
     snapshot.on_call = outer
+  end)
+end
+
+--- Until the guard closes, adds each module as it is first called.
+---@param taken lk.Snapshot
+---@param keep fun(buffer: lk.Tensor): lk.Tensor
+---@return table guard
+function snapshot.watch(taken, keep)
+  return snapshot.listen(function(module)
+    if not taken[module] and registry.is_module(module) then
+      snapshot.add(taken, module, keep)
+    end
   end)
 end
 
