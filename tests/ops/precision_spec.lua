@@ -55,6 +55,14 @@ describe("float32 agrees with float64 #device", function()
   end
 end)
 
+describe("GELU's tanh form in float32 #device", function()
+  it("has PyTorch's gradient where the input's cube overflows", function()
+    local x = lk.tensor({ -1e19, -1e15, 1e15, 1e19 }, { device = target.type, requires_grad = true })
+    lk.nn.functional.gelu(x, { approximate = "tanh" }):sum():backward()
+    assert.same({ 0, 0, 1, 1 }, x.grad:tolist())
+  end)
+end)
+
 describe("the number of threads", function()
   it("changes no bit of a result or a gradient", function()
     compare.each(require("ops.cases.large"), function(case)
