@@ -110,6 +110,29 @@ describe("DDP #device", function()
     end)
   end)
 
+  it("tags an output that is reached through a cycle, or at the end of a long chain", function()
+    job.on_ranks(2, function(rank, _, device)
+      local settings = {}
+      settings.own = settings
+      local model = models.scalars({ "w" }, function(self, x)
+        local tree = { loss = self.w * x, settings = settings }
+        tree.child = { parent = tree }
+        local chain = tree
+        for _ = 1, 100000 do
+          chain = { rest = chain }
+        end
+        return chain
+      end, device)
+      local tree = nn.DDP(model)(1 + 2 * rank)
+      while tree.rest do
+        tree = tree.rest
+      end
+      tree.child.parent.loss:backward()
+      assert.equal(2, model.w.grad:item())
+      assert.is_true(tree.child.parent == tree and tree.settings == settings)
+    end)
+  end)
+
   it("starts a bucket while backward is still running", function()
     job.on_ranks(2, function(_, _, device)
       local ddp, launched

@@ -10,6 +10,7 @@ local registry = require("lockstep.nn.registry")
 local replicas = require("lockstep.nn.ddp.replicas")
 local scope = require("lockstep.scope")
 local stepped = require("lockstep.optim.stepped")
+local tag_outputs = require("lockstep.nn.ddp.outputs")
 local wrap_model = require("lockstep.nn.ddp.model")
 
 ---@class lk.DDP: lk.Module
@@ -124,36 +125,13 @@ function DDP:init(module, options)
   stepped.wrapped_models[model] = not given.allow_unsynced_step or nil
 end
 
---- A table that holds a tagged tensor is copied, since the model may be keeping the original.
----@param reducer lk.Reducer
----@param value any
----@param seen table<any, any>
----@return any
-local function tagged(reducer, value, seen)
-  if core.is_tensor(value) then
-    seen[value] = seen[value] or reducer:tag(value)
-  elseif type(value) ~= "table" or registry.is_module(value) then
-    return value
-  elseif not seen[value] then
-    seen[value] = value
-    local copy, changed = {}, false
-    for key, entry in next, value do
-      copy[key] = tagged(reducer, entry, seen)
-      changed = changed or type(entry) ~= "number" and not rawequal(copy[key], entry)
-    end
-    seen[value] = changed and setmetatable(copy, debug.getmetatable(value)) or value
-  end
-  return seen[value]
-end
-
 function DDP:forward(...)
   local state = state_of(self, "forward")
   if not core.is_grad_enabled() or groups.stand_in then
     return self.module(...)
   end
   state.model:check_unchanged()
-  local outputs = tagged(state.reducer, table.pack(self.module(...)), {})
-  return table.unpack(outputs, 1, outputs.n)
+  return tag_outputs(state.reducer, self.module(...))
 end
 
 --- Gradients only accumulate, whether this covers the forward, the backward or both.
