@@ -78,8 +78,6 @@ CHECKS["Ranks in a job | 256"] = function()
   expect.contains(result.stderr, "1 to 256")
 end
 
-
-
 CHECKS["Nested `join` calls | 32"] = function()
   job.on_ranks(1, function()
     local function join(depth)
@@ -139,6 +137,33 @@ CHECKS["The header of a .npy file | 1 MiB"] = function()
   local folder <close> = process.folder()
   local path = folder.write("large", "\x93NUMPY\2\0" .. ("<s4"):pack((" "):rep((1 << 20) + 1)))
   refuses(function() lk.data.read_npy(path) end, "too large", tostring(1 << 20))
+end
+
+CHECKS["Nested tables in a module's fields | 10,000"] = function()
+  local module, link = nn.Identity(), ("link"):rep(100)
+  module.chain = { nn.Parameter(lk.ones({})) }
+  for _ = 2, 10000 do
+    module.chain = { [link] = module.chain }
+  end
+  local started = os.clock()
+  assert.equal(1, #nn.parallel.replicate(module, { "cpu" })[1]:parameters())
+  assert.is_true(os.clock() - started < 5) -- a name for each table would take 20 GB
+  module.chain = { module.chain }
+  refuses(function() module:parameters() end, "'chain'", "deeper than 10000")
+end
+
+CHECKS["Nested tables in DataParallel's inputs and outputs | 1,000"] = function()
+  local parallel = nn.DataParallel(nn.Identity(), { devices = { "cpu:0", "cpu:1" } })
+  local batch = lk.ones({ 2 })
+  for _ = 1, 1000 do
+    batch = { batch }
+  end
+  assert.is_table(parallel(batch))
+  refuses(function() parallel({ batch }) end, "deeper than 1000")
+  refuses(function() nn.parallel.scatter(nested(10000), { "cpu" }) end, "scatter", "deeper than 1000")
+  local first, second = {}, {}
+  first.own, second.own = first, second
+  refuses(function() nn.parallel.gather({ first, second }) end, "gather", "holds itself")
 end
 
 CHECKS["Nested tables in an object collective | 1,000"] = function()

@@ -8,6 +8,8 @@ local ordered_pairs = require("lockstep.pairs")
 
 local registry = {}
 
+local DEEPEST = 10000
+
 ---@class lk.ModuleRecord
 ---@field order any[] field names, in order of first assignment
 ---@field known table<any, "parameter"|"other"> what each was given when it was last empty
@@ -122,15 +124,14 @@ end
 ---@field listed table<any, true>
 ---@field in_fields table<any, true> the parameters that some module holds directly
 ---@field entered table<table, true> the plain tables searched so far, and the modules on the current path
+---@field path (string|integer)[] the parts of the current name, joined only for what is listed
 ---@field shallow boolean?
 
 --- PyTorch counts children from 0.
----@param prefix string
----@param key string|integer
----@return string
-local function join(prefix, key)
-  local part = math.type(key) == "integer" and key - 1 or key
-  return prefix == "" and tostring(part) or prefix .. "." .. part
+---@param key any
+---@return any
+local function part_of_name(key)
+  return math.type(key) == "integer" and key - 1 or key
 end
 
 ---@param t table
@@ -179,24 +180,29 @@ end
 
 ---@param walk lk.Walk
 ---@param holder table
----@param prefix string
-local function visit(walk, holder, prefix)
-  local record = records[holder]
+---@param depth integer the parts in the holder's name
+local function visit(walk, holder, depth)
+  local record, path = records[holder], walk.path
+  if depth > DEEPEST then
+    errors.raise("parameters", "the tables in field '%s' are nested deeper than %d; one with a metatable is not "
+      .. "searched", path[1], DEEPEST)
+  end
   walk.entered[holder] = true
   for _, key in ipairs(record and record.order or searchable_keys(holder)) do
     local value, kind = rawget(holder, key), kind_at(holder, key)
+    path[depth + 1] = part_of_name(key)
     if kind == "demoted" then
       errors.raise("parameters", "%s was a parameter, and now holds a plain tensor that would never be trained; "
-        .. "assign nn.Parameter(t), or use copy_", join(prefix, key))
+        .. "assign nn.Parameter(t), or use copy_", table.concat(path, ".", 1, depth + 1))
     end
     local is_alias = not record and (walk.listed[value] or walk.in_fields[value])
     if kind and not walk.entered[value] and not is_alias then
       -- A wrapper adds nothing to the names of what it wraps.
-      local name = record and key == holder.wrapped_field and prefix or join(prefix, key)
+      local parts = record and key == holder.wrapped_field and depth or depth + 1
       if kind ~= "table" then
         walk.entries[#walk.entries + 1] = {
           kind = kind --[[@as lk.EntryKind]],
-          name = name,
+          name = table.concat(path, ".", 1, parts),
           value = value,
           holder = holder,
           key = key,
@@ -206,7 +212,7 @@ local function visit(walk, holder, prefix)
         walk.listed[value] = true
       end
       if kind == "table" or kind == "module" and not walk.shallow then
-        visit(walk, value, name)
+        visit(walk, value, parts)
       end
     end
   end
@@ -221,8 +227,8 @@ end
 function registry.entries(module, shallow)
   local in_fields = {}
   local function search()
-    local walk = { entries = {}, listed = {}, in_fields = in_fields, entered = {}, shallow = shallow }
-    visit(walk, module, "")
+    local walk = { entries = {}, listed = {}, in_fields = in_fields, entered = {}, path = {}, shallow = shallow }
+    visit(walk, module, 0)
     return walk
   end
   local walk, has_tables = search(), false

@@ -9,6 +9,15 @@ local ordered_pairs = require("lockstep.pairs")
 local read_settings = require("lockstep.settings")
 
 local DIM = { { "dim", check.integer, default = 1 } }
+local DEEPEST = 1000
+
+---@param caller string
+---@param depth integer
+local function check_depth(caller, depth)
+  if depth > DEEPEST + 2 then -- DataParallel adds a list of replicas, and one of values
+    errors.raise(caller, "a table holds itself, or tables are nested deeper than %d", DEEPEST)
+  end
+end
 
 ---@param value any
 ---@return boolean
@@ -23,7 +32,7 @@ end
 ---@return table<any, boolean> holds_tensors for each plain table
 local function find_tensors(caller, value)
   local tensors, holds, open, cyclic = {}, {}, {}, {}
-  local function search(item)
+  local function search(item, depth)
     if core.is_tensor(item) then
       tensors[#tensors + 1] = item
       return true
@@ -33,9 +42,10 @@ local function find_tensors(caller, value)
       cyclic[item] = cyclic[item] or open[item]
       return holds[item]
     end
+    check_depth(caller, depth)
     holds[item], open[item] = false, true
     for _, inner in ordered_pairs(item) do
-      holds[item] = search(inner) or holds[item]
+      holds[item] = search(inner, depth + 1) or holds[item]
     end
     open[item] = nil
     if holds[item] and cyclic[item] then
@@ -43,7 +53,7 @@ local function find_tensors(caller, value)
     end
     return holds[item]
   end
-  search(value)
+  search(value, 1)
   return tensors, holds
 end
 
@@ -104,8 +114,9 @@ end
 ---@param how lk.Gathering
 ---@param values any[] one from each replica, which may be nil
 ---@param path string
+---@param depth integer
 ---@return any
-local function join(how, values, path)
+local function join(how, values, path, depth)
   local first, identical = values[1], true
   local is_like = core.is_tensor(first) and core.is_tensor or is_plain_table(first) and is_plain_table
   for i = 2, how.count do
@@ -120,6 +131,7 @@ local function join(how, values, path)
   elseif not is_like or identical and #find_tensors("gather", first) == 0 then
     return first
   end
+  check_depth("gather", depth)
   local columns, joined = {}, {}
   for i, value in ipairs(values) do
     for key, item in next, value do
@@ -128,7 +140,7 @@ local function join(how, values, path)
     end
   end
   for key, column in ordered_pairs(columns) do
-    joined[key] = join(how, column, (type(key) == "string" and "%s.%s" or "%s[%s]"):format(path, key))
+    joined[key] = join(how, column, (type(key) == "string" and "%s.%s" or "%s[%s]"):format(path, key), depth + 1)
   end
   return joined
 end
@@ -147,7 +159,7 @@ local function gather(outputs, device, options)
     count = #outputs,
     device = device and devices.resolve("gather", device),
     dim = read_settings("gather", DIM, options).dim,
-  }, outputs, "output")
+  }, outputs, "output", 1)
 end
 
 return { scatter = scatter, gather = gather }
