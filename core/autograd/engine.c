@@ -41,13 +41,26 @@ lk_status lk_node_reuse_gradient(const lk_node *node, lk_tensor *grad, lk_tensor
   return is_spare ? lk_tensor_share(grad, out) : lk_tensor_new_like(grad, out);
 }
 
+static bool any_lies_in(lk_tensor *const *tensors, int count, const lk_storage *storage) {
+  for (int i = 0; i < count; i++) {
+    if (tensors[i] && tensors[i]->storage == storage) return true;
+  }
+  return false;
+}
+
+/* A script may have computed with a leaf's gradient, or returned it from a hook. */
+static bool backward_reads(lk_node *node, const lk_tensor *tensor) {
+  return tensor && (any_lies_in(node->saved, LK_MAX_SAVED, tensor->storage) ||
+                    any_lies_in(grad_at((lk_edge){node, 0}), node->output_count, tensor->storage));
+}
+
 lk_status lk_node_gradient_buffer(lk_node *node, int input, lk_dtype dtype, lk_device *device,
                                   lk_tensor **out, bool *accumulate) {
   lk_edge edge = node->inputs[input];
   const lk_output *output = &edge.node->outputs[edge.output];
   bool direct = node->run->accumulates && lk_node_leaf(edge.node) && !edge.node->hooks &&
                 task_of(edge.node)->awaited == 1 && !*grad_at(edge) && output->dtype == dtype &&
-                output->device == device;
+                output->device == device && !backward_reads(node, output->grad);
   if (direct) LK_TRY(lk_leaf_lend_gradient(edge.node, out, accumulate));
   task_of(edge.node)->written = *out != NULL;
   if (*out) return LK_OK;

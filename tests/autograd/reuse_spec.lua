@@ -42,3 +42,34 @@ describe("a gradient that a later node could overwrite #device", function()
     expect.equal({ 1, 1 }, given)
   end)
 end)
+
+describe("a leaf's gradient that a backward reads while it adds to it #device", function()
+  local SIZE = 300 -- more than one block of a product
+  local function leaf_with_gradient(shape)
+    local w = lk.ones(shape, { device = target.type, requires_grad = true })
+    w:sum():backward()
+    return w
+  end
+
+  local function backward_from(y, gradient)
+    y:register_hook(function() return gradient end)
+    y:sum():backward()
+  end
+
+  it("may be a factor of a product", function()
+    local w = leaf_with_gradient({ SIZE, SIZE })
+    w.grad:matmul(w):sum():backward()
+    expect.equal(lk.full(w.shape, SIZE + 1), w.grad)
+  end)
+
+  it("may be what a hook gives a product or an embedding", function()
+    local w = leaf_with_gradient({ SIZE, SIZE })
+    backward_from(lk.ones_like(w):matmul(w), w.grad)
+    expect.equal(lk.full(w.shape, SIZE + 1), w.grad)
+
+    local rows = leaf_with_gradient({ 3, 1 })
+    local ids = lk.tensor({ 1, 2, 0 }, { dtype = "int64", device = target.type })
+    backward_from(lk.nn.functional.embedding(ids, rows), rows.grad)
+    expect.equal({ { 2 }, { 2 }, { 2 } }, rows.grad)
+  end)
+end)
