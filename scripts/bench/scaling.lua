@@ -22,6 +22,8 @@ end
 ---@type bench.Change[]
 return {
   tenfold("10x-layers", deep, jobs.stack(32, 470, 64)),
+  -- The first of those fits in a processor's cache. Neither of these does.
+  tenfold("10x-layers-again", jobs.stack(32, 470, 64), jobs.stack(32, 4700, 64)),
   tenfold("10x-parameters", jobs.stack(16, 4, 1024), jobs.stack(16, 4, 3238)),
   tenfold("10x-tokens", jobs.gpt(2), jobs.gpt(20)),
   { name = "find-unused", before = deep, after = jobs.with(deep, { find_unused_parameters = true }), most = 1.05 },
