@@ -70,7 +70,8 @@ bool bind_can_enter(void) { return !collecting; }
 /* Finalizers run on a coroutine kept for the purpose, whatever state the running one's stack is in. */
 static void collect(void *thread, bool full) {
   collecting = true;
-  lua_gc(thread, full ? LUA_GCCOLLECT : LUA_GCSTEP, 0);
+  /* A step of size 0 is never a major collection, and puts off Lua's own, so old garbage would pile up. */
+  lua_gc(thread, full ? LUA_GCCOLLECT : LUA_GCSTEP, lua_gc(thread, LUA_GCCOUNT) + 1);
   collecting = false;
   int kibibytes = full ? lua_gc(thread, LUA_GCCOUNT) : 0;
   if (kibibytes > 0) lk_memory_note_collector_heap((size_t)kibibytes << 10);

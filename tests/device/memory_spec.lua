@@ -36,6 +36,20 @@ describe("tensor memory", function()
     end)
   end)
 
+  it("leaves Lua's own heap flat when the allocator starts every collection", function()
+    job.on_ranks(1, function()
+      local x, peaks = lk.ones({ 4096 }, { requires_grad = true }), { 0, 0 }
+      for step = 0, 1999 do
+        local y, half = x, step // 1000 + 1
+        for _ = 1, 100 do
+          y = y + 1
+        end
+        peaks[half] = math.max(peaks[half], collectgarbage("count"))
+      end
+      assert(peaks[2] < 1.2 * peaks[1], ("%.0f KiB, then %.0f"):format(peaks[1], peaks[2]))
+    end)
+  end)
+
   it("makes room under a limit, and survives true exhaustion (M2) #device", function()
     job.on_ranks(1, function(_, _, device)
       local options = { dtype = "uint8", device = device }
