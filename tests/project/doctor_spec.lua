@@ -47,6 +47,15 @@ describe("lockstep doctor", function()
       "FAILED cuda", "FAILED shm", "FAILED gloo")
   end)
 
+  it("names a part of the Lua library that is missing, whether or not its own job needs it", function()
+    for _, part in ipairs({ "optim", "testing" }) do
+      local status, text = examine(("rm share/lua/5.4/lockstep/%s/init.lua"):format(part))
+      assert.equal(1, status)
+      expect.contains(text, "FAILED Lua library", "lockstep." .. part, "install Lockstep again", "Something FAILED")
+      assert.is_nil(text:find("no file"))
+    end
+  end)
+
   it("fails when a collective gives a wrong sum", function()
     local status, text = examine([[
       cd share/lua/5.4/lockstep/dist

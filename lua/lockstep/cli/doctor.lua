@@ -24,6 +24,8 @@ local SOURCES = {
   libnccl = "NCCL (NVIDIA's libnccl2)",
 }
 
+local LIBRARY_PARTS = { "autograd", "nn", "optim", "dist", "data", "testing" }
+
 local TRIAL_SECONDS = 60
 
 local has_failed = false
@@ -45,6 +47,13 @@ local function remedy_for(problem)
   local file = problem:match("([^%s/]+): cannot open shared object")
   local source = file and (SOURCES[file:match("^%a+")] or not file:find("^liblockstep") and file)
   return source and ("install %s, or add its folder to LD_LIBRARY_PATH"):format(source) or "install Lockstep again"
+end
+
+--- Why `require` failed, without the places that it searched.
+---@param problem any
+---@return string
+local function load_failure(problem)
+  return (tostring(problem):gsub(":\n%s*no field.*", ""))
 end
 
 --- The path of a library that this process has loaded, which usually ends in its version.
@@ -75,6 +84,20 @@ local function check_module(subject, name, mark, need, remedy)
   else
     say(mark, subject, ("%s; %s"):format(path and problem or "not found", need), remedy or remedy_for(problem))
   end
+end
+
+--- Its parts load only when a script names them, so a job that works shows little about them.
+---@return boolean is_whole
+local function check_library()
+  for _, part in ipairs(LIBRARY_PARTS) do
+    local loaded, problem = pcall(require, "lockstep." .. part)
+    if not loaded then
+      say("FAILED", "Lua library", load_failure(problem), "install Lockstep again")
+      return false
+    end
+  end
+  say("ok", "Lua library", table.concat(LIBRARY_PARTS, ", ") .. " load")
+  return true
 end
 
 ---@param core lk.Core
@@ -164,10 +187,11 @@ local function try(subject, trial, ranks, device)
 end
 
 ---@param gpus integer
-local function check_back_ends(gpus)
+---@param has_library boolean
+local function check_back_ends(gpus, has_library)
   print("Back ends")
-  if not package.searchpath("argparse", package.path) then
-    say("FAILED", "shm", "no job can start without argparse")
+  if not (has_library and package.searchpath("argparse", package.path)) then
+    say("FAILED", "shm", "no job can start without " .. (has_library and "argparse" or "the Lua library"))
     return check_gloo()
   end
   local failure = try("shm", "all_reduce", 2, "cpu")
@@ -201,9 +225,10 @@ return function(words)
   local loaded, core = pcall(require, "lockstep.core")
   if loaded then
     check_installation(core)
-    check_back_ends(check_devices(core))
+    local has_library = check_library()
+    check_back_ends(check_devices(core), has_library)
   else
-    local problem = tostring(core):gsub(":\n%s*no field.*", "")
+    local problem = load_failure(core)
     say("FAILED", "runtime", problem, remedy_for(problem))
   end
   print(has_failed and "\nSomething FAILED; see above." or "\nLockstep works.")
