@@ -232,6 +232,18 @@ describe("docs/limits.md", function()
     end)
   end)
 
+  it("is right about modules that call themselves", function()
+    local Countdown = nn.Module:extend("Countdown")
+    function Countdown:forward(left, again)
+      return left == 0 and 0 or 1 + again(self, left - 1, again)
+    end
+
+    local function call(module, ...) return module(...) end
+    assert.equal(170, Countdown()(170, call)) -- busted has used some of the rest
+    refuses(function() Countdown()(200, call) end, "C stack overflow")
+    assert.equal(10000, Countdown()(10000, Countdown.forward))
+  end)
+
   it("is right that backward within backward ends in an error", function()
     local function descend()
       local x = lk.ones({}, { requires_grad = true })
