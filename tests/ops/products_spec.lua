@@ -88,6 +88,20 @@ describe("float32 on the CPU #blocked", function()
   end)
 end)
 
+describe("a matrix product", function()
+  it("needs little stack, on any thread", function()
+    local folder <close> = process.folder()
+    local script = folder.write("script.lua", [[
+      local lk = require "lockstep"
+      lk.set_num_threads(2)
+      local a = lk.ones({ 300, 300 })
+      print(a:t():matmul(a):min():item())
+    ]])
+    local command = { "sh", "-c", 'ulimit -s 256 && exec "$0" "$1"', process.lockstep, script }
+    assert.equal("300.0\n", process.run(command, { env = { OMP_STACKSIZE = "256K" } }).output)
+  end)
+end)
+
 describe("on a processor where oneDNN does all of that", function()
   it("the same holds", function()
     local words = { "env", "DNNL_MAX_CPU_ISA=AVX", process.lockstep, "tests/run.lua", "tests/ops/products_spec.lua" }

@@ -121,7 +121,7 @@ LK_VECTORISED static void fill_with_bias(const lk_convolution *c, const float *b
 }
 
 /* `weight` is the worker's own sum when it is written. */
-static void convolve_band(const lk_convolution_arguments *p, float *weight, float *patches, int64_t index,
+static bool convolve_band(const lk_convolution_arguments *p, float *weight, float *patches, int64_t index,
                           int64_t top) {
   const lk_convolution *c = &p->sizes;
   int64_t height = LK_MIN(band_height(c), c->rows.output - top), area = height * c->columns.output;
@@ -133,28 +133,22 @@ static void convolve_band(const lk_convolution_arguments *p, float *weight, floa
   if (p->written == LK_CONVOLUTION_INPUT) {
     if (top == 0) memset(image, 0, (size_t)(c->inputs * input_area(c)) * sizeof *image);
     lk_matrix filters = {weight, length, .transposed = true};
-    lk_gemm(&(lk_matmul_arguments){1, length, area, c->outputs, filters, {band, plane}, patches}, area);
+    lk_matmul_arguments product = {1, length, area, c->outputs, filters, {band, plane}, patches};
+    if (!lk_gemm(&product, area)) return false;
     move_patches(c, image, top, height, patches, true);
-    return;
+    return true;
   }
   move_patches(c, image, top, height, patches, false);
   if (p->written == LK_CONVOLUTION_WEIGHT) {
     lk_matrix rows = {patches, area, .transposed = true};
-    lk_gemm(
-        &(lk_matmul_arguments){1, c->outputs, length, area, {band, plane}, rows, weight, .accumulate = true},
-        length);
-    return;
+    lk_matmul_arguments product = {1, c->outputs, length, area, {band, plane}, rows, weight};
+    product.accumulate = true;
+    return lk_gemm(&product, length);
   }
+  lk_matmul_arguments product = {1, c->outputs, area, length, {weight, length}, {patches, area}, band};
+  product.accumulate = p->bias != NULL;
   if (p->bias) fill_with_bias(c, p->bias, band, area);
-  lk_gemm(&(lk_matmul_arguments){1,
-                                 c->outputs,
-                                 area,
-                                 length,
-                                 {weight, length},
-                                 {patches, area},
-                                 band,
-                                 .accumulate = p->bias != NULL},
-          plane);
+  return lk_gemm(&product, plane);
 }
 
 typedef struct job {
@@ -162,6 +156,7 @@ typedef struct job {
   int64_t workers;
   int64_t patch_elements, sum_elements; /* a worker's scratch holds one and then the other */
   float *scratch;
+  _Atomic bool *failed;
 } job;
 
 static float *scratch_of(const job *work, int64_t worker) {
@@ -177,8 +172,9 @@ static void run_workers(const void *context, int64_t first, int64_t end) {
     if (work->sum_elements > 0) memset(weight, 0, (size_t)work->sum_elements * sizeof *weight);
     for (int64_t index = c->batch * worker / work->workers; index < c->batch * (worker + 1) / work->workers;
          index++) {
-      for (int64_t top = 0; top < c->rows.output; top += band_height(c))
-        convolve_band(work->p, weight, patches, index, top);
+      for (int64_t top = 0; top < c->rows.output; top += band_height(c)) {
+        if (!convolve_band(work->p, weight, patches, index, top)) *work->failed = true;
+      }
     }
   }
 }
@@ -186,7 +182,9 @@ static void run_workers(const void *context, int64_t first, int64_t end) {
 /* With enough images, each thread takes whole ones. Otherwise they share out each product. */
 lk_status lk_patches_convolve(lk_device *device, const lk_convolution_arguments *arguments) {
   const lk_convolution *c = &arguments->sizes;
+  _Atomic bool failed = false;
   job work = {.p = arguments,
+              .failed = &failed,
               .workers = c->batch >= lk_thread_count() ? lk_thread_count() : 1,
               .patch_elements = patch_length(c) * band_height(c) * c->columns.output,
               .sum_elements = arguments->written == LK_CONVOLUTION_WEIGHT ? c->outputs * patch_length(c) : 0};
@@ -195,6 +193,7 @@ lk_status lk_patches_convolve(lk_device *device, const lk_convolution_arguments 
                        device, &scratch));
   work.scratch = lk_tensor_data(scratch);
   lk_cpu_parallel(work.workers, c->batch * c->outputs * output_area(c), run_workers, &work);
+  if (failed) return LK_FAIL(LK_ERROR_MEMORY, "out of host memory for a convolution");
 
   float *total = arguments->data[LK_CONVOLUTION_WEIGHT];
   for (int64_t worker = 1; worker < work.workers; worker++) {

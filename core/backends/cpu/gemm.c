@@ -8,6 +8,8 @@
 
 #include <dnnl.h>
 #include <immintrin.h>
+#include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define AVX2 __attribute__((target("avx2,fma")))
@@ -40,6 +42,29 @@ static strided from(strided matrix, int64_t i, int64_t j) {
 }
 
 /* Packing */
+
+/* Too large for a stack, and so for thread-local storage, which is cut from each new thread's stack. */
+typedef struct scratch {
+  _Alignas(64) float panels[B_BLOCK];
+  _Alignas(64) float strips[A_ROWS / ROWS * DEPTH * VECTOR];
+} scratch;
+
+static pthread_key_t scratch_key;
+static bool has_scratch_key;
+
+static void make_scratch_key(void) { has_scratch_key = pthread_key_create(&scratch_key, free) == 0; }
+
+static scratch *own_scratch(void) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, make_scratch_key);
+  if (!has_scratch_key) return NULL;
+  scratch *own = pthread_getspecific(scratch_key);
+  if (own) return own;
+  own = aligned_alloc(_Alignof(scratch), sizeof *own);
+  if (own && pthread_setspecific(scratch_key, own) == 0) return own;
+  free(own);
+  return NULL;
+}
 
 /* Turns 4 elements of each of 8 columns into 4 rows of half a panel. */
 AVX2 static INLINE void transpose_piece(float *to, const float *column, int64_t across) {
@@ -196,14 +221,12 @@ AVX2 __attribute__((noinline)) static void multiply_packed(const block *at, cons
   multiply_rows(at, (strided){strip, 1, VECTOR}, top, rows);
 }
 
-static void multiply_block(const block *at, strided a, int64_t m) {
-  _Alignas(64) float strips[A_ROWS / ROWS * DEPTH * VECTOR];
+static void multiply_block(const block *at, strided a, int64_t m, float *strips) {
   for (int64_t top = 0; top < m; top += A_ROWS) {
     int64_t height = LK_MIN(A_ROWS, m - top);
     const float *strip = strips;
     if (a.across != 1) pack_a(strips, from(a, top, 0), height, at->depth);
     for (int64_t i = 0; i < height; i += strip_rows(height - i), strip += at->depth * VECTOR) {
-
       if (a.across == 1)
         multiply_in_place(at, from(a, top + i, 0), top + i, strip_rows(height - i));
       else
@@ -218,9 +241,11 @@ static int64_t even_share(int64_t length, int64_t most, int64_t unit) {
   return LK_CEIL_DIV(length, pieces * unit) * unit;
 }
 
-static void multiply_part(const lk_matmul_arguments *p, int64_t c_leading, int64_t top, int64_t m,
+static bool multiply_part(const lk_matmul_arguments *p, int64_t c_leading, int64_t top, int64_t m,
                           int64_t left, int64_t n) {
-  _Alignas(64) float panels[B_BLOCK];
+  scratch *own = own_scratch();
+  if (!own) return false;
+  float *panels = own->panels;
   strided a = strided_of(&p->a), b = strided_of(&p->b);
   int64_t depth = even_share(p->k, DEPTH, 4), width = even_share(n, B_BLOCK / depth, COLUMNS);
   for (int64_t j = left; j < left + n; j += width) {
@@ -232,9 +257,10 @@ static void multiply_part(const lk_matmul_arguments *p, int64_t c_leading, int64
         at.addend_down = 0;
       }
       pack_b(panels, from(b, k, j), at.depth, at.width);
-      multiply_block(&at, from(a, top, k), m);
+      multiply_block(&at, from(a, top, k), m, own->strips);
     }
   }
+  return true;
 }
 
 /* Threads */
@@ -244,6 +270,7 @@ typedef struct grid {
   int64_t c_leading;
   int64_t columns; /* of parts */
   int64_t height, width;
+  _Atomic bool *failed;
 } grid;
 
 static void multiply_parts(const void *context, int64_t first, int64_t end) {
@@ -251,24 +278,29 @@ static void multiply_parts(const void *context, int64_t first, int64_t end) {
   const lk_matmul_arguments *p = parts->product;
   for (int64_t part = first; part < end; part++) {
     int64_t top = part / parts->columns * parts->height, left = part % parts->columns * parts->width;
-    if (top < p->m && left < p->n)
-      multiply_part(p, parts->c_leading, top, LK_MIN(parts->height, p->m - top), left,
-                    LK_MIN(parts->width, p->n - left));
+    int64_t m = LK_MIN(parts->height, p->m - top), n = LK_MIN(parts->width, p->n - left);
+    if (m > 0 && n > 0 && !multiply_part(p, parts->c_leading, top, m, left, n)) *parts->failed = true;
   }
 }
 
 /* Each thread packs for itself, which costs least when its part is nearest to a square. */
-void lk_gemm(const lk_matmul_arguments *product, int64_t c_leading) {
+bool lk_gemm(const lk_matmul_arguments *product, int64_t c_leading) {
+  _Atomic bool failed = false;
   int64_t m = product->m, n = product->n, cost = m * n * LK_CEIL_DIV(LK_MIN(product->k, 1024), 16);
   int64_t threads = lk_cpu_threads_for(cost);
-  grid best = {product, c_leading, 1, m, n};
+  grid best = {product, c_leading, 1, m, n, &failed};
   for (int64_t columns = 1; columns <= threads && threads > 1; columns++) {
     if (threads % columns) continue;
-    grid other = {product, c_leading, columns, LK_CEIL_DIV(m, threads / columns),
-                  LK_CEIL_DIV(n, columns * COLUMNS) * COLUMNS};
+    grid other = {product,
+                  c_leading,
+                  columns,
+                  LK_CEIL_DIV(m, threads / columns),
+                  LK_CEIL_DIV(n, columns * COLUMNS) * COLUMNS,
+                  &failed};
     if (columns == 1 || other.height + other.width < best.height + best.width) best = other;
   }
   lk_cpu_parallel(threads, cost, multiply_parts, &best);
+  return !failed;
 }
 
 /* Asking oneDNN lets its DNNL_MAX_CPU_ISA choose for both. */
@@ -282,6 +314,9 @@ bool lk_gemm_is_usable(void) {
 
 bool lk_gemm_is_usable(void) { return false; }
 
-void lk_gemm(const lk_matmul_arguments *product, int64_t c_leading) { (void)product, (void)c_leading; }
+bool lk_gemm(const lk_matmul_arguments *product, int64_t c_leading) {
+  (void)product, (void)c_leading;
+  return false;
+}
 
 #endif

@@ -7,5 +7,6 @@
 /* Whether AVX2 is the best that this processor has. */
 bool lk_gemm_is_usable(void);
 
-/* One of a batch, with the rows of c `c_leading` apart. Any number of threads gives the same bits. */
-void lk_gemm(const lk_matmul_arguments *product, int64_t c_leading);
+/* One of a batch, with the rows of c `c_leading` apart. Any number of threads gives the same bits.
+ * False if a thread could not get its scratch memory. */
+bool lk_gemm(const lk_matmul_arguments *product, int64_t c_leading);

@@ -30,8 +30,7 @@ static dnnl_status_t multiply(const lk_matmul_arguments *p, int64_t index) {
     one.a.data = matrix_at(&p->a, index);
     one.b.data = matrix_at(&p->b, index);
     one.c = c;
-    lk_gemm(&one, p->n);
-    return dnnl_success;
+    return lk_gemm(&one, p->n) ? dnnl_success : dnnl_out_of_memory;
   }
   dnnl_status_t status = dnnl_sgemm(p->a.transposed ? 'T' : 'N', p->b.transposed ? 'T' : 'N', p->m, p->n,
                                     p->k, 1, matrix_at(&p->a, index), p->a.leading, matrix_at(&p->b, index),
@@ -62,8 +61,9 @@ static lk_status matmul(lk_device *device, const void *arguments) {
       p->batch >= lk_thread_count() ? p->batch * p->m * p->n * LK_CEIL_DIV(LK_MIN(p->k, 1024), 8) : 0;
   lk_cpu_parallel(p->batch, cost, multiply_each, &(batch){p, &failure});
   if (failure == dnnl_success) return LK_OK;
-  return LK_FAIL(failure == dnnl_out_of_memory ? LK_ERROR_MEMORY : LK_ERROR_DEVICE, "oneDNN failed: %s",
-                 dnnl_status2str(failure));
+  if (failure == dnnl_out_of_memory)
+    return LK_FAIL(LK_ERROR_MEMORY, "out of host memory for a matrix product");
+  return LK_FAIL(LK_ERROR_DEVICE, "oneDNN failed: %s", dnnl_status2str(failure));
 }
 
 #else
