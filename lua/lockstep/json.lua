@@ -3,6 +3,7 @@ local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local ordered_pairs = require("lockstep.pairs")
+local repeats = require("lockstep.repeats")
 
 local json = {}
 
@@ -73,6 +74,10 @@ end
 ---@param value any
 ---@return string
 function json.encode(value)
+  local problem = repeats.problem(value)
+  if problem then
+    errors.raise("json.encode", "%s", problem)
+  end
   return encode(value, 1)
 end
 

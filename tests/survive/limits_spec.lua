@@ -184,6 +184,23 @@ CHECKS["Nested tables in `json.encode` | 1,000"] = function()
   refuses(function() json.encode(nested(1001)) end, "deeper than 1000")
 end
 
+CHECKS["Entries that those four repeat, where a table occurs in several places | 2^27"] = function()
+  local function doubled(leaf, times)
+    return times == 0 and leaf or doubled({ leaf, leaf }, times - 1)
+  end
+  assert.equal("[[1,1],[1,1]]", json.encode(doubled(1, 2)))
+  local folder <close> = process.folder()
+  for _, call in ipairs({
+    json.encode,
+    dist.broadcast_object,
+    function(value) dist.save_checkpoint(folder.path .. "/checkpoint", { value = value }) end,
+    function(value) nn.parallel.scatter(value, { "cpu" }) end,
+    function(value) nn.parallel.gather({ value, value }) end,
+  }) do
+    refuses(function() call(doubled(lk.ones({ 2 }), 80)) end, "2^27")
+  end
+end
+
 CHECKS["Nested values in `json.decode` | 2,048"] = function()
   assert.is_table(json.decode(("["):rep(2048) .. ("]"):rep(2048)))
   refuses(function() json.decode(("["):rep(2049) .. ("]"):rep(2049)) end, "depth")

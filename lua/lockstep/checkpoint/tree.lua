@@ -1,6 +1,7 @@
 --- Plain data as a tree that JSON holds exactly, with its tensors set aside by name. docs/checkpoints.md has the form.
 local core = require("lockstep.core")
 local ordered_pairs = require("lockstep.pairs")
+local repeats = require("lockstep.repeats")
 
 local tree = {}
 
@@ -75,6 +76,10 @@ end
 ---@param tensors table<string, lk.Tensor>
 ---@return any node
 function tree.flatten(value, path, tensors)
+  local problem = repeats.problem(value)
+  if problem then
+    error(("in %s, %s"):format(path, problem), 0)
+  end
   return flatten(value, path, tensors, {}, 1)
 end
 

@@ -1,6 +1,7 @@
 --- Plain Lua data and tensors as bytes. What arrives is only ever read as data.
 local core = require("lockstep.core")
 local ordered_pairs = require("lockstep.pairs")
+local repeats = require("lockstep.repeats")
 require("lockstep.tensor")
 
 local serialise = {}
@@ -48,7 +49,10 @@ end
 ---@param value any
 ---@return string?, string?
 function serialise.encode(value)
-  local parts = {}
+  local parts, problem = {}, repeats.problem(value)
+  if problem then
+    return nil, problem
+  end
   local ok, failure = pcall(write, parts, value, {}, 1)
   if ok then
     return table.concat(parts)

@@ -6,6 +6,7 @@ local devices = require("lockstep.nn.devices")
 local errors = require("lockstep.errors")
 local ops = require("lockstep.ops")
 local ordered_pairs = require("lockstep.pairs")
+local repeats = require("lockstep.repeats")
 local read_settings = require("lockstep.settings")
 
 local DIM = { { "dim", check.integer, default = 1 } }
@@ -54,6 +55,10 @@ local function find_tensors(caller, value)
     return holds[item]
   end
   search(value, 1)
+  local problem = repeats.problem(value, holds)
+  if problem then
+    errors.raise(caller, "%s", problem)
+  end
   return tensors, holds
 end
 
