@@ -25,6 +25,11 @@ describe("the command line", function()
     assert.equal("plain", job.run(1, "io.write('plain')").stdout)
   end)
 
+  it("shows the fields of a table that a script raises", function()
+    expect.contains(job.run(1, "error({ code = 1 })").stderr, 'rank 0 failed: the table {"code":1}')
+    expect.contains(job.run(1, "error({ message = 'text', print })").stderr, "rank 0 failed: text")
+  end)
+
   it("gives standard input to rank 0", function()
     local result = job.run(2, "print(io.read('l'))", { input = "typed\n" })
     expect.contains(result.stdout, "[0] typed\n", "[1] nil\n")

@@ -11,8 +11,9 @@ local script = {}
 ---@return string
 local function with_traceback(failure)
   local printable, message = pcall(tostring, failure)
-  if type(failure) == "table" and not getmetatable(failure) and type(failure.message) == "string" then
-    message = failure.message
+  if type(failure) == "table" and not getmetatable(failure) then
+    local is_data, fields = pcall(require("lockstep.json").encode, failure)
+    message = type(failure.message) == "string" and failure.message or is_data and "the table " .. fields or message
   end
   local frames = errors.traceback(failure)
   local traceback = #frames > 0 and "\nstack traceback:\n" .. table.concat(frames, "\n") or ""
