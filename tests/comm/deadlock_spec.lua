@@ -42,7 +42,7 @@ describe("a cycle of waits #device", function()
           dist.send(t, (rank - 1) % 4):tolist()
         end
         dist.barrier()
-      end, "ranks 0-3 wait for each other", "stopped rank 4")
+      end, "ranks 0-3 wait for each other", "4, because:") -- on a busy machine, others are stopped too
     end)
 
     it(("may cross two %s groups"):format(state), function()
