@@ -112,13 +112,13 @@ function check.options(name, options, kinds)
   return options
 end
 
---- For a function that takes no arguments where PyTorch's has some, so that none is ignored.
+--- For a function that takes no further arguments where PyTorch's has some, so that none is ignored.
 ---@param name string
 function check.nothing(name, extra)
   if type(extra) == "table" then
     check.options(name, extra, {})
   elseif extra ~= nil then
-    errors.raise(name, "takes no arguments, got %s", errors.describe(extra))
+    errors.raise(name, "does not take %s as an argument", errors.describe(extra))
   end
 end
 

@@ -1,4 +1,5 @@
 --- Lockstep: tensors, autograd, modules and ranks. The larger parts load when they are first named.
+local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local files = require("lockstep.files")
@@ -56,7 +57,8 @@ end
 --- Reading a tensor on the host inside it is an error. On the CPU it just calls `fn`.
 ---@param fn function|lk.Module
 ---@return function
-function lk.capture(fn)
+function lk.capture(fn, ...)
+  check.nothing("capture", ...)
   return require("lockstep.capture")(fn)
 end
 

@@ -54,6 +54,7 @@ local CONVERSIONS = {
   byte = "uint8",
   bool = "bool",
   cpu = "cpu",
+  cuda = "cuda",
 }
 
 for method, target in next, CONVERSIONS do
@@ -61,6 +62,11 @@ for method, target in next, CONVERSIONS do
     check.nothing(method, ...)
     return ops.to(self, target)
   end
+end
+
+function core.tensor_methods.type_as(self, other)
+  check.argument("type_as", "its argument", other, check.tensor)
+  return ops.to(self, other.dtype, other.device)
 end
 
 for _, name in ipairs({ "view", "reshape", "expand" }) do

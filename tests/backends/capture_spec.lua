@@ -20,6 +20,7 @@ describe("lk.capture on the CPU", function()
 
   it("needs a function", function()
     expect.raises(function() lk.capture(3) end, "capture_spec.lua:", "capture: its argument must be a function")
+    expect.raises(function() lk.capture(print, { warm_up = 3 }) end, "capture: ", "warm_up")
   end)
 end)
 

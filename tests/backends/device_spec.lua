@@ -18,7 +18,7 @@ describe("a CUDA device #device", function()
 
   on_cuda("moves a tensor larger than its ring of pinned slots, both ways", function()
     local values = lk.arange(0, 2200001)
-    assert.is_true(lk.equal(values, values:to("cuda"):to("cpu")))
+    assert.is_true(lk.equal(values, values:cuda():cpu()))
   end)
 
   for _, schedule in ipairs({ "lazy", "eager", "random" }) do

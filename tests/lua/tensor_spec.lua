@@ -47,6 +47,8 @@ describe("a tensor's short forms", function()
     local x = lk.tensor(2.5, { device = "cpu:1" })
     assert.same({ "float64", "int64", "cpu" }, { x:double().dtype, x:long().dtype, x:cpu().device })
     assert.equal(2.0, x:int():float():item())
+    local alike = lk.tensor(1, { dtype = "int32" }):type_as(x)
+    assert.same({ "float32", "cpu:1" }, { alike.dtype, alike.device })
   end)
 end)
 

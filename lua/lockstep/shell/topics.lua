@@ -74,6 +74,10 @@ x:bool()
   x:to("bool").
 x:cpu()
   x:to("cpu").
+x:cuda()
+  x:to("cuda").
+x:type_as(other)
+  x:to(other.dtype, other.device).
 x:dot(other)
   The inner product of two vectors.
 x:mm(other)
