@@ -55,7 +55,7 @@ describe("float32 on the CPU #blocked", function()
 
   it("multiplies matrices of any size and layout", function()
     for _ = 1, 150 do
-      local m, n, k = pick(math.random(20), 97, 103, 200), pick(math.random(40), 257, 530), pick(math.random(20), 259)
+      local m, n, k = pick(math.random(20), 97, 103, 200), pick(math.random(130), 257, 530), pick(math.random(20), 259)
       lk.set_num_threads(pick(1, 1, 2, 6))
       check(("%d x %d x %d"):format(m, n, k), F.linear, { matrix(m, k), matrix(n, k), whole_numbers({ n }) })
     end
@@ -102,12 +102,29 @@ describe("a matrix product", function()
   end)
 end)
 
-describe("on a processor where oneDNN does all of that", function()
-  it("the same holds", function()
-    local words = { "env", "DNNL_MAX_CPU_ISA=AVX", process.lockstep, "tests/run.lua", "tests/ops/products_spec.lua" }
-    table.move({ "--tags", "blocked" }, 1, 2, #words + 1, words)
-    local result = process.run(words, { timeout = 120 })
-    assert.equal(0, result.status, result.output)
-    assert.matches("3 successes", result.stdout)
+describe("on a lesser processor", function()
+  for _, set in ipairs({ "AVX", "AVX2" }) do
+    it("the same holds with " .. set, function()
+      local words = { process.lockstep, "tests/run.lua", "tests/ops/products_spec.lua", "--tags", "blocked" }
+      local result = process.run(words, { timeout = 120, env = { DNNL_MAX_CPU_ISA = set } })
+      assert.equal(0, result.status, result.output)
+      assert.matches("3 successes", result.stdout)
+    end)
+  end
+
+  it("a product has the same bits with AVX2 as with the best set", function()
+    local folder <close> = process.folder()
+    local script = folder.write("script.lua", [[
+      local lk = require "lockstep"
+      local a, b, bias = lk.rand({ 23, 300 }), lk.rand({ 117, 300 }), lk.rand({ 117 })
+      lk.save(..., { linear = lk.nn.functional.linear(a, b, bias), transposed = b:t():matmul(b) })
+    ]])
+    local results = {}
+    for _, set in ipairs({ "AVX2", "ALL" }) do
+      local path = folder.path .. "/" .. set
+      assert.equal(0, process.run({ process.lockstep, script, path }, { env = { DNNL_MAX_CPU_ISA = set } }).status)
+      results[set] = process.read_file(path)
+    end
+    assert.is_true(results.AVX2 == results.ALL)
   end)
 end)

@@ -13,6 +13,7 @@ enum {
   LEAST_BAND = 192,
   LEAST_POSITIONS = 144,
   LEAST_OUTPUTS = 16,
+  MOST_AVX512_INPUTS = 3,
   MOST_ELEMENTS = 16 << 20
 };
 
@@ -26,8 +27,9 @@ static int64_t band_height(const lk_convolution *c) {
 }
 
 bool lk_patches_suit(const lk_convolution *c) {
-  return lk_gemm_is_usable() && c->groups == 1 && c->outputs >= LEAST_OUTPUTS &&
-         output_area(c) >= LEAST_POSITIONS &&
+  lk_gemm_set set = lk_gemm_best_set();
+  bool beats_onednn = set == LK_GEMM_AVX2 || (set == LK_GEMM_AVX512 && c->inputs <= MOST_AVX512_INPUTS);
+  return beats_onednn && c->groups == 1 && c->outputs >= LEAST_OUTPUTS && output_area(c) >= LEAST_POSITIONS &&
          band_height(c) * c->columns.output <= MOST_ELEMENTS / patch_length(c);
 }
 

@@ -1,44 +1,27 @@
 /* Goto's scheme. A block of b is copied into panels of 16 columns, and stays in the second-level cache. Six
- * rows of a stay in the first while they meet each panel, and their 6 x 16 sums stay in registers. */
+ * rows of a stay in the first while they meet the panels, and their sums stay in registers. */
 #include "backends/cpu/gemm.h"
 
 #include "backends/cpu/cpu.h"
 
 #ifdef __x86_64__
 
+#include "backends/cpu/gemm_kernel.h"
+
 #include <dnnl.h>
-#include <immintrin.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define AVX2 __attribute__((target("avx2,fma")))
-#define INLINE __attribute__((always_inline)) inline
-#define UNROLLED _Pragma("GCC unroll 8")
-
 enum {
-  VECTOR = 8,
-  ROWS = 6,
-  COLUMNS = 2 * VECTOR,
   DEPTH = 256,        /* of a block */
   B_BLOCK = 64 << 10, /* elements */
   A_ROWS = 96,        /* of a transposed a, copied at a time */
 };
 
-/* Element (i, j) is at data[i * down + j * across]. */
-typedef struct strided {
-  const float *data;
-  int64_t down, across;
-} strided;
-
 static strided strided_of(const lk_matrix *matrix) {
   return matrix->transposed ? (strided){matrix->data, 1, matrix->leading}
                             : (strided){matrix->data, matrix->leading, 1};
-}
-
-static strided from(strided matrix, int64_t i, int64_t j) {
-  matrix.data += i * matrix.down + j * matrix.across;
-  return matrix;
 }
 
 /* Packing */
@@ -137,100 +120,17 @@ AVX2 static void pack_a(float *strips, strided a, int64_t height, int64_t depth)
 
 /* Multiplying */
 
-typedef struct block {
-  const float *panels;
-  int64_t depth, width;
-  float *c;
-  int64_t c_down;
-  const float *addend; /* NULL, or what the sums are added to: c itself, or the bias */
-  int64_t addend_down;
-} block;
-
-/* Where the core is shared, every instruction in this loop that is no load or product costs about 5%. */
-AVX2 static INLINE void multiply_tile(__m256 sums[ROWS][2], const int rows, strided a, const float *panel,
-                                      int64_t depth) {
-  _Pragma("GCC unroll 8") for (int64_t k = 0; k < depth; k++) {
-    __m256 left = _mm256_load_ps(panel + k * COLUMNS), right = _mm256_load_ps(panel + k * COLUMNS + VECTOR);
-    UNROLLED for (int i = 0; i < rows; i++) {
-      __m256 factor = _mm256_set1_ps(*from(a, i, k).data);
-      sums[i][0] = _mm256_fmadd_ps(factor, left, sums[i][0]);
-      sums[i][1] = _mm256_fmadd_ps(factor, right, sums[i][1]);
-    }
-  }
-}
-
-AVX2 __attribute__((noinline)) static void store_edge(float *c, __m256 left, __m256 right,
-                                                      const float *addend, int64_t width) {
-  float sums[COLUMNS];
-  _mm256_storeu_ps(sums, left);
-  _mm256_storeu_ps(sums + VECTOR, right);
-  for (int64_t j = 0; j < width; j++) c[j] = addend ? sums[j] + addend[j] : sums[j];
-}
-
-AVX2 static INLINE void multiply_strip(const block *at, strided a, int64_t top, const int rows) {
-  for (int64_t j = 0; j < at->width; j += COLUMNS) {
-    float *c = at->c + top * at->c_down + j;
-    __m256 sums[ROWS][2];
-    UNROLLED for (int i = 0; i < rows; i++) {
-      sums[i][0] = sums[i][1] = _mm256_setzero_ps();
-      __builtin_prefetch(c + i * at->c_down + COLUMNS - 1, 1);
-      if (a.across == 1 && j < at->depth)
-        __builtin_prefetch(from(a, rows + i, j).data, 0, 2); /* the next strip */
-    }
-    multiply_tile(sums, rows, a, at->panels + j * at->depth, at->depth);
-
-    const float *addend = at->addend ? at->addend + top * at->addend_down + j : NULL;
-    int64_t c_down = at->c_down, addend_down = at->addend_down;
-    if (j + COLUMNS > at->width) {
-      UNROLLED for (int i = 0; i < rows; i++) store_edge(
-          c + i * c_down, sums[i][0], sums[i][1], addend ? addend + i * addend_down : NULL, at->width - j);
-      return;
-    }
-    if (addend) {
-      UNROLLED for (int i = 0; i < rows; i++, addend += addend_down) {
-        sums[i][0] += _mm256_loadu_ps(addend);
-        sums[i][1] += _mm256_loadu_ps(addend + VECTOR);
-      }
-    }
-    UNROLLED for (int i = 0; i < rows; i++, c += c_down) {
-      _mm256_storeu_ps(c, sums[i][0]);
-      _mm256_storeu_ps(c + VECTOR, sums[i][1]);
-    }
-  }
-}
-
-/* The number of rows, and a stride, become constants. */
-AVX2 static INLINE void multiply_rows(const block *at, strided a, int64_t top, int rows) {
-  switch (rows) {
-  case 1: multiply_strip(at, a, top, 1); break;
-  case 2: multiply_strip(at, a, top, 2); break;
-  case 3: multiply_strip(at, a, top, 3); break;
-  case 4: multiply_strip(at, a, top, 4); break;
-  case 5: multiply_strip(at, a, top, 5); break;
-  default: multiply_strip(at, a, top, ROWS);
-  }
-}
-
-AVX2 __attribute__((noinline)) static void multiply_in_place(const block *at, strided a, int64_t top,
-                                                             int rows) {
-  multiply_rows(at, (strided){a.data, a.down, 1}, top, rows);
-}
-
-AVX2 __attribute__((noinline)) static void multiply_packed(const block *at, const float *strip, int64_t top,
-                                                           int rows) {
-  multiply_rows(at, (strided){strip, 1, VECTOR}, top, rows);
-}
-
 static void multiply_block(const block *at, strided a, int64_t m, float *strips) {
+  const lk_gemm_kernel *kernel = lk_gemm_best_set() == LK_GEMM_AVX512 ? &lk_gemm_avx512 : &lk_gemm_avx2;
   for (int64_t top = 0; top < m; top += A_ROWS) {
     int64_t height = LK_MIN(A_ROWS, m - top);
     const float *strip = strips;
     if (a.across != 1) pack_a(strips, from(a, top, 0), height, at->depth);
     for (int64_t i = 0; i < height; i += strip_rows(height - i), strip += at->depth * VECTOR) {
       if (a.across == 1)
-        multiply_in_place(at, from(a, top + i, 0), top + i, strip_rows(height - i));
+        kernel->in_place(at, from(a, top + i, 0), top + i, strip_rows(height - i));
       else
-        multiply_packed(at, strip, top + i, strip_rows(height - i));
+        kernel->packed(at, strip, top + i, strip_rows(height - i));
     }
   }
 }
@@ -303,16 +203,18 @@ bool lk_gemm(const lk_matmul_arguments *product, int64_t c_leading) {
   return !failed;
 }
 
-/* Asking oneDNN lets its DNNL_MAX_CPU_ISA choose for both. */
-bool lk_gemm_is_usable(void) {
+/* Asking oneDNN lets its DNNL_MAX_CPU_ISA choose for both. Each of its sets has the bits of the lesser ones.
+ */
+lk_gemm_set lk_gemm_best_set(void) {
   static _Atomic dnnl_cpu_isa_t known;
   if (!known) known = dnnl_get_effective_cpu_isa();
-  return known == dnnl_cpu_isa_avx2 || known == dnnl_cpu_isa_avx2_vnni;
+  if ((known & dnnl_cpu_isa_avx512_core) == dnnl_cpu_isa_avx512_core) return LK_GEMM_AVX512;
+  return (known & dnnl_cpu_isa_avx2) == dnnl_cpu_isa_avx2 ? LK_GEMM_AVX2 : LK_GEMM_UNUSABLE;
 }
 
 #else
 
-bool lk_gemm_is_usable(void) { return false; }
+lk_gemm_set lk_gemm_best_set(void) { return LK_GEMM_UNUSABLE; }
 
 bool lk_gemm(const lk_matmul_arguments *product, int64_t c_leading) {
   (void)product, (void)c_leading;

@@ -1,11 +1,11 @@
-/* float32 matrix products for AVX2, where oneDNN's take over twice as long for a weight's gradient, and more
- * than it takes to read the weight for a small batch. docs/performance.md has the figures. */
+/* float32 matrix products for AVX2 and AVX-512. On some shapes of training, oneDNN's take up to twice as
+ * long: a small batch, or a weight's gradient. docs/performance.md has the figures. */
 #pragma once
 
 #include "ops/matmul_kernel.h"
 
-/* Whether AVX2 is the best that this processor has. */
-bool lk_gemm_is_usable(void);
+typedef enum lk_gemm_set { LK_GEMM_UNUSABLE, LK_GEMM_AVX2, LK_GEMM_AVX512 } lk_gemm_set;
+lk_gemm_set lk_gemm_best_set(void);
 
 /* One of a batch, with the rows of c `c_leading` apart. Any number of threads gives the same bits.
  * False if a thread could not get its scratch memory. */

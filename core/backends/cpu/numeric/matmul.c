@@ -25,7 +25,8 @@ LK_VECTORISED static void add_bias(T *c, const T *bias, int64_t m, int64_t n) {
 
 static dnnl_status_t multiply(const lk_matmul_arguments *p, int64_t index) {
   T *c = (T *)p->c + index * p->m * p->n;
-  if (lk_gemm_is_usable() && p->m > 1 && p->n > 1) { /* a vector would not repay the packing */
+  bool is_vector = p->m == 1 || p->n == 1; /* which would not repay the packing */
+  if (lk_gemm_best_set() != LK_GEMM_UNUSABLE && !is_vector) {
     lk_matmul_arguments one = *p;
     one.a.data = matrix_at(&p->a, index);
     one.b.data = matrix_at(&p->b, index);
