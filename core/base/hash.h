@@ -7,7 +7,10 @@
 #define LK_HASH_START UINT64_C(0xcbf29ce484222325)
 
 static inline uint64_t lk_hash_add(uint64_t hash, const void *data, size_t bytes) {
-  for (size_t i = 0; i < bytes; i++)
+  for (size_t i = 0; i < bytes; i++) {
+    /* The analyser takes the later bytes of a wider value for unset. */
+    /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult) */
     hash = (hash ^ ((const unsigned char *)data)[i]) * UINT64_C(0x100000001b3);
+  }
   return hash;
 }
