@@ -203,9 +203,12 @@ static void accuse(const lk_lane *lane, uint64_t sequence, int rank, const char 
   lk_blame_current_error(rank);
 }
 
+/* It is why a peer gave up, and says more than that. Ask after seeing the peer's end, which follows its post.
+ */
 static bool mismatch_is_coming(const lk_lane *lane) {
   for (uint64_t sequence = lane->verified; sequence < lane->posted; sequence++) {
-    if (lk_board_compare(&lane->board, sequence).mismatched) return true;
+    lk_verdict verdict = lk_board_compare(&lane->board, sequence);
+    if (verdict.mismatched || !verdict.complete) return verdict.mismatched;
   }
   return false;
 }
@@ -217,7 +220,7 @@ bool lk_lane_check_deserted(const lk_lane *lane) {
     if (!has_finished(lane->board.ranks[member])) continue;
     uint64_t first_missing = LK_MAX(atomic_load(&lane->board.rows[member].posted), lane->verified);
     if (first_missing >= lane->posted || lk_board_entry(&lane->board, member, first_missing)) continue;
-    if (mismatch_is_coming(lane)) return false; /* it is why that rank gave up, and says more */
+    if (mismatch_is_coming(lane)) return false;
     accuse(lane, first_missing, lane->board.ranks[member], "finished its script");
     if (!lane->is_typed) lk_control_end_job();
     return true;
@@ -228,7 +231,8 @@ bool lk_lane_check_deserted(const lk_lane *lane) {
 static bool check_failed(const lk_lane *lane, bool victims_too) {
   /* This one ends every lane, member or not: news of other ranks may have stopped with it. */
   const lk_cause *cause = lk_job_cause(lk_job());
-  if (cause && cause->rank != lk_job_rank() && (victims_too || cause->blames < 0)) {
+  if (cause && cause->rank != lk_job_rank() &&
+      (cause->blames < 0 || (victims_too && !mismatch_is_coming(lane)))) {
     accuse(lane, lane->verified, cause->rank, "failed");
     return true;
   }
@@ -236,7 +240,7 @@ static bool check_failed(const lk_lane *lane, bool victims_too) {
     int rank = lane->board.ranks[member];
     const lk_rank_status *status = &lk_job()->ranks[rank];
     if (member == lane->board.index || atomic_load(&status->state) != LK_RANK_FAILED) continue;
-    if (!victims_too && atomic_load(&status->blames) != 0) continue;
+    if (atomic_load(&status->blames) != 0 && (!victims_too || mismatch_is_coming(lane))) continue;
     accuse(lane, lane->verified, rank, "failed");
     return true;
   }
@@ -245,9 +249,7 @@ static bool check_failed(const lk_lane *lane, bool victims_too) {
 
 void lk_lane_check_peers(lk_lane *lane) {
   if (lane->broken) return;
-  /* A mismatch that is about to be reported says more than the failure of a rank that has reported it. */
-  bool victims_too = lane->mismatch_since == 0;
-  if (check_failed(lane, false) || lk_lane_check_deserted(lane) || check_failed(lane, victims_too))
+  if (check_failed(lane, false) || lk_lane_check_deserted(lane) || check_failed(lane, true))
     lk_lane_break(lane);
   else
     check_links(lane);
