@@ -153,6 +153,29 @@ describe("pooling #device", function()
     end
   end)
 
+  it("takes the first of equal maxima, or the last NaN, in 2 x 2 windows of any width of image", function()
+    lk.manual_seed(SEED)
+    for width = 2, 37 do
+      local x = lk.randint(0, 6, { 1, 5, width }):to(width % 3 == 0 and "float64" or "float32")
+      x = x:masked_fill(x:eq(5), 0 / 0)
+      local pixels, expected = x:flatten():tolist(), {}
+      for top = 0, 2, 2 do
+        for left = 0, width - 2, 2 do
+          local corner = top * width + left
+          local best = corner
+          for _, at in ipairs({ corner + 1, corner + width, corner + width + 1 }) do
+            best = (pixels[at + 1] > pixels[best + 1] or pixels[at + 1] ~= pixels[at + 1]) and at or best
+          end
+          expected[#expected + 1] = best
+        end
+      end
+      local y, positions = F.max_pool2d(x:to(target.type), 2, { return_indices = true })
+      assert.same(expected, positions:flatten():tolist())
+      for i, value in ipairs(y:flatten():tolist()) do
+        assert.equal(tostring(pixels[expected[i] + 1]), tostring(value))
+      end
+    end
+  end)
 
   it("gives no gradient from a dilated window that meets only padding", function()
     local x = lk.ones({ 1, 2, 2 }, { device = target.type, requires_grad = true })

@@ -20,9 +20,11 @@ static plane plane_at(const arguments *p, int64_t index) {
                  index * output_area(&p->sizes)};
 }
 
+static inline int beats(T value, T best) { return (value > best) | (value != value); }
+
 /* Who wins is unpredictable, so it must not be a branch. */
 static inline void keep_larger(T value, int64_t at, T *best, int64_t *position) {
-  int64_t wins = (value > *best) | (value != value);
+  int64_t wins = beats(value, *best);
   T larger = value > *best ? value : *best;
   *best = value != value ? value : larger;
   *position ^= (*position ^ at) & -wins;
@@ -74,25 +76,44 @@ static bool takes_pairs(const lk_axis *axis) {
          2 * axis->output <= axis->input;
 }
 
-/* The usual 2 x 2 window, several columns at a time. */
+/* A constant number of 2 x 2 windows. Their corners are numbered narrowly, so that more fit in a vector. */
+__attribute__((always_inline)) static inline void max_of_run(plane p, int64_t width, int64_t row,
+                                                             int64_t column, const int count) {
+  int64_t origin = 2 * (row * width + column);
+  const T *upper = p.input + origin, *lower = upper + width;
+#pragma omp simd
+  for (int64_t i = 0; i < count; i++) {
+    T best = upper[2 * i], second = upper[2 * i + 1], third = lower[2 * i], fourth = lower[2 * i + 1];
+    int corner = beats(second, best);
+    best = corner ? second : best;
+    corner = beats(third, best) ? 2 : corner;
+    best = corner == 2 ? third : best;
+    corner = beats(fourth, best) ? 3 : corner;
+    p.output[p.at + column + i] = corner == 3 ? fourth : best;
+    p.positions[p.at + column + i] = origin + 2 * i + (corner & 1) + (width & -(int64_t)(corner >> 1));
+  }
+}
+
+/* A row's last run overlaps the one before, which costs less than finishing it a window at a time. */
+__attribute__((always_inline)) static inline void max_by_runs(const lk_pooling *sizes, plane p,
+                                                              const int count) {
+  int64_t columns = sizes->columns.output;
+  for (int64_t row = 0; row < sizes->rows.output; row++, p.at += columns) {
+    for (int64_t column = 0; column < columns; column += count)
+      max_of_run(p, sizes->columns.input, row, LK_MIN(column, columns - count), count);
+  }
+}
+
 LK_VECTORISED static void max_of_squares(const void *context, int64_t first, int64_t end) {
   const lk_pooling sizes = ((const arguments *)context)->sizes;
-  int64_t width = sizes.columns.input, columns = sizes.columns.output;
   for (int64_t index = first; index < end; index++) {
     plane p = plane_at(context, index);
-    for (int64_t row = 0; row < sizes.rows.output; row++) {
-      const T *upper = p.input + 2 * row * width, *lower = upper + width;
-#pragma omp simd simdlen(4)
-      for (int64_t column = 0; column < columns; column++) {
-        int64_t x = 2 * column, position = x;
-        T best = upper[x];
-        keep_larger(upper[x + 1], x + 1, &best, &position);
-        keep_larger(lower[x], width + x, &best, &position);
-        keep_larger(lower[x + 1], width + x + 1, &best, &position);
-        p.output[p.at + row * columns + column] = best;
-        p.positions[p.at + row * columns + column] = 2 * row * width + position;
-      }
-    }
+    if (sizes.columns.output >= 8)
+      max_by_runs(&sizes, p, 8);
+    else if (sizes.columns.output >= 4)
+      max_by_runs(&sizes, p, 4);
+    else
+      max_by_runs(&sizes, p, 1);
   }
 }
 
