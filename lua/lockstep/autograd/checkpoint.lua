@@ -44,13 +44,16 @@ end
 ---@param segment lk.Segment
 local function swap_upvalues(segment)
   local displaced = {}
-  for index, value in next, segment.upvalues do
+  for index in next, segment.upvalues do
     displaced[index] = select(2, debug.getupvalue(segment.fn, index))
-    debug.setupvalue(segment.fn, index, value)
   end
   return defer(function()
     for index in next, segment.upvalues do
       debug.setupvalue(segment.fn, index, displaced[index])
+    end
+  end, function()
+    for index, value in next, segment.upvalues do
+      debug.setupvalue(segment.fn, index, value)
     end
   end)
 end

@@ -1,6 +1,7 @@
 --- Compares the gradients of a function with finite differences.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
+local defer = require("lockstep.defer")
 local errors = require("lockstep.errors")
 local ops = require("lockstep.ops")
 local scope = require("lockstep.scope")
@@ -59,11 +60,9 @@ local function by_differences(fn, inputs, x, element, eps)
   end
   local cell = x:detach()[position]
   local value = cell:item()
-  local _ <close> = setmetatable({}, {
-    __close = function()
-      cell:fill_(value)
-    end,
-  })
+  local _ <close> = defer(function()
+    cell:fill_(value)
+  end)
   cell:fill_(value + eps)
   local above = evaluate(fn, inputs):detach()
   cell:fill_(value - eps)

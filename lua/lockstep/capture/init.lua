@@ -142,13 +142,14 @@ end
 ---@package
 function Captured:enter()
   local known_groups = self.party:count_groups()
-  is_running = true
   return defer(function()
     is_running = false
     -- Ranks that are new to the party have had no say in what the slots hold.
     for slot = 1, self.party:count_groups() > known_groups and SLOTS or 0 do
       self:drop(slot)
     end
+  end, function()
+    is_running = true
   end)
 end
 

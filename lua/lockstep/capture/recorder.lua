@@ -31,10 +31,10 @@ end
 ---@param action fun()
 function Recorder:always(action)
   self:on_replay(action)
-  current.recorder = nil
   local _ <close> = defer(function()
     current.recorder = self
   end)
+  current.recorder = nil
   action()
 end
 
@@ -75,12 +75,7 @@ end
 ---@return table guard
 local function lock_settings(group)
   local settings = {}
-  for key, value in next, group do
-    if key ~= "params" then
-      settings[key], group[key] = value, nil
-    end
-  end
-  setmetatable(group, {
+  local lock = {
     __index = function(_, key)
       local value = settings[key]
       if current.recorder and debug.getinfo(2, "S").source:find(errors.library_source, 1, true) ~= 1 then
@@ -97,12 +92,20 @@ local function lock_settings(group)
       end
       settings[key] = value
     end),
-  })
+  }
   return defer(function()
     setmetatable(group, nil)
     for key, value in next, settings do
       group[key] = value
     end
+  end, function()
+    for key, value in next, group do
+      if key ~= "params" then
+        settings[key] = value
+        group[key] = nil
+      end
+    end
+    setmetatable(group, lock)
   end)
 end
 
@@ -110,17 +113,19 @@ end
 ---@return table guard
 function Recorder:open()
   local locks = {}
-  for _, optimizer in ipairs(stepped.since(0)) do
-    for _, group in ipairs(optimizer.param_groups) do
-      locks[#locks + 1] = type(group) == "table" and not getmetatable(group) and lock_settings(group) or nil
-    end
-  end
-  current.recorder = self
   return defer(function()
     current.recorder = nil
     for _, lock in ipairs(locks) do
-      lock.action()
+      local _ <close> = lock
     end
+  end, function()
+    for _, optimizer in ipairs(stepped.since(0)) do
+      for _, group in ipairs(optimizer.param_groups) do
+        locks[#locks + 1] = false -- its place must exist before the lock does
+        locks[#locks] = type(group) == "table" and not getmetatable(group) and lock_settings(group)
+      end
+    end
+    current.recorder = self
   end)
 end
 

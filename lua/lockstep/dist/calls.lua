@@ -31,9 +31,10 @@ end
 ---@return table guard
 local function reroute(carrier)
   local start, wait = calls.start, calls.wait
-  calls.start, calls.wait = carrier.start, carrier.wait
   return defer(function()
     calls.start, calls.wait = start, wait
+  end, function()
+    calls.start, calls.wait = carrier.start, carrier.wait
   end)
 end
 

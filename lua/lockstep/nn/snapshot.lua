@@ -30,7 +30,7 @@ end
 ---@return table guard
 function snapshot.listen(listener)
   local outer = snapshot.on_call
-  function snapshot.on_call(module)
+  local function on_call(module)
     listener(module)
     if outer then
       outer(module)
@@ -39,6 +39,8 @@ function snapshot.listen(listener)
 
   return defer(function()
     snapshot.on_call = outer
+  end, function()
+    snapshot.on_call = on_call
   end)
 end
 
@@ -59,16 +61,17 @@ end
 ---@return table guard
 function snapshot.impose(taken)
   local displaced = {}
-  for module, fields in next, taken do
-    for key, value in next, fields do
-      displaced[#displaced + 1] = { module, key, rawget(module, key) }
-      rawset(module, key, value or nil)
-    end
-    rawset(module, "training", fields.training)
-  end
   return defer(function()
     for _, field in ipairs(displaced) do
       rawset(field[1], field[2], field[3])
+    end
+  end, function()
+    for module, fields in next, taken do
+      for key, value in next, fields do
+        displaced[#displaced + 1] = { module, key, rawget(module, key) }
+        rawset(module, key, value or nil)
+      end
+      rawset(module, "training", fields.training)
     end
   end)
 end

@@ -51,8 +51,7 @@ local function set_aside(model)
       is_unreduced = core.is_unreduced(parameter),
     }
   end
-  model:zero_grad()
-  local imposed = snapshot.impose(buffers)
+  local imposed
   return defer(function()
     local _ <close> = imposed
     random.set_state(random_state)
@@ -66,6 +65,9 @@ local function set_aside(model)
         core.mark_unreduced(parameter)
       end
     end
+  end, function()
+    model:zero_grad()
+    imposed = snapshot.impose(buffers)
   end)
 end
 
@@ -116,10 +118,10 @@ local alone
 ---@param batch any[]
 ---@return lk.Trial
 local function try_alone(given, batch)
-  groups.stand_in = alone
   local _ <close> = defer(function()
     groups.stand_in = nil
   end)
+  groups.stand_in = alone
   return try(given, batch)
 end
 

@@ -139,10 +139,11 @@ end
 return function(state, fn, options)
   check.argument("join", "its argument", fn, check.callable)
   local given, steps = check.options("join", options, OPTIONS), stepped.now()
-  state.reducer:begin_join(given.divide_by_active)
-  local _ <close> = defer(function()
+  local ending = defer(function()
     state.reducer:end_join()
   end)
+  state.reducer:begin_join(given.divide_by_active)
+  local _ <close> = ending
   local results = table.pack(fn())
   local finisher = state.reducer:await_others()
   if finisher then
