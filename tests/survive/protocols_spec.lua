@@ -24,10 +24,12 @@ describe("damaged messages", function()
     local _ <close> = folder
   end)
 
-  local function with_tap(title, share, round)
+  local function with_tap(title, share, round, needs_gloo)
     it(title, function()
       if not env then
         return pending(obstacle)
+      elseif needs_gloo and not crowd.has_gloo then
+        return pending("this needs Gloo")
       end
       effort.rounds(share, round)
     end)
@@ -66,9 +68,6 @@ describe("damaged messages", function()
   ]]
 
   with_tap("between hosts give right results, or stop the job with a report", 0.12, function(seed)
-    if not crowd.has_gloo then
-      return pending("this needs Gloo")
-    end
     local results = crowd.on_hosts(2, 1, LINKED:format(seed), function(member)
       for name, value in pairs(env) do
         member.env[name] = value
@@ -78,7 +77,7 @@ describe("damaged messages", function()
       assert(result.status == 0 or result.status == 1 and crowd.last_block(result):find("rank"), result.output)
       assert(not result.output:find("A WRONG") and not result.output:find("killed by signal"), result.output)
     end
-  end)
+  end, true)
 end)
 
 describe("damaged messages to a rank's shell socket", function()
