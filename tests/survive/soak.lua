@@ -58,7 +58,8 @@ while step < steps do
   for x, y in loader:epoch() do
     step = step + 1
     train_step(step, x, y)
-    early = step == steps // 10 and measure() or early
+    -- The full collections of a first measurement raise the heap's peak, once, so that one is thrown away.
+    early = (step == steps // 50 or step == steps // 10) and measure() or early
     late = step == steps and measure() or late
   end
 end
