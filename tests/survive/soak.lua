@@ -1,5 +1,5 @@
 -- lockstep run soak.lua STEPS: trains, and checks that the ranks and their launcher hold no more at the end than they
--- did after the first tenth.
+-- did within the first tenth.
 local lk = require("lockstep")
 local usage = require("survive.usage")
 
@@ -38,13 +38,10 @@ local function train_step(step, x, y)
   end
 end
 
-local function measure()
+local function of_processes()
   dist.barrier()
-  local tensor_bytes = usage.tensor_bytes()
   local own, launcher = usage.of_process("self"), usage.of_process(require("lockstep.shell.entry").job)
   return {
-    ["bytes of tensors"] = { tensor_bytes, 0 },
-    ["bytes of Lua"] = { math.floor(collectgarbage("count") * 1024), LUA_SLACK },
     ["file descriptors"] = { own.descriptors, 0 },
     ["threads"] = { own.threads, 0 },
     ["launcher's file descriptors"] = { launcher.descriptors, 0 },
@@ -53,19 +50,34 @@ local function measure()
   }
 end
 
-local step, early, late = 0, nil, nil
+local function of_heaps()
+  local tensor_bytes = usage.tensor_bytes()
+  return {
+    ["bytes of tensors"] = { tensor_bytes, 0 },
+    ["bytes of Lua"] = { math.floor(collectgarbage("count") * 1024), LUA_SLACK },
+  }
+end
+
+-- A forced collection upsets Lua's pacing and so raises the next peak. None may fall between the readings of processes.
+local probes = { { read = of_processes, from = steps // 10 }, { read = of_heaps, from = steps // 20 } }
+
+local step = 0
 while step < steps do
   for x, y in loader:epoch() do
     step = step + 1
     train_step(step, x, y)
-    -- The full collections of a first measurement raise the heap's peak, once, so that one is thrown away.
-    early = (step == steps // 50 or step == steps // 10) and measure() or early
-    late = step == steps and measure() or late
+    for _, probe in ipairs(probes) do
+      probe.early = step == probe.from and probe.read() or probe.early
+      probe.late = step == steps and probe.read() or probe.late
+    end
   end
 end
 
-for what, before in lk.pairs(early) do
-  local report = ("%s: %d after %d steps, and %d after %d"):format(what, before[1], steps // 10, late[what][1], steps)
-  assert(late[what][1] <= before[1] + before[2], report)
-  print(report)
+for _, probe in ipairs(probes) do
+  for what, before in lk.pairs(probe.early) do
+    local after = probe.late[what][1]
+    local report = ("%s: %d after %d steps, and %d after %d"):format(what, before[1], probe.from, after, steps)
+    assert(after <= before[1] + before[2], report)
+    print(report)
+  end
 end
