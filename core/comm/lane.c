@@ -203,8 +203,7 @@ static void accuse(const lk_lane *lane, uint64_t sequence, int rank, const char 
   lk_blame_current_error(rank);
 }
 
-/* It is why a peer gave up, and says more than that. Ask after seeing the peer's end, which follows its post.
- */
+/* It says more than the end of a peer that gave up over it. Ask after seeing that end, not before. */
 static bool mismatch_is_coming(const lk_lane *lane) {
   for (uint64_t sequence = lane->verified; sequence < lane->posted; sequence++) {
     lk_verdict verdict = lk_board_compare(&lane->board, sequence);

@@ -203,8 +203,7 @@ bool lk_gemm(const lk_matmul_arguments *product, int64_t c_leading) {
   return !failed;
 }
 
-/* Asking oneDNN lets its DNNL_MAX_CPU_ISA choose for both. Each of its sets has the bits of the lesser ones.
- */
+/* Asking oneDNN lets its DNNL_MAX_CPU_ISA choose for both. A set has the bits of the lesser ones. */
 lk_gemm_set lk_gemm_best_set(void) {
   static _Atomic dnnl_cpu_isa_t known;
   if (!known) known = dnnl_get_effective_cpu_isa();
