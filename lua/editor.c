@@ -12,6 +12,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <termios.h>
 #include <unistd.h>
 #include <wchar.h>
@@ -24,6 +25,7 @@ static History *lines;
 static lua_State *reader;
 static bool abandoned;
 static char read_ahead; /* or 0 */
+static int early_bytes; /* unread, and typed before the editor took the terminal */
 
 static struct termios original_modes;
 static volatile sig_atomic_t screen_is_stale;
@@ -46,10 +48,16 @@ static void on_signal(int number) {
   errno = error;
 }
 
+/* Left to itself, libedit shows the prompt first, and the terminal too would echo a quick answer. */
+static void take_terminal(void) {
+  el_set(editor, EL_PREP_TERM, 1);
+  if (ioctl(STDIN_FILENO, FIONREAD, &early_bytes) != 0) early_bytes = 0;
+}
+
 static void retake_terminal(void) {
   screen_is_stale = false;
   el_set(editor, EL_PREP_TERM, 0);
-  el_set(editor, EL_PREP_TERM, 1);
+  take_terminal();
   el_resize(editor);
 }
 
@@ -85,11 +93,21 @@ static bool await_input(void) {
   return true;
 }
 
+/* Linux stores a Ctrl-D that was typed in line mode as a zero byte. */
+static ssize_t read_byte(char *byte) {
+  ssize_t count = read(STDIN_FILENO, byte, 1);
+  if (count == 1 && early_bytes > 0) {
+    early_bytes--;
+    if (*byte == 0) *byte = (char)original_modes.c_cc[VEOF];
+  }
+  return count;
+}
+
 static int read_character(EditLine *unused, wchar_t *character) {
   (void)unused;
   for (mbstate_t state = {0}; await_input();) {
     char byte = read_ahead;
-    ssize_t count = byte ? 1 : read(STDIN_FILENO, &byte, 1);
+    ssize_t count = byte ? 1 : read_byte(&byte);
     read_ahead = 0;
     if (count < 0 && errno == EINTR) continue;
     if (count <= 0) return (int)count;
@@ -103,7 +121,7 @@ static int read_character(EditLine *unused, wchar_t *character) {
 
 /* Input that is already waiting was pasted or typed ahead. What follows a tab tells which. */
 static bool tab_was_pasted(void) {
-  return has_input() && read(STDIN_FILENO, &read_ahead, 1) == 1 && !strchr("\r\n(.:[", read_ahead);
+  return has_input() && read_byte(&read_ahead) == 1 && !strchr("\r\n(.:[", read_ahead);
 }
 
 /* A tab that is pasted, or that begins a line, indents. Otherwise complete(text before the cursor) returns
@@ -166,6 +184,7 @@ static int read_line(lua_State *L) {
   if (!editor || reader) return luaL_error(L, "the line editor is not ready");
   reader = L;
   abandoned = false;
+  take_terminal();
   int count = 0;
   const char *line = el_gets(editor, &count);
   reader = NULL;

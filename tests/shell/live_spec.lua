@@ -1,6 +1,7 @@
 -- What needs a person's timing: Ctrl-C, streaming, deaths, and the terminal.
 local dialogue = require("support.dialogue")
 local expect = require("support.expect")
+local native = require("support.native")
 local process = require("support.process")
 local target = require("support.target")
 
@@ -97,6 +98,33 @@ describe("the shell at a terminal", function()
     shell:expect("[0-2]> ")
     shell:send("function f(n)\n\tif n > 1 then\n\t\treturn n *\tf(n - 1)\n\tend\n\treturn 1\nend\nf(5)\nf(6)\n")
     shell:expect("[0-2] 120", "[0-2] 720")
+  end)
+
+  it("echoes a line once, however soon after the prompt it is typed", function()
+    local folder <close> = process.folder()
+    local env, obstacle = native.environment("shell/slow_terminal", folder)
+    if not env then
+      return pending(obstacle)
+    end
+    local shell <close> = dialogue(SHELL, { terminal = true, env = env })
+    shell:expect("[0-2]> ")
+    assert.equal("6 * 7\n[0-2] 42\n[0-2]> ", shell:line("6 * 7"):expect("[0-2]> "))
+    assert.equal(0, shell:finish())
+  end)
+
+  it("takes lines and a Ctrl-D that were typed while it was busy", function()
+    local shell <close> = dialogue(SHELL, { terminal = true })
+    shell:line("print(6 * 7) while not io.open('flag') do lk.sleep(0.01) end"):expect("[0-2] 42")
+    shell:send("6 * 8\n6 * 9\n\4"):expect("6 * 9") -- the terminal's own echo
+    shell.folder.write("flag", "")
+    shell:expect("[0-2] 48", "[0-2] 54")
+    assert.equal(0, shell:status())
+  end)
+
+  it("does not take Ctrl-Space at the prompt for Ctrl-D", function()
+    local shell <close> = dialogue(SHELL, { terminal = true })
+    shell:expect("[0-2]> ")
+    shell:line("\0" .. "6 * 7"):expect("[0-2] 42")
   end)
 
   it("restores the terminal's modes, however it ends", function()

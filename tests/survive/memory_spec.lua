@@ -1,6 +1,6 @@
 -- Running out of memory at each point of a training step. A short run tries a sample of the points.
 local effort = require("survive.effort")
-local native = require("survive.native")
+local native = require("support.native")
 local process = require("support.process")
 local scratch = require("survive.scratch")
 
@@ -27,7 +27,7 @@ describe("training goes on correctly, or stops and names the cause,", function()
   local folder, env, obstacle
   setup(function()
     folder = process.folder()
-    env, obstacle = native.environment("memory/scarcity", folder)
+    env, obstacle = native.environment("survive/memory/scarcity", folder)
   end)
 
   teardown(function()

@@ -5,7 +5,7 @@ local crowd = require("hosts.crowd")
 local dialogue = require("support.dialogue")
 local effort = require("survive.effort")
 local errors = require("lockstep.errors")
-local native = require("survive.native")
+local native = require("support.native")
 local noise = require("survive.protocols.noise")
 local process = require("support.process")
 local scratch = require("survive.scratch")
@@ -17,7 +17,7 @@ describe("damaged messages", function()
   local folder, env, obstacle
   setup(function()
     folder = process.folder()
-    env, obstacle = native.environment("protocols/tap", folder)
+    env, obstacle = native.environment("survive/protocols/tap", folder)
   end)
 
   teardown(function()
@@ -54,7 +54,7 @@ describe("damaged messages", function()
 
   -- The first call makes every connection that the job needs, and after it the ranks can make no other.
   local LINKED = [[
-    local tap, seed = require("survive.native").load("tap"), %d
+    local tap, seed = require("support.native").load("tap"), %d
     dist.init({ timeout = 1.5 })
     dist.all_reduce(lk.ones({ 3 }))
     dist.barrier()

@@ -1,5 +1,5 @@
 /* Refuses memory on demand: to Lockstep's own C code, tensors included, or to Lua. Other libraries are
- * served as usual, since some of them abort. See native.lua for how it is loaded. */
+ * served as usual, since some of them abort. support/native.lua loads it. */
 #include <lauxlib.h>
 #include <lua.h>
 

@@ -9,7 +9,7 @@ local usage = require("survive.usage")
 local dist, nn, F = lk.dist, lk.nn, lk.nn.functional
 local pool, spell, first, stride, starved = arg[1], arg[2], tonumber(arg[3]), tonumber(arg[4]), tonumber(arg[5])
 
-local scarcity = pool ~= "limit" and require("survive.native").load("scarcity")
+local scarcity = pool ~= "limit" and require("support.native").load("scarcity")
 
 local function refuse(position)
   -- Both Lua and the tensor allocator collect garbage and ask once more, so it takes two refusals to fail one request.

@@ -2,7 +2,7 @@
 -- orders. Unless FAILS is "fails", none of the news is of a failure, and so the job must go on.
 local lk = require("lockstep")
 local noise = require("survive.protocols.noise")
-local tap = require("survive.native").load("tap")
+local tap = require("support.native").load("tap")
 
 local CONTROL_FD = 4
 

@@ -3,7 +3,7 @@
 local core = require("lockstep.core")
 local lk = require("lockstep")
 local noise = require("survive.protocols.noise")
-local tap = require("survive.native").load("tap")
+local tap = require("support.native").load("tap")
 local trail = require("survive.trail")
 local usage = require("survive.usage")
 

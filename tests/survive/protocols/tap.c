@@ -1,5 +1,5 @@
-/* Damages what Lockstep sends, and writes bytes of a script's choosing to its sockets. See native.lua for how
- * it is loaded. */
+/* Damages what Lockstep sends, and writes bytes of a script's choosing to its sockets.
+ * support/native.lua loads it. */
 #include <lauxlib.h>
 #include <lua.h>
 
