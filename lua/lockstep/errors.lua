@@ -6,6 +6,12 @@ local errors = {}
 --- How the source name of each of the library's files begins.
 errors.library_source = debug.getinfo(1, "S").source:match("^(.*[/\\])") or "?"
 
+---@param source string as debug.getinfo gives it
+---@return boolean
+function errors.is_in_library(source)
+  return source:sub(1, #errors.library_source) == errors.library_source
+end
+
 --- Set by lockstep.nn.module: names the layer that is running.
 ---@type (fun(): string?)?
 errors.describe_layer = nil
@@ -105,7 +111,7 @@ local function script_frames()
       lines[#lines + 1] = frame and "  ..." or nil
       break
     end
-    if frame.currentline > 0 and frame.source:sub(1, #errors.library_source) ~= errors.library_source then
+    if frame.currentline > 0 and not errors.is_in_library(frame.source) then
       local file = frame.source:find("^@") and frame.source:sub(2) or frame.short_src
       local place = frame.what == "main" and "the main chunk" or frame.name and ("function '%s'"):format(frame.name)
       place = place or ("the function from line %d"):format(frame.linedefined)

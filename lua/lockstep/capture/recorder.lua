@@ -78,7 +78,7 @@ local function lock_settings(group)
   local lock = {
     __index = function(_, key)
       local value = settings[key]
-      if current.recorder and debug.getinfo(2, "S").source:find(errors.library_source, 1, true) ~= 1 then
+      if current.recorder and not errors.is_in_library(debug.getinfo(2, "S").source) then
         current.recorder:assume(("an optimizer's %s, which it reads, had changed"):format(key), function()
           return group[key] == value
         end)

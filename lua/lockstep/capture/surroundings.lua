@@ -92,7 +92,7 @@ end
 ---@package
 function Surroundings:add_function(fn)
   local info = debug.getinfo(fn, "Su")
-  if info.what == "C" or info.source:sub(1, #errors.library_source) == errors.library_source then
+  if info.what == "C" or errors.is_in_library(info.source) then
     return self:add(surroundings.originals[fn], "")
   end
   for place = 1, info.nups do

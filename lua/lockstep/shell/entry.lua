@@ -41,14 +41,14 @@ entry.own_threads = setmetatable({}, { __mode = "k" })
 --- The shell cannot begin inside itself, nor inside the loading of a module that it would then load again.
 ---@return boolean
 local function is_bad_moment()
-  local library = require("lockstep.errors").library_source
+  local errors = require("lockstep.errors")
   for level = 3, 200 do
     local frame = debug.getinfo(level, "S")
     if not frame then
       break
-    elseif frame.source == library .. "shell/rank.lua" then
+    elseif frame.source == errors.library_source .. "shell/rank.lua" then
       return true
-    elseif frame.what == "main" and frame.source:sub(1, #library) == library then
+    elseif frame.what == "main" and errors.is_in_library(frame.source) then
       local caller = debug.getinfo(level + 1, "f")
       if caller and caller.func == require then
         return true

@@ -35,7 +35,7 @@ end
 ---@param info debuginfo
 ---@return boolean
 function frames.is_scripts(info)
-  return info.currentline > 0 and info.source:sub(1, #errors.library_source) ~= errors.library_source
+  return info.currentline > 0 and not errors.is_in_library(info.source)
 end
 
 --- The script's own frames in these threads, innermost first. None of them may be the running one.

@@ -31,7 +31,7 @@ end
 ---@return boolean
 local function is_library_function(value)
   local source = type(value) == "function" and debug.getinfo(value, "S").source or ""
-  return source == "=[C]" or source:sub(1, #errors.library_source) == errors.library_source
+  return source == "=[C]" or errors.is_in_library(source)
 end
 
 ---@type fun(packing: lk.Packing, value: any, place: string): any
