@@ -112,7 +112,10 @@ describe("on a lesser processor", function()
     end)
   end
 
-  it("a product has the same bits with AVX2 as with the best set", function()
+  it("a product has the same bits with AVX2 as with AVX-512", function()
+    if not process.processor_has("avx512bw") then
+      return pending("this processor has no AVX-512, so no spec runs that kernel")
+    end
     local folder <close> = process.folder()
     local script = folder.write("script.lua", [[
       local lk = require "lockstep"

@@ -36,6 +36,15 @@ describe("the benchmark", function()
     end
   end)
 
+  it("times matrix products beside oneDNN's, and finds the results equal", function()
+    if not process.processor_has("avx2") then
+      return pending("this processor has no AVX2")
+    end
+    local result = process.run({ require("lockstep.installation").prefix .. "/bench/products", 0 })
+    assert.equal(0, result.status, result.output)
+    assert.matches("\n| a small layer | 32 × 64 × 64 | %d+ / %d+ |\n", result.stdout)
+  end)
+
   it("compares medians with the targets", function()
     local text = report.table({ toy }, "cpu"):gsub(" +", " ")
     expect.contains(text, "| toy | 2.00 ms | 10.0 ms | 5.00 × | 75% / 40% | 4 × met |")

@@ -20,6 +20,10 @@ process.under_tsan = process.read_file("/proc/self/maps"):find("libtsan") ~= nil
 process.SPIN = process.under_tsan and "os.time()" or ""
 process.is_sanitized = process.read_file("/proc/self/maps"):find("lib[at]san") ~= nil
 
+function process.processor_has(feature)
+  return process.read_file("/proc/cpuinfo"):find(" " .. feature .. "%s") ~= nil
+end
+
 function process.write_file(path, contents)
   local file <close> = assert(io.open(path, "wb"))
   assert(file:write(contents))
