@@ -4,6 +4,7 @@
 #include "comm/job.h"
 #include "device/table.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #define NAME(value, name) name,
@@ -74,6 +75,19 @@ void lk_board_leave_note(const lk_board *board, const lk_note *note) {
 
 const lk_note *lk_board_note(const lk_board *board, int member) {
   return atomic_load(&board->rows[member].has_note) ? &board->rows[member].note : NULL;
+}
+
+void lk_board_drop_out(const lk_board *board, const char *reason) {
+  lk_board_row *row = &board->rows[board->index];
+  snprintf(row->dropout.text, sizeof row->dropout.text, "%s", reason);
+  atomic_store(&row->has_dropped_out, true);
+  lk_dropout_update update = {board->name, row->dropout};
+  lk_bridge_send(board, LK_DROPOUT, LK_BYTES_OF(update));
+  lk_board_ring(board);
+}
+
+const char *lk_board_dropout_reason(const lk_board *board, int member) {
+  return atomic_load(&board->rows[member].has_dropped_out) ? board->rows[member].dropout.text : NULL;
 }
 
 const lk_descriptor *lk_board_entry(const lk_board *board, int member, uint64_t sequence) {

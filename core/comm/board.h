@@ -22,6 +22,11 @@ typedef struct lk_note {
   char bytes[160 * LK_MAX_RANKS];
 } lk_note;
 
+/* Why a member dropped out of a call to which all had agreed. */
+typedef struct lk_dropout {
+  char text[512];
+} lk_dropout;
+
 typedef struct lk_descriptor {
   lk_collective_kind kind;
   lk_reduce_op op;
@@ -38,10 +43,10 @@ typedef struct lk_descriptor {
 typedef struct lk_board_row {
   _Alignas(64) _Atomic uint64_t posted;
   _Alignas(64) _Atomic uint64_t verified; /* this member has no more use for anyone's earlier entries */
-  atomic_bool has_note;
+  atomic_bool has_dropped_out, has_note;
+  lk_dropout dropout;
   lk_note note;
   _Alignas(64) lk_descriptor ring[LK_BOARD_DEPTH];
-
 } lk_board_row;
 
 typedef struct lk_board {
@@ -70,6 +75,10 @@ void lk_board_mark_verified(const lk_board *board, uint64_t count);
 void lk_board_leave_note(const lk_board *board, const lk_note *note);
 /* NULL until that member has left it. */
 const lk_note *lk_board_note(const lk_board *board, int member);
+/* Tells the others, once, that this member will take no further part. */
+void lk_board_drop_out(const lk_board *board, const char *reason);
+/* NULL unless that member has dropped out. */
+const char *lk_board_dropout_reason(const lk_board *board, int member);
 /* Wakes every member. */
 void lk_board_ring(const lk_board *board);
 

@@ -38,6 +38,15 @@ void lk_lane_break(lk_lane *lane) {
   for (; lane->first; retire_head(lane)) lk_work_fail(lane->first, LK_ERROR_COMM);
 }
 
+/* Peers have agreed to the call and may be under way, so the lane cannot go on. */
+void lk_lane_drop_out(lk_lane *lane, lk_status status) {
+  if (lane->broken) return;
+  lk_work_fail(lane->first, status);
+  if (lane->board.size == 1) return;
+  lk_board_drop_out(&lane->board, lk_error_message());
+  lk_lane_break(lane);
+}
+
 lk_status lk_lane_status(const lk_lane *lane) {
   return lane->broken ? LK_FAIL(LK_ERROR_COMM, "%s", lane->failure ? lane->failure : "a collective failed")
                       : LK_OK;
@@ -246,9 +255,21 @@ static bool check_failed(const lk_lane *lane, bool victims_too) {
   return false;
 }
 
+static bool check_dropped_out(const lk_lane *lane) {
+  for (int member = 0; member < lane->board.size; member++) {
+    const char *reason = lk_board_dropout_reason(&lane->board, member);
+    if (!reason) continue;
+    lk_error_set("rank %d could not do its part: %s", lane->board.ranks[member], reason);
+    lk_blame_current_error(lane->board.ranks[member]);
+    return true;
+  }
+  return false;
+}
+
 void lk_lane_check_peers(lk_lane *lane) {
   if (lane->broken) return;
-  if (check_failed(lane, false) || lk_lane_check_deserted(lane) || check_failed(lane, true))
+  if (check_dropped_out(lane) || check_failed(lane, false) || lk_lane_check_deserted(lane) ||
+      check_failed(lane, true))
     lk_lane_break(lane);
   else
     check_links(lane);

@@ -53,7 +53,7 @@ static void prepare_unlocked(lk_work *work) {
   if (status == LK_OK)
     work->prepared = true;
   else
-    lk_lane_break(work->lane); /* the peers are already under way */
+    lk_lane_drop_out(work->lane, status);
 }
 
 static bool advance_for_script(void) {

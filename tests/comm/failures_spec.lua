@@ -87,6 +87,40 @@ describe("a collective that waits in vain", function()
   end)
 end)
 
+describe("a gather whose result does not fit", function()
+  local function gather_without_room_on(starved)
+    return ([[
+      local lk = require("lockstep")
+      local x = lk.ones({ 1000 })
+      lk.dist.barrier()
+      lk.set_memory_limit(lk.dist.rank() == %d and 5000 or nil)
+      local _, problem = pcall(lk.dist.all_gather, x)
+      lk.set_memory_limit()
+    ]]):format(starved)
+  end
+
+  it("can be made again by a rank that is alone", function()
+    local result = job.run(1, gather_without_room_on(0) .. "print(problem, lk.dist.all_gather(x):sum():item())")
+    assert.equal(0, result.status, result.output)
+    expect.contains(result.stdout, "out of memory", "\t1000.0\n")
+  end)
+
+  it("raises on the peers too, even if the rank catches its error and finishes", function()
+    local result = job.run(3, gather_without_room_on(1) .. "print(problem)", { timeout = 30 })
+    assert.equal(0, result.status, result.output)
+    for rank = 0, 2, 2 do
+      assert.matches("%[" .. rank .. "%] [^\n]*:5: all_gather: rank 1 could not do its part: [^\n]*out of memory",
+        result.stdout)
+    end
+  end)
+
+  it("is the job's first cause", function()
+    local result = job.run(3, gather_without_room_on(1) .. "error(problem, 0)", { timeout = 30 })
+    assert.equal(1, result.status)
+    assert.matches("lockstep: rank 1 failed: [^\n]*:5: all_gather: cannot allocate", result.stderr)
+  end)
+end)
+
 describe("a wrong call", function()
   it("is refused before anything is posted", function()
     job.on_ranks(2, function(rank)

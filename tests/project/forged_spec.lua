@@ -14,6 +14,7 @@ local FORGERIES = {
   "bytes.length = 3",
   "type = 77",
   "type = LK_NOTE, bytes = LK_BYTES_OF(note), note.note.length = -1",
+  "type = LK_DROPOUT",
   "bytes = LK_BYTES_OF(oversized)",
 }
 

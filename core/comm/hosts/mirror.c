@@ -64,6 +64,11 @@ static bool mirror_row(const lk_board *board, const lk_frame *frame) {
     if (!lk_bytes_read(frame->body, &update, sizeof update) || update.count > atomic_load(&row->posted))
       return false;
     lk_board_mark_verified(board, update.count);
+  } else if (frame->type == LK_DROPOUT) {
+    lk_dropout_update update;
+    if (!lk_bytes_read(frame->body, &update, sizeof update) || lk_board_dropout_reason(board, board->index))
+      return false;
+    lk_board_drop_out(board, lk_make_printable(update.dropout.text, sizeof update.dropout.text));
   } else {
     lk_note_update update;
     if (!lk_bytes_read(frame->body, &update, sizeof update) ||
@@ -116,6 +121,7 @@ lk_receipt lk_mirror(int rank, const lk_frame *frame) {
   switch (frame->type) {
   case LK_POST:
   case LK_VERIFIED:
+  case LK_DROPOUT:
   case LK_NOTE: return mirror_board(rank, frame);
   case LK_STATUS: return mirror_status(rank, frame);
   case LK_END: return mirror_end(rank, frame);

@@ -6,9 +6,9 @@
 #include "comm/board.h"
 #include "comm/job.h"
 
-typedef enum lk_update { LK_ARRIVE, LK_POST, LK_VERIFIED, LK_NOTE, LK_STATUS, LK_END } lk_update;
+typedef enum lk_update { LK_ARRIVE, LK_POST, LK_VERIFIED, LK_NOTE, LK_DROPOUT, LK_STATUS, LK_END } lk_update;
 
-/* ARRIVE is the rank, as an int32_t. The next three are about the sender's own row of a board, and start with
+/* ARRIVE is the rank, as an int32_t. The next four are about the sender's own row of a board, and start with
  * the lane's name. */
 
 typedef struct lk_post_update {
@@ -35,6 +35,11 @@ typedef struct lk_note_update {
   lk_lane_name lane;
   lk_note note;
 } lk_note_update;
+
+typedef struct lk_dropout_update {
+  lk_lane_name lane;
+  lk_dropout dropout;
+} lk_dropout_update;
 
 typedef struct lk_status_update {
   int64_t finishing;
