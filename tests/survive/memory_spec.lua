@@ -1,4 +1,4 @@
--- Running out of memory at each point of a training step. A short run tries a sample of the points.
+-- Running out of memory at each point of a training step, and of the chores around it. A short run tries a sample.
 local effort = require("survive.effort")
 local native = require("support.native")
 local process = require("support.process")
@@ -7,12 +7,12 @@ local scratch = require("survive.scratch")
 local STRIDES = effort.is_long and { limit = 3, heap = 1, lua = 3 } or { limit = 29, heap = 29, lua = 97 }
 
 --- A job may stop, if it says why. The sweep then goes on in another.
-local function sweep(ranks, pool, spell, seed, env)
+local function sweep_script(script, ranks, pool, spell, seed, env)
   local stride = STRIDES[pool]
   local position = 1 + seed % stride
   repeat
     local args = { pool, spell, position, stride, seed % ranks }
-    local result = scratch.run(ranks, "memory/sweep", { args = args, env = env, flags = { "--timeout", 60 } })
+    local result = scratch.run(ranks, script, { args = args, env = env, flags = { "--timeout", 60 } })
     if result.status ~= 0 then
       local cause = ("\n" .. result.stderr):match(".*\n(lockstep: .*)") or ""
       assert(ranks > 1 and result.status == 1 and cause:find("^lockstep: ranks? [%d-]+ failed"), result.output)
@@ -21,6 +21,11 @@ local function sweep(ranks, pool, spell, seed, env)
     position = tonumber(result.trail) + stride
   until result.status == 0
   assert(position > 40, "hardly any memory was refused")
+end
+
+local function sweep(...)
+  sweep_script("memory/steps", ...)
+  sweep_script("memory/chores", ...)
 end
 
 describe("training goes on correctly, or stops and names the cause,", function()

@@ -1,6 +1,6 @@
--- lockstep sweep.lua POOL SPELL FIRST STRIDE STARVED_RANK: trains a new model again and again, and each time refuses
+-- lockstep steps.lua POOL SPELL FIRST STRIDE STARVED_RANK: trains a new model again and again, and each time refuses
 -- memory a little later in its first two steps. The part of a step that fails is done again, after which the weights
--- must be those of a run in which nothing failed. POOL is one of SHORTAGES. SPELL is "brief" or "lasting".
+-- must be those of a run in which nothing failed. shortage.lua explains POOL and SPELL.
 local expect = require("support.expect")
 local lk = require("lockstep")
 local trail = require("survive.trail")
@@ -9,28 +9,7 @@ local usage = require("survive.usage")
 local dist, nn, F = lk.dist, lk.nn, lk.nn.functional
 local pool, spell, first, stride, starved = arg[1], arg[2], tonumber(arg[3]), tonumber(arg[4]), tonumber(arg[5])
 
-local scarcity = pool ~= "limit" and require("support.native").load("scarcity")
-
-local function refuse(position)
-  -- Both Lua and the tensor allocator collect garbage and ask once more, so it takes two refusals to fail one request.
-  scarcity.begin(pool, position, spell == "brief" and 2 or math.maxinteger)
-end
-
---- Each has a function that begins it, and one that ends it and says how often it was felt.
-local SHORTAGES = {
-  heap = { refuse, scarcity and scarcity.finish },
-  lua = { refuse, scarcity and scarcity.finish },
-  limit = {
-    function(position)
-      lk.set_memory_limit(usage.tensor_bytes() + 64 * (position - 1))
-    end,
-    function()
-      lk.set_memory_limit()
-      return 0
-    end,
-  },
-}
-local begin_shortage, end_shortage = table.unpack(SHORTAGES[pool])
+local begin_shortage, end_shortage = require("survive.memory.shortage")(pool, spell)
 
 local Halve = lk.autograd.Function({
   name = "Halve",
