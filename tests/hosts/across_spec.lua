@@ -3,6 +3,7 @@
 local crowd = require("hosts.crowd")
 local expect = require("support.expect")
 local job = require("support.job")
+local native = require("support.native")
 local needs = require("support.needs")
 local process = require("support.process")
 
@@ -127,6 +128,23 @@ describe("a job on two hosts", function()
       end
       lk.sleep(dist.rank() < 2 and 100 or 0)
     ]]), "rank 3")
+  end)
+
+  across("raises on both hosts, and does not abort, when Gloo's own thread fails", function()
+    local folder <close> = process.folder()
+    local env, obstacle = native.environment("hosts/hung_up", folder)
+    if not env then
+      return pending(obstacle)
+    end
+    expect_failure(crowd.on_hosts(2, 1, [[
+      if dist.rank() == 0 then dist.all_reduce(lk.ones({ 4 })) end
+      expect.raises(function() dist.all_reduce(lk.ones({ 4 })) end, "Gloo failed", "getpeername")
+      lk.sleep(100)
+    ]], function(member, node)
+      for name, value in pairs(node == 1 and env or {}) do
+        member.env[name] = value
+      end
+    end), "rank 1 could not do its part: Gloo failed")
   end)
 
   across("ends when a script cannot even be parsed on one host", function()

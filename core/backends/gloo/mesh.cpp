@@ -3,23 +3,57 @@
 #include <gloo/allgatherv.h>
 #include <gloo/alltoallv.h>
 #include <gloo/broadcast.h>
+#include <gloo/common/error.h>
+#include <gloo/common/logging.h>
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
 
 #include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <exception>
 #include <stdexcept>
+#include <unistd.h>
 
 namespace {
 
 /* Deadlines are the caller's business. */
 constexpr std::chrono::hours forever{24 * 365};
 
+std::atomic<const char *> fault;
+std::terminate_handler displaced_handler;
+
+[[noreturn]] void stay_failed(const std::exception &error) {
+  static char reason[512];
+  std::snprintf(reason, sizeof reason, "Gloo failed: %s", error.what());
+  fault = reason;
+  for (;;) pause();
+}
+
+/* Gloo's own thread catches nothing, and throws if a peer hangs up while it connects. */
+void on_terminate() {
+  try {
+    if (std::current_exception()) throw;
+  } catch (const gloo::EnforceNotMet &error) {
+    stay_failed(error);
+  } catch (const gloo::Exception &error) {
+    stay_failed(error);
+  } catch (...) {
+    displaced_handler();
+  }
+  displaced_handler();
+}
+
 /* One device, and so one thread of Gloo's, serves every mesh. Nothing of Gloo's is ever destroyed, since a
  * worker may be blocked inside it when the process exits. */
 const std::shared_ptr<gloo::transport::Device> &device_at(const char *host) {
   gloo::transport::tcp::attr place;
   place.hostname = host;
-  static const auto *device = new std::shared_ptr(gloo::transport::tcp::CreateDevice(place));
+  static const auto *device = [&] {
+    auto *created = new std::shared_ptr(gloo::transport::tcp::CreateDevice(place));
+    displaced_handler = std::set_terminate(on_terminate);
+    return created;
+  }();
   return *device;
 }
 
@@ -59,6 +93,8 @@ struct lk_mesh {
     return options;
   }
 };
+
+const char *lk_mesh_fault(void) { return fault; }
 
 lk_status lk_mesh_open(const char *host, int index, int size, char *addresses, size_t capacity,
                        size_t *length, lk_mesh **out) {

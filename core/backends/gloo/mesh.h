@@ -11,6 +11,9 @@ LK_BEGIN_C
 
 typedef struct lk_mesh lk_mesh;
 
+/* NULL, or why Gloo has stopped for good. No call on any mesh will return then. */
+const char *lk_mesh_fault(void);
+
 /* Listens at `host` for each other member, and writes an address for each member, all of one length. */
 lk_status lk_mesh_open(const char *host, int index, int size, char *addresses, size_t capacity,
                        size_t *length, lk_mesh **out);

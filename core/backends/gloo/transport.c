@@ -70,12 +70,18 @@ static lk_status carry_next(connection *self) {
   return LK_OK;
 }
 
+/* Needs the lock. */
+static void note_failure(connection *self, const char *reason) {
+  if (self->failed_at > 0) return;
+  snprintf(self->failure, sizeof self->failure, "%s", reason);
+  self->failed_at = lk_clock_now();
+}
+
 static void *work(void *data) {
   connection *self = data;
   for (lk_status status = join_mesh(self); status == LK_OK;) status = carry_next(self);
   pthread_mutex_lock(&self->lock);
-  snprintf(self->failure, sizeof self->failure, "%s", lk_error_message());
-  self->failed_at = lk_clock_now();
+  note_failure(self, lk_error_message());
   pthread_mutex_unlock(&self->lock);
   return NULL;
 }
@@ -95,6 +101,7 @@ static lk_status connect_link(lk_link *link, const lk_token *token) {
 static lk_status check(lk_link *link) {
   connection *self = link->state;
   pthread_mutex_lock(&self->lock);
+  if (lk_mesh_fault()) note_failure(self, lk_mesh_fault());
   bool failed = self->failed_at > 0 && lk_clock_now() > self->failed_at + diagnosis_seconds;
   pthread_mutex_unlock(&self->lock);
   return failed ? LK_FAIL(LK_ERROR_COMM, "%s", self->failure) : LK_OK;
