@@ -175,6 +175,8 @@ static void look(lk_lane *lane, lk_wait *wait, const lk_blockage *blockage, doub
   /* At a prompt, a rank that waits can still be made to do something else. */
   if (lk_survey_any_is_held(&survey))
     last_excuse = now;
+  else if (stall.certain_since > 0) /* it is about to raise, and so holds up no later wait */
+    memcpy(wait->holds_up, survey.ranks[lk_job_rank()].wait.holds_up, sizeof wait->holds_up);
   else
     lk_cycle_find_held_up(&survey, blockage, wait->holds_up);
   name_those_who_hold_up(wait);
