@@ -79,7 +79,9 @@ const lk_note *lk_board_note(const lk_board *board, int member) {
 
 void lk_board_drop_out(const lk_board *board, const char *reason) {
   lk_board_row *row = &board->rows[board->index];
-  snprintf(row->dropout.text, sizeof row->dropout.text, "%s", reason);
+  int headline = (int)strcspn(reason, "\n");
+  if (headline > 0 && reason[headline - 1] == ':') headline--;
+  snprintf(row->dropout.text, sizeof row->dropout.text, "%.*s", headline, reason);
   atomic_store(&row->has_dropped_out, true);
   lk_dropout_update update = {board->name, row->dropout};
   lk_bridge_send(board, LK_DROPOUT, LK_BYTES_OF(update));

@@ -22,7 +22,7 @@ typedef struct lk_note {
   char bytes[160 * LK_MAX_RANKS];
 } lk_note;
 
-/* Why a member dropped out of a call to which all had agreed. */
+/* Why a member gave up a call that it had posted: the first line of its error. */
 typedef struct lk_dropout {
   char text[512];
 } lk_dropout;
@@ -42,8 +42,9 @@ typedef struct lk_descriptor {
 
 typedef struct lk_board_row {
   _Alignas(64) _Atomic uint64_t posted;
+  atomic_bool has_dropped_out;            /* read with `posted` in every call, so on its cache line */
   _Alignas(64) _Atomic uint64_t verified; /* this member has no more use for anyone's earlier entries */
-  atomic_bool has_dropped_out, has_note;
+  atomic_bool has_note;
   lk_dropout dropout;
   lk_note note;
   _Alignas(64) lk_descriptor ring[LK_BOARD_DEPTH];

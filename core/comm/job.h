@@ -13,7 +13,7 @@ enum { LK_JOB_MEMORY_FD = 3, LK_JOB_CONTROL_FD = 4 };
 #define LK_JOB_VARIABLE "LOCKSTEP_RANK"
 
 /* It changes with the layout of anything that ranks share or exchange. */
-#define LK_JOB_MAGIC UINT64_C(0x4c4b4a4f42000005)
+#define LK_JOB_MAGIC UINT64_C(0x4c4b4a4f42000006)
 
 typedef enum lk_rank_state { LK_RANK_RUNNING, LK_RANK_FINISHED, LK_RANK_FAILED } lk_rank_state;
 

@@ -38,12 +38,8 @@ void lk_lane_break(lk_lane *lane) {
   for (; lane->first; retire_head(lane)) lk_work_fail(lane->first, LK_ERROR_COMM);
 }
 
-/* Peers have agreed to the call and may be under way, so the lane cannot go on. */
-void lk_lane_drop_out(lk_lane *lane, lk_status status) {
-  if (lane->broken) return;
-  lk_work_fail(lane->first, status);
-  if (lane->board.size == 1) return;
-  lk_board_drop_out(&lane->board, lk_error_message());
+void lk_lane_drop_out(lk_lane *lane) {
+  if (!lane->broken) lk_board_drop_out(&lane->board, lk_error_message());
   lk_lane_break(lane);
 }
 
@@ -119,6 +115,17 @@ static void accept_agreement(const lk_lane *lane, lk_work *work) {
   work->agreed = true;
 }
 
+static bool check_dropped_out(const lk_lane *lane) {
+  for (int member = 0; member < lane->board.size; member++) {
+    const char *reason = lk_board_dropout_reason(&lane->board, member);
+    if (!reason) continue;
+    lk_error_set("rank %d could not do its part: %s", lane->board.ranks[member], reason);
+    lk_blame_current_error(lane->board.ranks[member]);
+    return true;
+  }
+  return false;
+}
+
 static bool verify_next(lk_lane *lane) {
   lk_verdict verdict = lk_board_compare(&lane->board, lane->verified);
   if (verdict.mismatched && lane->mismatch_since == 0) lane->mismatch_since = lk_clock_now();
@@ -136,6 +143,8 @@ static bool verify_next(lk_lane *lane) {
       lk_lane_break(lane);
     else
       lk_work_fail(work, LK_ERROR_COMM);
+  } else if (check_dropped_out(lane)) {
+    lk_lane_break(lane); /* it must not succeed here, having failed there */
   } else if (work) {
     accept_agreement(lane, work);
   }
@@ -168,7 +177,7 @@ static bool advance_head(lk_lane *lane, bool on_script_thread) {
       status = link->device->table->event_record(link->device, work->queued, link->stream);
     }
     if (status != LK_OK) {
-      lk_lane_break(lane);
+      lk_lane_drop_out(lane);
       return true;
     }
   }
@@ -192,7 +201,7 @@ static void check_links(lk_lane *lane) {
   for (int type = 0; type < LK_DEVICE_TYPE_COUNT && !lane->broken; type++) {
     const lk_transport *transport = lk_transport_for((lk_device_type)type);
     if (lane->links[type].state && transport->check && transport->check(&lane->links[type]) != LK_OK)
-      lk_lane_break(lane);
+      lk_lane_drop_out(lane);
   }
 }
 
@@ -255,21 +264,22 @@ static bool check_failed(const lk_lane *lane, bool victims_too) {
   return false;
 }
 
-static bool check_dropped_out(const lk_lane *lane) {
+static bool awaits_a_late_member(const lk_lane *lane) {
+  if (lane->verified == lane->posted || (lane->first && lane->first->agreed)) return false;
   for (int member = 0; member < lane->board.size; member++) {
-    const char *reason = lk_board_dropout_reason(&lane->board, member);
-    if (!reason) continue;
-    lk_error_set("rank %d could not do its part: %s", lane->board.ranks[member], reason);
-    lk_blame_current_error(lane->board.ranks[member]);
-    return true;
+    if (!lk_board_entry(&lane->board, member, lane->verified) &&
+        !lk_board_dropout_reason(&lane->board, member))
+      return true;
   }
   return false;
 }
 
 void lk_lane_check_peers(lk_lane *lane) {
   if (lane->broken) return;
-  if (check_dropped_out(lane) || check_failed(lane, false) || lk_lane_check_deserted(lane) ||
-      check_failed(lane, true))
+  /* Those who wait for the same late rank each time out and name it, rather than the first to give up. */
+  bool knows_better = awaits_a_late_member(lane) || mismatch_is_coming(lane);
+  if (check_failed(lane, false) || (!knows_better && check_dropped_out(lane)) ||
+      lk_lane_check_deserted(lane) || check_failed(lane, true))
     lk_lane_break(lane);
   else
     check_links(lane);

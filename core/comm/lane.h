@@ -13,8 +13,8 @@ bool lk_lane_is_idle(const lk_lane *lane);
 
 /* Fails the lane's calls, present and future, with the thread's message. */
 void lk_lane_break(lk_lane *lane);
-/* Fails the work at its head, which could not be prepared, with the thread's message. */
-void lk_lane_drop_out(lk_lane *lane, lk_status status);
+/* The same, for a cause that the peers cannot see: they are told, since the script may catch its error. */
+void lk_lane_drop_out(lk_lane *lane);
 /* Breaks the lane if it waits for a rank that has ended or dropped out. */
 void lk_lane_check_peers(lk_lane *lane);
 /* Ends the job, and leaves the thread a message, if a rank has finished without making a call that this one

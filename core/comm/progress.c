@@ -50,10 +50,10 @@ static void prepare_unlocked(lk_work *work) {
   pthread_mutex_unlock(&lock);
   lk_status status = lk_work_prepare(work);
   lock_for_script();
-  if (status == LK_OK)
-    work->prepared = true;
-  else
-    lk_lane_drop_out(work->lane, status);
+  work->prepared = status == LK_OK;
+  if (work->prepared) return;
+  lk_work_fail(work, status);
+  if (work->lane->board.size > 1) lk_lane_drop_out(work->lane); /* the peers are already under way */
 }
 
 static bool advance_for_script(void) {

@@ -123,7 +123,7 @@ static bool is_deadlocked(double now) {
 static void give_up(lk_lane *lane, const char *report) {
   lk_error_set("%s", report);
   lk_blame_current_error(lk_job_rank());
-  lk_lane_break(lane);
+  lk_lane_drop_out(lane);
 }
 
 void lk_stall_confirm_deadlock(void) {

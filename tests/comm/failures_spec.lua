@@ -2,6 +2,7 @@
 local expect = require("support.expect")
 local job = require("support.job")
 local lk = require("lockstep")
+local process = require("support.process")
 local dist = lk.dist
 
 describe("a mismatched collective", function()
@@ -84,6 +85,63 @@ describe("a collective that waits in vain", function()
     end, { flags = { "--timeout", "0.2" }, timeout = 30 })
     assert.equal(1, result.status)
     expect.contains(result.stderr, "timeout", "0.2 s", "rank 1: has not arrived")
+  end)
+
+  for afterwards, seconds in pairs({ finished = 0, ["gone on"] = 100 }) do
+    it(("is not made to wait by ranks that caught their timeout and have %s #device"):format(afterwards), function()
+      local folder <close> = process.folder()
+      local path = folder.path .. "/store"
+      local result = job.attempt(3, function(rank, _, device)
+        local values = dist.all_reduce(lk.ones({ 4 }, { device = device }))
+        local store = dist.FileStore(path)
+        lk.synchronize()
+        dist.barrier()
+        local function reduce()
+          dist.all_reduce(values):tolist()
+        end
+        if rank == 2 then
+          store:wait({ "0", "1" })
+          reduce()
+        else
+          dist.init({ timeout = 0.2 })
+          expect.raises(reduce, "timeout: waited more than 0.2 s for rank 2:")
+          store:set(tostring(rank), "gave up")
+          lk.sleep(seconds)
+        end
+      end, { timeout = 30 })
+      assert.equal(1, result.status)
+      expect.contains(result.stderr, "rank 2 failed",
+        "rank 0 could not do its part: timeout: waited more than 0.2 s for rank 2\n")
+    end)
+  end
+
+  it("does not succeed on the late rank alone", function()
+    local folder <close> = process.folder()
+    local path = folder.path .. "/store"
+    job.on_ranks(2, function(rank)
+      local store = dist.FileStore(path)
+      dist.barrier()
+      dist.init({ timeout = 0.2 })
+      if rank == 1 then
+        store:wait({ "gave up" })
+        lk.sleep(0.2) -- for the news to cross hosts
+      end
+      expect.raises(dist.barrier, "timeout: waited more than 0.2 s for rank 1")
+      store:set("gave up", "")
+    end, { timeout = 30 })
+  end)
+
+  it("is not made to wait by ranks that caught their deadlock", function()
+    local result = job.attempt(2, function(rank)
+      local groups = { dist.group.WORLD, dist.new_group({ 0, 1 }) }
+      local intact = dist.new_group({ 0, 1 })
+      expect.raises(function() dist.all_reduce(lk.ones({ 4 }), { group = groups[rank + 1] }) end, "deadlock")
+      dist.barrier({ group = intact })
+      lk.sleep(rank == 0 and 100 or 0)
+      dist.all_reduce(lk.ones({ 4 }))
+    end, { timeout = 30 })
+    assert.equal(1, result.status)
+    expect.contains(result.stderr, "rank 0 could not do its part: deadlock: ")
   end)
 end)
 
