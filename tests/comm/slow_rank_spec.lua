@@ -52,7 +52,9 @@ describe("a slow rank", function()
     assert.equal(1, result.status)
     assert.equal(1, select(2, result.stderr:gsub("timeout: ", "")), result.stderr)
     expect.contains(result.stderr, "timeout: waited more than 0.5 s for rank 2:\n  rank 2: has not arrived; in sleep",
-      "rank 0: waiting for rank 1 in recv(", "last collectives:\n  rank 2:\n", " all_reduce(float32 [7]")
+      "last collectives:\n  rank 2:\n", " all_reduce(float32 [7]")
+    -- Both time out together, so rank 0 may have given up by the time that rank 1 looks.
+    expect.contains(result.stderr:gsub("gave up ", ""), "rank 0: waiting for rank 1 in recv(")
   end)
 
   it("is found behind a rank whose own wait has just timed out", function()
