@@ -102,7 +102,8 @@ run_sanitized_specs() {
   reports=$(mktemp -dp "$scratch")
   options=log_path=$reports/report:allocator_may_return_null=1
   # GCC 12's leak checker misreads the thread-local storage of a library loaded by dlopen, and crashes on it.
-  ASAN_OPTIONS=$options:intercept_tls_get_addr=0 TSAN_OPTIONS=$options:atexit_sleep_ms=0 \
+  ASAN_OPTIONS=$options:intercept_tls_get_addr=0 \
+    TSAN_OPTIONS="$options:atexit_sleep_ms=0:suppressions='$root/tests/support/tsan.supp'" \
     UBSAN_OPTIONS=$options:print_stacktrace=1:print_summary=1 run_specs "$@"
   while read -r report; do
     cat "$report"
