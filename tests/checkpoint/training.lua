@@ -31,14 +31,16 @@ function training.step(run, x, y)
   run.schedule:step()
 end
 
+--- It has no `for` loop, since leaving one would end the epoch.
 function training.advance(run, steps)
+  local next_batch = run.loader:epoch()
   while steps > 0 do
-    for x, y in run.loader:epoch() do
+    local x, y = next_batch()
+    if x then
       training.step(run, x, y)
       steps = steps - 1
-      if steps == 0 then
-        break
-      end
+    else
+      next_batch = run.loader:epoch()
     end
   end
   return run

@@ -38,11 +38,11 @@ describe("a Loader", function()
   end)
 
   it("gives W ranks with batch B the batches of one with W * B, as evenly as can be", function()
-    local result = job.on_ranks(3, function(rank)
+    job.on_ranks(3, function(rank)
       local alone = { dist.new_group({ 0 }), dist.new_group({ 1 }), dist.new_group({ 2 }) }
       for _, rows in ipairs({ 12, 13, 17, 2 }) do
         local ids = lk.arange(0, rows)
-        local shared = lk.data.Loader(ids, { batch_size = 2, shuffle = true, warn_uneven = rows == 13 })
+        local shared = lk.data.Loader(ids, { batch_size = 2, shuffle = true })
         local whole = lk.data.Loader(ids, { batch_size = 6, shuffle = true, group = alone[rank + 1] })
         for _ = 1, 2 do
           local batches = {}
@@ -54,9 +54,7 @@ describe("a Loader", function()
           assert.same(epoch_of(whole), batches)
         end
       end
-      lk.no_grad(epoch_of, lk.data.Loader(lk.arange(0, 5), { global_batch_size = 4 }))
     end)
-    assert.equal(1, select(2, result.stderr:gsub("dist.global_mean", "")))
   end)
 
   it("resumes within an epoch, or after one", function()
@@ -70,6 +68,34 @@ describe("a Loader", function()
     assert.same({ table.unpack(first, 2) }, epoch_of(resumed))
     interrupted:load_state_dict(resumed:state_dict())
     assert.same(second, epoch_of(interrupted))
+  end)
+
+  it("resumes with the next epoch once a loop has been left, and with the same one after an error", function()
+    local function make()
+      return Loader(lk.arange(0, 8), { batch_size = 2, shuffle = true })
+    end
+    local reference, left, failed, resumed, inside = make(), make(), make(), make(), nil
+    local first, second = epoch_of(reference), epoch_of(reference)
+    for ids in left:epoch() do
+      inside = left:state_dict()
+      if ids[1]:item() == first[2][1] then break end
+    end
+    resumed:load_state_dict(left:state_dict())
+    assert.same({ second, second }, { epoch_of(resumed), epoch_of(left) })
+    resumed:load_state_dict(inside)
+    assert.same({ first[3], first[4] }, epoch_of(resumed))
+
+    assert.is_false(pcall(function()
+      for _ in failed:epoch() do error("interrupted") end
+    end))
+    resumed:load_state_dict(failed:state_dict())
+    assert.same({ table.unpack(first, 2) }, epoch_of(resumed))
+
+    for ids in resumed:epoch() do -- a loop that goes back to a checkpoint
+      resumed:load_state_dict(inside)
+      if ids then break end
+    end
+    assert.same({ first[3], first[4] }, epoch_of(resumed))
   end)
 
   it("checks what it is given", function()

@@ -1,4 +1,5 @@
 --- Batches of rows, cut so that W ranks with batch B see exactly the batches of one rank with batch W * B.
+local batches = require("lockstep.data.batches")
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
@@ -15,7 +16,7 @@ local ops = require("lockstep.ops")
 ---@field package epochs integer begun so far
 ---@field package position integer? rows yielded in the current epoch, or nil once it has ended
 ---@field package resuming boolean
----@field package warned boolean
+---@field package identity lk.LoaderIdentity
 local Loader = { __name = "lockstep.Loader" }
 Loader.__index = Loader
 
@@ -51,48 +52,59 @@ local function order_of_epoch(self)
   return ops.randperm(count, { seed = math.tointeger(self.options.seed or 0) + self.epochs * 0x9e3779b97f4a7c15 })
 end
 
----@param self lk.Loader
----@param rows integer
-local function warn_if_uneven(self, rows)
-  if rows % self.ranks == 0 or self.warned or self.options.warn_uneven == false or not core.is_grad_enabled() then
-    return
-  end
-  self.warned = true
-  if self.rank == 0 then
-    errors.warn("%s: a batch of %d rows does not divide evenly among %d ranks, so averaging each rank's mean loss "
-      .. "would misweigh them; use dist.global_mean(sum, count) as the loss, or drop_last",
-      core.where(), rows, self.ranks)
-  end
-end
-
---- An iterator over the next epoch or, after load_state_dict, over the rest of the saved one.
+--- An iterator over the next epoch or, after load_state_dict, over the rest of the saved one. A `for` loop that is
+--- left early ends the epoch, unless an error is the reason.
 ---@return fun(): lk.Tensor?, ...
+---@return nil
+---@return nil
+---@return table guard which the loop closes
 function Loader:epoch(...)
   check.nothing("epoch", ...)
   if not check.argument("epoch", "self", self, loader_kind).resuming then
     self.epochs, self.position = self.epochs + 1, 0
   end
   self.resuming = false
-  local order, epoch, position = order_of_epoch(self), self.epochs, self.position
-  return function()
-    local rows = math.min(self.batch, #order - position)
-    rows = self.options.drop_last and rows < self.batch and 0 or rows
-    if self.epochs == epoch then
-      self.position = rows > 0 and position + rows or nil
+  local order, epoch, position, shared = order_of_epoch(self), self.epochs, self.position, nil
+
+  ---@param reached integer? nil once the epoch has ended
+  local function move_to(reached)
+    if shared then
+      batches.finish(shared)
+      shared = nil
     end
-    if rows <= 0 then
+    if self.epochs == epoch and not self.resuming then
+      self.position = reached
+    end
+  end
+
+  local function next_batch()
+    local rows = math.min(self.batch, #order - position)
+    if rows <= 0 or self.options.drop_last and rows < self.batch then
+      move_to(nil)
       return nil
     end
-    warn_if_uneven(self, rows)
+    move_to(position + rows)
     local share, extra = rows // self.ranks, rows % self.ranks
     local first = position + self.rank * share + math.min(self.rank, extra)
-    local chosen, batch = order:narrow(1, first + 1, share + (self.rank < extra and 1 or 0)), {}
-    position = position + rows
+    local own_rows = self.rank < extra and share + 1 or share
+    local chosen, batch = order:narrow(1, first + 1, own_rows), {}
     for i, tensor in ipairs(self.tensors) do
       batch[i] = tensor[chosen]
     end
+    if self.ranks > 1 and core.is_grad_enabled() then
+      shared = { loader = self.identity, epoch = epoch, position = position, rows = rows, own_rows = own_rows }
+      shared.is_uneven = extra > 0
+      batches.begin(shared, batch)
+    end
+    position = position + rows
     return table.unpack(batch)
   end
+
+  return next_batch, nil, nil, setmetatable({}, {
+    __close = function(_, failure)
+      move_to(failure ~= nil and self.position or nil)
+    end,
+  })
 end
 
 --- The position counts rows over all ranks, so it holds for another number of them too.
@@ -168,6 +180,11 @@ return function(data, options)
     rows = #tensors[1] - (given.drop_last and #tensors[1] % batch or 0),
     epochs = 0,
     resuming = false,
-    warned = false,
+    identity = {
+      where = core.where(),
+      group = group,
+      ranks = group:size(),
+      allows_uneven = given.warn_uneven == false,
+    },
   }, Loader)
 end

@@ -1,0 +1,76 @@
+--- The batches that Loaders have shared among several ranks, for wrappers and optimizers, which are never given a
+--- Loader. Only those yielded while gradients were enabled count, so evaluation leaves no trace here.
+local batches = {}
+
+--- Every field but `own_rows`, `serial` and `is_current` is the same on all ranks whose Loaders agree.
+---@class lk.SharedBatch
+---@field serial integer its place among the batches that this rank has drawn
+---@field loader lk.LoaderIdentity
+---@field epoch integer
+---@field position integer the rows of the epoch, over all ranks, that came before it
+---@field rows integer over all ranks
+---@field own_rows integer
+---@field is_uneven boolean the ranks' shares differ
+---@field is_current boolean its loop has not moved on, ended or been left
+
+--- What is known of a Loader without keeping its data alive.
+---@class lk.LoaderIdentity
+---@field where string the line that made it
+---@field group lk.Group
+---@field ranks integer
+---@field allows_uneven boolean it was given warn_uneven = false
+
+--- An iterator that the script abandons never ends its batch, so only this many are remembered.
+local MOST_CURRENT = 16
+
+--- The serial of the latest batch, or 0.
+batches.count = 0
+
+---@type lk.SharedBatch?
+batches.latest = nil
+
+--- The batch that each yielded tensor belongs to.
+---@type table<lk.Tensor, lk.SharedBatch>
+batches.of = setmetatable({}, { __mode = "k" })
+
+---@type lk.SharedBatch[] oldest first
+local current = {}
+
+---@param batch lk.SharedBatch
+---@param tensors lk.Tensor[] this rank's share
+function batches.begin(batch, tensors)
+  batches.count = batches.count + 1
+  batches.latest, batch.serial, batch.is_current = batch, batches.count, true
+  for i = 1, #tensors do
+    batches.of[tensors[i]] = batch
+  end
+  if #current == MOST_CURRENT then
+    batches.finish(current[1])
+  end
+  current[#current + 1] = batch
+end
+
+---@param batch lk.SharedBatch
+function batches.finish(batch)
+  batch.is_current = false
+  for i = #current, 1, -1 do
+    if current[i] == batch then
+      table.remove(current, i)
+      return
+    end
+  end
+end
+
+--- The current batches, oldest first, that were drawn since `batches.count` was `count`. There are several if the
+--- script draws from several Loaders in a step.
+---@param count integer
+---@return lk.SharedBatch[]
+function batches.since(count)
+  local found = {}
+  for _, batch in ipairs(current) do
+    found[#found + 1] = batch.serial > count and batch or nil
+  end
+  return found
+end
+
+return batches
