@@ -13,13 +13,14 @@ typedef struct gather_state {
   lk_site site;
   lk_shape shape;
   int64_t *rows;
+  char subject[sizeof((lk_descriptor *)0)->purpose]; /* what the gather was for */
 } gather_state;
 
 static lk_status gather_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
   const gather_state *state = node->state;
-  char purpose[64]; /* the number keeps the backwards of two like gathers from pairing */
-  snprintf(purpose, sizeof purpose, "the backward of all_gather (call %llu)",
-           (unsigned long long)state->sequence + 1);
+  char purpose[sizeof state->subject]; /* the number keeps the backwards of two like gathers from pairing */
+  snprintf(purpose, sizeof purpose, "the backward of %.54s (call %u)", state->subject,
+           (unsigned)state->sequence + 1);
   lk_request request = {.kind = LK_REDUCE_SCATTER,
                         .tensor = grad[0],
                         .op = LK_SUM,
@@ -55,6 +56,8 @@ lk_status lk_work_record(lk_work *work, lk_tensor *input) {
 lk_status lk_work_attach(lk_work *work) {
   gather_state *state = work->node->state;
   *state = (gather_state){work->group, work->sequence, work->call.site, work->call.shape, NULL};
+  snprintf(state->subject, sizeof state->subject, "%s",
+           work->call.purpose[0] ? work->call.purpose : "all_gather");
   LK_TRY(LK_NEW(state->rows, work->group->size));
   memcpy(state->rows, work->rows, (size_t)work->group->size * sizeof *state->rows);
   lk_node_attach(work->node, 0, work->output);

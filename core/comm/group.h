@@ -19,6 +19,11 @@ typedef struct lk_lane {
   double mismatch_since;                /* when the oldest unverified call was first seen to differ, or 0 */
   lk_work *first, *last;                /* unfinished, oldest first */
   lk_work *first_unposted, *first_unverified; /* among those, or NULL */
+  struct {
+    int64_t number;      /* that of the latest call, or 0 if it was in no series */
+    uint64_t first_call; /* every later one is in the series too */
+    char *mismatch;      /* the report, once one of them was a mismatch */
+  } series;
   char *failure; /* set once members may be out of step; every call then fails with it */
   bool broken;
   struct lk_lane *next, *next_in_group;

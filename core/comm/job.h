@@ -5,6 +5,7 @@
 #include "comm/activity.h"
 #include "comm/collective.h"
 #include "comm/settings.h"
+#include "comm/trail.h"
 
 #include <stdatomic.h>
 
@@ -22,10 +23,11 @@ typedef struct lk_rank_status {
   atomic_int blames;             /* 1 + the rank whose end made this one fail, or 0 */
   atomic_int core;               /* 1 + the core on which it was last seen, or 0 */
   atomic_bool finishing;         /* its script has ended, so it will post nothing more */
-  atomic_int grace_ms;           /* that its script wants between SIGTERM and SIGKILL, or 0 */
+  atomic_int grace_ms;           /* that its script wants between a signal to stop and SIGKILL, or 0 */
   atomic_int ending;             /* 1 + its exit status, or minus a signal, once it has gone */
   atomic_uint bell, sleepers;
   _Alignas(64) lk_activity activity;
+  _Alignas(64) lk_trail trail;
 } lk_rank_status;
 
 typedef struct lk_job_settings {

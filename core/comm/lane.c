@@ -1,5 +1,6 @@
 #include "comm/lane.h"
 
+#include "base/series.h"
 #include "base/threads.h"
 #include "comm/blame.h"
 #include "comm/control.h"
@@ -70,9 +71,46 @@ static void report(const lk_lane *lane, uint64_t sequence, const char *cause) {
   lk_error_set("%s", buffer);
 }
 
+/* A call that has been posted cannot be withdrawn, so in a series each waits until the one before is known to
+ * match. It could not have started any sooner, unless it is eager. */
+static bool may_post(const lk_lane *lane, const lk_work *work) {
+  bool follows_in_series = lane->series.number && work->sequence > lane->series.first_call;
+  return (!follows_in_series || work->call.eager || lane->verified == lane->posted) &&
+         lk_board_has_room(&lane->board, lane->posted);
+}
+
+/* Fails the calls that follow a mismatch in its series, with the thread's message. */
+static void withdraw_series(lk_lane *lane, lk_work *mismatched) {
+  if (!lane->series.number || mismatched->sequence < lane->series.first_call) return;
+  if (!lane->series.mismatch) lane->series.mismatch = strdup(lk_error_message());
+  lk_work *withdrawn = lane->first_unposted;
+  if (!withdrawn) return;
+  for (lane->last = mismatched; lane->last->next_in_lane != withdrawn;) lane->last = lane->last->next_in_lane;
+  lane->last->next_in_lane = lane->first_unposted = NULL;
+  if (lane->first_unverified == withdrawn) lane->first_unverified = NULL;
+  lane->submitted = lane->posted;
+  for (lk_work *next; withdrawn; withdrawn = next) {
+    next = withdrawn->next_in_lane;
+    lk_work_fail(withdrawn, LK_ERROR_COMM);
+    if (withdrawn->span) lk_span_end(withdrawn->span);
+    atomic_store(&withdrawn->finished, true);
+  }
+}
+
+static lk_status enter_series(lk_lane *lane) {
+  int64_t number = lk_series_current();
+  if (number != lane->series.number) {
+    free(lane->series.mismatch);
+    lane->series.mismatch = NULL;
+    lane->series.number = number;
+    lane->series.first_call = lane->submitted;
+  }
+  return lane->series.mismatch ? LK_FAIL(LK_ERROR_COMM, "%s", lane->series.mismatch) : LK_OK;
+}
+
 static bool post_pending(lk_lane *lane) {
   uint64_t before = lane->posted;
-  for (lk_work *work; (work = lane->first_unposted) && lk_board_has_room(&lane->board, lane->posted);) {
+  for (lk_work *work; (work = lane->first_unposted) && may_post(lane, work);) {
     lk_board_post(&lane->board, lane->posted++, &work->call);
     lane->first_unposted = work->next_in_lane;
   }
@@ -92,9 +130,11 @@ static lk_span begin_span(const lk_descriptor *call) {
 
 lk_status lk_lane_submit(lk_lane *lane, lk_work *work) {
   LK_TRY(lk_lane_status(lane));
+  LK_TRY(enter_series(lane));
   if (lane->submitted == 0) LK_TRY(lk_history_add_lane(work->group, lane));
   work->sequence = lane->submitted++;
   lk_history_add(work);
+  lk_trail_note_call(&lk_job()->ranks[lk_job_rank()].trail, &work->call);
   if (lk_trace) work->span = begin_span(&work->call);
   *(lane->last ? &lane->last->next_in_lane : &lane->first) = work;
   lane->last = work;
@@ -139,10 +179,12 @@ static bool verify_next(lk_lane *lane) {
     report(lane, lane->verified, "collective mismatch: the ranks made different calls");
     lk_blame_current_error(lk_job_rank());
     /* If nobody can have started, nothing has moved, and the next call finds the ranks in step. */
-    if (verdict.any_eager || !work)
+    if (verdict.any_eager || !work) {
       lk_lane_break(lane);
-    else
+    } else {
       lk_work_fail(work, LK_ERROR_COMM);
+      withdraw_series(lane, work);
+    }
   } else if (check_dropped_out(lane)) {
     lk_lane_break(lane); /* it must not succeed here, having failed there */
   } else if (work) {

@@ -110,6 +110,8 @@ void lk_supervisor_note_exit(lk_supervisor *job, int rank, int exit_code, int si
   lk_outcome *outcome = &job->attempt->outcomes[rank];
   outcome->exit_code = exit_code;
   outcome->signal = signal;
+  lk_text trail = lk_text_over(outcome->trail, sizeof outcome->trail);
+  if (signal) lk_trail_describe(&job->attempt->head->ranks[rank].trail, &trail);
   atomic_store(&job->attempt->head->ranks[rank].ending, signal ? -signal : 1 + exit_code);
   if (exit_code != 0 || signal != 0) {
     lk_supervisor_note_failure(job, rank);

@@ -51,7 +51,8 @@ static lk_status announce_failure(lk_supervisor *job) {
   const lk_outcome *outcomes = job->attempt->outcomes;
   size_t capacity = 4096;
   for (int rank = 0; rank < job->options->ranks; rank++)
-    capacity += 256 + (outcomes[rank].report ? strlen(outcomes[rank].report) : 0);
+    capacity +=
+        256 + strlen(outcomes[rank].trail) + (outcomes[rank].report ? strlen(outcomes[rank].report) : 0);
   LK_AUTO_FREE char *buffer = NULL;
   LK_TRY(LK_NEW(buffer, capacity));
   log_outcomes(job, buffer, capacity);

@@ -13,7 +13,8 @@ static size_t message_length(const char *report) {
  * one cause. */
 static bool same_cause(const lk_outcome *a, const lk_outcome *b) {
   if (!a->report || !b->report)
-    return !a->report && !b->report && a->signal == b->signal && a->exit_code == b->exit_code;
+    return !a->report && !b->report && a->signal == b->signal && a->exit_code == b->exit_code &&
+           strcmp(a->trail, b->trail) == 0;
   size_t length = message_length(a->report);
   return length == message_length(b->report) && memcmp(a->report, b->report, length) == 0;
 }
@@ -24,9 +25,9 @@ static void write_end(const lk_outcome *outcome, lk_text *text) {
   else if (outcome->signal == 0)
     lk_text_add(text, " exited with status %d\n", outcome->exit_code);
   else
-    lk_text_add(text, " died: killed by signal %d (SIG%s, %s)\n", outcome->signal,
+    lk_text_add(text, " died: killed by signal %d (SIG%s, %s)%s\n", outcome->signal,
                 sigabbrev_np(outcome->signal) ? sigabbrev_np(outcome->signal) : "RT",
-                strsignal(outcome->signal));
+                strsignal(outcome->signal), outcome->trail);
 }
 
 void lk_verdict_write_own(const lk_outcome *outcome, int rank, lk_text *text) {

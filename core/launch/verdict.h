@@ -9,7 +9,8 @@ typedef struct lk_outcome {
   bool stopped;  /* by the launcher */
   bool finished;
   int exit_code, signal;
-  char *report; /* its error and traceback, or NULL */
+  char *report;     /* its error and traceback, or NULL */
+  char trail[1024]; /* how far it had got, if a signal killed it */
 } lk_outcome;
 
 /* One line for the ranks that were only victims, and then each cause, the first one last. */

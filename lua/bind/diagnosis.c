@@ -2,6 +2,7 @@
 #include "bind.h"
 #include "interrupt.h"
 
+#include "comm/trail.h"
 #include "comm/watch.h"
 
 #include <limits.h>
@@ -66,6 +67,15 @@ static int abort_job(lua_State *L) {
   return 0;
 }
 
+/* note_step(count), where that is how many steps the optimizer has now taken. */
+static int note_step(lua_State *L) {
+  lua_Integer steps = luaL_checkinteger(L, 1);
+  lk_site site;
+  bind_locate(L, site.text, sizeof site.text);
+  lk_job_note_step(steps, &site);
+  return 0;
+}
+
 static void set_names(lua_State *L, const char *key, const char *const *names) {
   lua_newtable(L);
   for (int i = 0; names[i]; i++) {
@@ -76,8 +86,11 @@ static void set_names(lua_State *L, const char *key, const char *const *names) {
 }
 
 void bind_open_diagnosis(lua_State *L) {
-  static const luaL_Reg functions[] = {
-      {"watch_script", watch_script}, {"arm_fault", arm_fault}, {"abort_job", abort_job}, {NULL, NULL}};
+  static const luaL_Reg functions[] = {{"watch_script", watch_script},
+                                       {"arm_fault", arm_fault},
+                                       {"abort_job", abort_job},
+                                       {"note_step", note_step},
+                                       {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
   set_names(L, "fault_actions", action_names);
   set_names(L, "collective_names", kind_names);

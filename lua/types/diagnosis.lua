@@ -4,6 +4,7 @@
 ---@class lk.Core
 ---@field watch_script fun()
 ---@field abort_job fun()
+---@field note_step fun(count: integer)
 ---@field arm_fault fun(fault: lk.Fault)
 ---@field fault_actions string[]
 ---@field collective_names string[]

@@ -17,11 +17,28 @@ static struct {
   lk_address address;
   lk_wire home; /* to this host's porter, unless that is this rank or a launcher watches over both */
   pthread_mutex_t lock;
-  lk_wire abroad[LK_MAX_RANKS]; /* by porter; the rest have no socket */
+  lk_wire abroad[LK_MAX_RANKS];     /* by porter; the rest have no socket */
+  lk_step_update step;              /* a copy, since any thread may post */
+  int64_t steps_told[LK_MAX_RANKS]; /* by porter */
   atomic_bool has_ended;
 } bridge = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 static lk_rank_status *own_status(void) { return &lk_job()->ranks[lk_job_rank()]; }
+
+void lk_bridge_note_trail(const lk_trail *trail) {
+  if (!lk_job_spans_hosts()) return;
+  pthread_mutex_lock(&bridge.lock);
+  bridge.step = (lk_step_update){trail->steps, trail->step_site};
+  pthread_mutex_unlock(&bridge.lock);
+}
+
+static void tell(int porter, lk_update type, lk_bytes update) {
+  if (type == LK_POST && bridge.steps_told[porter] != bridge.step.steps) {
+    bridge.steps_told[porter] = bridge.step.steps;
+    lk_wire_send(&bridge.abroad[porter], LK_STEP, LK_BYTES_OF(bridge.step));
+  }
+  lk_wire_send(&bridge.abroad[porter], type, update);
+}
 
 void lk_bridge_send(const lk_board *board, lk_update type, lk_bytes update) {
   if (!lk_job_spans_hosts() || board->ranks[board->index] != lk_job_rank()) return;
@@ -29,7 +46,7 @@ void lk_bridge_send(const lk_board *board, lk_update type, lk_bytes update) {
   pthread_mutex_lock(&bridge.lock);
   for (int member = 0; member < board->size; member++) {
     int porter = bridge.roster->porters[board->ranks[member]];
-    if (!told[porter] && bridge.abroad[porter].fd >= 0) lk_wire_send(&bridge.abroad[porter], type, update);
+    if (!told[porter] && bridge.abroad[porter].fd >= 0) tell(porter, type, update);
     told[porter] = true;
   }
   pthread_mutex_unlock(&bridge.lock);

@@ -58,6 +58,7 @@ static bool mirror_row(const lk_board *board, const lk_frame *frame) {
         !is_sound_call(&update.call) || update.seal != lk_post_seal(&update.call) ||
         !lk_board_may_overwrite(board, update.sequence))
       return false;
+    lk_trail_note_call(&lk_job()->ranks[board->ranks[board->index]].trail, &update.call);
     lk_board_post(board, update.sequence, &update.call);
   } else if (frame->type == LK_VERIFIED) {
     lk_verified_update update;
@@ -102,6 +103,13 @@ static lk_receipt mirror_status(int rank, const lk_frame *frame) {
   return LK_MIRRORED;
 }
 
+static lk_receipt mirror_step(int rank, const lk_frame *frame) {
+  lk_step_update update;
+  if (!lk_bytes_read(frame->body, &update, sizeof update)) return LK_DAMAGED;
+  lk_trail_note_step(&lk_job()->ranks[rank].trail, update.steps, &update.site);
+  return LK_MIRRORED;
+}
+
 static lk_receipt mirror_end(int rank, const lk_frame *frame) {
   lk_end_update update;
   if (!lk_bytes_read(frame->body, &update, sizeof update)) return LK_DAMAGED;
@@ -124,6 +132,7 @@ lk_receipt lk_mirror(int rank, const lk_frame *frame) {
   case LK_DROPOUT:
   case LK_NOTE: return mirror_board(rank, frame);
   case LK_STATUS: return mirror_status(rank, frame);
+  case LK_STEP: return mirror_step(rank, frame);
   case LK_END: return mirror_end(rank, frame);
   default: return LK_DAMAGED;
   }

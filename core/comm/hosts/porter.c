@@ -64,8 +64,10 @@ void lk_porter_mourn(const lk_roster *roster, int rank, const lk_wire *link) {
   lk_cause cause = {rank, .blames = -1};
   const char *format = "process %d on %s %s";
   if (link->error == 0 || link->error == EPIPE) {
-    snprintf(cause.text, sizeof cause.text, format, card->process, card->host_name,
-             "died without a word: it crashed, or it or its launcher was killed");
+    lk_text text = lk_text_over(cause.text, sizeof cause.text);
+    lk_text_add(&text, format, card->process, card->host_name,
+                "died without a word: it crashed, or it or its launcher was killed");
+    lk_trail_describe(&lk_job()->ranks[rank].trail, &text);
   } else if (link->error == EBADMSG || link->error == EMSGSIZE) {
     snprintf(cause.text, sizeof cause.text, format, card->process, card->host_name, "sent a damaged message");
   } else {

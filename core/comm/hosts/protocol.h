@@ -6,7 +6,16 @@
 #include "comm/board.h"
 #include "comm/job.h"
 
-typedef enum lk_update { LK_ARRIVE, LK_POST, LK_VERIFIED, LK_NOTE, LK_DROPOUT, LK_STATUS, LK_END } lk_update;
+typedef enum lk_update {
+  LK_ARRIVE,
+  LK_POST,
+  LK_VERIFIED,
+  LK_NOTE,
+  LK_DROPOUT,
+  LK_STATUS,
+  LK_END,
+  LK_STEP
+} lk_update;
 
 /* ARRIVE is the rank, as an int32_t. The next four are about the sender's own row of a board, and start with
  * the lane's name. */
@@ -45,6 +54,13 @@ typedef struct lk_status_update {
   int64_t finishing;
   lk_facts facts;
 } lk_status_update;
+
+/* It goes just before the first post after a step, so that a rank that is killed has left its trail here too.
+ */
+typedef struct lk_step_update {
+  int64_t steps;
+  lk_site site;
+} lk_step_update;
 
 typedef struct lk_end_update {
   int32_t failed;

@@ -1,9 +1,10 @@
 --- BatchNorm1d, BatchNorm2d and SyncBatchNorm.
 local Module = require("lockstep.nn.module")
+local calls = require("lockstep.dist.calls")
 local check = require("lockstep.check")
-local collectives = require("lockstep.dist.collectives")
 local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
+local norm_names = require("lockstep.nn.norm_names")
 local normalise = require("lockstep.nn.normalise")
 local ops = require("lockstep.ops")
 local read_settings = require("lockstep.settings")
@@ -31,6 +32,7 @@ BatchNorm.settings = SETTINGS
 
 function BatchNorm:init(...)
   local given = read_settings(self.class_name, self.settings, ...)
+  norm_names.add_layer(self)
   self.num_features = math.tointeger(given.num_features)
   self.eps, self.momentum, self.process_group = given.eps, given.momentum, given.process_group
   self.affine, self.track_running_stats = given.affine, given.track_running_stats
@@ -108,13 +110,14 @@ table.insert(SyncBatchNorm.settings, 6, { "process_group", groups.kind }) -- its
 
 ---@return function?
 function SyncBatchNorm:pooling()
-  if groups.resolve("SyncBatchNorm", self.process_group):size() == 1 then
+  local group = groups.resolve("SyncBatchNorm", self.process_group)
+  if group:size() == 1 then
     return nil
   end
   return function(moments, count)
     local own = ops.cat({ moments, ops.full_like(moments[1], count):unsqueeze(1) })
     -- The gather's backward carries the terms by which each rank's loss depends on the others' rows.
-    local all = collectives.all_gather(own:unsqueeze(1), { group = self.process_group })
+    local all = calls.run(own:unsqueeze(1), "all_gather", group, nil, norm_names.of(self))
     local means, variances, counts = all:select(2, 1), all:select(2, 2), all:select(2, 3):detach()
     local total = counts:sum(1)
     local shares = counts / total:clamp_min(1)

@@ -1,0 +1,79 @@
+--- Names for batch normalisation layers that are the same on every rank. A SyncBatchNorm's collective carries its
+--- name, so that two different layers of one width cannot pair up.
+local errors = require("lockstep.errors")
+local registry = require("lockstep.nn.registry")
+
+local norm_names = {}
+
+local LONGEST_PATH = 40 -- so that the name fits in a collective's purpose, also in that of its backward
+
+local layer_count = 0
+local serials = setmetatable({}, { __mode = "k" }) -- by layer, in order of creation
+local wrapped_names = setmetatable({}, { __mode = "k" })
+local unwrapped_names = setmetatable({}, { __mode = "k" })
+local wrapper_counts = setmetatable({}, { __mode = "k" }) -- by group
+
+--- A long path keeps its end, and a hash stands for the rest.
+---@param path string
+---@return string
+local function shortened(path)
+  if #path <= LONGEST_PATH then
+    return path
+  end
+  local hash = 0
+  for i = 1, #path do
+    hash = (hash * 31 + path:byte(i)) & 0xffffffff
+  end
+  return ("%08x...%s"):format(hash, path:sub(11 - LONGEST_PATH))
+end
+
+---@param layer lk.Module
+function norm_names.add_layer(layer)
+  layer_count = layer_count + 1
+  serials[layer] = layer_count
+end
+
+--- Wrapping is collective, so the ranks agree on the names that it gives, whatever else each of them has built.
+---@param module lk.Module
+---@param group lk.Group
+function norm_names.add_wrapped_model(module, group)
+  local number = (wrapper_counts[group] or 0) + 1
+  wrapper_counts[group] = number
+  for path, layer in module:named_modules() do
+    if serials[layer] then
+      wrapped_names[layer] = ("SyncBatchNorm%s%s"):format(path ~= "" and " " .. shortened(path) or "",
+        (number > 1 or path == "") and " of DDP " .. number or "")
+    end
+  end
+end
+
+--- A layer's place among the unwrapped ones that could be its partner. A copy that one rank made for evaluation does
+--- not count, whether it has been dropped or is in eval mode.
+---@param layer lk.Module
+---@return integer
+local function place_among_unwrapped(layer)
+  collectgarbage()
+  local place = 1
+  for other, serial in next, serials do
+    local is_rival = other.training and other.pooling == layer.pooling and other.process_group == layer.process_group
+    if is_rival and serial < (serials[layer] or 0) and not wrapped_names[other] then
+      place = place + 1
+    end
+  end
+  return place
+end
+
+--- Call it from the layer's forward.
+---@param layer lk.Module
+---@return string
+function norm_names.of(layer)
+  layer = registry.original(layer)
+  if not wrapped_names[layer] and not unwrapped_names[layer] then
+    local path = (errors.describe_layer() or ""):match("^layer (.*), ")
+    unwrapped_names[layer] = ("SyncBatchNorm %s#%d"):format(path and shortened(path) .. " " or "",
+      place_among_unwrapped(layer))
+  end
+  return wrapped_names[layer] or unwrapped_names[layer]
+end
+
+return norm_names
