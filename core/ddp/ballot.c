@@ -48,6 +48,11 @@ void lk_ballot_vote_error(lk_reducer *reducer, const char *reason) {
   lk_ballot_vote(reducer, LK_VOTE_ERROR, NULL);
 }
 
+void *lk_ballot_error_flag(const lk_reducer *reducer) {
+  const lk_tensor *ballot = reducer->layout.spare;
+  return (char *)lk_tensor_data(ballot) + own_flag(reducer, LK_VOTE_ERROR) * lk_dtype_size(ballot->dtype);
+}
+
 lk_status lk_ballot_cast(lk_reducer *reducer) {
   if (!reducer->round.has_voted) {
     bool may_have_fault = !device_of(reducer)->table->host_memory;

@@ -60,6 +60,11 @@ lk_status lk_join_announce(lk_reducer *reducer) {
   return LK_OK;
 }
 
+lk_status lk_join_announce_counts(lk_reducer *reducer) {
+  roll called;
+  return call_roll(reducer, &(answer){reducer->number, 0, {.kind = LK_COUNTS_ROUND}}, &called);
+}
+
 /* A gradient from an earlier round is on every rank that contributes, so averaging it with the others' zeros
  * has shrunk it. */
 lk_status lk_join_restore_carried(lk_reducer *reducer) {

@@ -28,6 +28,7 @@ typedef struct lk_reducer_options {
   bool find_unused_parameters; /* a parameter may get no gradient */
   bool static_graph;           /* the same, but each rank must always use the same ones */
   bool check_finite;           /* a NaN or an infinity in a rank's own gradients fails the backward */
+  bool averages_ranks;         /* each rank's loss has equal weight, whatever the counts of its means */
   lk_reducer_callbacks callbacks;
 } lk_reducer_options;
 

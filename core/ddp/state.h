@@ -19,7 +19,12 @@ typedef struct lk_member {
   bool used;      /* in this round: this rank has a gradient of its own for it, if only a nil one */
 } lk_member;
 
-typedef enum lk_round_kind { LK_NO_ROUND, LK_BACKWARD_ROUND, LK_SYNC_ROUND } lk_round_kind;
+typedef enum lk_round_kind {
+  LK_NO_ROUND,
+  LK_BACKWARD_ROUND,
+  LK_SYNC_ROUND,
+  LK_COUNTS_ROUND /* only ever announced in a roll call */
+} lk_round_kind;
 
 /* What the ranks must agree on. It travels with each bucket, or a rank that skipped a backward would pair
  * with its peers' previous one. */
@@ -88,6 +93,7 @@ struct lk_reducer {
   lk_used_map used;
   float *votes;           /* this rank's ballot */
   bool has_unread_ballot; /* a device has been asked to raise the alarm if it holds a vote */
+  struct lk_means *means; /* NULL if its means are not weighted */
   lk_join join;
   lk_round round;
   lk_round_count rounds[2]; /* the script's, and those that were typed */
@@ -169,6 +175,9 @@ int64_t lk_ballot_length(const lk_reducer *reducer);
 void lk_ballot_vote(lk_reducer *reducer, lk_vote vote, const lk_member *member);
 /* The first reason is kept. */
 void lk_ballot_vote_error(lk_reducer *reducer, const char *reason);
+/* This rank's flag for LK_VOTE_ERROR, in the memory of the ballot's device. A kernel may set it before the
+ * ballot is cast. */
+void *lk_ballot_error_flag(const lk_reducer *reducer);
 /* Just before the last bucket starts. */
 lk_status lk_ballot_cast(lk_reducer *reducer);
 /* Waits for the result, and fails if anyone has voted. */
@@ -181,5 +190,7 @@ lk_status lk_ballot_clear(lk_reducer *reducer);
 
 /* For an active rank: announces its round, and learns who else is active. */
 lk_status lk_join_announce(lk_reducer *reducer);
+/* For an active rank: announces that the counts of means are about to be compared. */
+lk_status lk_join_announce_counts(lk_reducer *reducer);
 /* Once the buckets have been averaged. */
 lk_status lk_join_restore_carried(lk_reducer *reducer);

@@ -72,6 +72,7 @@ static int create(lua_State *L) {
       .find_unused_parameters = flag_field(L, 5, "find_unused_parameters"),
       .static_graph = flag_field(L, 5, "static_graph"),
       .check_finite = flag_field(L, 5, "check_finite"),
+      .averages_ranks = flag_field(L, 5, "averages_ranks"),
       .callbacks = {bind_number_callback(L, 6), start_bucket, finish_bucket, conclude}};
   lk_tensor_list *parameters = bind_check_list(L, 1, BIND_DENSE, "DDP");
   const char **names = lua_newuserdatauv(L, (size_t)parameters->count * sizeof *names, 0);

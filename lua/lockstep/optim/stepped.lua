@@ -20,6 +20,30 @@ stepped.time, stepped.seconds = 0, 0
 ---@type fun()?
 stepped.on_step = nil
 
+--- The parameters that are meant to differ between ranks.
+---@type table<lk.Tensor, true>
+stepped.per_rank = setmetatable({}, { __mode = "k" })
+
+--- Called when an optimizer gains a group, by its constructor too.
+---@param _ lk.Optimizer
+---@param group table
+function stepped.add_group(_, group)
+  for _, parameter in ipairs(group.per_rank and group.params or {}) do
+    stepped.per_rank[parameter] = true
+  end
+end
+
+--- Called before a step asks whether its gradients have been reduced.
+---@param _ lk.Optimizer
+function stepped.before_check(_) end
+
+--- Runs the update of a step whose settings are valid. It raises, with nothing changed, if the step must not be taken.
+---@param optimizer lk.Optimizer
+---@param update fun(optimizer: lk.Optimizer)
+function stepped.run(optimizer, update)
+  update(optimizer)
+end
+
 ---@param optimizer lk.Optimizer
 function stepped.note(optimizer)
   local now = core.time()

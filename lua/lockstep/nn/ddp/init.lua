@@ -6,6 +6,7 @@ local core = require("lockstep.core")
 local current = require("lockstep.capture.current")
 local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
+local read_options = require("lockstep.nn.ddp.options")
 local registry = require("lockstep.nn.registry")
 local replicas = require("lockstep.nn.ddp.replicas")
 local scope = require("lockstep.scope")
@@ -24,6 +25,7 @@ DDP.wrapped_field = "module"
 ---@class lk.DDPState
 ---@field model lk.WrappedModel
 ---@field group lk.Group
+---@field options lk.DDPOptions
 ---@field reducer lk.Reducer
 ---@field no_sync lk.ScopeSetting
 ---@field broadcasts_buffers boolean
@@ -32,16 +34,6 @@ DDP.wrapped_field = "module"
 
 ---@type table<lk.DDP, lk.DDPState>
 local states = setmetatable({}, { __mode = "k" })
-
-local OPTIONS = {
-  bucket_cap_mb = check.range("a number of megabytes from 0 to 2^30", 0, 1 << 30),
-  process_group = groups.kind,
-  allow_unsynced_step = check.boolean,
-  find_unused_parameters = check.boolean,
-  static_graph = check.boolean,
-  broadcast_buffers = check.boolean,
-  check_finite = check.boolean,
-}
 
 ---@param self lk.DDP
 ---@param method string
@@ -94,32 +86,21 @@ function events.conclude(state, source, all_active)
   end
 end
 
----@class lk.DDPOptions
----@field bucket_cap_mb? number
----@field process_group? lk.Group
----@field find_unused_parameters? boolean
----@field static_graph? boolean
----@field broadcast_buffers? boolean
----@field check_finite? boolean
----@field allow_unsynced_step? boolean
-
 ---@param module lk.Module
 ---@param options? lk.DDPOptions
 function DDP:init(module, options)
   self.module = check.argument("DDP", "the model", module, check.kind("a module", registry.is_module))
-  local given = check.options("DDP", options, OPTIONS)
-  local group, cap = given.process_group or groups.world(), given.bucket_cap_mb or 25
-  local settings = ("bucket_cap_mb = %g, find_unused_parameters = %s, static_graph = %s, broadcast_buffers = %s")
-    :format(cap, given.find_unused_parameters == true, given.static_graph == true, given.broadcast_buffers ~= false)
+  local given, group, settings = read_options(options)
   local model = wrap_model(module, settings, group)
   replicas.broadcast_parameters(model, group, group:ranks()[1])
   replicas.broadcast_buffers(model, group, group:ranks()[1])
 
-  local state = { model = model, group = group, broadcasts_buffers = given.broadcast_buffers ~= false, rounds = 0 }
-  state.reducer = core.reducer(model.trainable, model.names, group, math.floor(cap * (1 << 20)), given,
-    function(event, ...)
-      events[event](state, ...)
-    end)
+  local state = { model = model, group = group, options = given, rounds = 0 }
+  state.broadcasts_buffers = given.broadcast_buffers ~= false
+  local bucket_bytes = math.floor(given.bucket_cap_mb * (1 << 20))
+  state.reducer = core.reducer(model.trainable, model.names, group, bucket_bytes, given, function(event, ...)
+    events[event](state, ...)
+  end)
   state.no_sync = { name = "no_sync", key = state.reducer:scope_key(), value = 1, owner = state.reducer }
   states[self], self.process_group = state, group
   stepped.wrapped_models[model] = not given.allow_unsynced_step or nil
