@@ -5,6 +5,7 @@
 
 #include "base/first_failure.h"
 #include "base/hash.h"
+#include "base/series.h"
 #include "base/threads.h"
 #include "base/trace.h"
 #include "comm/epoch.h"
@@ -229,12 +230,16 @@ static lk_status keep_gradients(lk_reducer *reducer, const lk_run *run) {
 lk_status lk_round_end(lk_reducer *reducer, const lk_run *run, bool succeeded) {
   lk_status status = succeeded ? keep_gradients(reducer, run) : lk_ballot_clear(reducer);
   if (!succeeded || status != LK_OK || reducer->round.is_shadow) lk_reducer_discard_gradients(reducer);
+  /* After a mismatch the peers may never have begun this round, so it does not count. */
+  if (!succeeded && lk_job_failure_count() > reducer->round.failures_before)
+    reducer->rounds[lk_job_is_typed()].count = reducer->round.label.number - 1;
   free(reducer->round.reason);
   reducer->round = (lk_round){0};
   return status;
 }
 
 lk_status lk_round_complete(lk_reducer *reducer) {
+  LK_SERIES();
   LK_NO_GRAD();
   lk_first_failure failure = {0};
   while (failure.status == LK_OK && reducer->round.launched < reducer->layout.bucket_count)

@@ -4,6 +4,7 @@ local core = require("lockstep.core")
 local stepped = {}
 
 local steps, last_steps = 0, setmetatable({}, { __mode = "k" })
+local counts = setmetatable({}, { __mode = "k" })
 
 --- Each is asked before a step on a gradient that no reducer holds.
 ---@type table<lk.WrappedModel, true>
@@ -49,7 +50,8 @@ function stepped.note(optimizer)
   local now = core.time()
   stepped.time, stepped.seconds = now, steps > 0 and now - stepped.time or 0
   steps = steps + 1
-  last_steps[optimizer] = steps
+  last_steps[optimizer], counts[optimizer] = steps, (counts[optimizer] or 0) + 1
+  core.note_step(counts[optimizer])
   if stepped.on_step then
     stepped.on_step()
   end
