@@ -73,7 +73,7 @@ local TensorMethods = {}
 ]] }
 for _, op in ipairs(core.ops) do
   parts[#parts + 1] = declaration(op, op.functional and "FunctionalOps." or "TensorOps.")
-  if methods[op.name] == op.call then
+  if methods[op.name] == (op.strict_call or op.call) then
     parts[#parts + 1] = declaration(op, "TensorMethods:")
   end
 end

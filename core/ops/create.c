@@ -65,9 +65,27 @@ lk_status lk_arange(lk_scalar start, lk_scalar end, lk_scalar step, lk_dtype dty
   return progression(count, start, step, dtype, device, out);
 }
 
+lk_status lk_check_default_dtype(lk_scalar value, lk_dtype dtype) {
+  double real = lk_scalar_to_real(value);
+  LK_REQUIRE(dtype != LK_BOOL || value.dtype == LK_BOOL,
+             "the number %.17g follows a boolean, which makes the tensor bool; give a dtype", real);
+  if (dtype == LK_BOOL) return LK_OK;
+  float stored = (float)real;
+  LK_REQUIRE(
+      value.dtype != LK_INT64 || (__int128)stored == value.as.integer,
+      "%lld would become %.0f in float32, the default dtype; give dtype = \"int64\" or \"float64\" to keep "
+      "it, or \"float32\" to round it",
+      (long long)value.as.integer, stored);
+  LK_REQUIRE(isfinite(stored) || !isfinite(real),
+             "%g would become infinite in float32, the default dtype; give dtype = \"float64\" to keep it",
+             real);
+  return LK_OK;
+}
+
 static lk_status filled(const lk_value options[3], const lk_shape *shape, lk_scalar value, lk_results *out) {
-  LK_TRY(
-      lk_creation_begin(options, shape, value.dtype == LK_BOOL ? LK_BOOL : LK_FLOAT32, lk_device_cpu(), out));
+  lk_dtype dtype = value.dtype == LK_BOOL ? LK_BOOL : LK_FLOAT32;
+  if (!options[0].given) LK_TRY(lk_check_default_dtype(value, dtype));
+  LK_TRY(lk_creation_begin(options, shape, dtype, lk_device_cpu(), out));
   return lk_tensor_fill(out->tensor, value);
 }
 

@@ -17,4 +17,8 @@ lk_status lk_creation_begin(const lk_value options[3], const lk_shape *shape, lk
                             lk_device *device, lk_results *out);
 lk_status lk_creation_begin_like(const lk_value options[3], const lk_tensor *model, lk_results *out);
 
+/* For a number that goes into a tensor whose dtype nobody chose. It refuses an integer that float32 would
+ * round, a finite number that would overflow, and a number among booleans. */
+lk_status lk_check_default_dtype(lk_scalar value, lk_dtype dtype);
+
 LK_END_C

@@ -45,10 +45,12 @@ typedef struct argument {
 } argument;
 
 static _Noreturn void reject(const argument *given, int index, const char *expected) {
-  bool needs_colon =
-      given->index == 1 && given->parameter->type == LK_TYPE_TENSOR && lua_type(given->L, 1) != LUA_TTABLE;
+  bool wants_tensor = given->parameter->type == LK_TYPE_TENSOR;
+  const char *advice = wants_tensor ? bind_equality_advice(given->L, index) : "";
+  if (wants_tensor && !*advice && given->index == 1 && lua_type(given->L, 1) != LUA_TTABLE)
+    advice = " (a method is called with a colon)";
   bind_error(given->L, given->function, "%s must be %s, got %s%s", given->parameter->name, expected,
-             bind_describe(given->L, index), needs_colon ? " (a method is called with a colon)" : "");
+             bind_describe(given->L, index), advice);
 }
 
 lua_Integer bind_count_entries(lua_State *L, int index) {
@@ -167,28 +169,37 @@ static bool holds_options(lua_State *L, const lk_signature *signature, int first
   return true;
 }
 
+/* The value follows the key. Returns -1 for an option that is to be passed over. */
 static int parameter_named(lua_State *L, const char *function, const lk_signature *signature, int key) {
   for (int i = 0; i < signature->count && lua_type(L, key) == LUA_TSTRING; i++) {
     if (strcmp(lua_tostring(L, key), signature->parameter[i].name) == 0) return i;
   }
   lua_pushvalue(L, key);
+  lua_pushvalue(L, key + 1);
   lua_newtable(L);
   for (int i = 0, listed = 0; i < signature->count; i++) {
     if (i == 0 && !signature->parameter[i].optional) continue; /* nobody passes the tensor itself by name */
     lua_pushstring(L, signature->parameter[i].name);
     lua_rawseti(L, -2, ++listed);
   }
-  bind_unknown_option(L, function);
+  bind_admit_option(L, function);
+  return -1;
 }
 
 /* Pushes each option's value, and notes where. */
 static void spread_options(lua_State *L, const char *function, const lk_signature *signature, int table,
                            argument *arguments) {
-  for (lua_pushnil(L); lua_next(L, table); lua_insert(L, -2)) {
-    argument *given = &arguments[parameter_named(L, function, signature, lua_gettop(L) - 1)];
+  for (lua_pushnil(L); lua_next(L, table);) {
+    int parameter = parameter_named(L, function, signature, lua_gettop(L) - 1);
+    if (parameter < 0) {
+      lua_pop(L, 1);
+      continue;
+    }
+    argument *given = &arguments[parameter];
     if (given->index)
       bind_error(L, function, "%s is given twice, by position and by name", given->parameter->name);
     given->index = lua_gettop(L) - 1;
+    lua_insert(L, -2);
   }
 }
 

@@ -41,13 +41,19 @@ void bind_open_launch(lua_State *L);
 /* Raises "file:line: name: message", with the line of the script rather than of the library. */
 _Noreturn void bind_error(lua_State *L, const char *name, const char *format, ...) LK_PRINTF(3, 4);
 _Noreturn void bind_raise(lua_State *L, const char *name, lk_status status);
-/* The key and the array of known names are on top of the stack. */
-_Noreturn void bind_unknown_option(lua_State *L, const char *name);
+/* For an option that the function lacks. Pops its key, its value and the array of known names, and raises
+ * unless it is one of PyTorch's that would change nothing. */
+void bind_admit_option(lua_State *L, const char *name);
+/* What to add to a message about that value, if it is a boolean that stands where a tensor should; else "".
+ */
+const char *bind_equality_advice(lua_State *L, int index);
 /* A message handler that notes the script's frames, for the traceback of an error that will be
  * raised again. */
 int bind_note_traceback(lua_State *L);
 /* Describes a value for a message: "nil", "2.5", "a table". */
 const char *bind_describe(lua_State *L, int index);
+/* Whether a frame, filled in with "Sl", is the script's rather than the library's. */
+bool bind_is_scripts(const lua_Debug *frame);
 void bind_locate(lua_State *L, char *text, size_t capacity);
 
 /* runtime.c */

@@ -15,7 +15,7 @@ static const char reporter_key;   /* the module lockstep.errors */
 static char library_source[4096]; /* how the source names of the library's files begin */
 static size_t library_source_length;
 
-static bool is_scripts(const lua_Debug *frame) {
+bool bind_is_scripts(const lua_Debug *frame) {
   bool in_library =
       library_source_length > 0 && strncmp(frame->source, library_source, library_source_length) == 0;
   return frame->currentline > 0 && !in_library;
@@ -33,7 +33,7 @@ void bind_locate(lua_State *L, char *text, size_t capacity) {
   lua_Debug frame;
   for (int level = 1; level < DEEPEST_SEARCH && lua_getstack(L, level, &frame); level++) {
     lua_getinfo(L, "Sl", &frame);
-    if (!is_scripts(&frame)) continue;
+    if (!bind_is_scripts(&frame)) continue;
     write_line(&frame, text, capacity);
     return;
   }
@@ -50,7 +50,7 @@ void bind_describe_place(const bind_visit *visit, lk_text *text) {
          level++) {
       lua_getinfo(L, "Sln", &frame);
       if (frame.name && frame.name[0] == '?') frame.name = NULL;
-      if (!is_scripts(&frame)) {
+      if (!bind_is_scripts(&frame)) {
         callee = frame.name ? frame.name : callee;
         continue;
       }
@@ -68,18 +68,17 @@ void bind_describe_place(const bind_visit *visit, lk_text *text) {
   if (shown == 0) lk_text_add(text, "starting or exiting");
 }
 
-/* Hands the values on top of the stack to a function of lockstep.errors, which raises. */
-static _Noreturn void report(lua_State *L, const char *function, int count) {
-  if (lua_rawgetp(L, LUA_REGISTRYINDEX, &reporter_key) == LUA_TTABLE) {
-    lua_getfield(L, -1, function);
-    lua_replace(L, -2);
-    lua_insert(L, -count - 1);
-    lua_call(L, count, 1);
-  } else {
+/* Hands the values on top of the stack to a function of lockstep.errors. Without that module, it raises the
+ * last of them. */
+static void report(lua_State *L, const char *function, int count) {
+  if (lua_rawgetp(L, LUA_REGISTRYINDEX, &reporter_key) != LUA_TTABLE) {
     lua_pop(L, 1);
+    lua_error(L);
   }
-  lua_error(L);
-  __builtin_unreachable();
+  lua_getfield(L, -1, function);
+  lua_replace(L, -2);
+  lua_insert(L, -count - 1);
+  lua_call(L, count, 0);
 }
 
 void bind_error(lua_State *L, const char *name, const char *format, ...) {
@@ -93,6 +92,9 @@ void bind_error(lua_State *L, const char *name, const char *format, ...) {
   lua_pushliteral(L, "%s");
   lua_pushstring(L, message);
   report(L, "raise", 3);
+  lua_pushstring(L, message); /* a script has replaced that function with one that returns */
+  lua_error(L);
+  __builtin_unreachable();
 }
 
 void bind_raise(lua_State *L, const char *name, lk_status status) {
@@ -101,10 +103,16 @@ void bind_raise(lua_State *L, const char *name, lk_status status) {
   bind_error(L, name, "%s", lk_error_message());
 }
 
-void bind_unknown_option(lua_State *L, const char *name) {
+void bind_admit_option(lua_State *L, const char *name) {
   lua_pushstring(L, name);
-  lua_insert(L, -3);
-  report(L, "unknown_option", 3);
+  lua_insert(L, -4);
+  report(L, "admit_option", 4);
+}
+
+#define EQUALITY_ADVICE "== and ~= give a Lua boolean, so compare elements with x:eq(y) or x:ne(y)"
+
+const char *bind_equality_advice(lua_State *L, int index) {
+  return lua_isboolean(L, index) ? "; " EQUALITY_ADVICE : "";
 }
 
 int bind_note_traceback(lua_State *L) {
@@ -178,4 +186,6 @@ void bind_open_errors(lua_State *L) {
   static const luaL_Reg functions[] = {
       {"set_reporter", set_reporter}, {"where", where}, {"entry", entry}, {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
+  lua_pushliteral(L, EQUALITY_ADVICE);
+  lua_setfield(L, -2, "equality_advice");
 }

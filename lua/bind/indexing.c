@@ -53,6 +53,9 @@ static void apply_entry(lua_State *L, selection *chosen, const lk_shape *shape, 
     chosen->index_dim = *dim;
   } else if (lua_istable(L, entry)) {
     apply_range(L, entry, chosen->view, *dim, shape, *shape_dim);
+  } else if (lua_isboolean(L, entry)) {
+    bind_error(L, name, "the position must be an integer, got %s%s", bind_describe(L, entry),
+               bind_equality_advice(L, entry));
   } else {
     int64_t position = 0;
     BIND_CALL(

@@ -1,4 +1,4 @@
-/* Makes a Lua function of every declared op. Nothing here knows any one of them. */
+/* Makes a Lua function of every declared op. */
 #include "bind.h"
 
 #include "base/trace.h"
@@ -26,12 +26,36 @@ static lk_status run(const bound_op *bound, lk_value *in, lk_results *out) {
   return lk_autocast_call(bound->op, &bound->signature, in, out);
 }
 
-static int call_op(lua_State *L) {
+/* In a script, a boolean operand is nearly always the result of `x == 1`, which would compute with 0. */
+static void refuse_booleans(lua_State *L, const bound_op *bound, const lk_value *in) {
+  for (int i = 0; i < bound->signature.count; i++) {
+    const lk_parameter *parameter = &bound->signature.parameter[i];
+    if (parameter->type != LK_TYPE_OPERAND || !in[i].given || in[i].tensor) continue;
+    if (in[i].operand.number.dtype != LK_BOOL) continue;
+    lua_pushboolean(L, in[i].operand.number.as.integer != 0);
+    int value = lua_gettop(L);
+    bind_error(L, bound->op->name, "%s must be a tensor or a number, got %s%s", parameter->name,
+               bind_describe(L, value), bind_equality_advice(L, value));
+  }
+}
+
+/* These store an operand or test for it, so a boolean is a value like any other. */
+static bool takes_booleans(const lk_op *op) {
+  static const char *const names[] = {"eq",    "eq_",     "ne",       "ne_",         "where",       "copy_",
+                                      "fill_", "scatter", "scatter_", "masked_fill", "masked_fill_"};
+  for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+    if (strcmp(op->name, names[i]) == 0) return true;
+  }
+  return false;
+}
+
+static int call(lua_State *L, bool is_strict) {
   bound_op *bound = lua_touserdata(L, lua_upvalueindex(1));
   const char *name = bound->op->name;
   if (bound->results == UNPARSED) parse(L, bound);
   lk_value in[LK_MAX_PARAMETERS];
   bind_read_arguments(L, name, &bound->signature, 1, lua_gettop(L), in);
+  if (is_strict) refuse_booleans(L, bound, in);
   int argument_count = lua_gettop(L);
   lk_tensor_list *list = bound->results == LIST ? bind_new_list(L) : NULL;
   lk_tensor **first = list ? NULL : bind_new_handle(L);
@@ -61,6 +85,10 @@ static int call_op(lua_State *L) {
   return count;
 }
 
+static int call_as_declared(lua_State *L) { return call(L, false); }
+
+static int call_strictly(lua_State *L) { return call(L, true); }
+
 static void set_string(lua_State *L, const char *key, const char *value) {
   lua_pushstring(L, value);
   lua_setfield(L, -2, key);
@@ -80,7 +108,12 @@ void bind_open_ops(lua_State *L) {
     bound_op *bound = lua_newuserdatauv(L, sizeof *bound, 0);
     bound->op = op;
     bound->results = UNPARSED;
-    lua_pushcclosure(L, call_op, 1);
+    if (strstr(op->signature, "operand") && !takes_booleans(op)) {
+      lua_pushvalue(L, -1);
+      lua_pushcclosure(L, call_strictly, 1);
+      lua_setfield(L, -3, "strict_call");
+    }
+    lua_pushcclosure(L, call_as_declared, 1);
     lua_setfield(L, -2, "call");
     lua_rawseti(L, -2, ++listed);
   }

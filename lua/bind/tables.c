@@ -9,6 +9,7 @@ typedef struct walk {
   lua_State *L;
   lk_shape shape;
   lk_dtype dtype;
+  bool is_dtype_chosen;
   char *element;
   int64_t path[LK_MAX_DIMS];
 } walk;
@@ -43,7 +44,8 @@ static void store_element(walk *at) {
   if (value.tensor && lk_tensor_numel(value.tensor) != 1)
     reject(at, at->shape.ndim, "a number", "a tensor (lk.stack joins tensors)");
   if (value.tensor) BIND_CALL(L, "tensor", lk_tensor_item(value.tensor, &value.number));
-  if (lk_scalar_store(value.number, at->dtype, at->element) != LK_OK)
+  if ((!at->is_dtype_chosen && lk_check_default_dtype(value.number, at->dtype) != LK_OK) ||
+      lk_scalar_store(value.number, at->dtype, at->element) != LK_OK)
     bind_raise(L, "tensor", LK_ERROR_ARGUMENT);
   at->element += lk_dtype_size(at->dtype);
 }
@@ -93,7 +95,7 @@ static void copy_tensor(lua_State *L, lk_tensor *source, const lk_value *options
 }
 
 static void convert_table(lua_State *L, const lk_value *options, lk_tensor **out) {
-  walk at = {.L = L};
+  walk at = {.L = L, .is_dtype_chosen = options[0].given};
   measure(&at);
   check_listable(L, "tensor", &at.shape);
   if (options[0].given) at.dtype = options[0].dtype;

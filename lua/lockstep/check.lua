@@ -73,7 +73,8 @@ end)
 ---@return T
 function check.argument(name, what, value, kind)
   if not kind.accepts(value) then
-    errors.raise(name, "%s must be %s, got %s", what, kind.description, errors.describe(value))
+    local advice = kind == check.tensor and type(value) == "boolean" and "; " .. errors.EQUALITY or ""
+    errors.raise(name, "%s must be %s, got %s%s", what, kind.description, errors.describe(value), advice)
   end
   return value
 end
@@ -89,7 +90,19 @@ end)
 
 local NO_OPTIONS = setmetatable({}, { __newindex = error })
 
---- Returns the options, or an empty table that must not be changed.
+---@param kinds table<string, lk.Kind>
+---@return string[]
+local function sorted_keys(kinds)
+  local keys = {}
+  for key in next, kinds do
+    keys[#keys + 1] = key
+  end
+  table.sort(keys)
+  return keys
+end
+
+--- Returns the options, or an empty table that must not be changed. If some are PyTorch's and have no meaning here, it
+--- returns a copy without those.
 ---@param name string
 ---@param options any
 ---@param kinds table<string, lk.Kind>
@@ -98,18 +111,23 @@ function check.options(name, options, kinds)
   if options == nil then
     return NO_OPTIONS
   end
+  local has_foreign = false
   for key, value in next, check.argument(name, "the options", options, check.table) do
-    if not kinds[key] then
-      local known = {}
-      for known_key in next, kinds do
-        known[#known + 1] = known_key
-      end
-      table.sort(known)
-      errors.unknown_option(name, key, known)
+    if kinds[key] then
+      check.argument(name, key, value, kinds[key])
+    else
+      errors.admit_option(name, key, value, sorted_keys(kinds))
+      has_foreign = true
     end
-    check.argument(name, key, value, kinds[key])
   end
-  return options
+  if not has_foreign then
+    return options
+  end
+  local own = {}
+  for key in next, kinds do
+    own[key] = options[key]
+  end
+  return own
 end
 
 --- For a function that takes no further arguments where PyTorch's has some, so that none is ignored.

@@ -30,13 +30,27 @@ local function running_layer()
   return described and layer or nil
 end
 
+--- Adds the script's line and the running layer to a message.
+---@param message string
+---@return string
+function errors.locate(message)
+  local where, layer = core.where(), running_layer()
+  if layer and message:find("\n  ranks? %d") then -- its last line may be about another rank
+    message = ("%s\n  (rank %d was in %s)"):format(message, core.job_rank(), layer)
+  elseif layer then
+    message = ("%s (in %s)"):format(message, layer)
+  end
+  return where ~= "" and where .. ": " .. message or message
+end
+
 ---@param name string the function that the script called
 ---@param format string
 function errors.raise(name, format, ...)
-  local where, layer = core.where(), running_layer()
-  local place = where ~= "" and where .. ": " or ""
-  error(("%s%s: %s%s"):format(place, name, format:format(...), layer and " (in " .. layer .. ")" or ""), 0)
+  error(errors.locate(("%s: %s"):format(name, format:format(...))), 0)
 end
+
+--- The advice for a boolean that stands where a tensor should.
+errors.EQUALITY = core.equality_advice
 
 ---@param format string
 function errors.warn(format, ...)
@@ -57,48 +71,45 @@ function errors.describe(value)
   return value == nil and "nil" or "a " .. type(value)
 end
 
----@param a string
----@param b string
----@return integer
-local function edit_distance(a, b)
-  local above = {}
-  for j = 0, #b do
-    above[j] = j
-  end
-  for i = 1, #a do
-    local row = { [0] = i }
-    for j = 1, #b do
-      row[j] = math.min(above[j] + 1, row[j - 1] + 1, above[j - 1] + (a:byte(i) == b:byte(j) and 0 or 1))
-    end
-    above = row
-  end
-  return above[#b]
+--- Kept until its callers have moved to errors.suggest.
+function errors.nearest(word, candidates)
+  return require("lockstep.spelling").closest(word, candidates) or candidates[1]
 end
 
+--- The end of a message about an unknown name: "; did you mean 'x'?" if a candidate is close, and otherwise "".
 ---@param word string
 ---@param candidates string[]
----@return string?
-function errors.nearest(word, candidates)
-  local nearest, least = nil, math.huge
-  for _, candidate in ipairs(candidates) do
-    local distance = edit_distance(word:sub(1, 64):lower(), candidate:lower())
-    if distance < least then
-      nearest, least = candidate, distance
-    end
-  end
-  return nearest
+---@param show? fun(candidate: string): string how the candidate is written, if not in quotes
+---@return string
+function errors.suggest(word, candidates, show)
+  local closest = require("lockstep.spelling").closest(word, candidates)
+  return closest and ("; did you mean %s?"):format(show and show(closest) or "'" .. closest .. "'") or ""
 end
 
+--- For an option that a function does not have. It returns if that is one of PyTorch's that would change nothing, which
+--- the caller then passes over. Otherwise it raises.
 ---@param name string
 ---@param key any
+---@param value any
 ---@param known string[]
-function errors.unknown_option(name, key, known)
+function errors.admit_option(name, key, value, known)
   if type(key) ~= "string" then
     errors.raise(name, "options are given by name, but one has %s as its key", errors.describe(key))
+  end
+  local foreign = require("lockstep.pytorch.options")(name, key, known) or {}
+  if foreign.harmless and foreign.harmless(value) then
+    return
+  elseif foreign.advice then
+    errors.raise(name, "PyTorch's option '%s' is not offered%s: %s", key,
+      foreign.harmless and " with this value" or "", foreign.advice)
+  elseif foreign.harmless then
+    errors.raise(name, "unknown option '%s' with %s; leave it out", key, errors.describe(value))
   elseif #known == 0 then
     errors.raise(name, "unknown option '%s': there are no options", key)
   end
-  errors.raise(name, "unknown option '%s'; did you mean '%s'?", key, errors.nearest(key, known))
+  local suggestion = errors.suggest(key, known)
+  errors.raise(name, "unknown option '%s'%s", key,
+    suggestion ~= "" and suggestion or "; it takes " .. table.concat(known, ", "))
 end
 
 --- The script's frames, a line each. The library's own would only bury them.

@@ -3,6 +3,8 @@ local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local files = require("lockstep.files")
+local missing = require("lockstep.missing")
+local ops = require("lockstep.ops")
 local random = require("lockstep.random")
 local scope = require("lockstep.scope")
 require("lockstep.tensor")
@@ -39,7 +41,7 @@ local lk = {
 
 for _, op in ipairs(core.ops) do
   if not op.functional and not op.name:find("_$") then
-    lk[op.name] = op.call
+    lk[op.name] = ops[op.name]
   end
 end
 
@@ -92,11 +94,23 @@ lk.pairs = require("lockstep.pairs")
 
 local PARTS = { nn = true, optim = true, dist = true, data = true, autograd = true, console = true }
 
+-- PyTorch's other dtypes give their names too, so that the function which gets one refuses it.
+local ABSENT_DTYPES = {}
+for name in ("int8 int16 short uint16 uint32 uint64 complex64 complex128 cfloat cdouble float8_e4m3fn float8_e5m2")
+:gmatch("%S+") do
+  ABSENT_DTYPES[name] = name
+end
+
+missing.install()
+
 return setmetatable(lk, {
   __index = function(_, name)
     if PARTS[name] then
       lk[name] = require("lockstep." .. name)
+      missing.watch(lk, name)
       return lk[name]
     end
+    missing.note("lk.", lk, name)
+    return ABSENT_DTYPES[name]
   end,
 })

@@ -11,7 +11,7 @@ local Tensor = core.tensor_methods
 
 for _, op in ipairs(core.ops) do
   if not op.functional and (op.signature:find("^tensor ") or op.signature:find("^operand ")) then
-    Tensor[op.name] = op.call
+    Tensor[op.name] = ops[op.name]
   end
 end
 
@@ -109,7 +109,9 @@ end
 ---@return lk.Tensor
 local function check_mask(symbol, mask)
   if not core.is_tensor(mask) or mask.dtype ~= "bool" then
-    errors.raise(symbol, "expected a bool tensor, got %s", core.is_tensor(mask) and mask.dtype or errors.describe(mask))
+    errors.raise(symbol, "expected a bool tensor, got %s%s",
+      core.is_tensor(mask) and mask.dtype or errors.describe(mask),
+      type(mask) == "boolean" and "; " .. errors.EQUALITY or "")
   end
   return mask
 end

@@ -7,6 +7,7 @@
 ---@field help string
 ---@field functional boolean
 ---@field call function
+---@field strict_call? function the same, but it refuses a boolean as an operand
 
 ---@class lk.Group
 ---@field rank fun(self: lk.Group): integer this rank's place in it, or -1
@@ -48,6 +49,7 @@
 ---
 ---@field set_reporter fun(errors: table, library_source: string)
 ---@field where fun(): string the script's file and line
+---@field equality_advice string
 ---@field entry fun(fn: function): function
 ---@field open_scope fun(key: lightuserdata, value: integer, origin: string?, owner: any): userdata
 ---@field close_scope fun(scope: userdata): boolean

@@ -16,7 +16,7 @@ local F = {
 
 for _, op in ipairs(core.ops) do
   if op.functional then
-    F[op.name] = op.call
+    F[op.name] = ops[op.name]
   end
 end
 

@@ -6,6 +6,7 @@ local errors = require("lockstep.errors")
 local namespaces = require("lockstep.shell.namespaces")
 local registry = require("lockstep.nn.registry")
 local scope = require("lockstep.shell.scope")
+local substitutes = require("lockstep.pytorch.substitutes")
 local topics = require("lockstep.shell.topics")
 
 local help = {}
@@ -65,7 +66,9 @@ local function resolve(name)
     end
   end
   table.sort(known)
-  error(("there is no %s; did you mean %s?"):format(name, errors.nearest(last, known)), 0)
+  local substitute = substitutes(prefix == "x:" and "Tensor:" or prefix == "" and "lk." or prefix, last)
+  local advice = substitute and "; " .. substitute or errors.suggest(last, known, tostring)
+  error(("there is no %s%s"):format(name, advice), 0)
 end
 
 --- A function may have several names, and a topic under any of them.
@@ -86,7 +89,7 @@ end
 ---@return lk.Help
 function help.describe(value, name)
   for _, op in ipairs(core.ops) do
-    if op.call == value then
+    if op.call == value or op.strict_call == value then
       return declarations.of_op(op, name:find(":") ~= nil)
     end
   end

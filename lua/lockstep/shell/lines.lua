@@ -2,6 +2,7 @@
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local frames = require("lockstep.shell.frames")
+local missing = require("lockstep.missing")
 local render = require("lockstep.shell.render")
 local scope = require("lockstep.shell.scope")
 
@@ -70,7 +71,7 @@ local function describe_failure(failure)
   for _, frame in ipairs(errors.traceback(failure)) do
     stack[#stack + 1] = not frame:find("^  prompt:%d+: in the main chunk") and frame or nil
   end
-  text = ok and text or "an error that cannot be printed"
+  text = ok and missing.annotate(text) or "an error that cannot be printed"
   return #stack > 0 and text .. "\n" .. table.concat(stack, "\n", 1, math.min(#stack, 8)) or text
 end
 

@@ -101,9 +101,16 @@ local function find_command(name)
   for _, command in ipairs(commands) do
     matches[#matches + 1] = command.name:sub(1, #start) == start and command or nil
   end
-  if #matches ~= 1 then
-    local nearest = errors.nearest(name, COMMAND_NAMES)
-    error(("there is no command :%s; did you mean :%s? :help lists them"):format(name, nearest), 0)
+  if #matches == 0 then
+    local suggestion = errors.suggest(name, COMMAND_NAMES, function(closest)
+      return ":" .. closest
+    end)
+    error(("there is no command :%s%s :help lists them"):format(name, suggestion ~= "" and suggestion or ";"), 0)
+  elseif #matches > 1 then
+    for i, command in ipairs(matches) do
+      matches[i] = ":" .. command.name
+    end
+    error((":%s could be %s"):format(name, table.concat(matches, " or ")), 0)
   end
   return matches[1]
 end

@@ -134,8 +134,8 @@ dist.stats()
   A table whose field collectives counts this rank's calls.
 dist.init({ backend, store, rank, world_size, timeout = 600 })
 dist.catch_sigterm({ grace = 30 })
-  Puts SIGTERM off until sigterm:received() asks, so that all ranks can stop at one step. The launcher waits grace
-  seconds before it kills the rank.
+  Puts SIGTERM, Ctrl-C and a hang-up off until sigterm:received() asks, so that all ranks can stop at one step. The
+  launcher waits grace seconds before it kills the rank. A second Ctrl-C ends it at once.
 dist.save_checkpoint(path, state)
 dist.load_checkpoint(path, objects, { missing_ok })
 dist.verify({ model, loss, batch, rtol, quiet })

@@ -1,0 +1,176 @@
+--- What to write in place of PyTorch's functions, methods and classes that Lockstep lacks. Each line has names, then
+--- " = ", then the advice. A name that Lockstep has under another prefix needs no line, since it is found by looking.
+
+local TENSOR_OPS = [[
+einsum tensordot = use matmul, or * and sum, after unsqueeze and permute
+outer ger = use a:unsqueeze(2) * b:unsqueeze(1)
+mv inner = use matmul
+addmm baddbmm = use matmul and +
+nonzero argwhere = for a vector, lk.arange(#x, { device = x.device })[x:ne(0)] gives the indices, from 0
+count_nonzero = use x:ne(0):sum()
+masked_select = use x[mask]
+masked_scatter masked_scatter_ index_put index_put_ = assign, as in x[mask] = values
+index_add index_add_ = use scatter_add
+index_fill index_fill_ index_copy index_copy_ = assign, as in x[ids] = values
+take_along_dim = use gather
+bincount = use F.one_hot(x, classes):sum(1), or scatter_add
+median quantile kthvalue = use sort or topk
+cumprod = for positive numbers, use x:log():cumsum(dim):exp()
+roll = join two slices with lk.cat
+concat concatenate hstack vstack = use lk.cat
+clip clip_ = use clamp
+swapaxes swapdims movedim moveaxis = use transpose or permute
+unflatten = use view or reshape
+broadcast_to = use expand
+diagonal trace = use diag
+nan_to_num nan_to_num_ = use x:masked_fill(~x:isfinite(), 0)
+bernoulli bernoulli_ = use lk.rand_like(x):lt(p)
+true_divide divide = use div, or /
+multiply = use mul, or *
+subtract = use sub, or -
+fmod = use a - (a / b):trunc() * b; % takes the sign of b
+cdist = use (a:unsqueeze(2) - b:unsqueeze(1)):norm(2, -1)
+meshgrid = use unsqueeze and expand
+bitwise_and bitwise_or bitwise_xor bitwise_not = on bool tensors, use &, | and ~
+]]
+
+local TEXTS = {
+  ["lk."] = TENSOR_OPS .. [[
+as_tensor Tensor FloatTensor LongTensor = use lk.tensor(data, { dtype = ... })
+from_numpy = save the array with numpy.save, and use lk.data.read_npy
+normal = use lk.randn(shape) * std + mean
+device = a device is a string, such as "cuda:0", and dist.device() is this rank's
+cuda = use lk.device_count("cuda"), lk.synchronize, lk.memory_stats and lk.empty_cache
+distributed = use lk.dist
+utils = use lk.data.Loader, or lk.autograd.checkpoint
+amp GradScaler = use lk.autocast("bfloat16"), which needs no loss scaling
+compile jit = use lk.capture, which replays a step as a CUDA graph
+inference_mode = use lk.no_grad
+set_grad_enabled = use lk.no_grad or lk.enable_grad
+seed = use lk.manual_seed
+set_default_dtype set_default_device = give dtype and device to each call, or use module:to
+backends use_deterministic_algorithms set_float32_matmul_precision = leave it out, since there is nothing to switch
+linalg = x:norm and matmul are all the linear algebra that there is
+]],
+  ["Tensor:"] = TENSOR_OPS .. [[
+numpy = use x:tolist(), or lk.data.write_npy
+new_zeros new_ones new_full new_empty new_tensor = give { dtype = x.dtype, device = x.device } to lk.zeros or its kin
+type astype = use x:to(dtype), and x.dtype to read it
+pin_memory share_memory_ = leave it out
+detach_ = use x = x:detach()
+nelement = use x:numel()
+ndimension = use x:dim()
+get_device is_cuda = read x.device
+repeat rep = use x:tile
+]],
+  ["F."] = [[
+elu = use lk.where(x:gt(0), x, x:clamp_max(0):expm1())
+selu celu = build it from lk.where and expm1
+relu6 hardtanh = use x:clamp(min, max)
+mish = use x * F.softplus(x):tanh()
+hardswish = use x * (x + 3):clamp(0, 6) / 6
+hardsigmoid = use (x + 3):clamp(0, 6) / 6
+prelu = use lk.where(x:gt(0), x, weight * x)
+glu = use a * b:sigmoid(), on the halves from x:chunk(2, dim)
+logsigmoid = use -F.softplus(-x)
+softsign = use x / (1 + x:abs())
+conv1d = use F.conv2d on x:unsqueeze(3) and weight:unsqueeze(3)
+max_pool1d avg_pool1d adaptive_avg_pool1d = use the 2d function on x:unsqueeze(3)
+conv3d conv_transpose1d conv_transpose2d max_pool3d avg_pool3d = only plain convolution and pooling in 2d are offered
+interpolate upsample = to enlarge by a whole factor, use repeat_interleave on each dimension
+group_norm instance_norm = use F.layer_norm on a view with one row for each group
+kl_div = for a target above 0, use (target * (target:log() - input)):sum() / #input
+huber_loss = use delta * F.smooth_l1_loss(input, target, { beta = delta })
+multi_head_attention_forward = use F.scaled_dot_product_attention
+]],
+  ["nn."] = [[
+Conv1d = use nn.Conv2d with a kernel of { 1, k }, on x:unsqueeze(3)
+MaxPool1d AvgPool1d AdaptiveAvgPool1d = use the 2d layer with a size of { 1, k }, on x:unsqueeze(3)
+Conv3d ConvTranspose1d ConvTranspose2d MaxPool3d AvgPool3d = only plain convolution and pooling in 2d are offered
+BatchNorm3d = use nn.BatchNorm1d on x:flatten(3)
+GroupNorm InstanceNorm1d InstanceNorm2d = use F.layer_norm on a view with one row for each group
+MultiheadAttention Transformer TransformerEncoder TransformerEncoderLayer = use F.scaled_dot_product_attention
+TransformerDecoder TransformerDecoderLayer = use F.scaled_dot_product_attention
+ELU SELU CELU PReLU = write it in forward, with lk.where
+ReLU6 Hardtanh = use x:clamp(min, max) in forward
+Mish = use x * F.softplus(x):tanh() in forward
+RNN RNNCell GRUCell LSTMCell = use nn.GRU or nn.LSTM, which also take a sequence of one step
+Upsample = to enlarge by a whole factor, use repeat_interleave on each dimension
+ZeroPad2d ConstantPad2d ReflectionPad2d = use F.pad
+Unflatten = use x:view in forward
+EmbeddingBag = use nn.Embedding, and then sum or mean
+HuberLoss = use delta times nn.SmoothL1Loss({ beta = delta })
+KLDivLoss = for a target above 0, use (target * (target:log() - input)):sum() / #input
+CosineSimilarity = use F.cosine_similarity
+ParameterList ParameterDict = keep the parameters in a plain table, in a field of the module
+LazyLinear = use nn.Linear, with its number of inputs
+]],
+  ["nn.utils."] = [[
+clip_grad_value_ = call p.grad:clamp_(-limit, limit) on each parameter
+parameters_to_vector = use lk.cat on the flattened parameters
+rnn = pad the sequences with F.pad, and mask the loss
+]],
+  ["Module:"] = [[
+cuda = use module:to(dist.device())
+cpu = use module:to("cpu")
+float double half bfloat16 type = use module:to(dtype), as in module:to("float64")
+add_module register_module register_parameter = assign it to a field
+get_submodule get_parameter = read the field
+register_backward_hook register_full_backward_hook = use register_hook on the module's output
+no_sync join = that is a method of the nn.DDP wrapper
+compile = use lk.capture
+]],
+  ["optim."] = [[
+RMSprop Adagrad Adadelta Adamax NAdam RAdam Adafactor ASGD Rprop Muon = write its update with optim.Optimizer:extend
+SparseAdam = use optim.Adam, since gradients are always dense
+]],
+  ["optim.lr_scheduler."] = [[
+OneCycleLR CyclicLR PolynomialLR MultiplicativeLR CosineAnnealingWarmRestarts = use LambdaLR
+ReduceLROnPlateau = set lr in optimizer.param_groups yourself, from a loss that is averaged over the ranks
+]],
+  ["dist."] = [[
+init_process_group = leave it out, since `lockstep run` joins the ranks; dist.init takes a store or a timeout
+destroy_process_group = leave it out, since the job ends with the script
+is_initialized is_available = leave it out, since a script on its own is a job of one rank
+get_rank = use dist.rank
+get_world_size = use dist.world_size
+get_backend = a tensor's device decides how it travels; dist.device() is this rank's
+ReduceOp = op is a string: "sum", "avg", "max", "min" or "product"
+isend = use dist.send with async = true
+irecv = use dist.recv with async = true
+batch_isend_irecv = use dist.send and dist.recv with async = true
+all_gather_into_tensor = use dist.all_gather, which returns the joined rows
+reduce_scatter_tensor = use dist.reduce_scatter, which returns this rank's part
+all_to_all_single = use dist.all_to_all, which returns the result
+broadcast_object_list = use dist.broadcast_object
+gather_object = use dist.all_gather_object
+monitored_barrier = use dist.barrier, which names the ranks that are missing
+]],
+  ["lk.data."] = [[
+DataLoader TensorDataset Dataset = use lk.data.Loader({ inputs, labels }, options)
+DistributedSampler = use lk.data.Loader, which shares the rows among the ranks
+random_split Subset = index the tensors with a part of lk.randperm
+]],
+  ["lk.autograd."] = [[
+backward = use x:backward()
+set_detect_anomaly detect_anomaly = wrap with nn.DDP(model, { check_finite = true })
+]],
+  ["Loader:"] = [[
+set_epoch = leave it out, since each loader:epoch() shuffles afresh
+]],
+  ["Work:"] = [[
+is_completed get_future = use work:wait()
+]],
+}
+
+---@param prefix string what stands before the name, such as "F." or "Tensor:"
+---@param name string
+---@return string? advice
+return function(prefix, name)
+  for names, advice in (TEXTS[prefix] or ""):gmatch("(.-) = (.-)\n") do
+    if (" " .. names .. " "):find(" " .. name .. " ", 1, true) then
+      return advice
+    end
+  end
+  return nil
+end

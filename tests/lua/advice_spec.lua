@@ -1,0 +1,185 @@
+-- What a script is told when it misspells a name, or uses one of PyTorch's that Lockstep lacks.
+local expect = require("support.expect")
+local job = require("support.job")
+local lk = require("lockstep")
+local spelling = require("lockstep.spelling")
+
+local nn, F, optim = lk.nn, lk.nn.functional, lk.optim
+
+local function run(statement)
+  local scope = { lk = lk, nn = nn, F = F, optim = optim, dist = lk.dist }
+  setmetatable(scope, { __index = { pcall = pcall, error = error, select = select } })
+  scope.x, scope.layer = lk.tensor({ -1, 2 }), nn.Linear(2, 1)
+  return assert(load("\n" .. statement, "@script.lua", "t", scope))()
+end
+
+local function failure(statement)
+  return expect.raises(function() run(statement) end)
+end
+
+describe("a suggestion", function()
+  it("is made for a slip of the keys, or a name cut short", function()
+    local names = { "bias", "batch_size", "dim", "metadata", "num_layers", "optimizer", "ranks", "std" }
+    for word, meant in pairs({
+      biass = "bias", bais = "bias", BatchSize = "batch_size", dims = "dim", dmi = "dim", meta = "metadata",
+      layers = "num_layers", optimiser = "optimizer", rnaks = "ranks", stdev = "std",
+    }) do
+      assert.equal(meant, spelling.closest(word, names))
+    end
+  end)
+
+  it("is not made for another word", function()
+    local names = { "a", "b", "lr", "max", "quit", "help", "where", "momentum", "weight_decay" }
+    local others = { "rounding_mode", "next", "exit", "step", "c", "eps", "min", "weight_norm", "", ("x"):rep(1e6) }
+    for _, word in ipairs(others) do
+      assert.is_nil(spelling.closest(word, names))
+    end
+    assert.equal("script.lua:2: sum: unknown option 'colour'; it takes dim, keepdim, dtype",
+      failure("x:sum({ colour = 1 })"))
+    assert.equal("script.lua:2: Linear: unknown option 'colour'; it takes bias, device, dtype",
+      failure("nn.Linear(1, 1, { colour = 1 })"))
+    assert.equal("there is no frobnicate",
+      expect.raises(function() require("lockstep.shell.help").text("frobnicate") end))
+  end)
+
+  it("is made at the prompt only for a close command", function()
+    local process = require("support.process")
+    local output = process.run({ process.lockstep, "shell" }, { input = ":next\n:qiut\nlk.cuda.is_available()\n" })
+      .output
+    expect.contains(output, "there is no command :next; :help", "did you mean :quit?", "Lockstep has no lk.cuda; use")
+  end)
+end)
+
+describe("an option of PyTorch's", function()
+  it("is accepted where it would change nothing", function()
+    expect.equal({ -1, 2 },
+      run("return x:to('float64', { non_blocking = true, copy = false }):cpu({ non_blocking = true })"))
+    expect.equal({ 0, 2 }, run("return F.relu(x, { inplace = false })"))
+    expect.equal({ 0 }, run("return lk.zeros(1, { pin_memory = true, dtype = 'int64' })"))
+    run("layer:to('cpu', { non_blocking = true }):zero_grad({ set_to_none = true })")
+    run("nn.DDP(layer, { device_ids = { 0 }, output_device = 0, gradient_as_bucket_view = true })")
+    run("lk.data.Loader({ x }, { num_workers = 4, pin_memory = true, persistent_workers = true })")
+    run("nn.utils.clip_grad_norm_(layer:parameters(), 1, { foreach = true })")
+
+    local options = { lr = 0.5, fused = true, foreach = false, maximize = false }
+    local weight = nn.Parameter(lk.ones(1))
+    local opt = optim.SGD({ weight }, options)
+    weight:sum():backward()
+    opt:step()
+    expect.equal({ 0.5 }, weight)
+    assert.is_nil(opt.param_groups[1].fused)
+    assert.is_true(options.fused)
+  end)
+
+  it("is explained where it would change the result, and unknown where PyTorch has none", function()
+    for statement, advice in pairs({
+      ["x:div(2, { rounding_mode = 'floor' })"] = "a // b",
+      ["F.relu(x, { inplace = true })"] = "x:relu_()",
+      ["F.dropout(x, 0.5, true, { inplace = true })"] = "use the result",
+      ["x:to('cpu', { copy = true })"] = ":clone()",
+      ["x:sum({ axis = 0 })"] = "called dim here, and counts from 1",
+      ["optim.Adam(layer:parameters(), { maximize = true })"] = "negate the loss",
+      ["layer:zero_grad({ set_to_none = false })"] = "p.grad:zero_()",
+      ["nn.DDP(layer, { device_ids = { 0, 1 } })"] = "a rank has one device",
+      ["dist.all_reduce(x, { async_op = true })"] = "called async here",
+      ["nn.MSELoss({ size_average = false })"] = "give reduction",
+      ["x:sum({ fused = true })"] = "unknown option 'fused'",
+      ["x:cpu({ non_blocking = 'yes' })"] = "unknown option 'non_blocking'",
+    }) do
+      local message = failure(statement)
+      expect.contains(message, "script.lua:2:", advice)
+      assert.is_nil(message:find("did you mean"))
+    end
+  end)
+end)
+
+describe("a name that Lockstep lacks", function()
+  it("names itself and any substitute when it is called", function()
+    for statement, message in pairs({
+      ["lk.einsum('i,i', x, x)"] = "Lockstep has no lk.einsum; use matmul",
+      ["return F.elu(x)"] = "Lockstep has no F.elu; use lk.where",
+      ["nn.Conv1d(1, 1, 3)"] = "Lockstep has no nn.Conv1d; use nn.Conv2d",
+      ["optim.RMSprop(layer:parameters())"] = "Lockstep has no optim.RMSprop; write its update",
+      ["optim.lr_scheduler.OneCycleLR()"] = "Lockstep has no optim.lr_scheduler.OneCycleLR; use LambdaLR",
+      ["dist.init_process_group('gloo')"] = "Lockstep has no dist.init_process_group; leave it out",
+      ["local outer = lk.outer; outer(x, x)"] = "Lockstep has no lk.outer; use a:unsqueeze",
+      ["error(select(2, pcall(lk.roll, x)), 0)"] = "Lockstep has no lk.roll; join two slices",
+      ["lk.cross_entropy(x, x)"] = "Lockstep has no lk.cross_entropy; use F.cross_entropy",
+      ["lk.mm(x, x)"] = "Lockstep has no lk.mm; it is a method of tensors",
+      ["lk.zeroes(1)"] = "Lockstep has no lk.zeroes; did you mean 'zeros'?",
+      ["x:nonzero()"] = "Tensor has no method 'nonzero'; for a vector",
+      ["x:unsqeeze(1)"] = "Tensor has no method 'unsqeeze'; did you mean 'unsqueeze'?",
+      ["layer:cuda()"] = "Linear has no method 'cuda'; use module:to",
+      ["nn.Sequential():paramters()"] = "Sequential has no method 'paramters'; did you mean 'parameters'?",
+      ["lk.data.Loader({ x }):set_epoch(1)"] = "Loader has no method 'set_epoch'; leave it out",
+    }) do
+      expect.contains(failure(statement), "script.lua:2: " .. message)
+    end
+    assert.equal("script.lua:2: Lockstep has no lk.frobnicate", failure("lk.frobnicate()"))
+  end)
+
+  it("is still nil, and leaves Lua's message for any other nil", function()
+    assert.same({}, { lk.einsum, F.elu, nn.Conv1d, lk.ones(1).nonzero, lk.dist.get_rank })
+    assert.is_false(require("lockstep.check").callable.accepts(nil))
+    assert.equal("script.lua:2: attempt to call a nil value (global 'einsum')", failure("einsum()"))
+    assert.equal("script.lua:2: attempt to call a nil value (field 'einsum')", failure("local t = {}; t.einsum()"))
+    assert.equal("script.lua:2: attempt to call a nil value (method 'elu')", failure("local t = {}; return t:elu()"))
+    assert.equal("script.lua:2: attempt to call a nil value (local 'f')", failure("local f; f()"))
+  end)
+
+  it("is refused as a dtype, where nil would have meant float32", function()
+    expect.contains(failure("lk.zeros(1, { dtype = lk.int8 })"), 'unknown dtype "int8"')
+  end)
+
+  it("has advice that gives PyTorch's values", function()
+    local substitutes = require("lockstep.pytorch.substitutes")
+    for name, values in pairs({ -- at -1 and 2, from the definitions in PyTorch's manual
+      elu = { math.exp(-1) - 1, 2 },
+      mish = { -0.303401, 1.943959 },
+      hardswish = { -1 / 3, 5 / 3 },
+      hardsigmoid = { 1 / 3, 5 / 6 },
+      logsigmoid = { -1.313262, -0.126928 },
+      softsign = { -1 / 2, 2 / 3 },
+    }) do
+      expect.close(values, run((substitutes("F.", name):gsub("^use", "return"))), 1e-5)
+    end
+    expect.equal({ 0, 1 }, run("return " .. substitutes("Tensor:", "nonzero"):match("lk.*%]")))
+  end)
+end)
+
+describe("a number that the default dtype would change", function()
+  it("is refused, with a request for a dtype", function()
+    for _, data in ipairs({ "{ 123456789 }", "16777217", "{ { 0.5, -123456789 } }", "{ 9223372036854775807 }",
+      "{ lk.tensor(123456789, { dtype = 'int64' }) }", "{ 1e39 }", "{ true, 2 }" }) do
+      expect.contains(failure("lk.tensor(" .. data .. ")"), "script.lua:2: tensor:", "dtype")
+    end
+    expect.contains(failure("lk.full({ 2 }, 123456789)"), "123456789 would become 123456792", 'dtype = "int64"')
+  end)
+
+  it("is taken with a dtype, and so is any that is exact or was never an integer", function()
+    expect.equal({ 123456789 }, lk.tensor({ 123456789 }, { dtype = "int64" }))
+    expect.equal({ 123456792 }, lk.full({ 1 }, 123456789, { dtype = "float32" }))
+    expect.close({ 1 << 24, 1000000000, math.mininteger + 0.0, 1e10, 0.1, -math.huge, 0 / 0 },
+      lk.tensor({ 1 << 24, 1000000000, math.mininteger, 1e10, 0.1, -math.huge, 0 / 0 }))
+  end)
+end)
+
+describe("the boolean that == gives", function()
+  it("is refused where a tensor belongs, with a pointer to eq", function()
+    for _, statement in ipairs({ "_ = x * (x == 1)", "_ = (x ~= 1) * x", "_ = x + (x == x)", "_ = x / (x ~= 0)",
+      "x:mul(x ~= 1)", "x:add_(x == 1)", "lk.maximum(x, x == 1)", "lk.where(x == 1, x, 0)", "x:masked_fill(x == 1, 0)",
+      "_ = x[x == 1]", "x[x == 1] = 0", "_ = x:gt(0) & (x == 1)", "x:gt(0):logical_and(x ~= 1)", "lk.sum(x == 1)" }) do
+      expect.contains(failure(statement), "script.lua:2:", "x:eq(y)")
+    end
+    expect.contains(job.run(1, "local x = require('lockstep').ones(1); (x == 1):sum()").stderr, "x:eq(y)")
+  end)
+
+  it("is still a value to store or to test for", function()
+    local mask = lk.tensor({ true, false })
+    assert.same({ false, true }, mask:eq(false):tolist())
+    assert.same({ false, true }, lk.where(mask, false, true):tolist())
+    assert.same({ true, true }, mask:masked_fill(~mask, true):tolist())
+    mask[1] = false
+    assert.same({ true, true }, mask:fill_(true):tolist())
+  end)
+end)
