@@ -3,6 +3,7 @@
 #include "autograd/leaf.h"
 #include "autograd/run.h"
 #include "autograd/segment.h"
+#include "base/series.h"
 #include "base/trace.h"
 #include "tensor/copy.h"
 
@@ -207,6 +208,7 @@ static lk_status execute(lk_run *run, lk_edge root, lk_tensor *output, lk_tensor
 static lk_status run_from(lk_run *run, lk_tensor *output, lk_tensor *gradient, const lk_edge *captures,
                           lk_tensor_list *captured) {
   LK_TRACE("autograd", "backward");
+  LK_SERIES();
   lk_edge root;
   LK_TRY(find_root(output, &root));
   root.node->counted.references++; /* holds the whole graph, whatever a hook does to `output` */
