@@ -121,6 +121,21 @@ void lk_leaf_discard_gradient(lk_node *node) {
   slot->discarded = true;
 }
 
+static int64_t shared_elements;
+
+int64_t lk_shared_elements(void) { return shared_elements; }
+
+/* A tensor in a graph is an activation, and no gradient. */
+void lk_count_shared_elements(const lk_tensor *tensor) {
+  if (tensor && (lk_tensor_is_leaf(tensor) || !lk_tensor_requires_grad(tensor)))
+    shared_elements += tensor->numel;
+}
+
+static void note_accumulated(lk_leaf *leaf, const lk_tensor *grad) {
+  leaf->slot.accumulated = lk_storage_stamp_of(grad->storage);
+  leaf->slot.shared_before = shared_elements;
+}
+
 /* Sets the first gradient of an output. */
 static lk_status start_gradient(lk_node *node, int output, lk_tensor *grad) {
   lk_tensor **kept = &node->outputs[output].grad;
@@ -141,9 +156,10 @@ lk_status lk_output_accumulate(lk_node *node, int output, lk_tensor *grad) {
   lk_recording_note_gradient(node);
   if (leaf) LK_TRY(lk_leaf_note_carried(node));
   if (leaf) leaf->slot.unreduced = leaf->slot.owner != NULL;
-  if (!*kept) return start_gradient(node, output, grad);
-  (*kept)->storage->version++;
-  return lk_tensor_add(*kept, grad);
+  if (*kept) (*kept)->storage->version++;
+  LK_TRY(*kept ? lk_tensor_add(*kept, grad) : start_gradient(node, output, grad));
+  if (leaf) note_accumulated(leaf, *kept);
+  return LK_OK;
 }
 
 lk_status lk_leaf_lend_gradient(lk_node *node, lk_tensor **out, bool *accumulate) {
@@ -157,6 +173,7 @@ lk_status lk_leaf_lend_gradient(lk_node *node, lk_tensor **out, bool *accumulate
   if (!*kept || !lk_tensor_is_contiguous(*kept)) return LK_OK;
   leaf->slot.unreduced = leaf->slot.owner != NULL;
   (*kept)->storage->version++;
+  note_accumulated(leaf, *kept);
   return lk_tensor_share(*kept, out);
 }
 

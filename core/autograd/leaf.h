@@ -20,6 +20,12 @@ typedef struct lk_grad_slot {
   lk_tensor *carried;        /* then: the reduced gradient to which the unreduced part was added, or NULL */
   lk_storage_stamp captured; /* this rank's own gradient, as lk_gradients last gave it */
   uint64_t steps;            /* optimizer steps so far, on which ranks must agree */
+
+  /* These are kept with no owner too. */
+  lk_storage_stamp accumulated; /* the gradient as backward last left it, or zeros if none has reached it */
+  int64_t shared_before;        /* lk_shared_elements() at that time */
+  struct lk_replica *replica;   /* NULL unless its value is compared between ranks */
+  int64_t met_watch;            /* the id of the last watch whose reducer followed its backward, or 0 */
 } lk_grad_slot;
 
 typedef struct lk_leaf {
@@ -49,6 +55,11 @@ lk_status lk_leaf_take_slot(lk_node *node);
 /* Sets `carried`, if it is kept and the gradient is a reduced one. */
 lk_status lk_leaf_note_carried(lk_node *node);
 void lk_leaf_discard_gradient(lk_node *node);
+
+/* The elements that the script has put through collectives of its own. It tells whether the script can have
+ * averaged its gradients by hand. */
+int64_t lk_shared_elements(void);
+void lk_count_shared_elements(const lk_tensor *tensor);
 
 /* Adds to the gradient that an output keeps. It may take `grad` over if the caller's is the
  * only reference. */
