@@ -8,11 +8,13 @@
 
 #include <math.h>
 
-static lk_kernel sgd_kernel = {.name = "sgd"}, adam_kernel = {.name = "adam"};
+static lk_kernel sgd_kernel = {.name = "sgd"}, adam_kernel = {.name = "adam"},
+                 restore_kernel = {.name = "restore_if_failed"};
 
 static void clear_state(lk_optimizer_state *state) {
   lk_tensor_clear(&state->moment[0]);
   lk_tensor_clear(&state->moment[1]);
+  lk_tensor_clear(&state->master);
 }
 
 void lk_optimizer_free(lk_optimizer *optimizer) {
@@ -53,6 +55,8 @@ lk_status lk_optimizer_new(const lk_tensor_list *parameters, lk_optimizer **out)
   return status;
 }
 
+void lk_optimizer_set_mode(lk_optimizer *optimizer, lk_step_mode mode) { optimizer->mode = mode; }
+
 bool lk_parameter_is_unreduced(const lk_tensor *parameter) {
   const lk_leaf *leaf = lk_node_leaf(lk_tensor_node(parameter));
   return leaf && leaf->slot.unreduced;
@@ -75,6 +79,7 @@ lk_status lk_parameter_check_reduced(const lk_tensor *parameter) {
 }
 
 lk_status lk_optimizer_check(const lk_optimizer *optimizer) {
+  if (optimizer->mode != LK_STEP_REPLICATED) return LK_OK;
   for (int64_t i = 0; i < optimizer->count; i++)
     LK_TRY(lk_parameter_check_reduced(optimizer->members[i].parameter));
   return LK_OK;
@@ -98,24 +103,33 @@ lk_status lk_optimizer_zero_grad(lk_optimizer *optimizer) {
   return LK_OK;
 }
 
+bool lk_parameter_needs_master(const lk_tensor *parameter) {
+  return parameter->dtype != lk_dtype_widened(parameter->dtype);
+}
+
+/* Makes a tensor of the state as zeros, or moves it after a model that has moved. */
+static lk_status provide(const lk_tensor *parameter, lk_tensor **state) {
+  lk_dtype dtype = lk_dtype_widened(parameter->dtype);
+  lk_device *device = parameter->storage->device;
+  if (!*state) return lk_tensor_zeros(&parameter->layout.shape, dtype, device, state);
+  if ((*state)->dtype == dtype && (*state)->storage->device == device) return LK_OK;
+  return lk_tensor_duplicate(*state, dtype, device, state);
+}
+
 /* Does all of a step's allocating, so that running out of memory changes no weight. */
 static lk_status stage(member *entry, int moments) {
   lk_tensor *parameter = entry->parameter, *grad = lk_tensor_grad(parameter);
   if (!grad || parameter->numel == 0) return LK_OK;
-  lk_dtype dtype = lk_dtype_widened(parameter->dtype);
-  lk_device *device = parameter->storage->device;
   LK_TRY(lk_tensor_check_floating(parameter));
-  LK_TRY(lk_tensor_dense(parameter, dtype, &entry->weights));
-  LK_TRY(lk_tensor_dense(grad, dtype, &entry->grad));
+  LK_TRY(lk_tensor_dense(parameter, parameter->dtype, &entry->weights));
+  LK_TRY(lk_tensor_dense(grad, parameter->dtype, &entry->grad));
   for (int i = 0; i < moments; i++) {
-    lk_tensor **moment = &entry->state.moment[i];
-    if (!*moment) {
-      LK_TRY(lk_tensor_zeros(&parameter->layout.shape, dtype, device, moment));
-      entry->state.steps = 0;
-    } else if ((*moment)->dtype != dtype || (*moment)->storage->device != device) {
-      LK_TRY(lk_tensor_duplicate(*moment, dtype, device, moment)); /* the model has moved since */
-    }
+    if (!entry->state.moment[i]) entry->state.steps = 0;
+    LK_TRY(provide(parameter, &entry->state.moment[i]));
   }
+  /* Master weights may start as zeros, since the kernel replaces those that do not round to the parameter. */
+  if (lk_parameter_needs_master(parameter)) return provide(parameter, &entry->state.master);
+  lk_tensor_clear(&entry->state.master);
   return LK_OK;
 }
 
@@ -132,6 +146,10 @@ static lk_update describe(member *entry, int moments, const lk_optimizer_argumen
   lk_update update = {.count = entry->weights->numel,
                       .parameter = lk_tensor_data(entry->weights),
                       .grad = lk_tensor_data(entry->grad)};
+  if (entry->state.master) {
+    update.rounded = update.parameter;
+    update.parameter = lk_tensor_data(entry->state.master);
+  }
   for (int i = 0; i < moments; i++) update.moment[i] = lk_tensor_data(entry->state.moment[i]);
   lk_optimizer_advance(entry, moments, settings, &update);
   return update;
@@ -143,6 +161,7 @@ static lk_status apply_alike(lk_optimizer *optimizer, int64_t first, lk_kernel *
   lk_device *device = optimizer->members[first].weights->storage->device;
   lk_dtype dtype = optimizer->members[first].weights->dtype;
   int64_t end = first;
+  arguments.dtype = dtype;
   for (arguments.updates = optimizer->updates; end < optimizer->count; end++) {
     member *entry = &optimizer->members[end];
     if (!entry->weights) continue;
@@ -150,7 +169,7 @@ static lk_status apply_alike(lk_optimizer *optimizer, int64_t first, lk_kernel *
     optimizer->updates[arguments.count++] = describe(entry, moments, &arguments);
   }
   if (lk_active_recording) LK_TRY(lk_optimizer_record_launch(optimizer, first, moments, &arguments));
-  LK_TRY(lk_kernel_run(kernel, device, dtype, &arguments));
+  LK_TRY(lk_kernel_run(kernel, device, lk_dtype_widened(dtype), &arguments));
   for (member *entry = &optimizer->members[first]; entry < &optimizer->members[end]; entry++) {
     if (!entry->weights) continue;
     if (entry->weights != entry->parameter) LK_TRY(lk_tensor_copy(entry->parameter, entry->weights));
@@ -176,7 +195,7 @@ static lk_status stage_and_apply(lk_optimizer *optimizer, lk_kernel *kernel, int
   for (int64_t i = 0; i < optimizer->count; i++) LK_TRY(stage(&optimizer->members[i], moments));
   for (int64_t i = 0; i < optimizer->count; i++) {
     if (optimizer->members[i].weights) LK_TRY(apply_alike(optimizer, i, kernel, moments, arguments));
-    lk_optimizer_count_step(optimizer->members[i].parameter);
+    if (optimizer->mode != LK_STEP_TRIAL) lk_optimizer_count_step(optimizer->members[i].parameter);
   }
   return LK_OK;
 }
@@ -204,29 +223,67 @@ lk_status lk_optimizer_step_adam(lk_optimizer *optimizer, const lk_adam_settings
   return step(optimizer, &adam_kernel, 2, (lk_optimizer_arguments){.adam = *settings});
 }
 
+lk_status lk_optimizer_step_custom(lk_optimizer *optimizer) {
+  if (optimizer->mode == LK_STEP_TRIAL) return LK_OK;
+  if (lk_active_recording) LK_TRY(lk_optimizer_record_count(optimizer));
+  for (int64_t i = 0; i < optimizer->count; i++) lk_optimizer_count_step(optimizer->members[i].parameter);
+  return LK_OK;
+}
+
+lk_status lk_optimizer_restore_if_failed(lk_tensor *tensor, lk_tensor *before) {
+  lk_device *device = tensor->storage->device;
+  LK_TRY(lk_tensor_check_same_device(tensor, before));
+  LK_TRY(lk_tensor_check_writable(tensor));
+  LK_REQUIRE(before->dtype == tensor->dtype && before->numel == tensor->numel &&
+                 lk_tensor_is_contiguous(before),
+             "expected a contiguous copy of the tensor");
+  if (device->table->host_memory || tensor->numel == 0) return LK_OK;
+  LK_AUTO lk_tensor *dense = NULL;
+  LK_TRY(lk_tensor_dense(tensor, tensor->dtype, &dense));
+  lk_restore_arguments arguments = {lk_tensor_data(dense), lk_tensor_data(before),
+                                    (int64_t)lk_tensor_bytes(dense)};
+  LK_TRY(lk_kernel_run(&restore_kernel, device, LK_FLOAT32, &arguments));
+  return dense == tensor ? LK_OK : lk_tensor_copy(tensor, dense);
+}
+
 lk_optimizer_state lk_optimizer_get_state(const lk_optimizer *optimizer, int64_t parameter) {
   return optimizer->members[parameter].state;
 }
 
-lk_status lk_optimizer_set_state(lk_optimizer *optimizer, int64_t parameter,
-                                 const lk_optimizer_state *state) {
-  member *entry = &optimizer->members[parameter];
-  const lk_tensor *model = entry->parameter;
+static lk_status take_tensor(const lk_optimizer *optimizer, int64_t parameter, lk_tensor *given,
+                             bool may_share, lk_tensor **out) {
+  if (!given) return LK_OK;
+  const lk_tensor *model = optimizer->members[parameter].parameter;
+  LK_REQUIRE(lk_shape_equal(&given->layout.shape, &model->layout.shape),
+             "the state has shape %s, but parameter %lld has shape %s", LK_SHAPE_TEXT(&given->layout.shape),
+             lk_ordinal(parameter), LK_SHAPE_TEXT(&model->layout.shape));
+  lk_dtype dtype = lk_dtype_widened(model->dtype);
+  if (may_share && given->storage->device == model->storage->device)
+    return lk_tensor_dense(given, dtype, out);
+  return lk_tensor_duplicate(given, dtype, model->storage->device, out);
+}
+
+static lk_status take_state(lk_optimizer *optimizer, int64_t parameter, const lk_optimizer_state *state,
+                            bool may_share) {
+  lk_optimizer_state *own = &optimizer->members[parameter].state;
   LK_TRY(lk_recording_refuse("load an optimizer's state"));
   LK_REQUIRE(state->steps >= 0 && state->steps < INT64_MAX / 2, "the step count %lld is out of range",
              (long long)state->steps);
-  __attribute__((cleanup(clear_state))) lk_optimizer_state copy = {0};
-  for (int i = 0; i < 2; i++) {
-    lk_tensor *moment = state->moment[i];
-    if (!moment) continue;
-    LK_REQUIRE(lk_shape_equal(&moment->layout.shape, &model->layout.shape),
-               "the state has shape %s, but parameter %lld has shape %s",
-               LK_SHAPE_TEXT(&moment->layout.shape), lk_ordinal(parameter),
-               LK_SHAPE_TEXT(&model->layout.shape));
-    LK_TRY(
-        lk_tensor_duplicate(moment, lk_dtype_widened(model->dtype), model->storage->device, &copy.moment[i]));
-  }
-  entry->state.steps = state->steps;
-  for (int i = 0; i < 2; i++) lk_tensor_move(&copy.moment[i], &entry->state.moment[i]);
-  return LK_OK;
+  __attribute__((cleanup(clear_state))) lk_optimizer_state taken = {0};
+  for (int i = 0; i < 2; i++)
+    LK_TRY(take_tensor(optimizer, parameter, state->moment[i], may_share, &taken.moment[i]));
+  LK_TRY(take_tensor(optimizer, parameter, state->master, may_share, &taken.master));
+  own->steps = state->steps;
+  for (int i = 0; i < 2; i++) lk_tensor_move(&taken.moment[i], &own->moment[i]);
+  return lk_tensor_move(&taken.master, &own->master);
+}
+
+lk_status lk_optimizer_set_state(lk_optimizer *optimizer, int64_t parameter,
+                                 const lk_optimizer_state *state) {
+  return take_state(optimizer, parameter, state, false);
+}
+
+lk_status lk_optimizer_adopt_state(lk_optimizer *optimizer, int64_t parameter,
+                                   const lk_optimizer_state *state) {
+  return take_state(optimizer, parameter, state, true);
 }

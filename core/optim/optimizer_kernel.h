@@ -1,11 +1,14 @@
 #pragma once
 
 #include "optim/optimizer.h"
+#include "tensor/convert.h"
 
-/* One parameter, of at least one element. All is dense and of the kernel's dtype. */
+/* One parameter, of at least one element. All is dense and of the kernel's dtype, except that
+ * `rounded` and `grad` have 16 bits when the arguments' dtype has. */
 typedef struct lk_update {
   int64_t count;
-  void *parameter;
+  void *parameter;   /* the master weights of a 16-bit one */
+  uint16_t *rounded; /* that 16-bit parameter itself, or NULL */
   const void *grad;
   void *moment[2];       /* "sgd" has the first, and only with momentum */
   double grad_share;     /* "sgd": 1 - dampening, or 1 when the momentum starts from zero */
@@ -17,11 +20,32 @@ typedef struct lk_update {
 typedef struct lk_optimizer_arguments {
   const lk_update *updates;
   int64_t count;
+  lk_dtype dtype; /* of the parameters; the kernel is registered for its widened form */
   lk_sgd_settings sgd;
   lk_adam_settings adam;
   /* In a recording, the kernel reads this instead: a copy in device memory, followed by its updates. */
   const struct lk_optimizer_arguments *recorded;
 } lk_optimizer_arguments;
+
+/* Kernel "restore_if_failed", which GPUs register for float32, and which takes any dtype. */
+typedef struct lk_restore_arguments {
+  char *to;
+  const char *from;
+  int64_t bytes;
+} lk_restore_arguments;
+
+LK_SHARED float lk_half_to_float(lk_dtype dtype, uint16_t bits) {
+  return dtype == LK_BFLOAT16 ? lk_bfloat16_to_float(bits) : lk_float16_to_float(bits);
+}
+
+LK_SHARED uint16_t lk_half_from_float(lk_dtype dtype, float value) {
+  return dtype == LK_BFLOAT16 ? lk_bfloat16_from_float(value) : lk_float16_from_float(value);
+}
+
+/* The weight from which a step starts. */
+LK_SHARED float lk_master_weight(lk_dtype dtype, float master, uint16_t rounded) {
+  return lk_half_from_float(dtype, master) == rounded ? master : lk_half_to_float(dtype, rounded);
+}
 
 /* The update of element i, for a kernel that computes in T and has a type-generic sqrt. */
 #define LK_SGD_UPDATE(settings, update, i)                                           \

@@ -8,7 +8,7 @@
 
 typedef struct recorded_update {
   member *entry;
-  lk_tensor *moment[2]; /* held, since the graph has their addresses */
+  lk_tensor *moment[2], *master; /* held, since the graph has their addresses */
 } recorded_update;
 
 typedef struct recorded_launch {
@@ -23,7 +23,9 @@ static lk_fit fit_launch(const void *state) {
   const recorded_launch *launch = state;
   for (const recorded_update *update = launch->updates; update < launch->updates + launch->count; update++) {
     const lk_optimizer_state *now = &update->entry->state;
-    if (now->moment[0] != update->moment[0] || now->moment[1] != update->moment[1]) return LK_OUTDATED;
+    if (now->moment[0] != update->moment[0] || now->moment[1] != update->moment[1] ||
+        now->master != update->master)
+      return LK_OUTDATED;
   }
   return LK_FITS;
 }
@@ -43,6 +45,7 @@ static void release_launch(void *state) {
   for (int64_t i = 0; i < launch->count; i++) {
     lk_tensor_release(launch->updates[i].moment[0]);
     lk_tensor_release(launch->updates[i].moment[1]);
+    lk_tensor_release(launch->updates[i].master);
   }
   free(launch->updates);
 }
@@ -61,7 +64,9 @@ static lk_status add_launch(lk_optimizer *optimizer, member *entry, int moments,
   for (; launch->count < arguments->count; entry++) {
     if (!entry->weights) continue;
     launch->updates[launch->count++] = (recorded_update){
-        entry, {lk_tensor_retain(entry->state.moment[0]), lk_tensor_retain(entry->state.moment[1])}};
+        entry,
+        {lk_tensor_retain(entry->state.moment[0]), lk_tensor_retain(entry->state.moment[1])},
+        lk_tensor_retain(entry->state.master)};
   }
   *launch->sent = *arguments;
   memcpy(launch->sent + 1, arguments->updates, update_bytes);
@@ -84,22 +89,31 @@ static lk_status repeat_step(void *state) {
 
 static void release_step(void *state) { lk_optimizer_free(*(lk_optimizer **)state); }
 
-static bool lacks_state(const member *entry, int moments) {
-  const lk_tensor *parameter = entry->parameter, *last = moments ? entry->state.moment[moments - 1] : NULL;
-  if (!lk_tensor_grad(parameter) || parameter->numel == 0 || moments == 0) return false;
-  return !last || last->dtype != lk_dtype_widened(parameter->dtype) ||
-         last->storage->device != parameter->storage->device;
-}
-
-lk_status lk_optimizer_record_step(lk_optimizer *optimizer, int moments) {
+lk_status lk_optimizer_record_count(lk_optimizer *optimizer) {
   static const lk_part_type type = {sizeof(lk_optimizer *), .repeat = repeat_step, .destroy = release_step};
-  for (const member *entry = optimizer->members; entry < optimizer->members + optimizer->count; entry++) {
-    if (lacks_state(entry, moments)) return lk_recording_interrupt("an optimizer had to make its state");
-    if (lk_tensor_grad(entry->parameter)) LK_TRY(lk_recording_note_tensor(entry->parameter));
-  }
   lk_optimizer **held = NULL;
   LK_TRY(lk_recording_add_part(&type, (void *)&held));
   *held = optimizer;
   optimizer->references++;
   return LK_OK;
+}
+
+static bool is_ready(const lk_tensor *state, const lk_tensor *parameter) {
+  return state && state->dtype == lk_dtype_widened(parameter->dtype) &&
+         state->storage->device == parameter->storage->device;
+}
+
+static bool lacks_state(const member *entry, int moments) {
+  const lk_tensor *parameter = entry->parameter;
+  if (!lk_tensor_grad(parameter) || parameter->numel == 0) return false;
+  if (lk_parameter_needs_master(parameter) && !is_ready(entry->state.master, parameter)) return true;
+  return moments > 0 && !is_ready(entry->state.moment[moments - 1], parameter);
+}
+
+lk_status lk_optimizer_record_step(lk_optimizer *optimizer, int moments) {
+  for (const member *entry = optimizer->members; entry < optimizer->members + optimizer->count; entry++) {
+    if (lacks_state(entry, moments)) return lk_recording_interrupt("an optimizer had to make its state");
+    if (lk_tensor_grad(entry->parameter)) LK_TRY(lk_recording_note_tensor(entry->parameter));
+  }
+  return lk_optimizer_record_count(optimizer);
 }

@@ -14,6 +14,7 @@ struct lk_optimizer {
   int64_t count;
   member *members;
   lk_update *updates;
+  lk_step_mode mode;
   lk_optimizer_arguments settings; /* for a recorded step's next replay */
 };
 
@@ -22,11 +23,14 @@ struct lk_optimizer {
 /* Counts a step of the member, and sets the numbers that depend on the count. */
 void lk_optimizer_advance(member *entry, int moments, const lk_optimizer_arguments *settings,
                           lk_update *update);
+bool lk_parameter_needs_master(const lk_tensor *parameter);
 void lk_optimizer_count_step(const lk_tensor *parameter);
 
 /* recorded.c. These need an active recording. */
 
-/* Before any member is staged. */
+/* Makes each replay count a step. */
+lk_status lk_optimizer_record_count(lk_optimizer *optimizer);
+/* Before any member is staged. It includes the count. */
 lk_status lk_optimizer_record_step(lk_optimizer *optimizer, int moments);
 /* For a kernel that will update the staged members from `first` on. Sets `arguments->recorded`. */
 lk_status lk_optimizer_record_launch(lk_optimizer *optimizer, int64_t first, int moments,

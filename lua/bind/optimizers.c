@@ -1,5 +1,8 @@
 #include "bind.h"
 
+#include "device/recording.h"
+#include "tensor/layout.h"
+
 typedef struct optimizer_object {
   bind_object object;
   lk_optimizer *optimizer;
@@ -25,11 +28,20 @@ static int create(lua_State *L) {
   return 1;
 }
 
-/* Returns whether any gradient has no reducer. */
+/* check(per_rank) comes before each step. It returns whether a gradient that should have a reducer has none.
+ */
 static int check_reduced(lua_State *L) {
-  BIND_CALL(L, "step", lk_optimizer_check(check(L, "step")));
-  lua_pushboolean(L, lk_optimizer_has_loose_gradient(check(L, "step")));
+  lk_optimizer *optimizer = check(L, "step");
+  bool is_per_rank = lua_toboolean(L, 2);
+  lk_optimizer_set_mode(optimizer, is_per_rank ? LK_STEP_PER_RANK : LK_STEP_REPLICATED);
+  BIND_CALL(L, "step", lk_optimizer_check(optimizer));
+  lua_pushboolean(L, !is_per_rank && lk_optimizer_has_loose_gradient(optimizer));
   return 1;
+}
+
+static int begin_trial(lua_State *L) {
+  lk_optimizer_set_mode(check(L, "step"), LK_STEP_TRIAL);
+  return 0;
 }
 
 static int has_loose_gradient(lua_State *L) {
@@ -83,36 +95,60 @@ static int64_t check_parameter(lua_State *L, const char *name, int64_t index) {
   return index;
 }
 
-/* Returns the step count and the two moments, of which either may be false. */
+/* Returns the step count, and a list of the two moments and the master weights, of which any may be false.
+ * They share the optimizer's memory. */
 static int get_state(lua_State *L) {
-  BIND_ARGUMENTS(L, "state_dict", 2, "index parameter");
-  lk_tensor_list *moments = bind_new_list(L);
-  BIND_CALL(L, "state_dict", lk_tensor_list_new(2, moments));
-  lk_optimizer_state state =
-      lk_optimizer_get_state(check(L, "state_dict"), check_parameter(L, "state_dict", in[0].index));
-  for (int i = 0; i < 2; i++) {
-    if (state.moment[i]) BIND_CALL(L, "state_dict", lk_clone(state.moment[i], &moments->items[i]));
+  const char *name = "state_dict";
+  BIND_ARGUMENTS(L, name, 2, "index parameter");
+  lk_tensor_list *views = bind_new_list(L);
+  BIND_CALL(L, name, lk_tensor_list_new(3, views));
+  lk_optimizer_state state = lk_optimizer_get_state(check(L, name), check_parameter(L, name, in[0].index));
+  const lk_tensor *tensors[] = {state.moment[0], state.moment[1], state.master};
+  for (int i = 0; i < 3; i++) {
+    if (tensors[i]) BIND_CALL(L, name, lk_tensor_alias(tensors[i], tensors[i]->layout, &views->items[i]));
   }
   lua_pushinteger(L, state.steps);
-  bind_push_list(L, moments, 0);
+  bind_push_list(L, views, 0);
   return 2;
 }
 
-static int set_state(lua_State *L) {
+static int adopt_state(lua_State *L) {
   const char *name = "load_state_dict";
-  BIND_ARGUMENTS(L, name, 2, "index parameter, integer step, tensor? first, tensor? second");
-  lk_optimizer_state state = {in[1].integer, {in[2].tensor, in[3].tensor}};
-  BIND_CALL(L, name, lk_optimizer_set_state(check(L, name), check_parameter(L, name, in[0].index), &state));
+  BIND_ARGUMENTS(L, name, 2, "index parameter, integer step, tensor? first, tensor? second, tensor? master");
+  lk_optimizer_state state = {in[1].integer, {in[2].tensor, in[3].tensor}, in[4].tensor};
+  BIND_CALL(L, name, lk_optimizer_adopt_state(check(L, name), check_parameter(L, name, in[0].index), &state));
+  return 0;
+}
+
+static int count_custom_step(lua_State *L) {
+  BIND_CALL(L, "step", lk_optimizer_step_custom(check(L, "step")));
+  return 0;
+}
+
+static int restore_if_failed(lua_State *L) {
+  BIND_ARGUMENTS(L, "step", 1, "tensor written, tensor before");
+  BIND_CALL(L, "step", lk_optimizer_restore_if_failed(in[0].tensor, in[1].tensor));
+  return 0;
+}
+
+/* Ends the recording in progress, if there is one. The step goes on as an ordinary one. */
+static int interrupt_for_update(lua_State *L) {
+  BIND_CALL(
+      L, "step",
+      lk_recording_interrupt("an optimizer's update assigned to a Lua variable or to its state, which a "
+                             "replay would not; keep what changes in tensors, and change those in place"));
   return 0;
 }
 
 void bind_open_optimizers(lua_State *L) {
   static const luaL_Reg methods[] = {{"check", check_reduced},
+                                     {"begin_trial", begin_trial},
                                      {"sgd", sgd},
                                      {"adam", adam},
                                      {"zero_grad", zero_grad},
                                      {"get_state", get_state},
-                                     {"set_state", set_state},
+                                     {"adopt_state", adopt_state},
+                                     {"count_custom_step", count_custom_step},
                                      {NULL, NULL}};
   bind_define_class_with_methods(L, &optimizer_class, methods);
   static const luaL_Reg functions[] = {{"optimizer", create},
@@ -120,6 +156,8 @@ void bind_open_optimizers(lua_State *L) {
                                        {"is_unreduced", is_unreduced},
                                        {"has_loose_gradient", has_loose_gradient},
                                        {"mark_unreduced", mark_unreduced},
+                                       {"restore_if_failed", restore_if_failed},
+                                       {"interrupt_for_update", interrupt_for_update},
                                        {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
 }

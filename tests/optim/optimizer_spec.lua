@@ -115,21 +115,44 @@ describe("an optimizer #device", function()
     expect.raises(function() loss:backward() end, "in place")
   end)
 
-  for _, dtype in ipairs({ "float16", "bfloat16" }) do
-    it(("keeps float32 state for %s, and rounds each step once"):format(dtype), function()
-      local narrow, wide = ones(dtype), ones()
-      local optimizer = optim.Adam({ narrow, wide }, { lr = 0.1 })
-      for step = 1, 5 do
-        narrow.grad = lk.full_like(narrow, step * 2 ^ -14) -- its square is 0 in float16
-        wide.grad = narrow.grad:to("float32")
-        optimizer:step()
-        wide:detach():copy_(wide:detach():to(dtype))
-        expect.equal(wide, narrow)
+  it("gives state to the parameter of the same name, when layers have changed places", function()
+    local Net = lk.nn.Module:extend("Net")
+    function Net:init(first, second)
+      self[first] = lk.nn.Linear(1, 1, { bias = false })
+      self[second] = lk.nn.Linear(1, 1, { bias = false })
+    end
+
+    local saved, resumed = Net("a", "b"):to(target.type), Net("b", "a"):to(target.type)
+    local optimizer = optim.SGD(saved:parameters(), { momentum = 0.9 })
+    lk.sum(saved.a.weight + 10 * saved.b.weight):backward()
+    optimizer:step()
+    local other = optim.SGD(resumed:parameters(), { momentum = 0.9 })
+    other:load_state_dict(optimizer:state_dict())
+    local state = other:state_dict()
+    assert.same({ "b.weight", "a.weight" }, state.param_groups[1].param_names)
+    assert.same({ 10, 1 }, { state.state[1].momentum_buffer:item(), state.state[2].momentum_buffer:item() })
+  end)
+
+  it("takes 8,000 groups with work in proportion to their number", function()
+    local function work(count)
+      local groups, ticks = {}, 0
+      for i = 1, count do
+        groups[i] = { params = lk.ones({ 1 }, { requires_grad = true }) }
       end
-      assert.equal(dtype, narrow.dtype)
-      assert.is_true(narrow[1]:item() < 0.6)
-    end)
-  end
+      local thread = coroutine.create(function()
+        local optimizer = optim.SGD(groups)
+        local schedule = optim.lr_scheduler.StepLR(optimizer, 1)
+        optimizer:step()
+        schedule:step()
+        optimizer:load_state_dict(optimizer:state_dict())
+      end)
+      debug.sethook(thread, function() ticks = ticks + 1 end, "", 1000)
+      assert(coroutine.resume(thread))
+      return ticks
+    end
+    local few = work(500)
+    assert.is_true(few > 0 and work(8000) < 20 * few)
+  end)
 end)
 
 describe("an optimizer refuses", function()

@@ -98,15 +98,74 @@ describe("a schedule", function()
     end
   end)
 
-  it("refuses another's state, and a group added later", function()
+  it("refuses another's state", function()
     local opt = optimizer()
     local schedule = lr_scheduler.StepLR(opt, 2)
     expect.raises(function()
       schedule:load_state_dict(lr_scheduler.LinearLR(optimizer()):state_dict())
     end, "that of a LinearLR, not of a StepLR")
-    opt:add_param_group({ params = lk.zeros({ 1 }, { requires_grad = true }) })
-    expect.raises(function()
-      schedule:step()
-    end, "has 3 groups, but had 2")
+  end)
+
+  local function first_rates(schedule, steps)
+    return lk.tensor(rates(schedule, steps), { dtype = "float64" }):select(2, 1)
+  end
+
+  it("keeps a change that the script makes to a rate under a warm-up and cosine, also when resumed", function()
+    local function new()
+      return lr_scheduler.WarmupCosineLR(optimizer(), 5, { warmup_steps = 2, end_factor = 0.2 })
+    end
+    local schedule, resumed = new(), new()
+    rates(schedule, 2)
+    schedule.optimizer.param_groups[1].lr = 0.01
+    resumed:load_state_dict(schedule:state_dict())
+    for _, each in ipairs({ schedule, resumed }) do
+      each:step()
+      expect.close({ 0.008, 0.024 }, each:get_last_lr())
+      expect.close({ 0.008, 0.004, 0.002, 0.002 }, first_rates(each, 4))
+    end
+  end)
+
+  it("keeps a rate that is set after the cosine has reached 0, and lets a resumed run be longer", function()
+    local schedule, longer = lr_scheduler.WarmupCosineLR(optimizer(), 2), lr_scheduler.WarmupCosineLR(optimizer(), 4)
+    rates(schedule, 2)
+    longer:load_state_dict(schedule:state_dict())
+    expect.close({ 0.05, 0.05 - 0.05 * math.sqrt(0.5), 0 }, first_rates(longer, 3))
+    schedule.optimizer.param_groups[1].lr = 0.01
+    schedule:step()
+    schedule:step()
+    expect.close({ 0.01, 0 }, schedule:get_last_lr())
+  end)
+
+  it("multiplies a warm-up and cosine by another schedule, in either order", function()
+    for _, order in ipairs({ { 1, 2 }, { 2, 1 } }) do
+      local opt = optimizer()
+      local parts = { lr_scheduler.WarmupCosineLR(opt, 4, { warmup_steps = 2 }), lr_scheduler.ExponentialLR(opt, 0.5) }
+      local chain = lr_scheduler.ChainedScheduler({ parts[order[1]], parts[order[2]] })
+      expect.close({ 0.05, 0.05, 0.025, 0.00625, 0 }, first_rates(chain, 5))
+    end
+  end)
+
+  it("takes in a group that is added later", function()
+    local function halves(step)
+      return 0.5 ^ step
+    end
+    for _, case in ipairs({
+      { { 0.5, 0.5, 0.25 }, "StepLR", 2, 0.5 },
+      { { 2 / 3, 1 / 3, 2 / 3 - math.sqrt(1 / 3) }, "CosineAnnealingLR", 6 },
+      { { 0.75, 0.25, 0 }, "WarmupCosineLR", 4, { warmup_steps = 1 } },
+      { { 0.75, 1, 1 }, "WarmupCosineLR", 8, { warmup_steps = 4 } },
+      { { 0.25, 0.125, 0.0625 }, "LambdaLR", halves },
+      { { 1, 1, 1 }, "LambdaLR", { halves, halves } },
+    }) do
+      local opt, found = optimizer(), {}
+      local schedule = lr_scheduler[case[2]](opt, table.unpack(case, 3))
+      rates(schedule, case[2] == "CosineAnnealingLR" and 2 or 1)
+      opt:add_param_group({ params = lk.zeros({ 1 }, { requires_grad = true }), lr = 1 })
+      for step = 1, 3 do
+        schedule:step()
+        found[step] = schedule:get_last_lr()[3]
+      end
+      expect.close(case[1], found)
+    end
   end)
 end)

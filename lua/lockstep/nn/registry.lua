@@ -219,12 +219,10 @@ local function visit(walk, holder, depth)
   walk.entered[holder] = not record or nil
 end
 
---- Everything below a module, in order of assignment. An entry of a plain table that repeats what is named
---- elsewhere is only an alias, and is left out.
 ---@param module table
----@param shallow? boolean stops at its children
+---@param shallow? boolean
 ---@return lk.Entry[]
-function registry.entries(module, shallow)
+local function find_entries(module, shallow)
   local in_fields = {}
   local function search()
     local walk = { entries = {}, listed = {}, in_fields = in_fields, entered = {}, path = {}, shallow = shallow }
@@ -249,6 +247,37 @@ function registry.entries(module, shallow)
     end
   end
   return search().entries
+end
+
+local known_names, model_sizes = setmetatable({}, { __mode = "k" }), setmetatable({}, { __mode = "k" })
+
+--- Everything below a module, in order of assignment. An entry of a plain table that repeats what is named
+--- elsewhere is only an alias, and is left out.
+---@param module table
+---@param shallow? boolean stops at its children
+---@return lk.Entry[]
+function registry.entries(module, shallow)
+  local entries = find_entries(module, shallow)
+  local size = #entries
+  for i = 1, shallow and 0 or size do
+    local entry = entries[i]
+    if entry.kind == "parameter" then
+      local value = entry.value
+      local known_size = model_sizes[value] or 0
+      if size > known_size or entry.repeated and size == known_size and entry.name < known_names[value] then
+        known_names[value], model_sizes[value] = entry.name, size
+      end
+    end
+  end
+  return entries
+end
+
+--- A parameter's name in the largest module that has listed it so far. A tied one has the name that sorts first, so
+--- that the order of assignment does not matter.
+---@param parameter lk.Tensor
+---@return string?
+function registry.name_of(parameter)
+  return known_names[parameter]
 end
 
 --- The distinct values of one kind, and their names.

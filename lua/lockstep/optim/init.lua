@@ -1,14 +1,25 @@
 --- Optimizers, with PyTorch's defaults and arithmetic.
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")
+local fused = require("lockstep.optim.fused")
 local optimizer = require("lockstep.optim.optimizer")
 
 ---@class lk.optim
-local optim = { lr_scheduler = require("lockstep.optim.lr_scheduler") }
+local optim = { Optimizer = optimizer.class, lr_scheduler = require("lockstep.optim.lr_scheduler") }
 
 local rate = check.non_negative
 
-optim.SGD = optimizer({
+--- Makes the constructor of a built-in optimizer, which takes a list of parameters or of groups.
+---@param rule lk.FusedRule
+---@return fun(parameters: table, options?: table): lk.Optimizer
+local function built_in(rule)
+  local algorithm = fused(rule)
+  return function(parameters, options)
+    return optimizer.new(optimizer.class, algorithm, parameters, options)
+  end
+end
+
+optim.SGD = built_in({
   name = "SGD",
   kinds = { lr = rate, momentum = rate, dampening = rate, weight_decay = rate, nesterov = check.boolean },
   defaults = { lr = 1e-3, momentum = 0, dampening = 0, weight_decay = 0, nesterov = false },
@@ -18,8 +29,11 @@ optim.SGD = optimizer({
       return "nesterov needs a momentum above 0, and no dampening"
     end
   end,
-  step = function(fused, group)
-    fused:sgd(group.lr, group.momentum, group.dampening, group.weight_decay, group.nesterov)
+  has_moments = function(group)
+    return group.momentum ~= 0
+  end,
+  launch = function(native, group)
+    native:sgd(group.lr, group.momentum, group.dampening, group.weight_decay, group.nesterov)
   end,
 })
 
@@ -33,13 +47,16 @@ end)
 ---@param weight_decay number
 ---@param decoupled boolean
 local function adam(name, weight_decay, decoupled)
-  return optimizer({
+  return built_in({
     name = name,
     kinds = { lr = rate, betas = betas, eps = rate, weight_decay = rate },
     defaults = { lr = 1e-3, betas = { 0.9, 0.999 }, eps = 1e-8, weight_decay = weight_decay },
     moments = { "exp_avg", "exp_avg_sq" },
-    step = function(fused, group)
-      fused:adam(group.lr, group.betas[1], group.betas[2], group.eps, group.weight_decay, decoupled)
+    has_moments = function()
+      return true
+    end,
+    launch = function(native, group)
+      native:adam(group.lr, group.betas[1], group.betas[2], group.eps, group.weight_decay, decoupled)
     end,
   })
 end

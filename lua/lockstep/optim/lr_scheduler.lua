@@ -103,16 +103,23 @@ lr_scheduler.CosineAnnealingLR = define("CosineAnnealingLR",
     return ratio * (lr - least) + least
   end)
 
-local scale_base_rates = for_each_group(function(self, _, group)
-  local factor = self.lr_lambdas[group](self.last_epoch)
+--- A group that was added after a list of functions was given has none, and keeps its rate, as in PyTorch.
+local scale_base_rates = for_each_group(function(self, lr, group)
+  local lr_lambda = self.lr_lambdas[group] or self.lr_lambda
+  if not lr_lambda then
+    return lr
+  end
+  local factor = lr_lambda(self.last_epoch)
   return self.base_lrs[group] * check.argument(self.rule.name, "the function's result", factor, check.non_negative)
 end)
 
----@param name string
+--- The rate is the initial one times lr_lambda(steps so far), which counts from 0.
 ---@param optimizer lk.Optimizer
----@param given function|function[]
+---@param ... any lr_lambda: one function for all groups, or a list with one for each
 ---@return lk.Schedule
-local function from_functions(name, optimizer, given)
+function lr_scheduler.LambdaLR(optimizer, ...)
+  local name = "LambdaLR"
+  local given = read_settings(name, { { "lr_lambda", check.anything } }, ...).lr_lambda
   local functions, groups = {}, type(optimizer) == "table" and optimizer.param_groups or {}
   for i = 1, #groups do
     functions[i] = check.argument(name, "lr_lambda", type(given) == "table" and given[i] or given, check.func)
@@ -120,16 +127,8 @@ local function from_functions(name, optimizer, given)
   if type(given) == "table" and #given > #groups then
     errors.raise(name, "there are %d functions, but the optimizer has %d groups", #given, #groups)
   end
-  return schedule.new({ name = name, kinds = {}, advance = scale_base_rates }, optimizer, { lr_lambdas = functions })
-end
-
---- The rate is the initial one times lr_lambda(steps so far), which counts from 0.
----@param optimizer lk.Optimizer
----@param ... any lr_lambda: one function for all groups, or a list with one for each
----@return lk.Schedule
-function lr_scheduler.LambdaLR(optimizer, ...)
-  local given = read_settings("LambdaLR", { { "lr_lambda", check.anything } }, ...)
-  return from_functions("LambdaLR", optimizer, given.lr_lambda)
+  return schedule.new({ name = name, kinds = {}, advance = scale_base_rates }, optimizer,
+    { lr_lambdas = functions, lr_lambda = type(given) == "function" and given or nil })
 end
 
 --- Rises in a line to the initial rate, then falls along a cosine to end_factor times that, and stays there. Its
@@ -143,12 +142,19 @@ function lr_scheduler.WarmupCosineLR(optimizer, total_steps, options)
   local given = check.options(name, options, { warmup_steps = check.count, end_factor = check.probability })
   local warmup, last = given.warmup_steps or 0, given.end_factor or 0
   local length = math.max(check.argument(name, "total_steps", total_steps, check.count) - warmup, 1)
-  return from_functions(name, optimizer, function(step)
+  local function factor(step)
     if step < warmup then
       return (step + 1) / warmup
     end
     return last + (1 - last) * (1 + math.cos(math.pi * math.min((step - warmup) / length, 1))) / 2
-  end)
+  end
+  -- A group that is added during the warm-up joins it, and so never passes its own rate. A later one falls from that.
+  local function adopt(self, group)
+    local now = factor(self.last_epoch)
+    self.scales[group] = self.last_epoch >= warmup and now > 0 and 1 / now or 1
+    self.curve_lrs[group] = now > 0 and self.curve_lrs[group] or 0
+  end
+  return schedule.new({ name = name, kinds = {}, factor = factor, adopt = adopt }, optimizer, {})
 end
 
 ---@param name string
@@ -207,6 +213,7 @@ local function advance_all_parts(self)
     schedule.reset_rates(self)
   end
   for _, part in ipairs(self.parts) do
+    part.is_chained = true;
     (self.last_epoch == 0 and schedule.restart or part.step)(part)
   end
 end

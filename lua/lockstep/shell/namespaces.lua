@@ -51,7 +51,7 @@ for i, entry in ipairs({
   { "optim.", optim },
   { "module:", nn.Module },
   { "ddp:", nn.DDP },
-  { "opt:", class_behind(optim.SGD, "Optimizer") },
+  { "opt:", optim.Optimizer },
   { "seq:", some_of(nn.Sequential, "append") },
   { "list:", some_of(nn.ModuleList, "append", "extend", "insert") },
   { "dict:", some_of(nn.ModuleDict, "items", "keys", "update", "values") },

@@ -3,12 +3,13 @@
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local find_names = require("lockstep.testing.names")
+local optimizer = require("lockstep.optim.optimizer")
 local serialise = require("lockstep.dist.serialise")
 
 --- The value becomes a list of nodes, one for each table, function and tensor, so that cycles and sharing survive.
 --- A reference is a plain value, or `{ index }` of a node.
 ---@class lk.Node
----@field kind "named"|"tensor"|"function"|"table"|"class"|"Function"
+---@field kind "named"|"tensor"|"function"|"table"|"class"|"optimizer"|"Function"
 ---@field [string] any
 
 ---@class lk.Packing
@@ -65,7 +66,11 @@ end
 local function describe_table(packing, node, t, place)
   local metatable, provided = debug.getmetatable(t), {}
   local type_name = tostring(metatable and rawget(metatable, "__name"))
-  if type_name == "lockstep.Function" then
+  local algorithm = optimizer.algorithm_of(t)
+  if algorithm then
+    node.kind, node.super = "optimizer", refer(packing, t.super, place .. ".super")
+    node.name, node.defaults, provided = algorithm.name, algorithm.defaults, t.super:extend(algorithm.name)
+  elseif type_name == "lockstep.Function" then
     node.kind, provided = "Function", { apply = t.apply }
   elseif rawget(t, "class_name") and rawget(t, "super") then
     local Module = require("lockstep").nn.Module
@@ -148,6 +153,9 @@ local MAKERS = {
   end,
   class = function(node, resolve)
     return resolve(node.super):extend(node.name)
+  end,
+  optimizer = function(node, resolve)
+    return resolve(node.super):extend(node.name, node.defaults)
   end,
   Function = function()
     return require("lockstep").autograd.Function({ forward = error, backward = error })

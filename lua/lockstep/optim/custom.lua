@@ -1,0 +1,208 @@
+--- The algorithm of an optimizer that a script has written, with optim.Optimizer:extend.
+local check = require("lockstep.check")
+local core = require("lockstep.core")
+local errors = require("lockstep.errors")
+local guarded = require("lockstep.optim.guarded")
+local ops = require("lockstep.ops")
+local ordered_pairs = require("lockstep.pairs")
+local plain = require("lockstep.optim.plain")
+local scope = require("lockstep.scope")
+
+local custom = {}
+
+local RESERVED = { params = true, name = true, per_rank = true, initial_lr = true, param_names = true, shapes = true }
+
+local number = check.range("a number", -math.huge, math.huge)
+local any_setting = check.kind("a number, a boolean, a string, or a list of those", plain.is_setting)
+
+--- A setting takes values like its default. A default of false often means "none", so it allows any.
+---@param key string
+---@param default any
+---@return lk.Kind
+local function kind_of(key, default)
+  if key == "lr" then
+    return check.non_negative
+  elseif type(default) == "table" then
+    return check.kind("a list", function(value)
+      return type(value) == "table" and plain.is_setting(value)
+    end)
+  end
+  return default and ({ number = number, string = check.string, boolean = check.boolean })[type(default)] or any_setting
+end
+
+--- The master weights of a 16-bit parameter, by the rule in core/optim/optimizer.h. Any other is its own.
+---@param held lk.HeldGroup
+---@param place integer
+---@return lk.Tensor
+local function weights_of(held, place)
+  local parameter, master = held.params[place], held.masters[place]
+  if parameter.dtype == plain.wide_dtype(parameter) then
+    held.masters[place] = nil
+    return parameter
+  elseif master and master.device == parameter.device then
+    return master:copy_(ops.where(master:to(parameter.dtype):eq(parameter), master, parameter))
+  end
+  core.interrupt_for_update()
+  held.masters[place] = parameter:to("float32")
+  return held.masters[place]
+end
+
+--- The state follows a parameter that has moved to another device.
+---@param held lk.HeldGroup
+---@param place integer
+---@param device string
+---@return table
+local function state_of(held, place, device)
+  local state, last_device = held.states[place] or {}, held.devices[place] or device
+  if last_device ~= device then
+    state = plain.map_tensors(state, function(tensor)
+      return tensor.device == last_device and tensor:to(device) or tensor
+    end)
+  end
+  held.states[place], held.devices[place] = state, device
+  return state
+end
+
+---@param optimizer lk.Optimizer
+---@param held lk.HeldGroup
+---@param place integer
+---@param group table
+local function update(optimizer, held, place, group)
+  local parameter = held.params[place]
+  local gradient, device = parameter.grad, parameter.device
+  if not gradient or parameter:numel() == 0 then
+    return
+  end
+  local weights, state = weights_of(held, place), state_of(held, place, device)
+  local has_master = not rawequal(weights, parameter)
+  gradient = has_master and gradient:to("float32") or gradient
+  if device:find("^cpu") then
+    optimizer:update(weights, gradient, state, group)
+  else
+    guarded(weights, state, function()
+      optimizer:update(weights, gradient, state, group)
+    end)
+  end
+  if has_master then
+    parameter:copy_(weights)
+  end
+end
+
+---@param optimizer lk.Optimizer
+local function step(optimizer)
+  local _ <close> = core.is_autocast_enabled() and scope.autocast(false)
+  scope.no_grad(function()
+    for i, held in ipairs(optimizer.internal.held) do
+      for place = 1, #held.params do
+        update(optimizer, held, place, optimizer.param_groups[i])
+      end
+      held.native:count_custom_step()
+    end
+  end)
+end
+
+--- The numbers that `update` reads are frozen into the graph, so it is replayed only while they stay as they are.
+---@param optimizer lk.Optimizer
+---@param recorder lk.Recorder
+local function record_step(optimizer, recorder)
+  local name, around = optimizer.algorithm.name, require("lockstep.capture.surroundings").of(optimizer.update)
+  around:add_methods(optimizer)
+  for _, group in ipairs(optimizer.param_groups) do
+    for key in next, optimizer.algorithm.kinds do
+      local value = plain.copy_setting(group[key])
+      recorder:assume(("%s's %s had changed, and a replay runs none of its update"):format(name, key), function()
+        return plain.same_setting(group[key], value)
+      end)
+    end
+  end
+  -- Conditions are tested before a replay, which is too early for a rate that the replay itself changes.
+  local is_rescheduled = optimizer.internal.rescheduled_in == recorder
+  recorder:assume(("%s's schedule stepped before it did, in the same call"):format(name), function()
+    return not is_rescheduled
+  end)
+
+  local fields = {}
+  for key, value in next, optimizer do
+    fields[key] = value
+    if key ~= "param_groups" and key ~= "internal" and key ~= "algorithm" then
+      around:add(value, ("%s.%s"):format(name, key))
+    end
+  end
+  local function is_unchanged()
+    for _, side in ipairs({ fields, optimizer }) do
+      for key in next, side do
+        if not rawequal(rawget(optimizer, key), fields[key]) then
+          return false
+        end
+      end
+    end
+    return around:changes()[1] == nil
+  end
+  step(optimizer)
+  if not is_unchanged() then
+    core.interrupt_for_update()
+  end
+  recorder:assume(("a variable that %s's update reads had changed"):format(name), is_unchanged)
+end
+
+---@param held lk.HeldGroup
+---@param place integer
+---@return table
+local function get_state(held, place)
+  local entry = { master_weights = held.masters[place] }
+  for key, value in next, held.states[place] or {} do
+    entry[key] = value
+  end
+  return entry
+end
+
+---@param held lk.HeldGroup
+---@param place integer
+---@param entry table
+---@param old table
+---@param source lk.StateSource
+local function set_state(held, place, entry, old, source)
+  local device = held.params[place].device
+  local state = plain.map_tensors(entry, function(saved, existing)
+    return source.take(saved, existing, saved.dtype, source.stays_on_cpu(saved) and "cpu" or device)
+  end, old)
+  held.masters[place], state.master_weights = state.master_weights, nil
+  held.states[place], held.devices[place] = state, device
+end
+
+local function always()
+  return true
+end
+
+---@param name string
+---@param defaults table<string, any>
+---@param parent? lk.Algorithm
+---@return lk.Algorithm
+function custom.algorithm(name, defaults, parent)
+  local algorithm = {
+    name = name,
+    kinds = {},
+    defaults = {},
+    is_custom = true,
+    keeps_state = always,
+    step = step,
+    record_step = record_step,
+    get_state = get_state,
+    set_state = set_state,
+  }
+  for _, settings in ipairs({ parent and parent.defaults or {}, defaults }) do
+    for key, default in ordered_pairs(settings) do
+      if type(key) ~= "string" then
+        errors.raise("extend", "the settings are given by name with their defaults, as in { lr = 0.01 }")
+      elseif RESERVED[key] then
+        errors.raise("extend", "a group uses the name '%s' itself, so a setting needs another", key)
+      end
+      local what = "the default of " .. key
+      algorithm.kinds[key] = kind_of(key, check.argument("extend", what, default, any_setting))
+      algorithm.defaults[key] = plain.copy_setting(check.argument("extend", what, default, algorithm.kinds[key]))
+    end
+  end
+  return algorithm
+end
+
+return custom

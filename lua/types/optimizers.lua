@@ -1,0 +1,11 @@
+---@meta
+-- What lua/bind/optimizers.c adds for a script's own optimizers, trial steps and loading.
+
+---@class lk.FusedOptimizer
+---@field adopt_state fun(self: lk.FusedOptimizer, parameter: integer, step: integer, ...: lk.Tensor?)
+---@field begin_trial fun(self: lk.FusedOptimizer)
+---@field count_custom_step fun(self: lk.FusedOptimizer)
+
+---@class lk.Core
+---@field restore_if_failed fun(written: lk.Tensor, before: lk.Tensor)
+---@field interrupt_for_update fun()
