@@ -7,6 +7,7 @@
 typedef struct saver {
   lk_node *node;   /* held while the segment runs */
   uint64_t digest; /* of its op and of what it saved */
+  uint64_t origin; /* of its call */
   bool given_up[LK_MAX_SAVED];
   lk_tensor *saved[LK_MAX_SAVED]; /* between the second run and the node's backward */
   uint64_t saved_version[LK_MAX_SAVED];
@@ -16,6 +17,7 @@ typedef struct saver {
 typedef struct outsider {
   lk_tensor *tensor;
   uint64_t version;
+  uint64_t origin; /* of the latest write in this run, or 0 */
   bool has_history;
   lk_storage *before; /* if the segment wrote to it: a copy from before that */
 } outsider;
@@ -29,6 +31,13 @@ struct lk_segment {
   size_t saver_count, saver_capacity;
   outsider *outsiders;
   size_t outsider_count, outsider_capacity;
+  uint64_t
+      *origins; /* of the storages that it made, by serial number; 0 for one that no call has described */
+  size_t origin_count, origin_capacity;
+  uint64_t call;           /* the origin of the call that is being described */
+  const lk_segment *first; /* for a second run */
+  const char *changed_op;  /* the first there whose origin differs, and its line */
+  char changed_place[LK_SEGMENT_PLACE];
   bool is_repeating, has_repeated;
   lk_segment *outer;
 };
@@ -59,6 +68,7 @@ static void destroy(lk_counted *object) {
   forget_outsiders(segment);
   free(segment->savers);
   free(segment->outsiders);
+  free(segment->origins);
   free(segment);
 }
 
@@ -153,6 +163,80 @@ static uint64_t digest_of(const lk_node *node) {
   return digest;
 }
 
+/* Origins */
+
+static uint64_t mix(uint64_t digest, uint64_t value) { return lk_hash_add(digest, &value, sizeof value); }
+
+/* A second run may read what the first one made and kept, such as a cached mask. */
+static uint64_t origin_of(const lk_segment *segment, const lk_storage *storage) {
+  const outsider *entry = made(segment, storage) ? NULL : find_outsider(segment, storage);
+  if (entry && entry->origin) return entry->origin;
+  const lk_segment *maker = made(segment, storage) ? segment : segment->first;
+  if (!maker || !made(maker, storage)) return storage->serial + 1;
+  uint64_t place = storage->serial - maker->first_storage;
+  return place < maker->origin_count ? maker->origins[place] : 0;
+}
+
+static lk_status set_origin(lk_segment *segment, const lk_storage *storage, uint64_t origin) {
+  if (!made(segment, storage)) {
+    outsider *entry = find_outsider(segment, storage);
+    if (entry) entry->origin = origin;
+    return LK_OK;
+  }
+  size_t place = storage->serial - segment->first_storage;
+  LK_TRY(LK_RESERVE(segment->origins, segment->origin_capacity, place + 1));
+  while (segment->origin_count <= place) segment->origins[segment->origin_count++] = 0;
+  segment->origins[place] = origin;
+  return LK_OK;
+}
+
+/* The terms are summed, since named arguments come in no order. */
+void lk_segment_note_argument(uint64_t digest, const lk_tensor *tensor) {
+  if (tensor) digest = mix(digest, (uint64_t)tensor->layout.offset);
+  for (int dim = 0; tensor && dim < lk_tensor_ndim(tensor); dim++) {
+    int64_t size = lk_tensor_size(tensor, dim);
+    digest = mix(mix(digest, (uint64_t)size), size > 1 ? (uint64_t)tensor->layout.stride[dim] : 0);
+  }
+  for (lk_segment *segment = innermost; segment; segment = segment->outer) {
+    uint64_t term = mix(digest, tensor ? origin_of(segment, tensor->storage) : 0);
+    segment->call += term ^ term >> 32U;
+  }
+}
+
+lk_status lk_segment_note_result(const lk_tensor *result) {
+  for (lk_segment *segment = innermost; segment; segment = segment->outer)
+    LK_TRY(set_origin(segment, result->storage, segment->call));
+  return LK_OK;
+}
+
+lk_status lk_segment_forget_origin(const lk_tensor *tensor) {
+  for (lk_segment *segment = innermost; segment; segment = segment->outer)
+    LK_TRY(set_origin(segment, tensor->storage, 0));
+  return LK_OK;
+}
+
+static bool awaits_tensors(const saver *entry) {
+  for (int slot = 0; slot < LK_MAX_SAVED; slot++) {
+    if (entry->given_up[slot]) return true;
+  }
+  return false;
+}
+
+char *lk_segment_end_call(lk_segment_mark start) {
+  lk_segment *segment = innermost;
+  const lk_segment *first = segment->first;
+  char *place = NULL;
+  for (size_t i = segment->saver_count; i-- > 0 && segment->savers[i].node->sequence >= start.node;) {
+    segment->savers[i].origin = segment->call;
+    if (!first || segment->changed_op || i >= first->saver_count) continue;
+    if (first->savers[i].origin == segment->call || !awaits_tensors(&first->savers[i])) continue;
+    segment->changed_op = segment->savers[i].node->name;
+    place = segment->changed_place;
+  }
+  for (; segment; segment = segment->outer) segment->call = 0;
+  return place;
+}
+
 /* The first run */
 
 /* A tensor that has changed since it was saved stays, so that backward reports it as it always does. */
@@ -232,15 +316,23 @@ static lk_status check_alike(const lk_segment *first, const lk_segment *second) 
         "%s. " ADVICE,
         node->name);
   }
-  if (second->saver_count == first->saver_count) return LK_OK;
+  if (second->saver_count != first->saver_count) {
+    return LK_FAIL(
+        LK_ERROR_AUTOGRAD,
+        "run again for backward, a checkpointed function recorded fewer ops than in forward. " ADVICE);
+  }
+  if (!second->changed_op) return LK_OK;
   return LK_FAIL(
       LK_ERROR_AUTOGRAD,
-      "run again for backward, a checkpointed function recorded fewer ops than in forward. " ADVICE);
+      "run again for backward, a checkpointed function gave other values to %s%s%s than in forward: a "
+      "Lua number or a tensor that it uses has changed since. " ADVICE,
+      second->changed_op, second->changed_place[0] ? " at " : "", second->changed_place);
 }
 
 static lk_status repeat(lk_segment *first) {
   AUTO_SEGMENT lk_segment *second = NULL;
   LK_TRY(segment_new(first->body, first->id, &second));
+  second->first = first;
   lk_first_failure failure = {0};
   lk_first_failure_note(&failure, rewind_outsiders(first, second));
   if (failure.status == LK_OK) lk_first_failure_note(&failure, run(second, true));

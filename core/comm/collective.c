@@ -1,5 +1,6 @@
 /* The one way into a collective: check the request, stage the tensor, and post the call. */
 #include "autograd/in_place.h"
+#include "autograd/leaf.h"
 #include "comm/epoch.h"
 #include "comm/progress.h"
 #include "comm/recorded.h"
@@ -30,13 +31,25 @@ static bool changes_input(const lk_work *work, lk_collective_kind kind) {
          (kind == LK_REDUCE && is_root(work));
 }
 
+static bool uses_tensor(const lk_work *work, lk_collective_kind kind) {
+  return kind != LK_BARRIER && (kind != LK_SCATTER || is_root(work));
+}
+
+/* A gradient that borrows its bucket's memory may be moved out by a backward. */
+static bool needs_copy(const lk_tensor *tensor, bool async) {
+  return !lk_tensor_is_contiguous(tensor) || (async && tensor->storage->lender);
+}
+
 static lk_status check_tensor(const lk_work *work, const lk_request *request) {
   lk_collective_kind kind = request->kind;
   const lk_tensor *tensor = request->tensor;
-  if (kind == LK_BARRIER || (kind == LK_SCATTER && !is_root(work))) return LK_OK;
+  if (!uses_tensor(work, kind)) return LK_OK;
   LK_REQUIRE(tensor, "expected a tensor, got nil");
   const lk_shape *shape = &tensor->layout.shape;
   if (changes_input(work, kind)) LK_TRY(lk_tensor_check_writable(tensor));
+  /* The call keeps its place behind earlier ones in its lane, but a copy would be made at once. */
+  LK_TRY(lk_claims_check_queued(tensor, changes_input(work, kind),
+                                needs_copy(tensor, request->async) ? NULL : work->lane));
   LK_REQUIRE(!lk_collective_reduces(kind) || request->op != LK_AVG || lk_dtype_is_floating(tensor->dtype),
              "op \"avg\" needs a floating-point tensor, got %s", lk_dtype_name(tensor->dtype));
   if (works_in_place(kind) || gathers(kind) || request->rows) return LK_OK;
@@ -106,8 +119,7 @@ static lk_status stage(lk_work *work, lk_tensor *tensor, bool async) {
   LK_TRY(lk_tensor_alias(tensor, tensor->layout, &work->input));
   work->changes_input = changes_input(work, work->call.kind);
   if (work->changes_input) lk_in_place_opaque(tensor, lk_collective_name(work->call.kind));
-  /* A gradient that borrows its bucket's memory may be moved out by a backward. */
-  if (lk_tensor_is_contiguous(tensor) && !(async && tensor->storage->lender)) return LK_OK;
+  if (!needs_copy(tensor, async)) return LK_OK;
   if (work->changes_input) lk_tensor_share(work->input, &work->target);
   return lk_tensor_duplicate(tensor, tensor->dtype, tensor->storage->device, &work->input);
 }
@@ -200,6 +212,7 @@ static lk_status begin(lk_work *work, const lk_request *request) {
   LK_TRY(lk_progress_submit(work, request->async));
   lk_recorded_call_add(work);
   collective_count += asked;
+  if (!request->purpose) lk_count_shared_elements(tensor);
   /* Left for later, the launch would miss its overlap and lose its place among the other streams' work. But a
    * send has a stream of its own, and its first launch waits for the receiver, who may be sending too. */
   if (queued && kind != LK_SEND) lk_progress_await(work);
@@ -218,6 +231,9 @@ lk_status lk_collective_start(lk_group *group, const lk_request *request, lk_wor
     return status;
   }
   lk_work_track(work);
+  /* A call with a purpose is the library's own, which keeps its accesses in order itself. */
+  if (request->async && !request->purpose && uses_tensor(work, request->kind))
+    lk_work_claim(work, request->tensor);
   *out = work;
   return LK_OK;
 }

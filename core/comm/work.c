@@ -65,6 +65,7 @@ static lk_status deliver(lk_work *work) {
 static void settle(lk_work *work) {
   work->is_awaited = true;
   lk_progress_await(work);
+  lk_claim_withdraw(&work->claim);
   lk_status status = deliver(work);
   if (status != LK_OK) lk_work_fail(work, status);
   work->settled = true;
@@ -105,6 +106,23 @@ void lk_work_release(lk_work *work) {
 }
 
 static bool is_of_this_epoch(const lk_work *work) { return work->lane->board.name.epoch == lk_job_epoch(); }
+
+/* A cancelled call claims nothing, and what is typed may look at the tensors of a paused script. */
+static bool is_in_force(const lk_claim *claim) {
+  return is_of_this_epoch((const lk_work *)((const char *)claim - offsetof(lk_work, claim)));
+}
+
+void lk_work_claim(lk_work *work, const lk_tensor *tensor) {
+  const lk_tensor *alias = work->target ? work->target : work->input;
+  if (alias->storage != tensor->storage) return; /* the call only reads, and has a copy */
+  work->claim = (lk_claim){.tensor = alias,
+                           .writes = work->changes_input,
+                           .queue = work->lane,
+                           .call = lk_collective_name(work->call.kind),
+                           .site = work->call.site.text,
+                           .is_in_force = is_in_force};
+  lk_claim_stake(&work->claim);
+}
 
 /* One of an earlier epoch was cancelled, which the user knows. */
 static lk_status settle_unasked(lk_work *work) {

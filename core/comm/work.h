@@ -4,6 +4,7 @@
 #include "autograd/graph.h"
 #include "base/trace.h"
 #include "comm/group.h"
+#include "tensor/claim.h"
 
 #include <sys/queue.h>
 
@@ -25,6 +26,7 @@ struct lk_work {
   lk_tensor *input, *output;
   lk_tensor *target; /* where an in-place result goes, when `input` had to be a copy */
   lk_node *node;     /* the result's, if it is in a graph */
+  lk_claim claim;    /* on the tensor of an async call, until it is settled */
   lk_event *queued;
   uint64_t recording; /* the number of the recording that it is in, or 0 */
   bool divides;       /* an average that the transport only sums */
@@ -48,6 +50,8 @@ void lk_work_fail(lk_work *work, lk_status status);
 void lk_work_track(lk_work *work);
 /* For one that has not. */
 void lk_work_destroy(lk_work *work);
+/* Forbids, until the work is settled, the uses of its tensor that would race with it. */
+void lk_work_claim(lk_work *work, const lk_tensor *tensor);
 /* Before a new call: frees finished works that nobody holds, reporting any that failed, and delivers the
  * results that are still to be written to the memory of `next_input`, which may be NULL. */
 lk_status lk_works_tidy(const lk_tensor *next_input);

@@ -42,6 +42,7 @@ typedef struct argument {
   const char *function;
   const lk_parameter *parameter;
   int index, count; /* a list of integers may be spread over several values */
+  bool peeks;
 } argument;
 
 static _Noreturn void reject(const argument *given, int index, const char *expected) {
@@ -117,8 +118,8 @@ static void read_value(const argument *given, lk_value *value) {
   value->given = true;
   switch (given->parameter->type) {
   case LK_TYPE_TENSOR:
-    value->operand = LK_TENSOR(bind_test_tensor(L, index, name));
-    if (!value->tensor) reject(given, index, "a tensor");
+    if (!bind_test_object(L, index, &bind_tensor_class)) reject(given, index, "a tensor");
+    value->operand = LK_TENSOR((given->peeks ? bind_peek_tensor : bind_check_tensor)(L, index, name));
     break;
   case LK_TYPE_OPERAND:
     if (!bind_test_operand(L, index, name, &value->operand)) reject(given, index, "a tensor or a number");
@@ -203,8 +204,8 @@ static void spread_options(lua_State *L, const char *function, const lk_signatur
   }
 }
 
-void bind_read_arguments(lua_State *L, const char *name, const lk_signature *signature, int first, int last,
-                         lk_value *in) {
+static void read_arguments(lua_State *L, const char *name, const lk_signature *signature, int first, int last,
+                           bool peeks, lk_value *in) {
   luaL_checkstack(L, 2 * LK_MAX_PARAMETERS + LUA_MINSTACK, NULL);
   while (last >= first && lua_isnil(L, last)) last--;
   int options = holds_options(L, signature, first, last) ? last-- : 0;
@@ -214,7 +215,7 @@ void bind_read_arguments(lua_State *L, const char *name, const lk_signature *sig
   argument arguments[LK_MAX_PARAMETERS];
   for (int i = 0; i < signature->count; i++) {
     bool present = i < positional && first + i <= last && !lua_isnil(L, first + i);
-    arguments[i] = (argument){L, name, &signature->parameter[i], present ? first + i : 0, 1};
+    arguments[i] = (argument){L, name, &signature->parameter[i], present ? first + i : 0, 1, peeks && i == 0};
   }
   if (extra > 0) {
     bool spreads = positional > 0 && takes_list(&signature->parameter[positional - 1]) &&
@@ -237,4 +238,13 @@ void bind_read_arguments(lua_State *L, const char *name, const lk_signature *sig
       bind_error(L, name, "argument %s (%s) is missing: got nil", parameter->name,
                  lk_type_name(parameter->type));
   }
+}
+
+void bind_read_arguments(lua_State *L, const char *name, const lk_signature *signature, int first, int last,
+                         lk_value *in) {
+  read_arguments(L, name, signature, first, last, false, in);
+}
+
+void bind_read_op_arguments(lua_State *L, const char *name, const lk_signature *signature, lk_value *in) {
+  read_arguments(L, name, signature, 1, lua_gettop(L), true, in);
 }

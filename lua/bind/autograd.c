@@ -2,6 +2,8 @@
  * and the keepsakes of handles keep them alive. */
 #include "bind.h"
 
+#include "tensor/claim.h"
+
 /* Pops a function, and keeps it for as long as the graph at a handle or list. */
 static int64_t enrol_callback(lua_State *L, int keeper) {
   int64_t id = bind_number_callback(L, -1);
@@ -20,8 +22,13 @@ static void refuse_second_derivatives(lua_State *L, const char *name, bool creat
 static int backward(lua_State *L) {
   BIND_ARGUMENTS(L, "backward", 1, "tensor x, " BACKWARD_OPTIONS);
   refuse_second_derivatives(L, "backward", in[3].flag);
-  BIND_CALL(L, "backward", lk_backward(in[0].tensor, in[1].tensor, in[2].flag));
-  return 0;
+  uint64_t claims = lk_claims_staked();
+  bind_enter(L, "backward");
+  lk_status status = lk_backward(in[0].tensor, in[1].tensor, in[2].flag);
+  if (status == LK_OK) return 0;
+  /* The handle of an async call that a hook made may be lost, and its bucket must serve the next backward. */
+  lk_claims_withdraw_after(claims);
+  bind_raise(L, "backward", status);
 }
 
 static int gradients(lua_State *L) {
@@ -39,7 +46,7 @@ static int retain_grad(lua_State *L) {
 }
 
 static int version(lua_State *L) {
-  lua_pushinteger(L, (lua_Integer)lk_tensor_version(bind_check_tensor(L, 1, "save_for_backward")));
+  lua_pushinteger(L, (lua_Integer)lk_tensor_version(bind_peek_tensor(L, 1, "save_for_backward")));
   return 1;
 }
 
@@ -56,7 +63,10 @@ static int run_hook(lua_State *L) {
   lk_tensor **grad = bind_new_handle(L);
   BIND_CALL(L, "hook", lk_detach(call->grad, grad));
   lua_call(L, 1, 1);
-  if (lua_isnil(L, -1)) return 0;
+  if (lua_isnil(L, -1)) {
+    BIND_CALL(L, "hook", lk_claims_check_read(call->grad)); /* backward goes on with it */
+    return 0;
+  }
   lk_tensor *result = bind_test_tensor(L, -1, "hook");
   if (!result) bind_error(L, "hook", "a hook must return a tensor or nothing, got %s", bind_describe(L, -1));
   lk_tensor_share(result, call->replacement);

@@ -4,6 +4,7 @@
  * will hold a result is made first, and core writes straight into it. */
 #pragma once
 
+#include "autograd/segment.h"
 #include "comm/fault.h"
 #include "comm/job.h"
 #include "lockstep.h"
@@ -120,9 +121,11 @@ extern const bind_class bind_tensor_class;
 lk_tensor **bind_new_handle(lua_State *L);
 /* Pushes a holder that owns a list, for core to fill. */
 lk_tensor_list *bind_new_list(lua_State *L);
-/* NULL if the value is no tensor. A freed one raises. */
+/* NULL if the value is no tensor. A freed one raises, and so does one that an async collective is writing. */
 lk_tensor *bind_test_tensor(lua_State *L, int index, const char *name);
 lk_tensor *bind_check_tensor(lua_State *L, int index, const char *name);
+/* For a caller that does not read the elements, or that checks the claims on them itself. */
+lk_tensor *bind_peek_tensor(lua_State *L, int index, const char *name);
 /* Pushes a holder of the tensors in an array. Unless `sparse_count` is BIND_DENSE, the array has that many
  * entries, and those that are no tensors give NULL. */
 lk_tensor_list *bind_check_list(lua_State *L, int index, lua_Integer sparse_count, const char *name);
@@ -147,12 +150,27 @@ bool bind_attend(lua_State *L);
 
 void bind_keep_running_checkpoint(lua_State *L, int handle);
 
+/* A call that computes tensors from the values on the stack. A checkpointed segment is told of each. */
+typedef struct bind_call {
+  int argument_count; /* 0 unless a segment is running */
+  lk_segment_mark mark;
+  lk_random random;
+  uint64_t version; /* of the first argument, which the call may write */
+} bind_call;
+
+bind_call bind_begin_call(lua_State *L);
+/* The results may be NULL. */
+void bind_end_call(lua_State *L, const char *name, const bind_call *call, lk_tensor *const *results,
+                   int64_t count);
+
 /* arguments.c */
 
 /* Reads the stack's values from `first` to `last` by a signature. What it pushes must stay until `in` has
  * been used. */
 void bind_read_arguments(lua_State *L, const char *name, const lk_signature *signature, int first, int last,
                          lk_value *in);
+/* The same from the first value on, except that it only peeks at a first argument that must be a tensor. */
+void bind_read_op_arguments(lua_State *L, const char *name, const lk_signature *signature, lk_value *in);
 /* Declares `in`, for a function with a signature of its own. */
 #define BIND_ARGUMENTS(L, name, first, text)                                        \
   static lk_signature signature_;                                                   \

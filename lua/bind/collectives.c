@@ -70,7 +70,7 @@ static int start(lua_State *L) {
                         .purpose = luaL_optstring(L, 7, NULL)};
   const char *name = kind_names[request.kind];
   lk_group *group = bind_check_group(L, 3, name);
-  request.tensor = lua_isnil(L, 1) ? NULL : bind_check_tensor(L, 1, name);
+  request.tensor = lua_isnil(L, 1) ? NULL : bind_peek_tensor(L, 1, name);
   work_object *made = bind_new_object(L, &work_class, sizeof *made);
   made->kind = request.kind;
   made->group_size = lk_group_size(group);

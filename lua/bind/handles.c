@@ -7,6 +7,7 @@
 #include "bind.h"
 
 #include "autograd/recorded.h"
+#include "tensor/claim.h"
 
 enum { KEEPSAKES = 1, BASE = 2 /* a view's: the handle of the tensor behind it */ };
 
@@ -40,7 +41,7 @@ lk_tensor_list *bind_new_list(lua_State *L) {
   return &((list_holder *)bind_new_object(L, &list_class, sizeof(list_holder)))->list;
 }
 
-lk_tensor *bind_test_tensor(lua_State *L, int index, const char *name) {
+static lk_tensor *find_tensor(lua_State *L, int index, const char *name) {
   const bind_handle *handle = bind_test_object(L, index, &bind_tensor_class);
   if (handle && (handle->freed || !handle->tensor)) bind_error(L, name, "the tensor has been freed");
   if (!handle) return NULL;
@@ -50,10 +51,23 @@ lk_tensor *bind_test_tensor(lua_State *L, int index, const char *name) {
   return handle->tensor;
 }
 
-lk_tensor *bind_check_tensor(lua_State *L, int index, const char *name) {
-  lk_tensor *tensor = bind_test_tensor(L, index, name);
+static lk_tensor *readable(lua_State *L, lk_tensor *tensor, const char *name) {
+  if (lk_claims_check_read(tensor) != LK_OK) bind_raise(L, name, LK_ERROR_ARGUMENT);
+  return tensor;
+}
+
+lk_tensor *bind_test_tensor(lua_State *L, int index, const char *name) {
+  return readable(L, find_tensor(L, index, name), name);
+}
+
+lk_tensor *bind_peek_tensor(lua_State *L, int index, const char *name) {
+  lk_tensor *tensor = find_tensor(L, index, name);
   if (!tensor) bind_error(L, name, "expected a tensor, got %s", bind_describe(L, index));
   return tensor;
+}
+
+lk_tensor *bind_check_tensor(lua_State *L, int index, const char *name) {
+  return readable(L, bind_peek_tensor(L, index, name), name);
 }
 
 static bool is_in_graph(lua_State *L, int index) {

@@ -1,6 +1,8 @@
 /* x[i], x[ids] and x[{ ... }], read and assigned. */
 #include "bind.h"
 
+#include "tensor/claim.h"
+
 static const char name[] = "index";
 
 /* What remains of x after the numbers and ranges, and the one tensor of indices, if there is one. */
@@ -70,7 +72,7 @@ static void apply_entry(lua_State *L, selection *chosen, const lk_shape *shape, 
 
 /* x and the key are the first two values. Pushes the view's handle, and then the entries, which must stay. */
 static selection choose(lua_State *L) {
-  lk_tensor *x = bind_check_tensor(L, 1, name);
+  lk_tensor *x = bind_peek_tensor(L, 1, name);
   lk_shape shape = *lk_tensor_shape(x);
   luaL_checkstack(L, LK_MAX_DIMS + LUA_MINSTACK, NULL);
   selection chosen = {.view = bind_new_handle(L)};
@@ -89,8 +91,13 @@ static selection choose(lua_State *L) {
 
 int bind_read_index(lua_State *L) {
   lua_settop(L, 2);
+  bind_call call = bind_begin_call(L);
   selection chosen = choose(L);
-  if (chosen.index) BIND_CALL(L, name, lk_index(*chosen.view, chosen.index_dim, chosen.index, chosen.view));
+  if (chosen.index) {
+    BIND_CALL(L, name, lk_claims_check_read(*chosen.view));
+    BIND_CALL(L, name, lk_index(*chosen.view, chosen.index_dim, chosen.index, chosen.view));
+  }
+  bind_end_call(L, name, &call, chosen.view, 1);
   lua_settop(L, 3);
   bind_finish_result(L, 3, 1);
   return 1;
@@ -102,11 +109,14 @@ int bind_write_index(lua_State *L) {
   if (!bind_test_operand(L, 3, name, &value)) {
     bind_error(L, name, "the value must be a tensor or a number, got %s", bind_describe(L, 3));
   }
+  bind_call call = bind_begin_call(L);
   selection chosen = choose(L);
+  BIND_CALL(L, name, lk_claims_check_write(*chosen.view));
   BIND_CALL(L, name,
             chosen.index ? lk_index_assign(*chosen.view, chosen.index_dim, chosen.index, value)
                          : lk_assign(*chosen.view, value));
   lk_tensor_clear(chosen.view);
+  bind_end_call(L, name, &call, NULL, 0);
   bind_note_change(L, 1, 3);
   return 0;
 }

@@ -3,6 +3,7 @@
 
 #include "base/trace.h"
 #include "ops/autocast.h"
+#include "tensor/claim.h"
 
 #include <string.h>
 
@@ -12,18 +13,38 @@ typedef enum result_kind { UNPARSED, TENSOR, TWO_TENSORS, LIST } result_kind;
 typedef struct bound_op {
   const lk_op *op;
   result_kind results;
+  bool is_in_place, reads_only_shape; /* what it does with its first tensor */
+  int in_place_flag;                  /* the parameter that makes it work in place, or 0 */
   lk_signature signature;
 } bound_op;
 
+static bool ends_in(const char *name, const char *ending) {
+  return strlen(name) >= strlen(ending) && strcmp(name + strlen(name) - strlen(ending), ending) == 0;
+}
+
 static void parse(lua_State *L, bound_op *bound) {
   BIND_CALL(L, bound->op->name, lk_signature_parse(bound->op->signature, &bound->signature));
+  bound->is_in_place = ends_in(bound->op->name, "_");
+  bound->reads_only_shape = ends_in(bound->op->name, "_like");
+  for (int i = 1; i < bound->signature.count; i++) {
+    if (strcmp(bound->signature.parameter[i].name, "inplace") == 0) bound->in_place_flag = i;
+  }
   const char *results = bound->signature.results;
   bound->results = strcmp(results, "tensors") == 0 ? LIST : strchr(results, ',') ? TWO_TENSORS : TENSOR;
 }
 
 static lk_status run(const bound_op *bound, lk_value *in, lk_results *out) {
   LK_TRACE("op", bound->op->name);
-  return lk_autocast_call(bound->op, &bound->signature, in, out);
+  bool takes_tensor = bound->signature.parameter[0].type == LK_TYPE_TENSOR && !bound->reads_only_shape;
+  const lk_tensor *x = takes_tensor && in[0].given ? in[0].tensor : NULL;
+  if (bound->is_in_place || (bound->in_place_flag && in[bound->in_place_flag].flag))
+    LK_TRY(lk_claims_check_write(x));
+  lk_status status = lk_autocast_call(bound->op, &bound->signature, in, out);
+  /* A view reads no element, and only the result tells whether an op such as reshape has made one. */
+  const lk_tensor *result = out->list.count > 0 ? out->list.items[0] : out->tensor;
+  if (x && status != LK_ERROR_CALLBACK && (!result || result->storage != x->storage))
+    LK_TRY(lk_claims_check_read(x));
+  return status;
 }
 
 /* In a script, a boolean operand is nearly always the result of `x == 1`, which would compute with 0. */
@@ -54,7 +75,8 @@ static int call(lua_State *L, bool is_strict) {
   const char *name = bound->op->name;
   if (bound->results == UNPARSED) parse(L, bound);
   lk_value in[LK_MAX_PARAMETERS];
-  bind_read_arguments(L, name, &bound->signature, 1, lua_gettop(L), in);
+  bind_call noted = bind_begin_call(L);
+  bind_read_op_arguments(L, name, &bound->signature, in);
   if (is_strict) refuse_booleans(L, bound, in);
   int argument_count = lua_gettop(L);
   lk_tensor_list *list = bound->results == LIST ? bind_new_list(L) : NULL;
@@ -70,6 +92,7 @@ static int call(lua_State *L, bool is_strict) {
   }
   if (list) {
     *list = out.list;
+    bind_end_call(L, name, &noted, list->items, list->count);
     bind_push_list(L, list, argument_count);
     return 1;
   }
@@ -79,6 +102,7 @@ static int call(lua_State *L, bool is_strict) {
   }
   *first = out.tensor;
   if (second) *second = out.second;
+  bind_end_call(L, name, &noted, (lk_tensor *[]){out.tensor, out.second}, 2);
   bind_finish_result(L, argument_count + 1, argument_count);
   int count = out.second ? 2 : 1;
   lua_settop(L, argument_count + count);
@@ -106,8 +130,7 @@ void bind_open_ops(lua_State *L) {
     lua_pushboolean(L, op->functional);
     lua_setfield(L, -2, "functional");
     bound_op *bound = lua_newuserdatauv(L, sizeof *bound, 0);
-    bound->op = op;
-    bound->results = UNPARSED;
+    *bound = (bound_op){.op = op, .results = UNPARSED};
     if (strstr(op->signature, "operand") && !takes_booleans(op)) {
       lua_pushvalue(L, -1);
       lua_pushcclosure(L, call_strictly, 1);

@@ -1,6 +1,8 @@
 /* What running a function again needs: checkpointed segments, saved tensors, and the random generators. */
 #include "bind.h"
 
+#include "base/hash.h"
+
 #include <string.h>
 
 /* In the registry: the body of the innermost checkpoint that is in its first run. */
@@ -11,6 +13,71 @@ void bind_keep_running_checkpoint(lua_State *L, int handle) {
   handle = lua_absindex(L, handle);
   if (lua_rawgetp(L, LUA_REGISTRYINDEX, &body_key) != LUA_TNIL) bind_keep(L, handle, -1);
   lua_pop(L, 1);
+}
+
+static lk_tensor *tensor_at(lua_State *L, int index) {
+  const bind_handle *handle = bind_test_object(L, index, &bind_tensor_class);
+  return handle ? handle->tensor : NULL;
+}
+
+bind_call bind_begin_call(lua_State *L) {
+  if (!lk_checkpoint_is_running()) return (bind_call){0};
+  const lk_tensor *first = tensor_at(L, 1);
+  return (bind_call){.argument_count = lua_gettop(L),
+                     .mark = {lk_storage_next_serial(), lk_node_next_sequence()},
+                     .random = lk_random_state(),
+                     .version = first ? lk_tensor_version(first) : 0};
+}
+
+/* An integer and the float that equals it count as one value. */
+static uint64_t add_plain_value(lua_State *L, uint64_t digest, int index) {
+  size_t length = 0;
+  const char *text = lua_type(L, index) == LUA_TSTRING ? lua_tolstring(L, index, &length) : NULL;
+  if (text) return lk_hash_add(digest, text, length);
+  int64_t integer = lua_toboolean(L, index);
+  if (bind_test_integer(L, index, &integer) || lua_type(L, index) != LUA_TNUMBER)
+    return lk_hash_add(digest, &integer, sizeof integer);
+  double number = lua_tonumber(L, index);
+  return lk_hash_add(digest, &number, sizeof number);
+}
+
+/* `path` is a digest of the value's position. No call accepts tables that are nested deeper than this goes.
+ */
+static void note_value(lua_State *L, int index, uint64_t path, int depth) {
+  if (lua_isnil(L, index)) return;
+  if (!lua_istable(L, index) || depth == LK_MAX_DIMS) {
+    lk_segment_note_argument(add_plain_value(L, path, index), tensor_at(L, index));
+    return;
+  }
+  for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 1))
+    note_value(L, lua_gettop(L), add_plain_value(L, path, -2), depth + 1);
+}
+
+void bind_end_call(lua_State *L, const char *name, const bind_call *call, lk_tensor *const *results,
+                   int64_t count) {
+  if (call->argument_count == 0) return;
+  luaL_checkstack(L, 2 * LK_MAX_DIMS + LUA_MINSTACK, NULL);
+  uint64_t digest = lk_hash_add(LK_HASH_START, name, strlen(name));
+  for (int i = 1; i <= call->argument_count; i++) note_value(L, i, lk_hash_add(digest, &i, sizeof i), 0);
+  lk_random random = lk_random_state();
+  if (random.position != call->random.position)
+    lk_segment_note_argument(lk_hash_add(digest, &random, sizeof random), NULL);
+
+  const lk_tensor *first = tensor_at(L, 1);
+  lk_status status =
+      first && lk_tensor_version(first) != call->version ? lk_segment_note_result(first) : LK_OK;
+  for (int64_t i = 0; i < count && status == LK_OK; i++) {
+    if (results[i] && results[i]->storage->serial >= call->mark.storage)
+      status = lk_segment_note_result(results[i]);
+  }
+  char *place = lk_segment_end_call(call->mark);
+  if (place) bind_locate(L, place, LK_SEGMENT_PLACE);
+  if (status != LK_OK) bind_raise(L, name, status);
+}
+
+static int forget_origin(lua_State *L) {
+  BIND_CALL(L, "checkpoint", lk_segment_forget_origin(bind_peek_tensor(L, 1, "checkpoint")));
+  return 0;
 }
 
 typedef struct body_call {
@@ -97,6 +164,7 @@ static int set_random_state(lua_State *L) {
 
 void bind_open_replay(lua_State *L) {
   static const luaL_Reg functions[] = {{"checkpoint", checkpoint},
+                                       {"forget_origin", forget_origin},
                                        {"save_tensor", save},
                                        {"spare_saved", spare_saved},
                                        {"random_state", random_state},

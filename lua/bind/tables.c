@@ -110,6 +110,7 @@ static void convert_table(lua_State *L, const lk_value *options, lk_tensor **out
 
 int bind_tensor_from_table(lua_State *L) {
   if (lua_gettop(L) == 0) lua_pushnil(L);
+  bind_call call = bind_begin_call(L);
   BIND_ARGUMENTS(L, "tensor", 2, "*, dtype? dtype, device? device, bool requires_grad = false");
   lk_tensor *source = bind_test_tensor(L, 1, "tensor"), **tensor = bind_new_handle(L);
   int result = lua_gettop(L);
@@ -118,6 +119,7 @@ int bind_tensor_from_table(lua_State *L) {
   else
     convert_table(L, in, tensor);
   BIND_CALL(L, "tensor", lk_tensor_set_requires_grad(*tensor, in[2].flag));
+  bind_end_call(L, "tensor", &call, tensor, 1);
   lua_settop(L, result);
   return 1;
 }

@@ -28,7 +28,7 @@ static void push_transposed(lua_State *L, lk_tensor *tensor) {
 }
 
 static int read_property(lua_State *L, const char *key) {
-  lk_tensor *tensor = bind_check_tensor(L, 1, key);
+  lk_tensor *tensor = bind_peek_tensor(L, 1, key);
   if (strcmp(key, "shape") == 0)
     push_shape(L, *lk_tensor_shape(tensor));
   else if (strcmp(key, "grad") == 0)
@@ -64,7 +64,7 @@ static int get(lua_State *L) {
 static int set(lua_State *L) {
   if (lua_type(L, 2) != LUA_TSTRING) return bind_write_index(L);
   const char *key = lua_tostring(L, 2);
-  lk_tensor *tensor = bind_check_tensor(L, 1, key);
+  lk_tensor *tensor = bind_peek_tensor(L, 1, key);
   if (strcmp(key, "grad") == 0) {
     lk_tensor *grad = lua_isnil(L, 3) ? NULL : bind_check_tensor(L, 3, key);
     BIND_CALL(L, key, lk_tensor_set_grad(tensor, grad));
@@ -86,38 +86,39 @@ static int push_size(lua_State *L, const char *name, const lk_shape *shape, int6
 }
 
 static int size(lua_State *L) {
-  BIND_ARGUMENTS(L, "size", 1, "tensor x, index? dim");
+  static lk_signature signature;
+  if (!signature.results) BIND_CALL(L, "size", lk_signature_parse("tensor x, index? dim -> ", &signature));
+  lk_value in[2];
+  bind_read_op_arguments(L, "size", &signature, in);
   if (in[1].given) return push_size(L, "size", lk_tensor_shape(in[0].tensor), in[1].index);
   push_shape(L, *lk_tensor_shape(in[0].tensor));
   return 1;
 }
 
-static int length(lua_State *L) {
-  return push_size(L, "#", lk_tensor_shape(bind_check_tensor(L, 1, "#")), 0);
-}
+static int length(lua_State *L) { return push_size(L, "#", lk_tensor_shape(bind_peek_tensor(L, 1, "#")), 0); }
 
 static int dim(lua_State *L) {
-  lua_pushinteger(L, lk_tensor_shape(bind_check_tensor(L, 1, "dim"))->ndim);
+  lua_pushinteger(L, lk_tensor_shape(bind_peek_tensor(L, 1, "dim"))->ndim);
   return 1;
 }
 
 static int numel(lua_State *L) {
-  lua_pushinteger(L, lk_tensor_numel(bind_check_tensor(L, 1, "numel")));
+  lua_pushinteger(L, lk_tensor_numel(bind_peek_tensor(L, 1, "numel")));
   return 1;
 }
 
 static int element_size(lua_State *L) {
-  lua_pushinteger(L, lk_dtype_size(lk_tensor_dtype(bind_check_tensor(L, 1, "element_size"))));
+  lua_pushinteger(L, lk_dtype_size(lk_tensor_dtype(bind_peek_tensor(L, 1, "element_size"))));
   return 1;
 }
 
 static int is_contiguous(lua_State *L) {
-  lua_pushboolean(L, lk_tensor_is_contiguous(bind_check_tensor(L, 1, "is_contiguous")));
+  lua_pushboolean(L, lk_tensor_is_contiguous(bind_peek_tensor(L, 1, "is_contiguous")));
   return 1;
 }
 
 static int is_floating_point(lua_State *L) {
-  lua_pushboolean(L, lk_dtype_is_floating(lk_tensor_dtype(bind_check_tensor(L, 1, "is_floating_point"))));
+  lua_pushboolean(L, lk_dtype_is_floating(lk_tensor_dtype(bind_peek_tensor(L, 1, "is_floating_point"))));
   return 1;
 }
 

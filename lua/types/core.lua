@@ -29,12 +29,11 @@
 ---@field buckets fun(self: lk.Reducer): { bytes: integer, [integer]: integer }[]
 
 ---@class lk.FusedOptimizer
----@field check fun(self: lk.FusedOptimizer): boolean
+---@field check fun(self: lk.FusedOptimizer, per_rank: boolean?): boolean
 ---@field sgd fun(self: lk.FusedOptimizer, ...: number|boolean)
 ---@field adam fun(self: lk.FusedOptimizer, ...: number|boolean)
 ---@field zero_grad fun(self: lk.FusedOptimizer)
 ---@field get_state fun(self: lk.FusedOptimizer, parameter: integer): integer, (lk.Tensor|false)[]
----@field set_state fun(self: lk.FusedOptimizer, parameter: integer, step: integer, ...: lk.Tensor?)
 
 ---@alias lk.TensorOptions { dtype?: string, device?: string, requires_grad?: boolean }
 ---@alias lk.MemoryStats { live: integer, cached: integer, peak: integer, allocations: integer }
@@ -69,6 +68,7 @@
 ---@field add_hook fun(x: lk.Tensor, hook: function): fun()
 ---@field record_function fun(name: string, communicates: boolean, backward: function, ...: table): any[]
 ---@field checkpoint fun(body: fun(again: boolean))
+---@field forget_origin fun(x: lk.Tensor)
 ---@field save_tensor fun(x: lk.Tensor): lk.Tensor
 ---@field spare_saved fun(x: lk.Tensor)
 ---@field random_state fun(math_random: function?): string

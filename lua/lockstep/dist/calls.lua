@@ -56,6 +56,7 @@ function calls.record(tape)
         record.result, record.requires_grad = result:detach():clone(), result.requires_grad
       elseif record.version and core.version(tensor) ~= record.version then
         record.written = tensor:detach():clone()
+        core.forget_origin(tensor)
       end
       if not rows then
         return result
@@ -82,8 +83,12 @@ function calls.replay(tape)
     wait = function(tensor, record)
       if record.written then
         tensor:detach():copy_(record.written)
+        core.forget_origin(tensor)
       end
       local result = record.result and record.result:detach():requires_grad_(record.requires_grad):clone()
+      if result then
+        core.forget_origin(result)
+      end
       if not record.rows then
         return result
       end

@@ -136,8 +136,8 @@ dist.init({ backend, store, rank, world_size, timeout = 600 })
 dist.catch_sigterm({ grace = 30 })
   Puts SIGTERM, Ctrl-C and a hang-up off until sigterm:received() asks, so that all ranks can stop at one step. The
   launcher waits grace seconds before it kills the rank. A second Ctrl-C ends it at once.
-dist.save_checkpoint(path, state)
-dist.load_checkpoint(path, objects, { missing_ok })
+dist.save_checkpoint(path, state, { check_finite = true })
+dist.load_checkpoint(path, objects, { missing_ok, new_settings, merge })
 dist.verify({ model, loss, batch, rtol, quiet })
 dist.fault({ action, rank, at = 1, collective, seconds })
 dist.FileStore(path, { world_size, timeout = 300 })
@@ -310,11 +310,11 @@ nn.init.kaiming_normal_(tensor, a = 0, mode = "fan_in", nonlinearity = "leaky_re
 nn.init.orthogonal_(tensor, gain = 1)
   Draws orthonormal rows, or columns if there are fewer of those, and scales them.
 
-optim.SGD(parameters, { lr = 1e-3, momentum = 0, dampening = 0, weight_decay = 0, nesterov = false })
+optim.SGD(parameters, { lr = 1e-3, momentum = 0, dampening = 0, weight_decay = 0, nesterov = false, per_rank = false })
   Gradient descent. parameters is an array of tensors, or of groups { params, lr, ... }.
-optim.Adam(parameters, { lr = 1e-3, betas = { 0.9, 0.999 }, eps = 1e-8, weight_decay = 0 })
+optim.Adam(parameters, { lr = 1e-3, betas = { 0.9, 0.999 }, eps = 1e-8, weight_decay = 0, per_rank = false })
   Adam, with weight decay added to the gradient.
-optim.AdamW(parameters, { lr = 1e-3, betas = { 0.9, 0.999 }, eps = 1e-8, weight_decay = 0.01 })
+optim.AdamW(parameters, { lr = 1e-3, betas = { 0.9, 0.999 }, eps = 1e-8, weight_decay = 0.01, per_rank = false })
   Adam, with weight decay applied to the weights.
 schedule:state_dict()
   Its settings and its position. Functions are no part of it.
@@ -345,7 +345,8 @@ loader:state_dict()
   The epoch, the position in it and the seed. They hold for another number of ranks too.
 lk.data.TokenFile(path, { dtype })
   A file of token ids, for :read(first, count), :windows(starts, length) and #.
-lk.data.read_csv(path, { delimiter, decimal, header, skip_rows, columns, missing, dtype, return_header })
+lk.data.read_csv(path, { delimiter, decimal, header, skip_rows, columns, missing, empty_rows, summary_rows, dtype,
+    return_header })
 lk.data.read_idx(path)
   The tensor in an IDX file, as in MNIST, plain or gzipped.
 lk.data.read_npy(path)

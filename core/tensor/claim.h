@@ -1,0 +1,36 @@
+/* Memory that an unfinished operation, such as an async collective, still uses. While its claim stands,
+ * nobody else may write those elements, nor read them if the operation writes them. */
+#pragma once
+
+#include "tensor/layout.h"
+
+#include <sys/queue.h>
+
+LK_BEGIN_C
+
+typedef struct lk_claim {
+  const lk_tensor *tensor; /* borrowed; NULL unless the claim stands */
+  bool writes;
+  const void *queue;       /* operations on one queue run in order, so they may follow one another */
+  const char *call, *site; /* for the message */
+  bool (*is_in_force)(const struct lk_claim *claim);
+  uint64_t number;
+  LIST_ENTRY(lk_claim) in_bucket;
+} lk_claim;
+
+/* The claim must stay where it is until it is withdrawn. */
+void lk_claim_stake(lk_claim *claim);
+/* Does nothing to a claim that does not stand. */
+void lk_claim_withdraw(lk_claim *claim);
+
+/* The number of claims that have been staked so far, and the withdrawal of all that came after that many. */
+uint64_t lk_claims_staked(void);
+void lk_claims_withdraw_after(uint64_t count);
+
+/* These fail if a claim forbids the access, and accept NULL. They cost almost nothing when there is none. */
+lk_status lk_claims_check_read(const lk_tensor *tensor);
+lk_status lk_claims_check_write(const lk_tensor *tensor);
+/* The same for an operation that will itself run on `queue`. */
+lk_status lk_claims_check_queued(const lk_tensor *tensor, bool writes, const void *queue);
+
+LK_END_C
