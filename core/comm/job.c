@@ -5,6 +5,7 @@
 #include "comm/control.h"
 #include "comm/hosts/placement.h"
 #include "comm/shared_memory.h"
+#include "device/plugin.h"
 #include "device/table.h"
 
 #include <errno.h>
@@ -192,10 +193,20 @@ double lk_job_timeout(void) { return job.timeout; }
 
 void lk_job_set_timeout(double seconds) { job.timeout = seconds; }
 
+lk_status lk_job_default_gpu_count(int *gpus) {
+  if (lk_device_count("cuda", gpus) == LK_OK) return LK_OK;
+  *gpus = 0;
+  if (!lk_plugin_cuda_is_expected()) return LK_OK;
+  return LK_FAIL(LK_ERROR_DEVICE,
+                 "%s. `lockstep doctor` says how to mend that. To run on the CPU instead, use `lockstep run "
+                 "--device cpu`, or set CUDA_VISIBLE_DEVICES to nothing",
+                 lk_error_message());
+}
+
 lk_status lk_job_device(lk_device **out) {
   int gpus = job.head->settings.gpus;
   if (!job.device) {
-    if (!job.launched && lk_device_count("cuda", &gpus) != LK_OK) gpus = 0;
+    if (!job.launched) LK_TRY(lk_job_default_gpu_count(&gpus));
     if (gpus && job.local_rank < 0) LK_TRY(lk_group_world(&(lk_group *){NULL})); /* only meeting tells it */
     LK_TRY(
         lk_device_open(gpus ? LK_DEVICE_CUDA : LK_DEVICE_CPU, gpus ? job.local_rank % gpus : 0, &job.device));

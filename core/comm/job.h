@@ -16,6 +16,9 @@ enum { LK_JOB_MEMORY_FD = 3, LK_JOB_CONTROL_FD = 4 };
 /* It changes with the layout of anything that ranks share or exchange. */
 #define LK_JOB_MAGIC UINT64_C(0x4c4b4a4f42000006)
 
+/* A signal that comes again so soon is the same request, and not a second one. */
+#define LK_SIGNAL_ECHO_SECONDS 0.03
+
 typedef enum lk_rank_state { LK_RANK_RUNNING, LK_RANK_FINISHED, LK_RANK_FAILED } lk_rank_state;
 
 typedef struct lk_rank_status {
@@ -50,6 +53,8 @@ typedef struct lk_cause {
 typedef struct lk_job_head {
   uint64_t magic;
   lk_job_settings settings;
+  _Atomic double
+      resumed_at; /* when the launcher last continued the ranks after Ctrl-Z; waits count from then */
   atomic_bool cause_claimed, cause_written;
   lk_cause cause;
   lk_rank_status ranks[LK_MAX_RANKS];
@@ -59,6 +64,10 @@ typedef struct lk_job_head {
 lk_status lk_job_create(const lk_job_settings *settings, int *fd, lk_job_head **out);
 void lk_job_destroy(int fd, lk_job_head *head);
 void lk_job_mark(lk_job_head *head, int rank, lk_rank_state state);
+
+/* The GPUs to use when nobody has chosen a device. It fails if this host should have some, but CUDA does not
+ * work. */
+lk_status lk_job_default_gpu_count(int *gpus);
 
 /* NULL while there is none. */
 const lk_cause *lk_job_cause(const lk_job_head *head);

@@ -172,6 +172,7 @@ static void look(lk_lane *lane, lk_wait *wait, const lk_blockage *blockage, doub
   for (int rank = 0; rank < survey.size; rank++) {
     if (survey.states[rank] == LK_RANK_RUNNING && survey.ranks[rank].excused) last_excuse = now;
   }
+  last_excuse = LK_MAX(last_excuse, atomic_load(&lk_job()->resumed_at));
   /* At a prompt, a rank that waits can still be made to do something else. */
   if (lk_survey_any_is_held(&survey))
     last_excuse = now;

@@ -96,7 +96,8 @@ static void report_slow_wait(void) {
   if (another_tells(0)) {
     set_telling(LK_TOLD);
   } else if (wait->telling == LK_UNTOLD) {
-    if (lk_clock_now() < wait->since + slow_after || another_tells(survey.size)) return;
+    double now = lk_clock_now(), since = LK_MAX(wait->since, atomic_load(&lk_job()->resumed_at));
+    if (now < since + slow_after || another_tells(survey.size)) return;
     set_telling(LK_TELLING);
     lk_survey_expect_answers(&survey);
     lk_watch_ask();

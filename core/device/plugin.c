@@ -24,9 +24,28 @@ static void path_beside_runtime(const char *file, char path[PATH_MAX]) {
   snprintf(path, PATH_MAX, "%.*s%s", folder_length, slash ? runtime.dli_fname : "", file);
 }
 
+static bool chosen_has_failed;
+
+bool lk_plugin_cuda_is_expected(void) {
+  enum { STUB_LIBRARY = 34, NO_DEVICE = 100 }; /* the driver's CUresult */
+  const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+  if (visible && (!*visible || *visible == '-')) return false;
+  if (getenv("LOCKSTEP_CUDA_PLUGIN")) return chosen_has_failed;
+  void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
+  if (!driver) return false;
+  int (*start)(unsigned flags) = NULL;
+  *(void **)&start = dlsym(driver, "cuInit");
+  int result = start ? start(0) : 0;
+  return result != STUB_LIBRARY && result != NO_DEVICE;
+}
+
 lk_status lk_plugin_load_cuda(void) {
   const char *chosen = getenv("LOCKSTEP_CUDA_PLUGIN");
-  if (chosen) return load(chosen);
+  if (chosen) {
+    lk_status status = load(chosen);
+    chosen_has_failed = status != LK_OK;
+    return status;
+  }
   /* Loading NVIDIA's libraries takes far longer than starting a job, so look for the driver first. */
   if (!dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL)) {
     return LK_FAIL(LK_ERROR_DEVICE, "no NVIDIA driver was found, so CUDA cannot run (%s)", dlerror());
@@ -46,5 +65,16 @@ lk_status lk_plugin_load_gloo(void) {
                          ? load(path)
                          : LK_FAIL(LK_ERROR_COMM, "Lockstep was built without it (there is no %s)", path);
   if (status != LK_OK) lk_error_prefix("a job on several hosts needs Gloo (Debian's libgloo-dev)");
+  return status;
+}
+
+lk_status lk_plugin_load_npz(void) {
+  char path[PATH_MAX];
+  path_beside_runtime("liblockstep-npz.so", path);
+  lk_status status = access(path, F_OK) == 0
+                         ? load(path)
+                         : LK_FAIL(LK_ERROR_IO, "Lockstep was built without it (there is no %s)", path);
+  if (status != LK_OK)
+    lk_error_prefix("a zip archive, such as an .npz file, needs libzip (Debian's libzip-dev)");
   return status;
 }

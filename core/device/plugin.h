@@ -3,6 +3,8 @@
 
 #include "base/status.h"
 
+#include <stdbool.h>
+
 LK_BEGIN_C
 
 /* A plug-in's only export. It registers the plug-in's tables and kernels. The version in its name rises with
@@ -12,7 +14,12 @@ lk_status lk_plugin_start_v2(void);
 
 /* LOCKSTEP_CUDA_PLUGIN names another file to load, whether or not there is a driver. */
 lk_status lk_plugin_load_cuda(void);
+/* Once CUDA has been found not to work: whether that is a fault. It is none on a host that has no driver or
+ * no GPU, or whose GPUs have been hidden. */
+bool lk_plugin_cuda_is_expected(void);
 /* Replaces shared memory as the transport of CPU tensors. */
 lk_status lk_plugin_load_gloo(void);
+/* Registers the reader of .npz files. */
+lk_status lk_plugin_load_npz(void);
 
 LK_END_C

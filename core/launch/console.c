@@ -1,7 +1,8 @@
 #include "launch/console.h"
 
+#include "launch/keep.h"
+
 #include <errno.h>
-#include <fcntl.h>
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -28,7 +29,7 @@ static lk_status open_log(lk_console *console, int rank) {
   char path[PATH_MAX + 1]; /* so that open refuses one that was cut */
   snprintf(path, sizeof path, "%s/rank-%d.log", console->log_dir, rank);
   make_folders(path);
-  console->logs[rank] = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  console->logs[rank] = lk_open_keeping_old(path, "");
   if (console->logs[rank] >= 0) return LK_OK;
   return LK_FAIL(LK_ERROR_IO, "cannot write the log %s: %s", path, strerror(errno));
 }
@@ -77,6 +78,23 @@ void lk_console_say(lk_console *console, const char *format, ...) {
   lk_console_write(console, line, (size_t)snprintf(line, sizeof line, "lockstep: %s\n", words));
 }
 
+void lk_console_report_loss(lk_console *console) {
+  for (int stream = 0; stream < LK_STREAM_COUNT && !console->has_lost_output; stream++) {
+    const lk_screen *screen = &console->own[stream];
+    int error = screen->outlet && !screen->is_terminal ? lk_outlet_error(screen->outlet) : 0;
+    if (!error) continue;
+    console->has_lost_output = true;
+    lk_console_say(console, "cannot write standard %s, so some of it is lost: %s. The job's status will be 1",
+                   stream == LK_STDOUT ? "output" : "error", strerror(error));
+  }
+}
+
+static bool output_is_discarded(void) {
+  struct stat out, null;
+  return fstat(STDOUT_FILENO, &out) == 0 && stat("/dev/null", &null) == 0 && S_ISCHR(out.st_mode) &&
+         out.st_rdev == null.st_rdev;
+}
+
 void lk_console_log(lk_console *console, int rank, const char *bytes, size_t count) {
   int *log = &console->logs[rank];
   if (*log < 0 || lk_write_fully(*log, bytes, count)) return;
@@ -84,4 +102,5 @@ void lk_console_log(lk_console *console, int rank, const char *bytes, size_t cou
                  strerror(errno));
   close(*log);
   *log = -1;
+  if (output_is_discarded()) console->has_lost_output = true; /* the log was the only copy */
 }

@@ -12,6 +12,7 @@ typedef struct lk_console {
   lk_screen own[LK_STREAM_COUNT];
   const char *log_dir;
   int logs[LK_MAX_RANKS]; /* by rank, or -1 */
+  bool has_lost_output;
 } lk_console;
 
 /* `log_dir` may be NULL. Close the console even if this fails. */
@@ -24,4 +25,6 @@ bool lk_console_flush(lk_console *console, double seconds);
 void lk_console_write(lk_console *console, const char *text, size_t length);
 /* Adds the program's name and a newline. */
 void lk_console_say(lk_console *console, const char *format, ...) LK_PRINTF(2, 3);
+/* Says so, once, if a stream has refused some output. */
+void lk_console_report_loss(lk_console *console);
 void lk_console_log(lk_console *console, int rank, const char *bytes, size_t count);

@@ -1,6 +1,8 @@
 /* How a job ends. The graces are short enough for a failure to end it within 2 s. */
 #include "launch/supervisor.h"
 
+#include "base/threads.h"
+
 #include <string.h>
 
 enum {
@@ -37,7 +39,7 @@ static void on_failure_deadline(uv_timer_t *timer) {
   ask_to_stop(job, SIGTERM, TERM_GRACE_MS);
 }
 
-/* What scripts that save on SIGTERM have asked for. */
+/* What scripts that save on a signal have asked for. */
 static int longest_grace_ms(const lk_supervisor *job) {
   int longest = 0;
   for (int rank = job->first_rank; rank < job->first_rank + job->process_count; rank++)
@@ -45,11 +47,32 @@ static int longest_grace_ms(const lk_supervisor *job) {
   return longest;
 }
 
+void lk_supervisor_renew_grace(lk_supervisor *job) {
+  if (job->attempt->saving && !job->attempt->failures)
+    uv_timer_start(&job->deadline, on_kill_deadline, (uint64_t)LK_MAX(longest_grace_ms(job), SIGNAL_GRACE_MS),
+                   0);
+}
+
+static bool can_be_put_off(int signal) { return signal == SIGTERM || signal == SIGINT || signal == SIGHUP; }
+
+/* One request may arrive twice: a hang-up from the shell and from the kernel, or any signal from a program
+ * that sends it to its child and then to the child's group, as `timeout` does. */
+static bool is_echo(const lk_supervisor *job, int signal) {
+  return signal == SIGHUP ||
+         (signal == job->received_signal && lk_clock_now() < job->received_at + LK_SIGNAL_ECHO_SECONDS);
+}
+
 void lk_supervisor_note_signal(lk_supervisor *job, int signal) {
   bool repeated = job->received_signal != 0;
-  if (!repeated) job->received_signal = signal;
+  if (repeated && is_echo(job, signal)) return;
+  if (!repeated) {
+    job->received_signal = signal;
+    job->received_at = lk_clock_now();
+    /* The same Ctrl-C ends a reader such as tee, and the ranks must outlive that in order to save. */
+    sigaction(SIGPIPE, &(struct sigaction){.sa_handler = SIG_IGN}, NULL);
+  }
   if (!job->attempt || job->attempt->running == 0) return;
-  int wanted_ms = !repeated && signal == SIGTERM && !job->attempt->failures ? longest_grace_ms(job) : 0;
+  int wanted_ms = !repeated && can_be_put_off(signal) && !job->attempt->failures ? longest_grace_ms(job) : 0;
   job->attempt->saving = wanted_ms > 0;
   if (repeated)
     lk_supervisor_signal_ranks(job, SIGKILL);
@@ -57,9 +80,9 @@ void lk_supervisor_note_signal(lk_supervisor *job, int signal) {
     ask_to_stop(job, signal, (uint64_t)LK_MAX(wanted_ms, SIGNAL_GRACE_MS));
 }
 
-/* A rank that has saved exits as if by SIGTERM. After any other end no checkpoint can follow. */
+/* A rank that has saved exits as if by the signal. After any other end no checkpoint can follow. */
 static bool spoils_saving(const lk_attempt *attempt, const lk_outcome *outcome) {
-  return attempt->saving && (outcome->report || outcome->exit_code != 128 + SIGTERM);
+  return attempt->saving && (outcome->report || !can_be_put_off(outcome->exit_code - 128));
 }
 
 static void record_failure(lk_supervisor *job, int rank, int blamed) {

@@ -9,7 +9,9 @@
 
 #define RESTART_VARIABLE "LOCKSTEP_RESTART_COUNT"
 
-static const int watched_signals[LK_WATCHED_SIGNALS] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1};
+static const int watched_signals[LK_WATCHED_SIGNALS] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGTSTP};
+static const char *const pod_variables[] = {"PET_NNODES", "PET_NPROC_PER_NODE", "PET_NODE_RANK",
+                                            "PET_LOG_DIR"};
 static const double reader_seconds_after_signal = 1.5;
 
 /* Ranks share the cores. Given enough, each leaves one for its communication thread. None is pinned: a
@@ -133,6 +135,9 @@ static lk_status supervise(lk_supervisor *job, bool *failed) {
   if (status == LK_OK) status = run_attempts(job, failed);
   if (lk_trace_file_close(&job->trace) != LK_OK && status == LK_OK) status = LK_ERROR_IO;
   await_readers(job);
+  lk_console_report_loss(&job->console);
+  await_readers(job);
+  *failed = *failed || job->console.has_lost_output;
   lk_console_close(&job->console);
   return status;
 }
@@ -140,6 +145,8 @@ static lk_status supervise(lk_supervisor *job, bool *failed) {
 static void on_signal(uv_signal_t *handle, int number) {
   if (number == SIGUSR1)
     lk_supervisor_show_status(handle->data);
+  else if (number == SIGTSTP)
+    lk_supervisor_suspend(handle->data);
   else if (number != SIGINT || !lk_prompt_takes_interrupt(handle->data))
     lk_supervisor_note_signal(handle->data, number);
 }
@@ -155,8 +162,9 @@ static void open_handles(lk_supervisor *job) {
     job->signals[i].data = job;
     struct sigaction inherited;
     sigaction(watched_signals[i], NULL, &inherited);
-    bool under_nohup = watched_signals[i] == SIGHUP && inherited.sa_handler == SIG_IGN;
-    if (!under_nohup) uv_signal_start(&job->signals[i], on_signal, watched_signals[i]);
+    bool may_be_ignored = watched_signals[i] == SIGHUP || watched_signals[i] == SIGTSTP; /* as under nohup */
+    if (!may_be_ignored || inherited.sa_handler != SIG_IGN)
+      uv_signal_start(&job->signals[i], on_signal, watched_signals[i]);
   }
 }
 
@@ -183,6 +191,8 @@ lk_status lk_launch(const lk_launch_options *options, int *exit_status) {
   if (error) return LK_FAIL(LK_ERROR_IO, "cannot start the launcher: %s", uv_strerror(error));
   lk_allow_open_files(8 * LK_MAX_RANKS);
   open_handles(job);
+  /* These describe this job, and not one that its script may start. */
+  for (int i = 0; i < LK_LENGTH(pod_variables); i++) unsetenv(pod_variables[i]);
   bool failed = false;
   lk_status status = supervise(job, &failed);
   failed = failed || (options->is_shell && job->prompt.exit_status != 0);

@@ -20,8 +20,8 @@ typedef struct lk_launch_options {
 
 /* Keeps SIGUSR1 from ending a launcher that has yet to start its job. */
 void lk_launch_prepare(void);
-/* Runs a job to its end, and prints the cause if it fails. `exit_status` is 0 when every rank succeeded,
- * 128 + n after signal n, and otherwise 1. */
+/* Runs a job to its end, and prints the cause if it fails. `exit_status` is 0 when every rank succeeded and
+ * no output was lost, 128 + n after signal n, and otherwise 1. */
 lk_status lk_launch(const lk_launch_options *options, int *exit_status);
 
 LK_END_C

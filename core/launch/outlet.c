@@ -22,6 +22,7 @@ struct lk_outlet {
   pthread_mutex_t lock;
   pthread_cond_t changed;
   buffer queued, writing;
+  int error;
   bool closed; /* the thread frees the outlet */
 };
 
@@ -39,6 +40,10 @@ bool lk_write_fully(int fd, const char *bytes, size_t count) {
   return true;
 }
 
+static void note_error(lk_outlet *outlet, int error) {
+  if (!outlet->error && error != EPIPE) outlet->error = error;
+}
+
 static void *write_out(void *data) {
   lk_outlet *outlet = data;
   pthread_mutex_lock(&outlet->lock);
@@ -52,8 +57,10 @@ static void *write_out(void *data) {
     outlet->writing = batch;
     pthread_mutex_unlock(&outlet->lock);
     /* This thread takes no signals, but a reader that has left should end the job as it would any program. */
-    if (!lk_write_fully(outlet->fd, batch.bytes, batch.length) && errno == EPIPE) kill(getpid(), SIGPIPE);
+    int error = lk_write_fully(outlet->fd, batch.bytes, batch.length) ? 0 : errno;
+    if (error == EPIPE) kill(getpid(), SIGPIPE);
     pthread_mutex_lock(&outlet->lock);
+    note_error(outlet, error);
     outlet->writing.length = 0;
     pthread_cond_broadcast(&outlet->changed);
   }
@@ -88,7 +95,7 @@ void lk_outlet_write(lk_outlet *outlet, const char *bytes, size_t count) {
     pthread_cond_broadcast(&outlet->changed);
   } else { /* out of memory, blocking is better than losing output */
     while (!is_empty(outlet)) pthread_cond_wait(&outlet->changed, &outlet->lock);
-    lk_write_fully(outlet->fd, bytes, count);
+    if (!lk_write_fully(outlet->fd, bytes, count)) note_error(outlet, errno);
   }
   pthread_mutex_unlock(&outlet->lock);
 }
@@ -98,6 +105,13 @@ bool lk_outlet_is_full(lk_outlet *outlet) {
   bool full = outlet->queued.length >= FULL_BYTES;
   pthread_mutex_unlock(&outlet->lock);
   return full;
+}
+
+int lk_outlet_error(lk_outlet *outlet) {
+  pthread_mutex_lock(&outlet->lock);
+  int error = outlet->error;
+  pthread_mutex_unlock(&outlet->lock);
+  return error;
 }
 
 bool lk_outlet_flush(lk_outlet *outlet, double seconds) {

@@ -70,6 +70,7 @@ static void on_read(uv_stream_t *stream, ssize_t count, const uv_buf_t *buffer) 
   lk_process *process = stream->data;
   if (count > 0) receive(process, (int)((uv_pipe_t *)stream - process->pipes), (size_t)count);
   if (count < 0) uv_read_stop(stream);
+  lk_console_report_loss(&process->job->console);
   follow_reader(&process->job->reader_poll);
 }
 

@@ -10,7 +10,7 @@
 #include <uv.h>
 
 enum { LK_CONTROL_PIPE = LK_STREAM_COUNT, LK_PIPE_COUNT };
-enum { LK_WATCHED_SIGNALS = 5 };
+enum { LK_WATCHED_SIGNALS = 6 };
 
 typedef struct lk_supervisor lk_supervisor;
 
@@ -42,6 +42,7 @@ struct lk_supervisor {
   const lk_launch_options *options;
   int first_rank, process_count; /* the ranks that this launcher starts */
   int received_signal;
+  double received_at;
   uv_loop_t loop;
   uv_timer_t deadline, status_poll, reader_poll, hosts_poll;
   uv_signal_t signals[LK_WATCHED_SIGNALS];
@@ -73,6 +74,13 @@ void lk_supervisor_watch_other_hosts(lk_supervisor *job);
 void lk_supervisor_note_exit(lk_supervisor *job, int rank, int exit_code, int signal);
 void lk_supervisor_note_signal(lk_supervisor *job, int signal);
 void lk_supervisor_signal_ranks(lk_supervisor *job, int signal);
+/* Ranks that were saving when they were suspended get their whole grace again. */
+void lk_supervisor_renew_grace(lk_supervisor *job);
+
+/* suspend.c */
+
+/* Stops the ranks and the launcher, and returns once they have been continued. */
+void lk_supervisor_suspend(lk_supervisor *job);
 
 /* prompt.c */
 

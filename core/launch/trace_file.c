@@ -2,6 +2,7 @@
 
 #include "base/threads.h"
 #include "comm/shared_memory.h"
+#include "launch/keep.h"
 
 #include <errno.h>
 #include <jansson.h>
@@ -11,6 +12,8 @@
 #include <unistd.h>
 
 enum { MOST_TRACKS = 256 };
+
+static const char signature[] = "{\"displayTimeUnit\":\"ms\",\"traceEvents\":[\n";
 
 static lk_status cannot_write(const lk_trace_file *trace) {
   return LK_FAIL(LK_ERROR_IO, "cannot write the trace %s: %s", trace->path, strerror(errno));
@@ -36,8 +39,15 @@ static lk_status add_log(lk_trace_file *trace) {
 lk_status lk_trace_file_open(lk_trace_file *trace, const char *path, int first_rank, int rank_count) {
   *trace = (lk_trace_file){.path = path, .origin = lk_clock_now(), .first_rank = first_rank};
   if (!path) return LK_OK;
-  trace->file = fopen(path, "we");
+  int fd = lk_open_keeping_old(path, signature);
+  if (fd < 0 && errno == EEXIST)
+    return LK_FAIL(LK_ERROR_IO, "--trace would overwrite %s, which is not a trace; name another file", path);
+  trace->file = fd < 0 ? NULL : fdopen(fd, "w");
   if (!trace->file) return cannot_write(trace);
+  fputs(signature, trace->file);
+  /* Another launcher that is given this file must see that it is taken. A pipe gets the trace in one piece.
+   */
+  if (lseek(fd, 0, SEEK_CUR) >= 0) fflush(trace->file);
   while (trace->log_count < rank_count) LK_TRY(add_log(trace));
   return LK_OK;
 }
@@ -137,7 +147,6 @@ static void put_rank(writer *out, lk_trace_log *log) {
 
 lk_status lk_trace_file_close(lk_trace_file *trace) {
   if (!trace->file) return LK_OK;
-  fputs("{\"displayTimeUnit\":\"ms\",\"traceEvents\":[\n", trace->file);
   writer out = {.trace = trace, .separator = ""};
   for (int i = 0; i < trace->log_count; i++) {
     out.rank = trace->first_rank + i;

@@ -7,7 +7,7 @@
 #include <nettle/hmac.h>
 #include <nettle/memops.h>
 #include <nettle/version.h>
-#include <stdio.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <sys/random.h>
 #include <unistd.h>
@@ -39,10 +39,9 @@ struct lk_door {
   visitor visitors[MAX_VISITORS]; /* oldest first */
 };
 
-static const char *own_token(void) {
-  const char *token = getenv(LK_TOKEN_VARIABLE);
-  return token ? token : "";
-}
+static atomic_int refusals;
+
+int lk_door_refusals(void) { return atomic_load(&refusals); }
 
 static bool draw(secret *challenge) {
   return getrandom(challenge, sizeof *challenge, 0) == sizeof *challenge;
@@ -68,18 +67,10 @@ static bool proves(const char *token, uint32_t type, const secret *challenge, co
   return memeql_sec(&right, proof, sizeof right);
 }
 
-static void warn_if_unguarded(const lk_address *address) {
-  static bool warned;
-  if (warned || *own_token() || lk_address_is_local(address) || lk_address_is_loopback(address)) return;
-  warned = true;
-  fprintf(stderr, "warning: " LK_TOKEN_VARIABLE " is not set, so anyone who can reach port %d may join in\n",
-          lk_address_port(address));
-}
-
 lk_status lk_door_open(lk_address *address, lk_door **out) {
   LK_AUTO_FREE lk_door *door = NULL;
   LK_TRY(LK_NEW(door, 1));
-  LK_TRY(lk_heap_copy_string(own_token(), &door->token));
+  LK_TRY(lk_secret_for(address, &door->token));
   door->listener = lk_socket_listen(address);
   if (door->listener < 0) {
     int error = errno;
@@ -93,7 +84,6 @@ lk_status lk_door_open(lk_address *address, lk_door **out) {
                    strerror(error));
   }
   *address = lk_address_of_socket(door->listener);
-  warn_if_unguarded(address);
   *out = door;
   door = NULL;
   return LK_OK;
@@ -142,10 +132,10 @@ static void greet_newcomer(lk_door *door) {
 
 static bool judge(const lk_door *door, visitor *guest, const lk_frame *frame) {
   answer given;
-
   bool right = frame->type == ANSWER && lk_bytes_read(frame->body, &given, sizeof given) &&
                proves(door->token, ANSWER, &guest->challenge, &given.proof);
   secret proof = right ? prove(door->token, WELCOME, &given.challenge) : (secret){0};
+  if (!right && frame->type == ANSWER) atomic_fetch_add(&refusals, 1);
   lk_wire_drop(&guest->wire, frame);
   lk_wire_send(&guest->wire, right ? WELCOME : REFUSAL, LK_BYTES_OF(proof));
   return right;
@@ -168,7 +158,7 @@ bool lk_door_admit(lk_door *door, lk_wire *out) {
 
 typedef enum reception { ADMITTED, UNREACHED, STRANGER, REFUSED } reception;
 
-static reception introduce(lk_wire *wire, double deadline) {
+static reception introduce(lk_wire *wire, const char *token, double deadline) {
   lk_frame frame;
   secret challenge, proof;
   answer own;
@@ -178,26 +168,30 @@ static reception introduce(lk_wire *wire, double deadline) {
     wire->error = errno;
     return UNREACHED;
   }
-  own.proof = prove(own_token(), ANSWER, &challenge);
+  own.proof = prove(token, ANSWER, &challenge);
   lk_wire_send(wire, ANSWER, LK_BYTES_OF(own));
   if (!lk_wire_receive(wire, deadline, &frame)) return UNREACHED;
   bool welcome = frame.type == WELCOME && lk_bytes_read(frame.body, &proof, sizeof proof);
-  return welcome && proves(own_token(), WELCOME, &own.challenge, &proof) ? ADMITTED : REFUSED;
+  return welcome && proves(token, WELCOME, &own.challenge, &proof) ? ADMITTED : REFUSED;
 }
 
 lk_status lk_door_knock(const lk_address *address, double deadline, bool may_open_later, lk_wire *out) {
   lk_address_text place = lk_address_describe(address);
+  LK_AUTO_FREE char *token = NULL;
+  *out = LK_NO_WIRE;
+  LK_TRY(lk_secret_for(address, &token));
   for (int64_t attempt = 0;; attempt++) {
     double limit = LK_MIN(LK_MAX(deadline, lk_clock_now() + 1), lk_clock_now() + patience_seconds);
     *out = (lk_wire){.fd = lk_socket_connect(address, limit), .limit = sizeof(secret)};
     if (out->fd < 0) out->error = errno;
-    reception result = out->error ? UNREACHED : introduce(out, limit);
+    reception result = out->error ? UNREACHED : introduce(out, token, limit);
     if (result == ADMITTED) return LK_OK;
     lk_wire failed = {.error = out->error};
     lk_wire_close(out);
     if (result == REFUSED) {
-      return LK_FAIL(LK_ERROR_COMM, "%s has another " LK_TOKEN_VARIABLE "; every rank needs the same token%s",
-                     place.whole, *own_token() ? "" : ", and this one has none");
+      lk_error_set("%s has another " LK_TOKEN_VARIABLE "; every rank needs the same token", place.whole);
+      lk_secret_advise(address);
+      return LK_ERROR_COMM;
     }
     if (result == STRANGER)
       return LK_FAIL(LK_ERROR_COMM, "%s is busy: what listens there does not answer as Lockstep",

@@ -2,6 +2,8 @@
 #include "bind.h"
 
 #include "comm/hosts/meeting.h"
+#include "comm/hosts/placement.h"
+#include "comm/hosts/sources.h"
 #include "comm/job.h"
 
 #include <limits.h>
@@ -95,6 +97,29 @@ static int meet(lua_State *L) {
   return 0;
 }
 
+static int note_script(lua_State *L) {
+  lk_sources_set_script(luaL_checkstring(L, 1));
+  return 0;
+}
+
+static int note_module(lua_State *L) {
+  const char *name = luaL_checkstring(L, 1), *path = luaL_checkstring(L, 2);
+  BIND_CALL(L, "require", lk_sources_add_module(name, path));
+  return 0;
+}
+
+/* If another launcher has started several of this process: its name, the variable that says so, and how many.
+ */
+static int outer_launcher(lua_State *L) {
+  const char *name = NULL, *variable = NULL;
+  int size = lk_placement_outer_size(&name, &variable);
+  if (size < 2) return 0;
+  lua_pushstring(L, name);
+  lua_pushstring(L, variable);
+  lua_pushinteger(L, size);
+  return 3;
+}
+
 static int local_rank(lua_State *L) {
   lua_pushinteger(L, lk_job_local_rank());
   return 1;
@@ -120,6 +145,9 @@ void bind_open_hosts(lua_State *L) {
                                        {"ask_store", ask_store},
                                        {"await_store", await_store},
                                        {"meet", meet},
+                                       {"note_script", note_script},
+                                       {"note_module", note_module},
+                                       {"outer_launcher", outer_launcher},
                                        {"local_rank", local_rank},
                                        {"spans_hosts", spans_hosts},
                                        {"first_cause", first_cause},

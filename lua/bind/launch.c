@@ -1,13 +1,16 @@
 /* core/launch: starting a job's ranks, and running one program to its end. */
 #include "bind.h"
 
+#include "comm/job.h"
 #include "launch/subprocess.h"
 
 #include <errno.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { COMMAND = 1, FAULTS = 2, HOSTS = 3, PROMPT = 4, OPTIONS = 5 };
@@ -77,6 +80,27 @@ static int launch(lua_State *L) {
   return launched ? 1 : 2;
 }
 
+/* Returns the number, and why it is 0 if that is a fault. */
+static int default_gpu_count(lua_State *L) {
+  int gpus = 0;
+  bool works = lk_job_default_gpu_count(&gpus) == LK_OK;
+  lua_pushinteger(L, gpus);
+  if (!works) lua_pushstring(L, lk_error_message());
+  return works ? 1 : 2;
+}
+
+/* Why some of this process's own standard output was not written, if it was not. A reader that has left is no
+ * loss. Lua's print ignores errors, and the stream remembers only that there was one. */
+static int lost_output(lua_State *L) {
+  int error = fflush(stdout) == 0 ? 0 : errno;
+  struct stat kind;
+  if (!ferror(stdout) || fstat(STDOUT_FILENO, &kind) != 0 || S_ISFIFO(kind.st_mode) || S_ISSOCK(kind.st_mode))
+    return 0;
+  if (isatty(STDOUT_FILENO) || errno == EIO) return 0; /* the latter is a terminal that has hung up */
+  lua_pushstring(L, error ? strerror(error) : "a write failed, as when there is no space left on the disk");
+  return 1;
+}
+
 static int prepare_launch(lua_State *L) {
   (void)L;
   lk_launch_prepare();
@@ -103,6 +127,13 @@ static int run_subprocess(lua_State *L) {
   return 1;
 }
 
+/* set_variable(name, value), in this process's environment. No other thread may be reading that. */
+static int set_variable(lua_State *L) {
+  BIND_ARGUMENTS(L, "set_variable", 1, "string name, string value");
+  if (setenv(in[0].string, in[1].string, 1) != 0) bind_error(L, "set_variable", "%s", strerror(errno));
+  return 0;
+}
+
 static int send_errors_to_output(lua_State *L) {
   if (dup2(STDOUT_FILENO, STDERR_FILENO) < 0) bind_error(L, "send_errors_to_output", "%s", strerror(errno));
   return 0;
@@ -110,6 +141,9 @@ static int send_errors_to_output(lua_State *L) {
 
 void bind_open_launch(lua_State *L) {
   static const luaL_Reg functions[] = {{"launch", launch},
+                                       {"set_variable", set_variable},
+                                       {"default_gpu_count", default_gpu_count},
+                                       {"lost_output", lost_output},
                                        {"prepare_launch", prepare_launch},
                                        {"run_subprocess", run_subprocess},
                                        {"send_errors_to_output", send_errors_to_output},

@@ -1,17 +1,29 @@
-/* Putting off SIGTERM until a script is ready for it. */
+/* Putting off SIGTERM, Ctrl-C and a hang-up until a script is ready for them. */
 #include "bind.h"
 
+#include "base/threads.h"
 #include "comm/job.h"
 
 #include <signal.h>
 
-static atomic_bool received;
-static bool catching;
-static struct sigaction displaced;
+static const int put_off[] = {SIGTERM, SIGINT, SIGHUP};
 
+static atomic_int received; /* the first of them */
+static _Atomic double received_at;
+static bool catching;
+static struct sigaction displaced[LK_LENGTH(put_off)];
+
+/* A launcher counts the presses of Ctrl-C for its ranks. */
 static void note_signal(int number) {
-  (void)number;
-  atomic_store(&received, true);
+  int none = 0;
+  if (atomic_compare_exchange_strong(&received, &none, number)) {
+    atomic_store(&received_at, lk_clock_now());
+    signal(SIGPIPE, SIG_IGN); /* the same Ctrl-C ends a reader such as tee */
+  } else if (number == SIGINT && !lk_job_is_launched() &&
+             lk_clock_now() > atomic_load(&received_at) + LK_SIGNAL_ECHO_SECONDS) {
+    signal(SIGINT, SIG_DFL);
+    raise(SIGINT);
+  }
 }
 
 static void ask_for_grace(double seconds) {
@@ -26,12 +38,19 @@ static int catch_sigterm(lua_State *L) {
   if (catching) return 1;
   catching = true;
   ask_for_grace(grace);
-  sigaction(SIGTERM, &(struct sigaction){.sa_handler = note_signal, .sa_flags = SA_RESTART}, &displaced);
+  struct sigaction noting = {.sa_handler = note_signal, .sa_flags = SA_RESTART};
+  sigfillset(&noting.sa_mask);
+  for (int i = 0; i < LK_LENGTH(put_off); i++) {
+    sigaction(put_off[i], NULL, &displaced[i]);
+    bool under_nohup = put_off[i] == SIGHUP && displaced[i].sa_handler == SIG_IGN;
+    if (!under_nohup) sigaction(put_off[i], &noting, NULL);
+  }
   return 1;
 }
 
+/* The number of the signal, or 0. */
 static int sigterm_received(lua_State *L) {
-  lua_pushboolean(L, atomic_load(&received));
+  lua_pushinteger(L, atomic_load(&received));
   return 1;
 }
 
@@ -39,9 +58,10 @@ static int sigterm_received(lua_State *L) {
 static int release_sigterm(lua_State *L) {
   if (!catching) return 0;
   catching = false;
-  sigaction(SIGTERM, &displaced, NULL);
+  for (int i = 0; i < LK_LENGTH(put_off); i++) sigaction(put_off[i], &displaced[i], NULL);
   ask_for_grace(0);
-  if (atomic_exchange(&received, false) && !lua_toboolean(L, 1)) raise(SIGTERM);
+  int number = atomic_exchange(&received, 0);
+  if (number && !lua_toboolean(L, 1)) raise(number);
   return 0;
 }
 

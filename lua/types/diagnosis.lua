@@ -9,6 +9,9 @@
 ---@field fault_actions string[]
 ---@field collective_names string[]
 ---@field max_faults integer
+---@field default_gpu_count fun(): integer, string?
+---@field lost_output fun(): string?
+---@field set_variable fun(name: string, value: string)
 ---@field prepare_launch fun()
 ---@field launch fun(rank: string[], faults: lk.Fault[], hosts: table?, prompt: table, job: table): integer, string?
 ---@field run_subprocess fun(command: string[], seconds: number, is_launcher?: boolean): lk.Subprocess

@@ -6,6 +6,9 @@
 ---@field ask_store fun(store: userdata, verb: string, key?: string, value?: string, expected?: string): string?
 ---@field await_store fun(store: userdata, name: string, key: string, deadline: number): string?
 ---@field meet fun(store?: userdata, rank?: integer, size?: integer)
+---@field note_script fun(path: string)
+---@field note_module fun(name: string, path: string)
+---@field outer_launcher fun(): string?, string?, integer?
 ---@field local_rank fun(): integer
 ---@field first_cause fun(): integer?, string?
 ---@field spans_hosts fun(): boolean

@@ -1,13 +1,12 @@
 -- What the training scripts share: their common options, and a loop that saves, resumes and reports.
 local argparse = require("argparse")
 local lk = require("lockstep")
+local outputs = require("outputs")
 local dist = lk.dist
 
 local common = { FASHION_MNIST = "/usr/share/datasets/fashion-mnist" }
 
 local DEFAULT_CHECKPOINT = arg[0]:match("[^/]*$"):gsub("%.lua$", "") .. ".checkpoint.safetensors"
-local STATUS_AFTER_SIGTERM = 128 + 15
-local NO_SUCH_FILE = 2
 
 --- Prints on rank 0.
 ---@param format string
@@ -40,8 +39,8 @@ end
 ---@return table
 function common.parser(name, description)
   local parser = argparse(name, description)
-  parser:option("--checkpoint", "Save here on SIGTERM, and at the end. Without it, nothing is saved at the end, and "
-    .. "the file is " .. DEFAULT_CHECKPOINT .. "."):argname("<file>")
+  parser:option("--checkpoint", "Save here on Ctrl-C, SIGTERM or a hang-up, and at the end. Without it, nothing is "
+    .. "saved at the end, and the file is " .. DEFAULT_CHECKPOINT .. "."):argname("<file>")
   parser:option("--save-every", "Also save after every n steps."):argname("<n>"):convert(function(text)
     local steps = math.tointeger(text)
     return steps and steps > 0 and steps or nil
@@ -69,31 +68,43 @@ end
 ---@field args table
 ---@field path string of the checkpoint
 ---@field state table<string, any> what is saved; `step` counts the steps taken
+---@field owns_checkpoint boolean this run has loaded or saved the file, so it may replace it
 ---@field log? lk.Log
 ---@field metrics? table the latest, for the progress bar
 local Run = {}
 Run.__index = Run
 
---- A checkpoint that cannot be written is refused before the training that it would lose.
----@param path string
-local function check_writable(path)
-  local file <close>, reason, code = io.open(path, "r+")
-  if not file and code == NO_SUCH_FILE then
-    lk.save(path .. ".trial", {})
-    os.remove(path .. ".trial")
-  elseif not file then
-    error("cannot write " .. reason, 0)
+--- Whatever would be lost or could not be written is refused now, rather than after the training.
+---@param args table
+---@param path string of the checkpoint
+---@param exports string[]
+local function check_outputs(args, path, exports)
+  local files = {}
+  if args.checkpoint or args.save_every then
+    files[1] = { option = "--checkpoint", path = path }
+  end
+  files[#files + 1] = args.metrics and { option = "--metrics", path = args.metrics }
+  for _, export in ipairs(exports) do
+    files[#files + 1] = { option = "--export", path = export }
+  end
+  outputs.check_writable(files)
+  if args.checkpoint and not args.resume then
+    outputs.check_unused(path, "--checkpoint", "add --resume to continue from it, or name another file")
+  end
+  if args.metrics then
+    outputs.check_metrics(args.metrics)
   end
 end
 
 --- Under --resume, this restores the objects and the random state.
 ---@param args table
 ---@param state table<string, any> the model, optimizer and so on. The loop draws its batches from `loader`, if given.
+---@param exports? string[] the files that --export writes at the end
 ---@return Run
-function common.start(args, state)
-  local path, saved = args.checkpoint or DEFAULT_CHECKPOINT, nil
-  if (args.checkpoint or args.save_every) and dist.rank() == 0 then
-    check_writable(path)
+function common.start(args, state, exports)
+  local path, saved, writes = args.checkpoint or DEFAULT_CHECKPOINT, nil, dist.rank() == 0
+  if writes then
+    check_outputs(args, path, exports or {})
   end
   if args.resume then
     saved = dist.load_checkpoint(path, state, { missing_ok = true })
@@ -101,8 +112,15 @@ function common.start(args, state)
       saved and saved.step)
   end
   state.step = saved and saved.step or 0
+  -- A run that is resumed may have exported already, and then keeps both.
+  for _, export in ipairs(writes and not saved and exports or {}) do
+    outputs.check_unused(export, "--export", "name another folder")
+  end
+  if writes and args.metrics then
+    outputs.keep_metrics(args.metrics, saved and state.step)
+  end
   local log = args.metrics and lk.console.Log(args.metrics, { resume = saved and state.step })
-  return setmetatable({ args = args, path = path, state = state, log = log }, Run)
+  return setmetatable({ args = args, path = path, state = state, log = log, owns_checkpoint = saved ~= nil }, Run)
 end
 
 --- Shows this step's metrics beside the bar, and writes them to the --metrics file.
@@ -133,18 +151,27 @@ local function endless_batches(loader)
   end
 end
 
+function Run:save()
+  if not self.owns_checkpoint and dist.rank() == 0 then
+    outputs.set_aside(self.path)
+  end
+  self.owns_checkpoint = true
+  dist.save_checkpoint(self.path, self.state)
+end
+
 --- What follows each step.
 ---@param sigterm lk.SigtermCatch
 ---@param is_last boolean
 function Run:save_if_due(sigterm, is_last)
   local stopping, every = sigterm:received(), self.args.save_every
   if stopping or every and self.state.step % every == 0 or is_last and self.args.checkpoint then
-    dist.save_checkpoint(self.path, self.state)
+    self:save()
   end
   if stopping then
-    common.say("SIGTERM: saved step %d to %s; continue with --resume", self.state.step, self.path)
+    local signal, status = sigterm:signal()
+    common.say("%s: saved step %d to %s; continue with --resume", signal, self.state.step, self.path)
     dist.barrier() -- the first rank to exit may have the others stopped
-    os.exit(STATUS_AFTER_SIGTERM)
+    os.exit(status)
   end
 end
 

@@ -102,7 +102,8 @@ end
 
 common.say("%d blocks of width %d, on %d tokens: %d steps of %d x %d", config.n_layer, config.n_embd, corpus.length,
   args.steps, args.batch, args.context)
-local run = common.start(args, { model = ddp, optimizer = opt, schedule = schedule, loader = loader })
+local run = common.start(args, { model = ddp, optimizer = opt, schedule = schedule, loader = loader },
+  args.export and published.files(args.export))
 for _, starts in run:steps(args.steps) do
   local inputs, targets = corpus:batch(starts, dist.device())
   local loss = 0

@@ -225,7 +225,8 @@ describe("the launcher", function()
         local lk = require("lockstep")
         local rank, stat = lk.dist.rank(), io.open("/proc/self/stat"):read("a")
         local own, launcher = stat:match("^(%d+) %b() . (%d+)")
-        local child = io.popen("echo $$; exec sleep 100"):read("l")
+        local pipe = io.popen("echo $$; exec sleep 100") -- collecting it would wait for the child
+        local child = pipe:read("l")
         io.open(arg[1] .. "/" .. rank, "w"):write(own, " ", child, " "):close()
         lk.dist.barrier()
         if rank == 0 then io.popen("kill -" .. arg[2] .. " " .. launcher) end

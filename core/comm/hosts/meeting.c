@@ -26,7 +26,8 @@ typedef struct door_record {
 } door_record;
 
 static lk_roster roster;
-static lk_store *own_store; /* rank 0 keeps serving it, so that a latecomer is told what is wrong */
+/* It stays open, so that a latecomer is told what is wrong, and modules that load later are compared. */
+static lk_store *own_store;
 static bool has_met;
 static char *failure;
 
@@ -117,10 +118,15 @@ static lk_status meet_in(lk_store *store, const lk_placement *placement) {
   lk_allow_open_files(FILES_FOR_EACH_RANK * roster.size);
   if (!store) LK_TRY(lk_placement_open_store(placement, lk_job_timeout(), &own_store));
   if (!store) store = own_store;
-  lk_status status = lk_roster_gather(store, deadline, &roster);
+  /* Modules come first, so that a rank whose copy differs objects while the others still wait for it. */
+  lk_status status = own_store ? lk_sources_share(own_store, roster.rank) : LK_OK;
+  if (status == LK_OK) status = lk_roster_gather(store, deadline, &roster);
+  /* Whoever starts two files by hand on one host, with a store of their own, means them to differ. */
+  if (status == LK_OK) status = lk_roster_compare_scripts(&roster, own_store != NULL);
   if (status == LK_OK) status = link_up(store, placement->local_rank);
   if (status != LK_OK) lk_record_objection(store, roster.rank);
-  if (own_store && (status != LK_OK || !own_store->serves)) {
+  if (own_store && status != LK_OK) {
+    lk_sources_forget_store();
     lk_store_close(own_store);
     own_store = NULL;
   }

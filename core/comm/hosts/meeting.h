@@ -1,5 +1,5 @@
 /* How ranks that no one launcher joins become a job: those of other launchers, those that were started by
- * hand, and those of several hosts. They meet in a store, and need it no longer afterwards.
+ * hand, and those of several hosts. They meet in a store, and no collective needs it afterwards.
  *
  * The lowest rank of each host is its porter. It gives the others there the job's memory, and every rank of
  * the job keeps a link to it, by which it notices their end and keeps a copy of their boards. The rest of

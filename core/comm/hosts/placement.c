@@ -32,6 +32,7 @@ static const launcher launchers[] = {
     {"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID",
      .job = {"SLURM_JOB_ID", "SLURM_STEP_ID"}, .advice = "export MASTER_ADDR, naming the host of rank 0"},
     {"mpirun", "PMI_RANK", "PMI_SIZE", .advice = "set MASTER_ADDR to the host of rank 0"},
+    {"Kubeflow", "PET_NODE_RANK", "PET_NNODES", .advice = "set PET_MASTER_ADDR to the host of rank 0"},
 };
 
 static const char *variable(const char *name) {
@@ -45,6 +46,8 @@ static lk_status read_number(const char *name, int least, int most, int *out) {
   if (!text) return LK_OK;
   char *end = NULL;
   long number = strtol(text, &end, 10);
+  /* Kubeflow writes a fixed number of hosts as a range. */
+  if (*end == ':' && strcmp(name, "PET_NNODES") == 0 && strtol(end + 1, &end, 10) != number) number = -1;
   LK_REQUIRE(!*end && number >= least && number <= most, "%s must be a number from %d to %d, got '%s'", name,
              least, most, text);
   *out = (int)number;
@@ -86,7 +89,9 @@ static lk_status find_master(const launcher *from, lk_placement *out) {
     if (nodes) first_host(nodes, out->host, sizeof out->host);
     out->port = FIRST_DERIVED_PORT + (int)(job_digest(from) % DERIVED_PORTS); /* jobs may share a node */
   }
+  if (!host) host = variable("PET_MASTER_ADDR");
   if (host) snprintf(out->host, sizeof out->host, "%s", host);
+  if (!variable("MASTER_PORT")) LK_TRY(read_number("PET_MASTER_PORT", 1, UINT16_MAX, &out->port));
   LK_TRY(read_number("MASTER_PORT", 1, UINT16_MAX, &out->port));
   if (agent && strcmp(agent, "True") == 0) out->port++; /* torchrun's own store has MASTER_PORT */
   return read_number("LOCKSTEP_PORT", 1, UINT16_MAX, &out->port);
@@ -107,13 +112,71 @@ static lk_status read_from(const launcher *from, lk_placement *out) {
   return LK_OK;
 }
 
+/* The first from that place in the table on whose variables are set. */
+static const launcher *find_launcher(const launcher *from) {
+  for (; from < launchers + LK_LENGTH(launchers); from++) {
+    if (variable(from->rank) && variable(from->size) && (!from->sign || variable(from->sign))) return from;
+  }
+  return NULL;
+}
+
+static long number_in(const char *name) { return variable(name) ? strtol(variable(name), NULL, 10) : 0; }
+
+static bool is_kubeflow(const launcher *from) { return strcmp(from->name, "Kubeflow") == 0; }
+
+/* The launcher that is next outside RANK and WORLD_SIZE, if it started several processes. An interactive
+ * shell of srun's is one process, however many tasks it was given. */
+static const launcher *find_outer(void) {
+  const launcher *outer = find_launcher(launchers + 1);
+  bool is_shell = outer && is_slurm(outer) && variable("SLURM_PTY_PORT");
+  return outer && !is_shell && number_in(outer->size) > 1 ? outer : NULL;
+}
+
+int lk_placement_outer_size(const char **name, const char **size_variable) {
+  const launcher *outer = find_outer();
+  if (outer && is_kubeflow(outer)) return 1;
+  if (!outer && find_launcher(launchers) == launchers && variable("MASTER_ADDR")) outer = launchers;
+  if (!outer) return 1;
+  *name = outer->name;
+  *size_variable = outer->size;
+  return (int)LK_MIN(number_in(outer->size), INT32_MAX);
+}
+
+/* RANK and WORLD_SIZE are often left over in a shell or an image. They can be believed inside another
+ * launcher only if they make one job of that launcher's processes. torchrun itself numbers its hosts as it
+ * likes. */
+static lk_status check_nesting(const lk_placement *inner) {
+  const launcher *outer = find_outer();
+  if (!outer || (variable("TORCHELASTIC_RUN_ID") && inner->size > 1)) return LK_OK;
+  long size = number_in(outer->size), rank = number_in(outer->rank);
+  bool fits = inner->size == size ? inner->rank == rank
+                                  : inner->size > size && (variable("LOCAL_RANK") || is_kubeflow(outer));
+  LK_REQUIRE(fits,
+             "the launchers disagree: RANK and WORLD_SIZE make this process rank %d of %d, but %s's %s and "
+             "%s make it "
+             "rank %ld of %ld. Unset the pair that is left over, as in `env -u RANK -u WORLD_SIZE`",
+             inner->rank, inner->size, outer->name, outer->rank, outer->size, rank, size);
+  return LK_OK;
+}
+
+/* Kubeflow starts one process in a pod, and expects that to be a launcher. */
+static lk_status check_pod(const launcher *from) {
+  if (from && !is_kubeflow(from) && (from != launchers || variable("LOCAL_RANK"))) return LK_OK;
+  LK_REQUIRE(number_in("PET_NPROC_PER_NODE") <= 1,
+             "PET_NPROC_PER_NODE asks for %ld ranks on this host, but this is one process. Start it with "
+             "`lockstep run SCRIPT`",
+             number_in("PET_NPROC_PER_NODE"));
+  LK_REQUIRE(from || number_in("PET_NNODES") <= 1, "PET_NNODES is %s, but PET_NODE_RANK is not set",
+             variable("PET_NNODES"));
+  return LK_OK;
+}
+
 lk_status lk_placement_read(lk_placement *out) {
   *out = (lk_placement){.size = 1, .local_rank = -1};
-  for (int i = 0; i < LK_LENGTH(launchers); i++) {
-    const launcher *from = &launchers[i];
-    if (variable(from->rank) && variable(from->size) && (!from->sign || variable(from->sign)))
-      return read_from(from, out);
-  }
+  const launcher *from = find_launcher(launchers);
+  LK_TRY(check_pod(from));
+  if (from) LK_TRY(read_from(from, out));
+  if (from) return from == launchers ? check_nesting(out) : LK_OK;
   return variable("MASTER_ADDR") ? find_master(NULL, out) : LK_OK;
 }
 

@@ -15,6 +15,9 @@ typedef struct lk_placement {
   const char *advice; /* how to say */
 } lk_placement;
 
-/* From the variables of torchrun, mpirun or srun, whichever is innermost. */
+/* From the variables of torchrun, mpirun, srun or Kubeflow, whichever is innermost. */
 lk_status lk_placement_read(lk_placement *out);
+/* How many of this process another launcher has started. If several, it also says who, and by which variable.
+ */
+int lk_placement_outer_size(const char **name, const char **size_variable);
 lk_status lk_placement_open_store(const lk_placement *placement, double timeout, lk_store **out);

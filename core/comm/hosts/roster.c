@@ -4,6 +4,7 @@
 #include "base/threads.h"
 #include "comm/board.h"
 #include "comm/job.h"
+#include "net/door.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -84,7 +85,7 @@ static uint64_t host_digest(const char *host_name) {
 
 static lk_card own_card(int size) {
   lk_card card = {LK_JOB_MAGIC ^ (sizeof(lk_job_head) << 8) ^ (sizeof(lk_board_row) << 32), .size = size,
-                  .process = getpid()};
+                  .process = getpid(), .script = *lk_sources_script()};
   gethostname(card.host_name, sizeof card.host_name - 1);
   card.host = host_digest(card.host_name);
   return card;
@@ -138,9 +139,15 @@ static lk_status await_card(lk_store *store, const lk_roster *roster, int rank, 
     LK_TRY(await(store, "card", rank, LK_MIN(deadline, *notice_time), card));
     if (card->data) return LK_OK;
     LK_TRY(name_absentees(store, roster->size));
+    const char *hint =
+        lk_door_refusals()
+            ? ". Somebody came with another secret: every host needs the same " LK_TOKEN_VARIABLE
+              ", or the same ~/.lockstep/token"
+            : "";
     if (lk_clock_now() >= deadline)
-      return LK_FAIL(LK_ERROR_COMM, "timeout: %s within %g s", lk_error_message(), lk_job_timeout());
-    fprintf(stderr, "lockstep: rank %d is still waiting: so far, %s\n", roster->rank, lk_error_message());
+      return LK_FAIL(LK_ERROR_COMM, "timeout: %s within %g s%s", lk_error_message(), lk_job_timeout(), hint);
+    fprintf(stderr, "lockstep: rank %d is still waiting: so far, %s%s\n", roster->rank, lk_error_message(),
+            hint);
     *notice_time = deadline;
   }
 }
@@ -155,6 +162,24 @@ lk_status lk_roster_gather(lk_store *store, double deadline, lk_roster *roster) 
     LK_TRY(read_card(card, &own, &roster->cards[rank]));
     int *porter = &roster->porters[rank];
     for (*porter = 0; roster->cards[*porter].host != roster->cards[rank].host;) ++*porter;
+  }
+  return LK_OK;
+}
+
+static lk_source_holder holder_of(const lk_roster *roster, int rank) {
+  lk_source_holder holder = {.rank = rank, .source = roster->cards[rank].script};
+  memcpy(holder.host_name, roster->cards[rank].host_name, sizeof roster->cards[rank].host_name);
+  return holder;
+}
+
+lk_status lk_roster_compare_scripts(const lk_roster *roster, bool within_hosts_too) {
+  for (int rank = 1; rank < roster->size; rank++) {
+    for (int other = 0; other < rank; other++) {
+      uint64_t own = roster->cards[rank].script.digest, theirs = roster->cards[other].script.digest;
+      if (own && theirs && own != theirs &&
+          (within_hosts_too || roster->porters[rank] != roster->porters[other]))
+        return lk_sources_differ("the script", holder_of(roster, other), holder_of(roster, rank));
+    }
   }
   return LK_OK;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "comm/collective.h"
-#include "store/store.h"
+#include "comm/hosts/sources.h"
 
 typedef struct lk_card {
   uint64_t build;  /* a digest of the layout of what ranks exchange */
@@ -10,6 +10,7 @@ typedef struct lk_card {
   int32_t size;    /* of the world, as this rank believes */
   int32_t process; /* with the host's name, for messages */
   char host_name[72];
+  lk_source script;
 } lk_card;
 
 typedef struct lk_roster {
@@ -20,6 +21,8 @@ typedef struct lk_roster {
 
 /* Fills in all but `rank` and `size`, once every rank has come. */
 lk_status lk_roster_gather(lk_store *store, double deadline, lk_roster *roster);
+/* Every rank comes to the same answer. */
+lk_status lk_roster_compare_scripts(const lk_roster *roster, bool within_hosts_too);
 bool lk_roster_is_local(const lk_roster *roster, int rank);
 
 /* A rank's record of a kind, such as "door", which has a fixed size. Waiting ends if any rank objects. */

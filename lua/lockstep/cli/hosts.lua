@@ -26,16 +26,89 @@ local function address(text)
   return text:match("^%[(.*)%]$") or text
 end
 
+--- torchrun takes a range of hosts, and Kubeflow writes a fixed number as one.
+---@param text string
+---@return integer?, string?
+local function host_count(text)
+  local least, most = text:match("^(%d+):(%d+)$")
+  if least ~= most then
+    return nil, ("--nnodes must be one number, since hosts cannot join or leave a job, got '%s'"):format(text)
+  end
+  return within("--nnodes", 1, core.max_ranks)(least or text)
+end
+
+local node_rank, master_port = within("--node-rank", 0, core.max_ranks - 1), within("--master-port", 1, 65535)
+
 ---@param parser table
 function hosts.add_options(parser)
-  parser:option("--nnodes", "The number of hosts, each with a launcher of its own.", "1")
-    :argname("H"):convert(within("--nnodes", 1, core.max_ranks))
-  parser:option("--node-rank --node_rank", "This host's number, from 0.", "0")
-    :argname("K"):convert(within("--node-rank", 0, core.max_ranks - 1))
-  parser:option("--master-addr --master_addr", "The name or address of host 0.", "127.0.0.1")
+  parser:option("--nnodes", "The number of hosts, each with a launcher of its own. Default: 1.")
+    :argname("H"):convert(host_count)
+  parser:option("--node-rank --node_rank", "This host's number, from 0. Default: 0."):argname("K"):convert(node_rank)
+  parser:option("--master-addr --master_addr", "The name or address of host 0. Default: 127.0.0.1.")
     :argname("HOST"):convert(address)
-  parser:option("--master-port --master_port", "A free port there.", "29500")
-    :argname("PORT"):convert(within("--master-port", 1, 65535))
+  parser:option("--master-port --master_port", "A free port there. Default: 29500.")
+    :argname("PORT"):convert(master_port)
+  parser:flag("--standalone", "Run a job of this host alone, whatever PET_ variables or another launcher say.")
+  parser:flag("--different-scripts", "Let the hosts run scripts whose bytes differ.")
+end
+
+--- An option's name, the variable that stands in for it, and how to read that.
+---@alias lk.OptionVariable { [1]: string, [2]: string, [3]: function, default?: any, one_host_only?: boolean }
+
+---@type lk.OptionVariable[]
+local PLACE_VARIABLES = {
+  { "node_rank", "PET_NODE_RANK", node_rank },
+  { "master_addr", "PET_MASTER_ADDR", address },
+  { "master_port", "PET_MASTER_PORT", master_port },
+  { "master_addr", "PET_RDZV_ENDPOINT", function(text) return address(text:match("^(.*):%d+$") or text) end },
+  { "master_port", "PET_RDZV_ENDPOINT", function(text) return master_port(text:match(":(%d+)$") or "29400") end },
+}
+
+---@param options table
+---@param variables lk.OptionVariable[]
+---@return string? problem
+local function read_variables(options, variables)
+  for _, variable in ipairs(variables) do
+    local option, name, convert = table.unpack(variable)
+    local text = not options.standalone and os.getenv(name) or ""
+    -- Kubeflow restarts the pods of a job on several hosts itself.
+    if options[option] == nil and text ~= "" and not (variable.one_host_only and options.nnodes > 1) then
+      local value, problem = convert(text)
+      if problem then
+        return ("%s stands in for an option, and %s"):format(name, problem)
+      end
+      options[option] = value
+    end
+    options[option] = options[option] or variable.default
+  end
+end
+
+--- Fills in what the command line left out: from the PET_ variables, as torchrun does, or else with the defaults.
+---@param options table
+---@param others lk.OptionVariable[] those of the options that are not about hosts
+---@return string? problem
+function hosts.complete(options, others)
+  if options.standalone and (options.nnodes or 1) > 1 then
+    return "--standalone is a job of one host, so it takes no --nnodes"
+  end
+  local from_variables = not options.nnodes
+  local problem = read_variables(options, { { "nnodes", "PET_NNODES", host_count } })
+  local launcher, variable, copies = core.outer_launcher()
+  if launcher and not (problem or options.nnodes or options.standalone) then
+    return ("the launchers disagree: %s has started %d of this command (%s), and each would train alone. For one job, "
+      .. "give each --nnodes and its --node-rank, or have %s start `lockstep SCRIPT`. For separate jobs, add "
+      .. "--standalone"):format(launcher, copies, variable, launcher)
+  end
+  options.nnodes = options.nnodes or 1
+  problem = problem or read_variables(options, others)
+  problem = problem or options.nnodes > 1 and read_variables(options, PLACE_VARIABLES)
+  if not problem and from_variables and options.nnodes > 1 and not options.node_rank then
+    problem = ("PET_NNODES is %d, but nothing says which host this is: set PET_NODE_RANK, or give --node-rank")
+      :format(options.nnodes)
+  end
+  options.node_rank, options.master_port = options.node_rank or 0, options.master_port or 29500
+  options.master_addr = options.master_addr or "127.0.0.1"
+  return problem or nil
 end
 
 --- What is wrong with the options together, if anything.

@@ -22,7 +22,13 @@ return function(words)
     return 0
   elseif first == "doctor" then
     return require("lockstep.cli.doctor")(table.move(words, 2, #words, 1, {}))
-  elseif MODES[first] then
+  end
+  local may_differ = first == "--different-scripts"
+  if may_differ then
+    table.remove(words, 1)
+    first = words[1] or "--"
+  end
+  if MODES[first] then
     table.remove(words, 1)
   elseif first:find("^%-") then
     return usage.reject(("unknown option '%s'; options such as -n belong to `lockstep run`"):format(first))
@@ -31,5 +37,6 @@ return function(words)
   if problem then
     return usage.reject(problem)
   end
-  return require("lockstep.cli.script").run(words[1], table.move(words, 2, #words, 1, {}), MODES[first] or "plain")
+  local arguments = table.move(words, 2, #words, 1, {})
+  return require("lockstep.cli.script").run(words[1], arguments, MODES[first] or "plain", may_differ)
 end

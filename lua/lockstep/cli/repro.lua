@@ -63,8 +63,11 @@ local function locate(word)
     spellings[#spellings + 1] = spelling
   end
   table.sort(spellings)
-  return nil, ("there is no reproduction '%s'; did you mean '%s'? `lockstep repro` lists them")
-    :format(word, names[errors.nearest(word, spellings)])
+  local suggestion = errors.suggest(word, spellings, function(spelling)
+    return "'" .. names[spelling] .. "'"
+  end)
+  return nil, ("there is no reproduction '%s'%s `lockstep repro` lists them")
+    :format(word, suggestion ~= "" and suggestion or ";")
 end
 
 local function list()

@@ -5,7 +5,13 @@ local hosts = require("lockstep.cli.hosts")
 local usage = require("lockstep.cli.usage")
 
 local TAKES_NO_VALUE = {
-  ["--share-gpu"] = true, ["--post-mortem"] = true, ["--help"] = true, ["-h"] = true, ["--"] = true,
+  ["--share-gpu"] = true,
+  ["--post-mortem"] = true,
+  ["--help"] = true,
+  ["-h"] = true,
+  ["--"] = true,
+  ["--different-scripts"] = true,
+  ["--standalone"] = true,
 }
 
 ---@param text string
@@ -59,6 +65,13 @@ local function path(option)
   end
 end
 
+--- The options for which torchrun's variables stand in, besides those that place this host.
+local FROM_VARIABLES = {
+  { "n", "PET_NPROC_PER_NODE", rank_count },
+  { "max_restarts", "PET_MAX_RESTARTS", whole_number("--max-restarts", 0), default = 0, one_host_only = true },
+  { "log_dir", "PET_LOG_DIR", path("--log-dir") },
+}
+
 ---@param is_shell boolean
 local function make_parser(is_shell)
   local parser = is_shell and argparse("lockstep shell",
@@ -69,12 +82,12 @@ local function make_parser(is_shell)
   parser:option("--device", "cpu or cuda. Default: cuda if there is a GPU."):convert(usage.device_type)
   parser:option("--timeout", "How long a collective may wait.", "600"):argname("S"):convert(seconds("--timeout"))
   parser:option("--slow-after", "When to say who is late.", "30"):argname("S"):convert(seconds("--slow-after"))
-  parser:option("--max-restarts --max_restarts", "How often to start a failed job again.", "0")
+  parser:option("--max-restarts --max_restarts", "How often to start a failed job again. Default: 0.")
     :argname("N"):convert(whole_number("--max-restarts", 0))
   parser:option("--log-dir --log_dir", "Also write each rank's output to DIR/rank-R.log.")
     :argname("DIR"):convert(path("--log-dir"))
   parser:option("--trace", "Write a trace of all ranks, for Perfetto."):argname("FILE"):convert(path("--trace"))
-  parser:option("--check-replicas", "Compare the ranks' parameters every N steps.")
+  parser:option("--check-replicas", "Also hash every DDP parameter whole after every Nth step.")
     :argname("N"):convert(whole_number("--check-replicas", 1))
   parser:option("--fault", "Inject a fault: kill:rank=1,at=3 or stall:rank=0,collective=barrier or "
     .. "delay:rank=1,seconds=2."):argname("FAULT"):count("0-" .. core.max_faults):overwrite(false)
@@ -104,14 +117,16 @@ end
 ---@return integer?, integer|string|nil
 local function place_ranks(options)
   local count, device = math.tointeger(options.n), options.n == "gpu" and "cuda" or options.device
-  if options.n == "auto" and (device == "cpu" or core.device_count("cuda") == 0) then
+  local gpus, reason = 0, nil
+  if device == "cuda" then
+    gpus, reason = core.device_count("cuda")
+  elseif not device then
+    gpus, reason = core.default_gpu_count()
+  end
+  if options.n == "auto" and gpus == 0 then
     count = math.tointeger((rank_count("cpu")))
   end
-  if device == "cpu" then
-    return count or 1, 0
-  end
-  local gpus, reason = core.device_count("cuda")
-  if gpus == 0 and device == "cuda" then
+  if reason then
     return nil, reason
   elseif gpus > 0 and (count or gpus) > gpus and not options.share_gpu then
     return nil, ("%d ranks need %d GPUs, but there %s; use --device cpu, or --share-gpu to debug with shared ones")
@@ -153,11 +168,14 @@ end
 --- What each rank runs, and what runs the prompt.
 ---@param script string[] its path and arguments, or nothing
 ---@param is_shell boolean
----@param post_mortem boolean?
+---@param options table
 ---@return string[], string[]
-local function commands(script, is_shell, post_mortem)
+local function commands(script, is_shell, options)
   local status <close> = assert(io.open("/proc/self/stat"))
-  local rank = { core.program_path(), is_shell and "--for-shell" or post_mortem and "--post-mortem" or "--" }
+  local rank = { core.program_path(), is_shell and "--for-shell" or options.post_mortem and "--post-mortem" or "--" }
+  if options.different_scripts then
+    table.insert(rank, 2, "--different-scripts")
+  end
   local prompt = { core.program_path(), "attach", "--for", is_shell and "shell" or "stop", tostring(status:read("n")) }
   prompt.is_shell = is_shell
   table.move(script, 1, is_shell and #script or 0, #prompt + 1, prompt)
@@ -171,7 +189,7 @@ return function(words, is_shell)
   core.prepare_launch()
   local parser, position = make_parser(is_shell), script_position(words)
   local parsed, options = parser:pparse(table.move(words, 1, position, 1, {}))
-  local problem = not parsed and options or find_problem(options, is_shell)
+  local problem = not parsed and options or hosts.complete(options, FROM_VARIABLES) or find_problem(options, is_shell)
   if problem then
     return usage.reject(problem, parser:get_usage())
   end
@@ -189,7 +207,7 @@ return function(words, is_shell)
   if not understood then
     return usage.reject(faults --[[@as string]], parser:get_usage())
   end
-  local command, prompt = commands(table.move(words, position, #words, 1, {}), is_shell, options.post_mortem)
+  local command, prompt = commands(table.move(words, position, #words, 1, {}), is_shell, options)
   local status, reason = core.launch(command, faults, hosts.settings(options, ranks), prompt, {
     ranks = world_size,
     gpus = gpus,

@@ -1,4 +1,5 @@
 --- Runs a script in this process, as a world of one or as one rank of a job.
+local compare_sources = require("lockstep.cli.sources")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local introduce = require("lockstep.introduce")
@@ -17,7 +18,7 @@ local function with_traceback(failure)
   end
   local frames = errors.traceback(failure)
   local traceback = #frames > 0 and "\nstack traceback:\n" .. table.concat(frames, "\n") or ""
-  return (printable and message or "an error that cannot be printed") .. traceback
+  return (printable and require("lockstep.missing").annotate(message) or "an error that cannot be printed") .. traceback
 end
 
 ---@param report string
@@ -38,7 +39,16 @@ end
 --- Peers may still need this rank's part of an async collective.
 ---@return integer status
 local function finish()
-  local ok, report = xpcall(core.finish_job, with_traceback)
+  local ok, report = xpcall(function()
+    core.finish_job()
+    for _, exit_check in ipairs(require("lockstep.exit_checks")) do
+      exit_check()
+    end
+  end, with_traceback)
+  local loss = ok and core.lost_output()
+  if loss then
+    return fail("cannot write standard output, so some of it is lost: " .. loss)
+  end
   return ok and 0 or fail(report)
 end
 
@@ -87,10 +97,14 @@ end
 ---@param path string? nil in a shell that has no script
 ---@param arguments string[]
 ---@param mode "plain"|"post-mortem"|"shell"
+---@param may_differ? boolean other hosts may run another script
 ---@return integer status
-function script.run(path, arguments, mode)
+function script.run(path, arguments, mode, may_differ)
   prepare_globals()
   introduce(path, arguments)
+  if path and not may_differ then
+    compare_sources(path)
+  end
   core.watch_script()
   shell.open(mode == "shell")
   if core.spans_hosts() then -- they meet first, so that each hears of any failure on another

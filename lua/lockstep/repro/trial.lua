@@ -51,7 +51,7 @@ end
 return function(path, repro, side, options)
   -- A collective gives up in half the time, so that a hang ends in a report that names the ranks.
   local job = core.run_subprocess({
-    core.program_path(), "run", "-n", tostring(repro.ranks), "--device", options.device, "--share-gpu",
+    core.program_path(), "run", "--standalone", "-n", tostring(repro.ranks), "--device", options.device, "--share-gpu",
     "--timeout", tostring(options.timeout / 2), RANK_SCRIPT, path, side,
   }, options.timeout)
   local passed, verdict = false, ("was stopped at the time limit of %g s (see --timeout)"):format(options.timeout)

@@ -100,8 +100,9 @@ local function attempt(name, ranks, body, options)
   assert(task_file:flush())
 
   local job = core.run_subprocess({
-    installation.program(), "run", "-n", tostring(ranks), "--device", given.device or "cpu", "--share-gpu",
-    RANK_SCRIPT, package.path, package.cpath, package.loaded.luassert and "luassert" or "", table.unpack(files),
+    installation.program(), "run", "--standalone", "-n", tostring(ranks), "--device", given.device or "cpu",
+    "--share-gpu", RANK_SCRIPT, package.path, package.cpath, package.loaded.luassert and "luassert" or "",
+    table.unpack(files),
   }, timeout, true)
   local failure = describe_failure(job, ranks, timeout)
   local outcome = { ok = not failure, results = {}, output = job.output, failure = failure }

@@ -2,6 +2,7 @@
 local GPT = require("gpt.model")
 local json = require("lockstep.json")
 local lk = require("lockstep")
+local outputs = require("outputs")
 
 local published = {}
 
@@ -69,14 +70,19 @@ function published.make_folder(folder)
   end
 end
 
---- Renames a finished file into place, since the folder may be the one that was read.
+--- The paths that `write` fills.
+---@param folder string
+---@return string[]
+function published.files(folder)
+  return { folder .. "/model.safetensors", folder .. "/config.json", folder .. "/vocab.json", folder .. "/merges.txt" }
+end
+
 ---@param path string
 ---@param text string
 local function write_file(path, text)
-  local file = assert(io.open(path .. ".part", "wb"))
+  local file = assert(io.open(path, "wb"))
   assert(file:write(text))
   assert(file:close())
-  assert(os.rename(path .. ".part", path))
 end
 
 ---@param folder string
@@ -86,6 +92,9 @@ function published.write(folder, model, tokenizer)
   local weights = {}
   for name, tensor in pairs(model:state_dict()) do
     weights["transformer." .. name] = other_layout(name, tensor)
+  end
+  for _, path in ipairs(published.files(folder)) do
+    outputs.set_aside(path)
   end
   lk.save(folder .. "/model.safetensors", weights, { metadata = { format = "pt" } })
   local config, separator = GPT.config(model.settings), tokenizer.separator or json.null
