@@ -3,6 +3,7 @@
 #include "autograd/leaf.h"
 #include "autograd/run.h"
 #include "autograd/segment.h"
+#include "base/first_failure.h"
 #include "base/series.h"
 #include "base/trace.h"
 #include "tensor/copy.h"
@@ -151,6 +152,14 @@ static lk_status perform_all(lk_run *run) {
   return LK_OK;
 }
 
+lk_status lk_run_rehearse(lk_run *run) {
+  for (const task *current = run->tasks; current < run->tasks + run->task_count; current++) {
+    lk_tensor **grads = &run->grads.items[current->first_grad];
+    if (current->runs && grads[0]) LK_TRY(propagate(run, current->node, grads));
+  }
+  return LK_OK;
+}
+
 /* Entry */
 
 static lk_status find_root(lk_tensor *output, lk_edge *root) {
@@ -185,6 +194,14 @@ static lk_status seed(lk_edge root, const lk_tensor *output, lk_tensor *gradient
   return deliver(root, &first);
 }
 
+/* Weighing may communicate, so a rank that has failed takes part too. */
+static lk_status begin_accumulating(lk_run *run) {
+  lk_first_failure failure = {0};
+  lk_first_failure_note(&failure, lk_run_begin_observers(run));
+  lk_first_failure_note(&failure, lk_run_weigh(run));
+  return lk_first_failure_end(&failure);
+}
+
 static lk_status execute(lk_run *run, lk_edge root, lk_tensor *output, lk_tensor *gradient,
                          const lk_edge *captures, lk_tensor_list *captured) {
   LK_TRY(lk_run_discover(run, root.node));
@@ -192,7 +209,7 @@ static lk_status execute(lk_run *run, lk_edge root, lk_tensor *output, lk_tensor
     if (lk_run_reaches(run, captures[i].node)) task_of(captures[i].node)->captured = true;
   }
   LK_TRY(seed(root, output, gradient));
-  if (run->accumulates) LK_TRY(lk_run_begin_observers(run));
+  if (run->accumulates) LK_TRY(begin_accumulating(run));
   LK_TRY(lk_run_select_tasks(run));
   LK_TRY(perform_all(run));
   for (int64_t i = 0; i < captured->count; i++) {
@@ -217,6 +234,7 @@ static lk_status run_from(lk_run *run, lk_tensor *output, lk_tensor *gradient, c
   for (size_t i = 0; i < run->task_count; i++) {
     run->tasks[i].node->run = run->tasks[i].outer_run;
     run->tasks[i].node->task = run->tasks[i].outer_task;
+    lk_tensor_clear(&run->tasks[i].divisor);
   }
   free(run->tasks);
   lk_tensor_list_clear(&run->grads);

@@ -1,5 +1,6 @@
 #include "autograd/segment.h"
 
+#include "autograd/tally.h"
 #include "base/pool.h"
 
 #include <limits.h>
@@ -32,6 +33,7 @@ void lk_node_drop_saved(lk_node *node) {
     node->spent = node->spent || node->saved[slot];
     lk_tensor_clear(&node->saved[slot]);
   }
+  if (node->tally) lk_tensor_clear(&node->tally->device_count);
 }
 
 static void dismantle(lk_node *node) {
@@ -85,6 +87,7 @@ lk_status lk_node_new(const lk_node_type *type, lk_tensor *const *inputs, int64_
                     .type = type,
                     .name = type->name,
                     .size_class = size_class,
+                    .is_linear = type->is_linear,
                     .input_count = (int)count,
                     .output_count = output_count,
                     .inputs = (lk_edge *)tail,

@@ -9,6 +9,7 @@ LK_BEGIN_C
 typedef struct lk_node lk_node;
 typedef struct lk_run lk_run;
 typedef struct lk_segment lk_segment;
+typedef struct lk_tally lk_tally;
 
 enum { LK_MAX_SAVED = 6 };
 
@@ -22,6 +23,8 @@ typedef struct lk_node_type {
   void (*destroy)(lk_node *node);
   /* Called before any node runs, by a backward that accumulates into leaves. */
   lk_status (*reached)(lk_node *node, lk_run *run);
+  /* Its backward only moves, adds up or scales the gradient by constants, and may be run twice. */
+  bool is_linear;
 } lk_node_type;
 
 typedef struct lk_edge {
@@ -61,6 +64,8 @@ struct lk_node {
   size_t size_class;
   bool spent;        /* a backward has freed what it saved */
   bool communicates; /* its backward may call a collective */
+  bool is_linear;    /* starts as its type's */
+  lk_tally *tally;   /* for a sum or a mean, or NULL */
   lk_hook *hooks, *last_hook;
   lk_run *run; /* the innermost running backward that reaches it, and its task there */
   size_t task;

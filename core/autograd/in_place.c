@@ -70,8 +70,9 @@ static lk_status opaque_backward(lk_node *node, lk_tensor *const *grad, lk_tenso
                  *(const char **)node->state);
 }
 
-static const lk_node_type overwrite_type = {"copy_", sizeof(region), .backward = overwrite_backward};
-static const lk_node_type view_type = {"view", sizeof(region), .backward = view_backward};
+static const lk_node_type overwrite_type = {"copy_", sizeof(region), .backward = overwrite_backward,
+                                            .is_linear = true};
+static const lk_node_type view_type = {"view", sizeof(region), .backward = view_backward, .is_linear = true};
 static const lk_node_type opaque_type = {"in-place change", sizeof(const char *),
                                          .backward = opaque_backward};
 

@@ -13,6 +13,8 @@ typedef struct task {
   bool written;      /* a leaf whose gradient an op has written directly */
   lk_run *outer_run; /* a hook may start a backward over the same nodes, so their marks are put back */
   size_t outer_task;
+  uint64_t sources;   /* see lk_run_label_sources */
+  lk_tensor *divisor; /* see lk_node_divisor */
 } task;
 
 struct lk_run {
@@ -26,6 +28,16 @@ struct lk_run {
 };
 
 static inline task *task_of(const lk_node *node) { return &node->run->tasks[node->task]; }
+
+/* engine.c */
+
+/* Passes the gradient through the tasks that are marked to run, and leaves it at each of them and at those
+ * that are captured. It calls no hook, and changes no leaf. */
+lk_status lk_run_rehearse(lk_run *run);
+
+/* terms.c */
+
+lk_status lk_run_weigh(lk_run *run);
 
 /* plan.c */
 

@@ -160,11 +160,26 @@ static lk_status formula_backward(lk_node *node, lk_tensor *const *grad, lk_tens
 
 static const lk_node_type formula_type = {"elementwise", sizeof(formula_state), .backward = formula_backward};
 
+/* Whether the result is a sum of the inputs that need a gradient, each times something that needs none. */
+static bool is_linear(lk_formula formula, const lk_edge *inputs) {
+  switch (formula) {
+  case lk_formula_add:
+  case lk_formula_sub:
+  case lk_formula_neg: return true;
+  case lk_formula_add_scaled: return !inputs[input_c].node;
+  case lk_formula_mul: return !inputs[input_a].node || !inputs[input_b].node;
+  case lk_formula_div: return !inputs[input_b].node;
+  case lk_formula_where: return !inputs[input_a].node;
+  default: return false;
+  }
+}
+
 static lk_status record(lk_formula formula, const call_plan *plan, lk_tensor *result) {
   lk_node *node = NULL;
   LK_TRY(lk_node_record(&formula_type, plan->given, formulas[formula].arity, result, &node));
   if (!node) return LK_OK;
   node->name = formulas[formula].kernel.name;
+  node->is_linear = is_linear(formula, node->inputs);
   formula_state *state = node->state;
   state->formula = formula;
   for (int input = 0; input < node->input_count; input++) {

@@ -53,7 +53,7 @@ static lk_status joint_shape(const lk_tensor_list *parts, int64_t model, int dim
 
 lk_status lk_cat(const lk_tensor_list *parts, int64_t dim, lk_tensor **out) {
   static const lk_node_type type = {"cat", sizeof(cat_state), .backward = cat_backward,
-                                    .destroy = cat_destroy};
+                                    .destroy = cat_destroy, .is_linear = true};
   LK_REQUIRE(parts->count > 0, "the list of tensors is empty");
   int along = 0;
   lk_shape shape;

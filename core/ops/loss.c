@@ -1,7 +1,7 @@
 /* The losses over classes. */
 #include "ops/loss.h"
 
-#include "autograd/graph.h"
+#include "autograd/tally.h"
 #include "ops/autocast.h"
 #include "ops/copy.h"
 #include "ops/elementwise.h"
@@ -17,21 +17,20 @@
 static lk_kernel forward_kernel = {.name = "cross_entropy"},
                  backward_kernel = {.name = "cross_entropy_backward"};
 
-/* What both kernels read. NORMS ends with the divisor. */
-enum { LOGITS, TARGET, WEIGHT, NORMS, OPERAND_COUNT };
+/* What both kernels read. */
+enum { LOGITS, TARGET, WEIGHT, NORMS, DIVISOR, OPERAND_COUNT };
 
 typedef struct cross_entropy_state {
   int64_t ignore_index;
   double smoothing;
   lk_loss_reduction reduction;
   lk_dtype dtype; /* of the result: the logits', or that widened */
+  lk_tally tally;
 } cross_entropy_state;
 
 static lk_cross_entropy_arguments describe(lk_tensor *const *operands, const cross_entropy_state *state) {
   const lk_tensor *logits = operands[LOGITS];
-  int64_t rows = operands[TARGET]->numel;
-  char *norms = lk_tensor_data(operands[NORMS]);
-  return (lk_cross_entropy_arguments){.rows = rows,
+  return (lk_cross_entropy_arguments){.rows = operands[TARGET]->numel,
                                       .classes = lk_tensor_size(logits, lk_tensor_ndim(logits) - 1),
                                       .ignore_index = state->ignore_index,
                                       .logits = lk_tensor_data(logits),
@@ -39,9 +38,8 @@ static lk_cross_entropy_arguments describe(lk_tensor *const *operands, const cro
                                       .weight = operands[WEIGHT] ? lk_tensor_data(operands[WEIGHT]) : NULL,
                                       .smoothing = state->smoothing,
                                       .averages = state->reduction == LK_LOSS_MEAN,
-                                      .norms = norms,
-                                      .divisor = norms +
-                                                 LK_ROW_NORMS * rows * lk_dtype_size(operands[NORMS]->dtype)};
+                                      .norms = lk_tensor_data(operands[NORMS]),
+                                      .divisor = lk_tensor_data(operands[DIVISOR])};
 }
 
 static lk_status cross_entropy_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
@@ -51,6 +49,7 @@ static lk_status cross_entropy_backward(lk_node *node, lk_tensor *const *grad, l
   LK_TRY(lk_tensor_dense(grad[0], lk_dtype_widened(logits->dtype), &dense));
   LK_TRY(lk_tensor_new_like(logits, &into[0]));
   lk_cross_entropy_arguments arguments = describe(node->saved, state);
+  if (lk_node_divisor(node)) arguments.divisor = lk_tensor_data(lk_node_divisor(node));
   arguments.grad = lk_tensor_data(dense);
   arguments.grad_stride = state->reduction == LK_LOSS_NONE;
   arguments.grad_logits = lk_tensor_data(into[0]);
@@ -70,8 +69,8 @@ static lk_status from_labels(lk_tensor *logits, lk_tensor *target, lk_tensor *we
   LK_TRY(lk_tensor_dense(logits, dtype, &operands.items[LOGITS]));
   LK_TRY(lk_tensor_dense(target, LK_INT64, &operands.items[TARGET]));
   if (weight) LK_TRY(lk_tensor_dense(weight, wide, &operands.items[WEIGHT]));
-  LK_TRY(lk_tensor_new(&(lk_shape){1, {LK_ROW_NORMS * target->numel + 1}}, wide, device,
-                       &operands.items[NORMS]));
+  LK_TRY(lk_tensor_new(&(lk_shape){1, {LK_ROW_NORMS * target->numel}}, wide, device, &operands.items[NORMS]));
+  LK_TRY(lk_tensor_new(&(lk_shape){0}, wide, device, &operands.items[DIVISOR]));
   LK_TRY(lk_tensor_new(&target->layout.shape, wide, device, &losses));
   LK_TRY(lk_tensor_new(&(lk_shape){0}, wide, device, &total));
 
@@ -84,8 +83,14 @@ static lk_status from_labels(lk_tensor *logits, lk_tensor *target, lk_tensor *we
   lk_node *node = NULL;
   LK_TRY(lk_tensor_cast(result, state->dtype));
   LK_TRY(lk_node_record(&type, &logits, 1, *result, &node));
-  if (node) *(cross_entropy_state *)node->state = *state;
-  for (int i = 0; node && i < OPERAND_COUNT; i++) LK_TRY(lk_node_save(node, i, operands.items[i]));
+  if (!node) return lk_tensor_move(result, out);
+  cross_entropy_state *kept = node->state;
+  *kept = *state;
+  if (state->reduction == LK_LOSS_MEAN)
+    lk_node_set_tally(node, &kept->tally, LK_TALLY_MEAN, 0, operands.items[DIVISOR]);
+  if (state->reduction == LK_LOSS_SUM)
+    lk_node_set_tally(node, &kept->tally, LK_TALLY_SUM, (double)target->numel, NULL);
+  for (int i = 0; i < OPERAND_COUNT; i++) LK_TRY(lk_node_save(node, i, operands.items[i]));
   return lk_tensor_move(result, out);
 }
 
@@ -169,7 +174,7 @@ lk_status lk_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_tensor *weig
 lk_status lk_smoothed_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_tensor *weight,
                                     int64_t ignore_index, double smoothing, lk_loss_reduction reduction,
                                     lk_tensor **out) {
-  cross_entropy_state how = {ignore_index, smoothing, reduction, logits->dtype};
+  cross_entropy_state how = {ignore_index, smoothing, reduction, .dtype = logits->dtype};
   return cross_entropy(logits, target, weight, &how, out);
 }
 
@@ -180,6 +185,26 @@ static lk_status pick(lk_tensor *input, lk_tensor *labels, lk_tensor **out) {
   LK_TRY(lk_unsqueeze(labels, -1, out));
   LK_TRY(lk_gather(rows, -1, *out, out));
   return lk_select(*out, -1, 0, out);
+}
+
+static lk_status weighted_mean_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  lk_tensor *divisor = lk_node_divisor(node) ? lk_node_divisor(node) : node->saved[0];
+  return LK_APPLY(div, &into[0], LK_TENSOR(grad[0]), LK_TENSOR(divisor));
+}
+
+/* Divides a sum by the total weight of its items, with a node that says that the result is a mean. */
+static lk_status weighted_mean(lk_tensor *sum, lk_tensor *total_weight, lk_tensor **out) {
+  static const lk_node_type type = {"nll_loss", sizeof(lk_tally), .backward = weighted_mean_backward};
+  LK_AUTO lk_tensor *mean = NULL;
+  lk_node *node = NULL;
+  {
+    LK_NO_GRAD();
+    LK_TRY(LK_APPLY(div, &mean, LK_TENSOR(sum), LK_TENSOR(total_weight)));
+  }
+  LK_TRY(lk_node_record(&type, &sum, 1, mean, &node));
+  if (node) lk_node_set_tally(node, node->state, LK_TALLY_MEAN, 0, total_weight);
+  if (node) LK_TRY(lk_node_save(node, 0, total_weight));
+  return lk_tensor_move(&mean, out);
 }
 
 lk_status lk_nll_loss(lk_tensor *input, lk_tensor *target, lk_tensor *weight, int64_t ignore_index,
@@ -204,7 +229,7 @@ lk_status lk_nll_loss(lk_tensor *input, lk_tensor *target, lk_tensor *weight, in
   if (reduction != LK_LOSS_NONE) LK_TRY(lk_sum(losses, NULL, false, &losses));
   if (reduction == LK_LOSS_MEAN) {
     LK_TRY(lk_sum(weights, NULL, false, &weights));
-    LK_TRY(LK_APPLY(div, &losses, LK_TENSOR(losses), LK_TENSOR(weights)));
+    LK_TRY(weighted_mean(losses, weights, &losses));
   }
   return lk_to(losses, input->dtype, device, out);
 }

@@ -1,6 +1,6 @@
 #include "ops/reduce.h"
 
-#include "autograd/graph.h"
+#include "autograd/tally.h"
 #include "ops/copy.h"
 #include "ops/elementwise.h"
 #include "ops/index_kernel.h"
@@ -17,6 +17,11 @@ typedef struct reduction {
   double divisor;
   bool nan_wins;
 } reduction;
+
+typedef struct sum_state {
+  reduction plan; /* first, as in every reduction's state */
+  lk_tally tally;
+} sum_state;
 
 static lk_status describe(const lk_tensor *x, const lk_dims *dims, bool keepdim, reduction *out) {
   const lk_shape *shape = &x->layout.shape;
@@ -57,19 +62,35 @@ static lk_status sum_backward(lk_node *node, lk_tensor *const *grad, lk_tensor *
   const reduction *plan = node->state;
   LK_AUTO lk_tensor *share = NULL;
   LK_TRY(kept_gradient(node, grad[0], &share));
-  if (plan->divisor != 1) LK_TRY(LK_APPLY(div, &share, LK_TENSOR(share), LK_REAL(plan->divisor)));
+  lk_operand divisor = lk_node_divisor(node) ? LK_TENSOR(lk_node_divisor(node)) : LK_REAL(plan->divisor);
+  if (divisor.tensor || plan->divisor != 1) LK_TRY(LK_APPLY(div, &share, LK_TENSOR(share), divisor));
+  LK_TRY(lk_tensor_cast(&share, grad[0]->dtype));
   return lk_tensor_alias(share, lk_layout_expand(&share->layout, &plan->input), &into[0]);
 }
 
+/* Only what reduces the first dimension can be a sum or a mean over a batch. */
+static void add_tally(lk_tensor *y, bool averages) {
+  lk_node *node = lk_tensor_node(y);
+  sum_state *state = node ? node->state : NULL;
+  if (!state || state->plan.input.ndim == 0 || !(state->plan.dims & 1U) || (y->numel != 1 && !averages))
+    return;
+  lk_tally_kind kind = y->numel != 1 ? LK_TALLY_COLUMNS : averages ? LK_TALLY_MEAN : LK_TALLY_SUM;
+  int64_t count = kind == LK_TALLY_COLUMNS ? state->plan.input.size[0] : state->plan.size;
+  lk_node_set_tally(node, &state->tally, kind, (double)count, NULL);
+}
+
 static lk_status sum(lk_tensor *x, const lk_dims *dims, bool keepdim, bool averages, lk_tensor **out) {
-  static const lk_node_type sum_type = {"sum", sizeof(reduction), .backward = sum_backward};
-  static const lk_node_type mean_type = {"mean", sizeof(reduction), .backward = sum_backward};
+  static const lk_node_type sum_type = {"sum", sizeof(sum_state), .backward = sum_backward,
+                                        .is_linear = true};
+  static const lk_node_type mean_type = {"mean", sizeof(sum_state), .backward = sum_backward,
+                                         .is_linear = true};
   reduction plan;
   LK_TRY(describe(x, dims, keepdim, &plan));
   if (averages) plan.divisor = (double)plan.size;
   LK_AUTO lk_tensor *y = NULL;
   LK_TRY(lk_tensor_sum(x, plan.dims, plan.divisor, &y));
   LK_TRY(finish(averages ? &mean_type : &sum_type, &plan, x, accumulated_dtype(x), (lk_tensor *[2]){0}, &y));
+  add_tally(y, averages);
   return lk_tensor_move(&y, out);
 }
 

@@ -38,7 +38,8 @@ static lk_status slice_backward(lk_node *node, lk_tensor *const *grad, lk_tensor
 }
 
 static lk_status take(lk_tensor *x, const slice_state *slice, lk_tensor **out) {
-  static const lk_node_type type = {"slice", sizeof(slice_state), .backward = slice_backward};
+  static const lk_node_type type = {"slice", sizeof(slice_state), .backward = slice_backward,
+                                    .is_linear = true};
   LK_AUTO lk_tensor *part = NULL;
   lk_node *node = NULL;
   LK_TRY(lk_tensor_alias(x, part_of(&x->layout, slice), &part));

@@ -41,7 +41,8 @@ static lk_status infer_shape(const lk_tensor *x, const lk_shape *given, lk_shape
 }
 
 static lk_status reshape(lk_tensor *x, const lk_shape *given, bool may_copy, lk_tensor **out) {
-  static const lk_node_type type = {"reshape", sizeof(lk_shape), .backward = reshape_backward};
+  static const lk_node_type type = {"reshape", sizeof(lk_shape), .backward = reshape_backward,
+                                    .is_linear = true};
   lk_shape shape;
   lk_layout layout;
   LK_TRY(infer_shape(x, given, &shape));
@@ -94,7 +95,8 @@ static lk_status permute_backward(lk_node *node, lk_tensor *const *grad, lk_tens
 }
 
 lk_status lk_permute(lk_tensor *x, const lk_dims *order, lk_tensor **out) {
-  static const lk_node_type type = {"permute", sizeof(int[LK_MAX_DIMS]), .backward = permute_backward};
+  static const lk_node_type type = {"permute", sizeof(int[LK_MAX_DIMS]), .backward = permute_backward,
+                                    .is_linear = true};
   const lk_shape *shape = &x->layout.shape;
   LK_REQUIRE(order->count == shape->ndim, "shape %s needs an order of %d dimensions, got %d",
              LK_SHAPE_TEXT(shape), shape->ndim, order->count);
@@ -127,7 +129,7 @@ static lk_status expand_backward(lk_node *node, lk_tensor *const *grad, lk_tenso
 }
 
 lk_status lk_expand(lk_tensor *x, const lk_shape *shape, lk_tensor **out) {
-  static const lk_node_type type = {"expand", .backward = expand_backward};
+  static const lk_node_type type = {"expand", .backward = expand_backward, .is_linear = true};
   lk_shape target = *shape;
   for (int back = 1; back <= LK_MIN(target.ndim, lk_tensor_ndim(x)); back++) {
     int64_t *size = &target.size[target.ndim - back];

@@ -1,5 +1,5 @@
 /* The ways in which core comes back to Lua: callbacks, collections, and asking for the script's line. */
-#include "bind.h"
+#include "means.h"
 
 static lua_State *running;
 static bool collecting;
@@ -79,10 +79,13 @@ static void collect(void *thread, bool full) {
 
 static void locate(lk_site *site) { bind_locate(running, site->text, sizeof site->text); }
 
+static void locate_call(lk_call_site *site) { bind_locate_call(running, site); }
+
 static void leave_state(void *object) {
   (void)object;
   lk_memory_set_collector(NULL, NULL);
   lk_site_set_locator(NULL);
+  lk_call_site_set_locator(NULL);
   lk_scope_switch(NULL);
 }
 
@@ -112,4 +115,5 @@ void bind_open_runtime(lua_State *L) {
   lua_rawsetp(L, LUA_REGISTRYINDEX, &key);
   lk_memory_set_collector(collect, thread);
   lk_site_set_locator(locate);
+  lk_call_site_set_locator(locate_call);
 }

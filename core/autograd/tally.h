@@ -1,0 +1,40 @@
+/* A tally is what the node of a sum or a mean says about itself: how many items it covers, and which call in
+ * the script made it. From the tallies a backward finds the terms of its loss (terms.h). */
+#pragma once
+
+#include "autograd/graph.h"
+
+LK_BEGIN_C
+
+typedef struct lk_call_site {
+  char text[96]; /* "train.lua:12", or empty */
+  uint64_t id;   /* the same for each run of one call in this process, and different for two on one line */
+} lk_call_site;
+
+/* The embedder says where its script is. Without a locator, all calls count as one. */
+void lk_call_site_set_locator(void (*locate)(lk_call_site *site));
+void lk_call_site_locate(lk_call_site *site);
+
+typedef enum lk_tally_kind {
+  LK_TALLY_MEAN,    /* one number */
+  LK_TALLY_SUM,     /* one number */
+  LK_TALLY_COLUMNS, /* several means, each over the first dimension */
+} lk_tally_kind;
+
+struct lk_tally {
+  lk_tally_kind kind;
+  double count;
+  lk_tensor
+      *device_count; /* in place of `count`, where only the device knows it; freed like a saved tensor */
+  lk_call_site site;
+};
+
+/* `tally` lies in the node's state. `device_count` is NULL, or a float32 or float64 scalar. */
+void lk_node_set_tally(lk_node *node, lk_tally *tally, lk_tally_kind kind, double count,
+                       lk_tensor *device_count);
+
+/* During backward: what a mean must divide its gradient by in place of its count, or NULL. It is a scalar on
+ * the mean's device, of the mean's dtype widened. */
+lk_tensor *lk_node_divisor(const lk_node *node);
+
+LK_END_C

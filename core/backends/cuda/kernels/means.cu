@@ -1,0 +1,27 @@
+/* A loss has a few terms, so one thread does the work. */
+#include "backends/cuda/kernels/launch.cuh"
+#include "ddp/means_kernel.h"
+
+namespace lk {
+namespace {
+
+__global__ void record_kernel(lk_means_record_arguments p) {
+  if (threadIdx.x == 0) lk_means_record(&p);
+}
+
+__global__ void judge_kernel(lk_means_judge_arguments p) {
+  if (threadIdx.x == 0) lk_means_judge(&p);
+}
+
+lk_status record(lk_device *device, const void *arguments) {
+  return launch(device, record_kernel, 1, *(const lk_means_record_arguments *)arguments);
+}
+LK_KERNEL("means_record", LK_FLOAT64, record);
+
+lk_status judge(lk_device *device, const void *arguments) {
+  return launch(device, judge_kernel, 1, *(const lk_means_judge_arguments *)arguments);
+}
+LK_KERNEL("means_judge", LK_FLOAT64, judge);
+
+} // namespace
+} // namespace lk
