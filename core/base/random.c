@@ -1,13 +1,33 @@
-#include "base/random.h"
+#include "base/generator.h"
 
-static lk_random generator;
+static lk_generator generator;
 
-lk_random lk_random_state(void) { return generator; }
+lk_generator lk_generator_state(void) { return generator; }
 
-void lk_random_set_state(lk_random state) { generator = state; }
+void lk_generator_set_state(lk_generator state) { generator = state; }
+
+/* Scrambled, since scripts seed their ranks with neighbouring numbers. It is the common stream's last block,
+ * which no run reaches. */
+static uint64_t seed_before_lanes(const lk_generator *state) {
+  return lk_random_half(lk_random_block_at((lk_random){.seed = state->common.seed}, UINT64_MAX), 0);
+}
+
+lk_random lk_generator_stream(const lk_generator *state, uint64_t lane) {
+  return lane == 0 ? state->common : (lk_random){seed_before_lanes(state) + lane, state->lane_position};
+}
+
+uint64_t lk_generator_lane_of(const lk_generator *state, lk_random stream) {
+  return stream.seed == state->common.seed ? 0 : stream.seed - seed_before_lanes(state);
+}
+
+lk_random lk_random_state(void) { return generator.common; }
+
+void lk_random_set_state(lk_random state) {
+  generator = (lk_generator){.common = state, .lane_position = state.position};
+}
 
 lk_random lk_random_take(uint64_t blocks) {
-  lk_random taken = generator;
-  generator.position += blocks;
+  lk_random taken = lk_generator_stream(&generator, generator.lane);
+  *(generator.lane == 0 ? &generator.common.position : &generator.lane_position) += blocks;
   return taken;
 }

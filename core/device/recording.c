@@ -167,7 +167,7 @@ static lk_status begin(lk_recording *recording) {
   LK_TRY(lk_block_pool_new(&recording->pool));
   LK_TRY(device->table->graph_begin(device));
   lk_block_pool_open(device, recording->pool);
-  recording->random_start = lk_random_state();
+  recording->random_start = lk_generator_state();
   lk_active_recording = recording;
   return LK_OK;
 }

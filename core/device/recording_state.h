@@ -1,6 +1,7 @@
 /* The inside of a recording. */
 #pragma once
 
+#include "base/generator.h"
 #include "device/memory.h"
 #include "device/recording.h"
 
@@ -26,7 +27,7 @@ struct lk_recording {
   lk_block_pool *pool;
   const char *spoiled_by; /* NULL while it can be replayed */
   bool is_lost;           /* its work was never launched */
-  lk_random random_start;
+  lk_generator random_start;
   lk_part *parts;
   size_t part_count, part_capacity;
   lk_page *pages;

@@ -71,38 +71,74 @@ void lk_pages_free(lk_recording *recording) {
 
 /* Random numbers */
 
+enum { MOST_STREAMS = 8 }; /* the common one, and a lane for each place that this rank has in a group */
+
+/* Where a launch begins to draw from one stream. */
+typedef struct stream_base {
+  uint64_t lane;
+  lk_random *host;
+  void *device;
+} stream_base;
+
 typedef struct random_part {
-  lk_random start, *base;
-  void *device_base;
-  uint64_t blocks; /* that a step takes */
+  lk_generator start;
+  stream_base bases[MOST_STREAMS];
+  int count;
+  uint64_t common_blocks, lane_blocks; /* that a step takes */
 } random_part;
 
 static lk_status close_random(void *state) {
   random_part *part = state;
-  part->blocks = lk_random_state().position - part->start.position;
+  lk_generator now = lk_generator_state();
+  part->common_blocks = now.common.position - part->start.common.position;
+  part->lane_blocks = now.lane_position - part->start.lane_position;
   return LK_OK;
+}
+
+/* A function may be called both inside a wrapper's forward and outside it. */
+static lk_fit fit_random(const void *state) {
+  lk_generator then = ((const random_part *)state)->start, now = lk_generator_state();
+  return then.lane == now.lane && then.is_private == now.is_private ? LK_FITS : LK_UNFIT;
 }
 
 static lk_status repeat_random(void *state) {
   random_part *part = state;
-  *part->base = lk_random_take(part->blocks);
+  lk_generator now = lk_generator_state();
+  for (int i = 0; i < part->count; i++) *part->bases[i].host = lk_generator_stream(&now, part->bases[i].lane);
+  now.common.position += part->common_blocks;
+  now.lane_position += part->lane_blocks;
+  lk_generator_set_state(now);
+  return LK_OK;
+}
+
+static lk_status add_base(random_part *part, uint64_t lane) {
+  if (part->count == MOST_STREAMS)
+    return lk_recording_refuse("draw random numbers in so many groups' wrappers");
+  stream_base *base = &part->bases[part->count];
+  lk_status status = lk_recording_add_variable(sizeof *base->host, (void **)&base->host, &base->device);
+  if (status != LK_OK) lk_recording_spoil("it ran out of memory");
+  LK_TRY(status);
+  base->lane = lane;
+  *base->host = lk_generator_stream(&part->start, lane);
+  part->count++;
   return LK_OK;
 }
 
 lk_status lk_recording_rebase_random(lk_random *stream, const lk_random **base) {
-  static const lk_part_type type = {sizeof(random_part), .close = close_random, .repeat = repeat_random};
-  lk_random start = lk_active_recording->random_start;
-  if (stream->seed != start.seed || stream->position < start.position)
+  static const lk_part_type type = {sizeof(random_part), .close = close_random, .fit = fit_random,
+                                    .repeat = repeat_random};
+  const lk_generator *generator = &lk_active_recording->random_start;
+  uint64_t lane = lk_generator_lane_of(generator, *stream);
+  lk_random start = lk_generator_stream(generator, lane);
+  if (lane > INT32_MAX || stream->position < start.position)
     return lk_recording_refuse("repeat random numbers that were drawn before it was called");
   random_part *part = NULL;
   LK_TRY(lk_recording_get_part(&type, &part));
-  if (!part->base) {
-    lk_status status = lk_recording_add_variable(sizeof start, (void **)&part->base, &part->device_base);
-    if (status != LK_OK) lk_recording_spoil("it ran out of memory");
-    LK_TRY(status);
-    part->start = *part->base = start;
-  }
+  part->start = *generator;
+  int place = 0;
+  while (place < part->count && part->bases[place].lane != lane) place++;
+  if (place == part->count) LK_TRY(add_base(part, lane));
   stream->position -= start.position;
-  *base = part->device_base;
+  *base = part->bases[place].device;
   return LK_OK;
 }

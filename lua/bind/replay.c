@@ -1,6 +1,7 @@
 /* What running a function again needs: checkpointed segments, saved tensors, and the random generators. */
 #include "bind.h"
 
+#include "base/generator.h"
 #include "base/hash.h"
 
 #include <string.h>
@@ -20,12 +21,17 @@ static lk_tensor *tensor_at(lua_State *L, int index) {
   return handle ? handle->tensor : NULL;
 }
 
+static lk_random next_draw(void) {
+  lk_generator state = lk_generator_state();
+  return lk_generator_stream(&state, state.lane);
+}
+
 bind_call bind_begin_call(lua_State *L) {
   if (!lk_checkpoint_is_running()) return (bind_call){0};
   const lk_tensor *first = tensor_at(L, 1);
   return (bind_call){.argument_count = lua_gettop(L),
                      .mark = {lk_storage_next_serial(), lk_node_next_sequence()},
-                     .random = lk_random_state(),
+                     .random = next_draw(),
                      .version = first ? lk_tensor_version(first) : 0};
 }
 
@@ -59,7 +65,7 @@ void bind_end_call(lua_State *L, const char *name, const bind_call *call, lk_ten
   luaL_checkstack(L, 2 * LK_MAX_DIMS + LUA_MINSTACK, NULL);
   uint64_t digest = lk_hash_add(LK_HASH_START, name, strlen(name));
   for (int i = 1; i <= call->argument_count; i++) note_value(L, i, lk_hash_add(digest, &i, sizeof i), 0);
-  lk_random random = lk_random_state();
+  lk_random random = next_draw();
   if (random.position != call->random.position)
     lk_segment_note_argument(lk_hash_add(digest, &random, sizeof random), NULL);
 
@@ -142,7 +148,7 @@ static void *math_random_state(lua_State *L, int index, size_t *bytes) {
 static int random_state(lua_State *L) {
   size_t bytes = 0;
   const char *lua_state = math_random_state(L, 1, &bytes);
-  lk_random own = lk_random_state();
+  lk_generator own = lk_generator_state();
   lua_pushlstring(L, (const char *)&own, sizeof own);
   lua_pushlstring(L, lua_state, bytes);
   lua_concat(L, 2);
@@ -154,12 +160,22 @@ static int set_random_state(lua_State *L) {
   size_t length = 0, bytes = 0;
   const char *state = luaL_checklstring(L, 2, &length);
   void *lua_state = math_random_state(L, 1, &bytes);
-  lk_random own;
+  lk_generator own;
   luaL_argcheck(L, length == sizeof own + bytes, 2, "expected what random_state returns");
   memcpy(&own, state, sizeof own);
-  lk_random_set_state(own);
+  lk_generator_set_state(own);
   if (lua_state) memcpy(lua_state, state + sizeof own, bytes);
   return 0;
+}
+
+/* set_random_lane(lane) returns the lane that it replaces. */
+static int set_random_lane(lua_State *L) {
+  lk_generator state = lk_generator_state();
+  lua_Integer lane = luaL_checkinteger(L, 1);
+  lua_pushinteger(L, (lua_Integer)state.lane);
+  state.lane = state.is_private ? 0 : (uint64_t)lane;
+  lk_generator_set_state(state);
+  return 1;
 }
 
 void bind_open_replay(lua_State *L) {
@@ -169,6 +185,7 @@ void bind_open_replay(lua_State *L) {
                                        {"spare_saved", spare_saved},
                                        {"random_state", random_state},
                                        {"set_random_state", set_random_state},
+                                       {"set_random_lane", set_random_lane},
                                        {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
 }

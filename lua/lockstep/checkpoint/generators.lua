@@ -6,6 +6,8 @@ local generators = {}
 ---@class lk.SavedRandom
 ---@field seed integer of the tensors' generator, Philox 4x32-10
 ---@field position integer in blocks
+---@field lane_position? integer the same, for draws inside a wrapper's forward
+---@field is_private? true the seed is this rank's alone, and those draws use `position`
 ---@field lua integer[] the four words of math.random's xoshiro256**; none if a script has replaced that function
 
 ---@return lk.SavedRandom
@@ -14,7 +16,23 @@ function generators.capture()
   for at = 1, #state, 8 do
     words[#words + 1] = ("=i8"):unpack(state, at)
   end
-  return { seed = words[1], position = words[2], lua = { table.unpack(words, 3) } }
+  local saved = { seed = words[1], position = words[2], lane_position = words[3], lua = { table.unpack(words, 6) } }
+  saved.is_private = words[5] ~= 0 or nil
+  return saved
+end
+
+--- Version 1 has no lanes. If its ranks were seeded apart they need none, and the run goes on with the draws that it
+--- would have had. If any two were seeded alike, lanes end their sharing of masks.
+---@param parts { random: lk.SavedRandom }[] of a file, one for each rank
+function generators.migrate(parts)
+  local seeds, are_apart = {}, #parts > 1
+  for _, part in ipairs(parts) do
+    local seed = tostring(part.random.seed)
+    are_apart, seeds[seed] = are_apart and not seeds[seed] and part.random.lane_position == nil, true
+  end
+  for _, part in ipairs(are_apart and parts or {}) do
+    part.random.is_private = true
+  end
 end
 
 --- What random.set_state takes.
@@ -23,22 +41,25 @@ end
 function generators.state_from(saved)
   local own = generators.capture().lua
   local lua = #saved.lua == #own and saved.lua or own
-  return ("=i8"):rep(2 + #lua):pack(saved.seed, saved.position, table.unpack(lua))
+  local lane = 0 -- a script goes on outside any forward
+  return ("=i8"):rep(5 + #lua):pack(saved.seed, saved.position, saved.lane_position or saved.position, lane,
+    saved.is_private and 1 or 0, table.unpack(lua))
 end
 
---- For a rank that the checkpoint does not know. Seeded like rank 0, it shares that rank's streams. Otherwise it keeps
---- streams of its own, but moves on in them, so that a run which is resumed again and again does not repeat itself.
+--- For a rank that the checkpoint does not know. Seeded like rank 0, it shares that rank's streams, though not its
+--- lane. Otherwise it keeps its own, but moves on in them, so that a run which is resumed again and again does not
+--- repeat itself.
 ---@param first lk.SavedRandom rank 0's
 ---@return lk.SavedRandom
 function generators.for_new_rank(first)
   local own = generators.capture()
   if own.seed == first.seed then
-    return first
+    return { seed = first.seed, position = first.position, lane_position = first.lane_position, lua = first.lua }
   end
   for i, word in ipairs(own.lua) do
     own.lua[i] = word + (first.lua[i] or 0)
   end
-  own.position = first.position
+  own.position, own.lane_position = first.position, first.lane_position
   return own
 end
 

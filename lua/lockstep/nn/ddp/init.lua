@@ -4,6 +4,7 @@ local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local current = require("lockstep.capture.current")
+local draws = require("lockstep.nn.ddp.draws")
 local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
 local norm_names = require("lockstep.nn.norm_names")
@@ -31,6 +32,7 @@ DDP.wrapped_field = "module"
 ---@field no_sync lk.ScopeSetting
 ---@field broadcasts_buffers boolean
 ---@field rounds integer the reductions that have concluded
+---@field lane? integer of the random generator, for its forwards
 ---@field hook? lk.CommHook
 
 ---@type table<lk.DDP, lk.DDPState>
@@ -99,6 +101,7 @@ function DDP:init(module, options)
 
   local state = { model = model, group = group, options = given, rounds = 0 }
   state.broadcasts_buffers = given.broadcast_buffers ~= false
+  state.lane = draws.lane(group, given)
   local bucket_bytes = math.floor(given.bucket_cap_mb * (1 << 20))
   state.reducer = core.reducer(model.trainable, model.names, group, bucket_bytes, given, function(event, ...)
     events[event](state, ...)
@@ -110,6 +113,7 @@ end
 
 function DDP:forward(...)
   local state = state_of(self, "forward")
+  local _ <close> = draws.enter(not groups.stand_in and state.lane or nil)
   if not core.is_grad_enabled() or groups.stand_in then
     return self.module(...)
   end

@@ -1,0 +1,28 @@
+/* The process's generator has two kinds of stream, which one seed decides. The common stream is the same on
+ * all ranks that were seeded alike. A lane is a stream that only one rank draws from, as it does for dropout.
+ * Draws from a lane leave the common stream where it was, so the ranks stay together in it however much each
+ * has drawn. */
+#pragma once
+
+#include "base/random.h"
+
+LK_BEGIN_C
+
+/* It has no padding, so its bytes can be compared. */
+typedef struct lk_generator {
+  lk_random common;
+  uint64_t lane_position; /* in blocks. It serves every lane, so no two draws overlap. */
+  uint64_t lane;          /* that lk_random_take draws from, counted from 1, or 0 for the common stream */
+  uint64_t is_private;    /* 1 if no other rank has this seed, so that lanes are not used */
+} lk_generator;
+
+lk_generator lk_generator_state(void);
+void lk_generator_set_state(lk_generator state);
+
+/* Where the next draw from a lane, or for 0 from the common stream, would begin. */
+lk_random lk_generator_stream(const lk_generator *state, uint64_t lane);
+/* The reverse: the lane of a stream that came from this seed. For any other it is, in effect, a huge number.
+ */
+uint64_t lk_generator_lane_of(const lk_generator *state, lk_random stream);
+
+LK_END_C
