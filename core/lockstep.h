@@ -14,6 +14,7 @@
 #include "device/device.h"
 #include "io/idx.h"
 #include "io/npy.h"
+#include "io/npz.h"
 #include "io/safetensors.h"
 #include "io/tokens.h"
 #include "launch/launch.h"

@@ -45,6 +45,11 @@ if(TARGET lockstep-gloo)
   add_dependencies(lockstep_cpu lockstep-gloo)
 endif()
 
+if(TARGET lockstep-npz)
+  install_binary(lockstep-npz ${runtime_folder} RPATH $ORIGIN)
+  add_dependencies(lockstep_program lockstep-npz)
+endif()
+
 if(TARGET lockstep-cuda)
   get_target_property(nvidia_folders lockstep-cuda BUILD_RPATH)
   install_binary(lockstep-cuda ${runtime_folder} OPTIONAL RPATH $ORIGIN ${nvidia_folders})

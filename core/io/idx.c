@@ -1,11 +1,12 @@
 #include "io/idx.h"
 
+#include "io/gzip.h"
+#include "io/source.h"
 #include "tensor/layout.h"
 
 #include <errno.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <zlib.h>
 
 enum { MOST_COMPRESSION = 1032 }; /* deflate's limit */
 
@@ -19,18 +20,10 @@ static const element_type element_types[] = {{0x08, 1, LK_UINT8},   {0x09, 1, LK
                                              {0x0B, 2, LK_INT32},   {0x0C, 4, LK_INT32},
                                              {0x0D, 4, LK_FLOAT32}, {0x0E, 8, LK_FLOAT64}};
 
-static lk_status check_stream(gzFile file) {
-  int code = Z_OK;
-  gzerror(file, &code);
-  if (code == Z_OK) return LK_OK;
-  if (code == Z_ERRNO) return LK_FAIL(LK_ERROR_IO, "%s", strerror(errno));
-  return LK_FAIL(LK_ERROR_IO, "its gzip data is %s", code == Z_BUF_ERROR ? "truncated" : "damaged");
-}
-
 static lk_status read_exactly(gzFile file, void *buffer, size_t bytes, const char *what) {
   size_t got = gzfread(buffer, 1, bytes, file);
   if (got == bytes) return LK_OK;
-  LK_TRY(check_stream(file));
+  LK_TRY(lk_gzip_check(file));
   return LK_FAIL(LK_ERROR_IO, "it is truncated: %s needs %zu bytes, but %zu remain", what, bytes, got);
 }
 
@@ -88,16 +81,16 @@ static lk_status read_tensor(gzFile file, const struct stat *about, lk_tensor **
   LK_TRY(read_exactly(file, lk_tensor_data(tensor), (size_t)bytes, "its data"));
   if (gzgetc(file) != -1)
     return LK_FAIL(LK_ERROR_IO, "it has more data than its shape %s holds", LK_SHAPE_TEXT(&shape));
-  LK_TRY(check_stream(file)); /* reading to the end has verified gzip's checksum */
+  LK_TRY(lk_gzip_check(file));
   decode(type, tensor);
   return lk_tensor_move(&tensor, out);
 }
 
 lk_status lk_idx_read(const char *path, lk_tensor **out) {
   struct stat about;
-  gzFile file = stat(path, &about) == 0 ? gzopen(path, "rbe") : NULL;
-  if (!file) return LK_FAIL(LK_ERROR_IO, "cannot open %s: %s", path, strerror(errno));
-  gzbuffer(file, 1 << 17);
+  gzFile file = NULL;
+  LK_EXPECT(stat(path, &about) == 0, "cannot open %s: %s", path, strerror(errno));
+  LK_TRY(lk_gzip_open(path, &file));
   lk_status status = read_tensor(file, &about, out);
   gzclose(file);
   if (status != LK_OK) lk_error_prefix("cannot read %s", path);

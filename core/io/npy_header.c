@@ -2,6 +2,7 @@
 #include "io/npy_header.h"
 
 #include "base/heap.h"
+#include "io/signature.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -84,18 +85,22 @@ static lk_status read_fields(const char *text, size_t length, lk_npy_header *out
 }
 
 lk_status lk_npy_read_header(const lk_source *file, lk_npy_header *out) {
-  uint8_t start[MAGIC_BYTES + 6] = {0};
-  size_t present = (size_t)LK_MIN(file->size, (long long)sizeof start);
+  uint8_t start[LK_SIGNATURE_BYTES] = {0};
+  size_t present = (size_t)LK_MIN(file->size, MAGIC_BYTES + 2);
   LK_TRY(lk_source_read(file, 0, start, present));
-  LK_EXPECT(memcmp(start, "PK\3\4", 4) != 0, "it is a zip archive, such as an .npz file; unzip it first");
-  LK_EXPECT(memcmp(start, LK_NPY_MAGIC, LK_MIN(present, MAGIC_BYTES)) == 0, "it is not an .npy file");
-  LK_EXPECT(present == sizeof start, "it is truncated: it has only %zu bytes", present);
+  if (memcmp(start, LK_NPY_MAGIC, LK_MIN(present, MAGIC_BYTES)) != 0) {
+    size_t known = (size_t)LK_MIN(file->size, LK_SIGNATURE_BYTES);
+    LK_TRY(lk_source_read(file, (long long)present, start + present, known - present));
+    LK_TRY(lk_signature_refuse_wrapped(start, known));
+    return LK_FAIL(LK_ERROR_IO, "it is not an .npy file");
+  }
+  LK_EXPECT(file->size >= MAGIC_BYTES + 6, "it is truncated: it has only %lld bytes", file->size);
   int major = start[MAGIC_BYTES], minor = start[MAGIC_BYTES + 1];
   LK_EXPECT(major >= 1 && major <= 3 && minor == 0, "its version %d.%d is not 1.0, 2.0 or 3.0", major, minor);
 
   uint32_t length = 0;
   int length_bytes = major == 1 ? 2 : 4, text_start = MAGIC_BYTES + 2 + length_bytes;
-  memcpy(&length, start + MAGIC_BYTES + 2, (size_t)length_bytes);
+  LK_TRY(lk_source_read(file, MAGIC_BYTES + 2, &length, (size_t)length_bytes));
   *out = (lk_npy_header){.data_start = (long long)text_start + length};
   LK_EXPECT(out->data_start <= file->size,
             "it is truncated: its header needs %lld bytes, but the file has %lld", out->data_start,

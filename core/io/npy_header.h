@@ -2,7 +2,7 @@
 #pragma once
 
 #include "io/source.h"
-#include "tensor/shape.h"
+#include "tensor/tensor.h"
 
 LK_BEGIN_C
 
@@ -15,9 +15,13 @@ typedef struct lk_npy_header {
   long long data_start;
 } lk_npy_header;
 
+/* Reads each byte once, in order. */
 lk_status lk_npy_read_header(const lk_source *file, lk_npy_header *out);
 
 /* The rest of the file must be exactly the array. */
 lk_status lk_npy_check_size(const lk_source *file, const lk_npy_header *header, int element_bytes);
+
+/* The header and the array, for a file that is open. */
+lk_status lk_npy_read_source(const lk_source *file, lk_tensor **out);
 
 LK_END_C

@@ -17,7 +17,7 @@ static lk_status refuse_other_format(const char *start) {
       {"GGUF", "a GGUF file"},
       {"\x1f\x8b", "a gzipped file; unpack it first"},
       {"<", "a web page, as a failed download leaves"},
-      {"{", "JSON, such as the index that lists a model's shards"},
+      {"{", "JSON; the index of a model's shards is read only if its name ends in .json"},
   };
   for (int i = 0; i < LK_LENGTH(formats); i++) {
     LK_EXPECT(strncmp(start, formats[i][0], strlen(formats[i][0])) != 0,
@@ -73,15 +73,13 @@ static lk_status read_notes(json_t *notes, lk_archive *out) {
   return LK_OK;
 }
 
-static lk_status read_dtype(const json_t *field, lk_dtype *out) {
+static lk_status read_dtype(const json_t *field, const lk_stored_type **out) {
   const char *name = json_string_value(field);
   LK_EXPECT(name && strlen(name) == json_string_length(field), "its dtype is missing, or is not a name");
-  for (*out = 0; *out < LK_DTYPE_COUNT; ++*out) {
-    if (strcmp(name, lk_safetensors_dtypes[*out].name) == 0) return LK_OK;
-  }
-  return LK_FAIL(LK_ERROR_IO,
-                 "its dtype %.40s is not supported; these are: F64, F32, F16, BF16, I64, I32, U8 and BOOL",
-                 name);
+  *out = lk_stored_from_safetensors(name);
+  LK_EXPECT(*out, "its dtype %.40s is not supported; these are: F64, F32, F16, BF16, BOOL, and I8 to U64",
+            name);
+  return LK_OK;
 }
 
 static bool is_list_of_counts(const json_t *list) {
@@ -94,7 +92,8 @@ static bool is_list_of_counts(const json_t *list) {
 
 static lk_status read_record(const json_t *fields, lk_safetensors_record *out) {
   LK_EXPECT(json_is_object(fields), "its description is not a JSON object");
-  LK_TRY(read_dtype(json_object_get(fields, "dtype"), &out->dtype));
+  LK_TRY(read_dtype(json_object_get(fields, "dtype"), &out->stored));
+  out->dtype = out->stored->dtype;
 
   const json_t *shape = json_object_get(fields, "shape");
   LK_EXPECT(is_list_of_counts(shape), "its shape must be a list of integers that are not negative");
@@ -111,10 +110,10 @@ static lk_status read_record(const json_t *fields, lk_safetensors_record *out) {
             "its data_offsets must be two integers that are not negative");
   out->begin = json_integer_value(json_array_get(offsets, 0));
   out->end = json_integer_value(json_array_get(offsets, 1));
-  long long bytes = numel * lk_dtype_size(out->dtype);
+  long long bytes = numel * out->stored->bytes;
   LK_EXPECT(out->end - out->begin == bytes,
-            "%s of shape %s takes %lld bytes, but its data_offsets are [%lld, %lld]",
-            lk_dtype_name(out->dtype), LK_SHAPE_TEXT(&out->shape), bytes, out->begin, out->end);
+            "%s of shape %s takes %lld bytes, but its data_offsets are [%lld, %lld]", out->stored->name,
+            LK_SHAPE_TEXT(&out->shape), bytes, out->begin, out->end);
   return LK_OK;
 }
 
@@ -125,7 +124,7 @@ static int compare_records(const void *left, const void *right) {
   return strcmp(a->name, b->name);
 }
 
-/* Every byte of the data belongs to exactly one tensor, so the tensors take no more memory than the file. */
+/* Every byte of the data belongs to exactly one tensor, so the file's size bounds the tensors' memory. */
 static lk_status check_coverage(const lk_safetensors_record *sorted, size_t count, long long data_bytes) {
   long long covered = 0;
   for (size_t i = 0; i < count; i++) {

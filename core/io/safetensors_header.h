@@ -3,13 +3,15 @@
 
 #include "io/archive.h"
 #include "io/source.h"
+#include "io/stored.h"
 
 #include <jansson.h>
 
 /* What the header says of one tensor. The offsets count from the end of the header. */
 typedef struct lk_safetensors_record {
   const char *name;
-  lk_dtype dtype;
+  const lk_stored_type *stored;
+  lk_dtype dtype; /* that it is read as, which may be wider */
   lk_shape shape;
   long long begin, end;
 } lk_safetensors_record;

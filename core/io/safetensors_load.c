@@ -28,27 +28,26 @@ static lk_status verify_checksum(const lk_source *file) {
   return LK_OK;
 }
 
-static lk_status read_elements(const lk_source *file, long long offset, lk_dtype dtype, uint8_t *host,
-                               size_t bytes) {
-  LK_TRY(lk_source_read(file, offset, host, bytes));
-  /* Other writers may store any byte for true, and kernels rely on 1. */
-  for (size_t i = 0; dtype == LK_BOOL && i < bytes; i++) host[i] = host[i] != 0;
-  return LK_OK;
+static lk_status read_elements(const lk_source *file, long long offset, const lk_stored_type *type,
+                               uint8_t *host, int64_t count) {
+  LK_TRY(lk_source_read(file, offset, host, (size_t)(count * type->bytes)));
+  return lk_stored_decode(type, false, host, count);
 }
 
-static lk_status fill_tensor(const lk_source *file, long long offset, lk_tensor *tensor) {
+static lk_status fill_tensor(const lk_source *file, long long offset, const lk_stored_type *type,
+                             lk_tensor *tensor) {
   if (tensor->numel == 0) return LK_OK;
   lk_device *device = lk_tensor_device(tensor);
   uint8_t *data = lk_tensor_data(tensor);
-  size_t bytes = lk_tensor_bytes(tensor);
-  if (device->table->host_memory) return read_elements(file, offset, tensor->dtype, data, bytes);
+  if (device->table->host_memory) return read_elements(file, offset, type, data, tensor->numel);
 
+  int64_t width = lk_dtype_size(tensor->dtype), most = LK_MIN(tensor->numel, LK_ELEMENTS_PIECE / width);
   LK_AUTO_FREE uint8_t *piece = NULL;
-  LK_TRY(LK_NEW(piece, LK_MIN(bytes, LK_ELEMENTS_PIECE)));
-  for (size_t done = 0; done < bytes; done += LK_ELEMENTS_PIECE) {
-    size_t count = LK_MIN(bytes - done, LK_ELEMENTS_PIECE);
-    LK_TRY(read_elements(file, offset + (long long)done, tensor->dtype, piece, count));
-    LK_TRY(lk_device_copy(device, data + done, lk_device_cpu(), piece, count));
+  LK_TRY(LK_NEW(piece, most * width));
+  for (int64_t done = 0; done < tensor->numel; done += most) {
+    int64_t count = LK_MIN(tensor->numel - done, most);
+    LK_TRY(read_elements(file, offset + done * type->bytes, type, piece, count));
+    LK_TRY(lk_device_copy(device, data + done * width, lk_device_cpu(), piece, (size_t)(count * width)));
   }
   return LK_OK;
 }
@@ -57,7 +56,7 @@ static lk_status read_tensor(const lk_source *file, long long data_start, const 
                              lk_device *device, lk_archive *out) {
   LK_AUTO lk_tensor *tensor = NULL;
   LK_TRY(lk_tensor_new(&about->shape, about->dtype, device, &tensor));
-  LK_TRY(fill_tensor(file, data_start + about->begin, tensor));
+  LK_TRY(fill_tensor(file, data_start + about->begin, about->stored, tensor));
   return lk_archive_add(out, about->name, tensor);
 }
 

@@ -17,6 +17,7 @@ lk_status lk_source_open(const char *path, lk_source *out) {
 }
 
 lk_status lk_source_read(const lk_source *source, long long offset, void *buffer, size_t bytes) {
+  if (source->read) return source->read(source->context, offset, buffer, bytes);
   for (size_t done = 0; done < bytes;) {
     ssize_t count = pread(source->fd, (char *)buffer + done, bytes - done, (off_t)offset + (off_t)done);
     if (count < 0 && errno == EINTR) continue;

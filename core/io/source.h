@@ -16,6 +16,9 @@ LK_BEGIN_C
 typedef struct lk_source {
   int fd;
   long long size; /* when it was opened */
+  /* Set in place of `fd` for a file inside another, which must then be read in order. */
+  lk_status (*read)(void *context, long long offset, void *buffer, size_t bytes);
+  void *context;
 } lk_source;
 
 /* This one's message does name the path. */

@@ -1,5 +1,5 @@
-/* Token ids in a file that may be larger than memory: bare uint16 or uint32, or the same after the header of
- * NumPy or of llm.c. */
+/* Token ids in a file that may be larger than memory: bare little-endian integers, or the same after the
+ * header of NumPy or of llm.c. */
 #pragma once
 
 #include "tensor/tensor.h"
@@ -8,7 +8,8 @@ LK_BEGIN_C
 
 typedef struct lk_token_file lk_token_file;
 
-/* `width` is a token's bytes, 2 or 4. It may be 0 for a file that has a header. */
+/* `width` is a token's bytes, 1, 2, 4 or 8, and is negated if tokens are signed. It may be 0 for a file that
+ * has a header. */
 lk_status lk_token_file_open(const char *path, int width, lk_token_file **out);
 /* Accepts NULL. */
 void lk_token_file_close(lk_token_file *file);

@@ -1,16 +1,19 @@
-/* core/io: safetensors, and what Lua's io library lacks. */
+/* core/io: safetensors and .npz, and what Lua's io library lacks. */
 #include "bind.h"
 
 #include "io/elements.h"
+#include "io/npz.h"
 #include "io/replacement.h"
 #include "io/safetensors.h"
+#include "io/text_file.h"
 
 #include <dirent.h>
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-/* Safetensors */
+/* Files of named tensors */
 
 typedef struct archive_holder {
   bind_object object;
@@ -68,6 +71,14 @@ static int save(lua_State *L) {
   return 0;
 }
 
+static void push_tensors(lua_State *L, lk_archive *archive) {
+  lua_newtable(L);
+  for (size_t i = 0; i < archive->entry_count; i++) {
+    lk_tensor_move(&archive->entries[i].tensor, bind_new_handle(L));
+    lua_setfield(L, -2, archive->entries[i].name);
+  }
+}
+
 /* Returns the tensors and the metadata. */
 static int load(lua_State *L) {
   BIND_ARGUMENTS(L, "load", 1, "string path, device? device, bool checksummed = false");
@@ -75,11 +86,7 @@ static int load(lua_State *L) {
   archive->checksummed = in[2].flag;
   BIND_CALL(L, in[2].flag ? "load_checkpoint" : "load",
             lk_safetensors_load(in[0].string, in[1].given ? in[1].device : lk_device_cpu(), archive));
-  lua_newtable(L);
-  for (size_t i = 0; i < archive->entry_count; i++) {
-    lk_tensor_move(&archive->entries[i].tensor, bind_new_handle(L));
-    lua_setfield(L, -2, archive->entries[i].name);
-  }
+  push_tensors(L, archive);
   lua_newtable(L);
   for (size_t i = 0; i < archive->note_count; i++) {
     lua_pushlstring(L, archive->notes[i].text, archive->notes[i].length);
@@ -87,6 +94,21 @@ static int load(lua_State *L) {
   }
   lk_archive_clear(archive);
   return 2;
+}
+
+/* `caller` is the function that an error names. */
+static int read_npz(lua_State *L) {
+  BIND_ARGUMENTS(L, "read_npz", 1, "string caller, string path, string? only");
+  lk_archive *archive = push_archive(L);
+  BIND_CALL(L, in[0].string, lk_npz_read(in[1].string, in[2].given ? in[2].string : NULL, archive));
+  push_tensors(L, archive);
+  lk_archive_clear(archive);
+  return 1;
+}
+
+static int is_zip(lua_State *L) {
+  lua_pushboolean(L, lk_npz_is_zip(luaL_checkstring(L, 1)));
+  return 1;
 }
 
 static int digest(lua_State *L) {
@@ -119,6 +141,30 @@ static int replace_file(lua_State *L) {
   lua_pushnil(L);
   lua_pushstring(L, lk_error_message());
   return 2;
+}
+
+typedef struct text_holder {
+  bind_object object;
+  char *text;
+} text_holder;
+
+static void free_text(void *object) {
+  text_holder *holder = object;
+  free(holder->text);
+  holder->text = NULL;
+}
+
+static const bind_class text_class = {"lockstep.Text", free_text};
+
+/* `caller` is the function that an error names. */
+static int read_text(lua_State *L) {
+  BIND_ARGUMENTS(L, "read_text", 1, "string caller, string path");
+  text_holder *holder = bind_new_object(L, &text_class, sizeof *holder);
+  size_t length = 0;
+  BIND_CALL(L, in[0].string, lk_text_file_read(in[1].string, &holder->text, &length));
+  lua_pushlstring(L, holder->text, length);
+  free_text(holder);
+  return 1;
 }
 
 /* True only if there is certainly nothing there, and not if the path merely cannot be followed. */
@@ -156,15 +202,14 @@ static int list_folder(lua_State *L) {
 }
 
 void bind_open_files(lua_State *L) {
-  static const luaL_Reg functions[] = {{"save_safetensors", save},
-                                       {"load_safetensors", load},
-                                       {"digest", digest},
-                                       {"replace_file", replace_file},
-                                       {"is_absent", is_absent},
-                                       {"list_folder", list_folder},
-                                       {NULL, NULL}};
+  static const luaL_Reg functions[] = {{"save_safetensors", save},     {"load_safetensors", load},
+                                       {"read_npz", read_npz},         {"is_zip", is_zip},
+                                       {"read_text", read_text},       {"digest", digest},
+                                       {"replace_file", replace_file}, {"is_absent", is_absent},
+                                       {"list_folder", list_folder},   {NULL, NULL}};
   bind_define_class(L, &archive_class);
   bind_define_class(L, &folder_class);
-  lua_pop(L, 2);
+  bind_define_class(L, &text_class);
+  lua_pop(L, 3);
   luaL_setfuncs(L, functions, 0);
 }

@@ -23,7 +23,19 @@ function files.save(path, tensors, options)
   core.save_safetensors(path, tensors, given.metadata or {})
 end
 
---- Reads a file's tensors, by default onto the CPU.
+---@param path string
+---@param device? string
+---@return table<string, lk.Tensor> tensors
+---@return table<string, string> metadata
+local function load_npz(path, device)
+  local tensors = core.read_npz("load", path)
+  for name, tensor in next, device and tensors or {} do
+    tensors[name] = tensor:to(device)
+  end
+  return tensors, {}
+end
+
+--- Reads the tensors of a safetensors file, an index of shards or an .npz file, by default onto the CPU.
 ---@param path string
 ---@param options? { device?: string, return_metadata?: boolean }
 ---@return table<string, lk.Tensor> tensors
@@ -31,7 +43,10 @@ end
 function files.load(path, options)
   check.argument("load", "the path", path, check.string)
   local given = check.options("load", options, { device = check.string, return_metadata = check.boolean })
-  local tensors, metadata = core.load_safetensors(path, given.device)
+  local read = path:find("%.json$") and require("lockstep.shards")
+    or core.is_zip(path) and load_npz
+    or core.load_safetensors
+  local tensors, metadata = read(path, given.device)
   if given.return_metadata then
     return tensors, metadata
   end

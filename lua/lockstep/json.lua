@@ -81,6 +81,8 @@ function json.encode(value)
   return encode(value, 1)
 end
 
+--- The value. It takes Python's NaN and Infinity, and gives the nearest float for an integer beyond 64 bits. A repeated
+--- key is an error.
 ---@param text string
 ---@return any
 function json.decode(text)
@@ -91,19 +93,12 @@ function json.decode(text)
   return value
 end
 
---- Decodes a file, which may begin with a byte-order mark.
+--- Decodes a file, which may be gzipped or begin with a byte-order mark.
 ---@param path string
 ---@return any
 function json.read(path)
-  local file <close>, failure = io.open(check.argument("json.read", "the path", path, check.string), "rb")
-  if not file then
-    return errors.raise("json.read", "cannot open %s", failure)
-  end
-  local text, reason = file:read("a")
-  if not text then
-    errors.raise("json.read", "cannot read %s: %s", path, reason)
-  end
-  local value, problem = core.decode_json((text:gsub("^\xEF\xBB\xBF", "")))
+  local text = core.read_text("json.read", check.argument("json.read", "the path", path, check.string))
+  local value, problem = core.decode_json(text)
   if problem then
     errors.raise("json.read", "%s is not valid JSON: %s", path, problem)
   end

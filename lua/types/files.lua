@@ -9,6 +9,9 @@
 ---@field is_absent fun(path: string): boolean
 ---@field read_idx fun(path: string): lk.Tensor
 ---@field read_npy fun(path: string): lk.Tensor
+---@field read_npz fun(caller: string, path: string, only?: string): table<string, lk.Tensor>
+---@field is_zip fun(path: string): boolean
+---@field read_text fun(caller: string, path: string): string
 ---@field write_npy fun(path: string, tensor: lk.Tensor)
 ---@field open_tokens fun(path: string, width: integer): userdata, integer
 ---@field token_windows fun(tokens: userdata, starts: lk.Tensor, length: integer): lk.Tensor
@@ -16,6 +19,6 @@
 ---@field decode_json fun(text: string): any, string?
 ---@field json_null lightuserdata
 ---@field catch_sigterm fun(grace: number): boolean
----@field sigterm_received fun(): boolean
+---@field sigterm_received fun(): integer
 ---@field release_sigterm fun(handled: boolean)
 ---@field list_folder fun(path: string): string[]

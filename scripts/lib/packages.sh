@@ -16,6 +16,7 @@ build|libedit-dev|libedit, with headers|have_header histedit.h
 build|nettle-dev|Nettle, with headers|have_library nettle
 build|lua-argparse|argparse for Lua 5.4|have_lua_module argparse
 build? hosts|libgloo-dev|Gloo, for jobs on several hosts|have_header gloo/config.h
+build? test|libzip-dev|libzip, for .npz files|have_library libzip
 test|lua-busted|busted for Lua 5.4|have_lua_module busted
 test|lua5.4|the stock interpreter, lua5.4|have lua5.4
 test?|lua-rex-pcre2|PCRE2 for Lua 5.4|compgen -G "/usr/lib/*/lua/5.4/rex_pcre2.so" >/dev/null

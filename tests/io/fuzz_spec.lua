@@ -46,8 +46,12 @@ local READERS = {
       core.to_bytes(lk.data.read_npy(path))
     end,
   },
+  npz = {
+    samples = fixtures("npy/plain.npz", "npy/compressed.npz", "npy/zip64.npz"),
+    read = lk.data.read_npz,
+  },
   safetensors = {
-    samples = fixtures("reference.safetensors"),
+    samples = fixtures("reference.safetensors", "shards/model-00001-of-00002.safetensors"),
     read = function(path)
       for _, tensor in pairs(lk.load(path)) do
         core.to_bytes(tensor)
@@ -74,7 +78,7 @@ local READERS = {
       })
     end,
   },
-  json = { samples = { '{"a": [1, 2.5e3, null, true], "b": {"\\u00e9": "x\\n"}}' }, read = json.read },
+  json = { samples = { '{"a": [1, 2.5e3, null, NaN, true], "b": {"\\u00e9": "x\\n"}}' }, read = json.read },
 }
 
 describe("a damaged file", function()

@@ -37,6 +37,21 @@ describe(".npy files", function()
     end
   end)
 
+  it("may hold integers that must be widened", function()
+    for name, expected in pairs({
+      int8 = { "int32", { -128, 7, 127 } },
+      int16 = { "int32", { -32768, 7, 32767 } },
+      ["big-endian"] = { "int32", { -32768, 7, 32767 } },
+      uint16 = { "int32", { 0, 7, 65535 } },
+      uint32 = { "int64", { 0, 7, 4294967295 } },
+      uint64 = { "int64", { 0, 7, math.maxinteger } },
+    }) do
+      local found = lk.data.read_npy(fixture("limits-" .. name))
+      assert.same(expected, { found.dtype, found:tolist() })
+    end
+    expect.raises(function() lk.data.read_npy(fixture("too-large")) end, "9223372036854775808, which is too large")
+  end)
+
   it("may come from other writers", function()
     local folder <close> = process.folder()
     local path = folder.write("array", npy('{"shape":(2L,),"fortran_order":False,"descr":"b1"}', "\0\7"))
@@ -57,7 +72,7 @@ describe(".npy files", function()
       ["not a tuple of sizes"] = described("'<f4'", "(-1,)"),
       ["limit of 12 dimensions"] = described("'<f4'", "(" .. ("1,"):rep(13) .. ")"),
       ["dtype 'c8' is not supported"] = described("'<c8'", "()"),
-      ["open it as a TokenFile"] = process.read_file(fixture("tokens")),
+      ["a Git LFS pointer"] = "version https://git-lfs.github.com/spec/v1\n",
       ["pickled"] = described("'|O'", "()"),
       ["named fields"] = described("[('a', '<f4')]", "()"),
       ["a second key 'shape'"] = described("'<f4'", "(), 'shape': ()"),
@@ -71,5 +86,37 @@ describe(".npy files", function()
     expect.raises(function()
       lk.data.write_npy(folder.path .. "/array", lk.ones({ 1 }):to("bfloat16"))
     end, "NumPy has no bfloat16")
+  end)
+end)
+
+describe(".npz files", function()
+  local function archive(name)
+    return ("tests/io/fixtures/npy/%s.npz"):format(name)
+  end
+
+  it("give their arrays by name #device", function()
+    for _, name in ipairs({ "plain", "compressed", "zip64" }) do
+      for _, read in ipairs({ lk.data.read_npz, lk.data.read_npy, lk.load }) do
+        local arrays = read(archive(name))
+        expect.equal(lk.arange(0, 24):reshape({ 2, 3, 4 }), arrays.x)
+        assert.same({ "float32", { -1, 300 } }, { arrays.x.dtype, arrays["étiquettes"]:tolist() })
+      end
+    end
+    assert.equal(lk.ones({}):to(target.type).device, lk.load(archive("plain"), { device = target.type }).x.device)
+    assert.same({ 0, 1, 2 }, lk.data.read_npz(archive("with-text"), { names = { "arr_0" } }).arr_0:tolist())
+  end)
+
+  it("are refused with the array and the cause", function()
+    local folder <close> = process.folder()
+    local plain = process.read_file(archive("plain"))
+    for message, call in pairs({
+      ["array 'classes': its dtype 'U3' is not supported"] = { archive("with-text") },
+      ["it has no array 'y'"] = { archive("plain"), { names = { "y" } } },
+      ["array 'x': its data is damaged"] = { folder.write("changed", plain:sub(1, 220) .. "!" .. plain:sub(222)) },
+      ["is truncated"] = { folder.write("short", plain:sub(1, 300)) },
+      ["not an .npz file: it holds 'x.txt'"] = { folder.write("other", (plain:gsub("x%.npy", "x.txt"))) },
+    }) do
+      expect.raises(function() lk.data.read_npz(table.unpack(call)) end, call[1], message)
+    end
   end)
 end)

@@ -33,6 +33,17 @@ describe("a TokenFile", function()
     expect.equal({ 0x20001 }, TokenFile(folder.write("wide", llmc(20240801, 1, "\1\0\2\0"))):read(1, 1))
   end)
 
+  it("may hold integers of any width, signed or not", function()
+    local folder <close> = process.folder()
+    for _, dtype in ipairs({ "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64" }) do
+      local path = ("tests/io/fixtures/npy/limits-%s.npy"):format(dtype)
+      local expected, bare = lk.data.read_npy(path):tolist(), folder.write(dtype, process.read_file(path):sub(129))
+      assert.same(expected, TokenFile(path):read(1, 3):tolist())
+      assert.same(expected, TokenFile(bare, { dtype = dtype }):read(1, 3):tolist())
+    end
+    expect.raises(function() TokenFile("tests/io/fixtures/npy/too-large.npy"):read(1, 1) end, "too large for int64")
+  end)
+
   it("may be larger than memory", function()
     local folder <close> = process.folder()
     local path = folder.path .. "/sparse"
@@ -69,6 +80,7 @@ describe("a TokenFile", function()
       ["says uint16, not uint32"] = { TokenFile, "tests/io/fixtures/npy/tokens.npy", { dtype = "uint32" } },
       ["is 'f4' of shape [2, 3]"] = { TokenFile, "tests/io/fixtures/npy/float32.npy" },
       ["counts 3 tokens"] = { TokenFile, folder.write("short", llmc(20240520, 3, "1234")) },
+      ["it is gzipped"] = { TokenFile, folder.write("packed", "\x1f\x8b\8\0\0\0"), { dtype = "uint16" } },
       ["a directory"] = { TokenFile, "tests" },
       ["count from 1"] = { tokens.read, tokens, 0, 1 },
       ["2 tokens from offset 2 do not fit in the 3"] = { tokens.read, tokens, 3, 2 },

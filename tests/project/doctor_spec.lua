@@ -27,6 +27,7 @@ describe("lockstep doctor", function()
     local status, text = examine("rm -f lib/liblockstep-*.so")
     assert.equal(0, status, text)
     expect.contains(text, "absent gloo", "apt install libgloo-dev", "absent cuda", "with the CUDA Toolkit")
+    expect.contains(text, "absent npz", "apt install libzip-dev")
   end)
 
   it("names a library that the runtime cannot find, and its package", function()

@@ -20,6 +20,7 @@ local SOURCES = {
   libz = "zlib (zlib1g)",
   libedit = "libedit (libedit2)",
   libgloo = "Gloo (libgloo-dev)",
+  libzip = "libzip (libzip4)",
   libcublasLt = "cuBLAS, from the CUDA Toolkit",
   libnccl = "NCCL (NVIDIA's libnccl2)",
 }
@@ -157,16 +158,25 @@ local function check_devices(core)
   return 0
 end
 
-local function check_gloo()
-  local plugin = find_plugin("gloo")
-  if not plugin then
-    return say("absent", "gloo", "jobs on several hosts need it", "apt install libgloo-dev, and build Lockstep again")
-  end
-  local loaded, problem = package.loadlib(plugin, "*")
-  if loaded then
-    say("ok", "gloo", "loads, for jobs on several hosts: " .. (loaded_file("libgloo") or plugin))
-  else
-    say("FAILED", "gloo", tostring(problem), remedy_for(tostring(problem)))
+local OPTIONAL_PLUGINS = {
+  { name = "gloo", library = "libgloo", purpose = "jobs on several hosts" },
+  { name = "npz", library = "libzip", purpose = ".npz files" },
+}
+
+local function check_plugins()
+  for _, about in ipairs(OPTIONAL_PLUGINS) do
+    local plugin, loaded, problem = find_plugin(about.name), nil, nil
+    if plugin then
+      loaded, problem = package.loadlib(plugin, "*")
+    end
+    if loaded then
+      say("ok", about.name, ("loads, for %s: %s"):format(about.purpose, loaded_file(about.library) or plugin))
+    elseif plugin then
+      say("FAILED", about.name, tostring(problem), remedy_for(tostring(problem)))
+    else
+      say("absent", about.name, about.purpose .. " need it",
+        ("apt install %s-dev, and build Lockstep again"):format(about.library))
+    end
   end
 end
 
@@ -192,13 +202,13 @@ local function check_back_ends(gpus, has_library)
   print("Back ends")
   if not (has_library and package.searchpath("argparse", package.path)) then
     say("FAILED", "shm", "no job can start without " .. (has_library and "argparse" or "the Lua library"))
-    return check_gloo()
+    return check_plugins()
   end
   local failure = try("shm", "all_reduce", 2, "cpu")
   if failure then
     say("FAILED", "shm", failure)
   end
-  check_gloo()
+  check_plugins()
   if gpus == 0 then
     return say("absent", "nccl, cudnn", "they need a GPU")
   end

@@ -1,5 +1,6 @@
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
+local readers = require("lockstep.data.readers")
 
 ---@class lk.data
 local data = {
@@ -7,7 +8,9 @@ local data = {
   TokenFile = require("lockstep.data.tokens"),
   read_csv = require("lockstep.data.csv"),
   read_idx = core.read_idx,
-  read_npy = core.read_npy,
+  read_npy = readers.read_npy,
+  read_npz = readers.read_npz,
+  read_text = readers.read_text,
   write_npy = core.write_npy,
 }
 

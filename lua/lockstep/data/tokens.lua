@@ -10,7 +10,10 @@ local ops = require("lockstep.ops")
 local TokenFile = { __name = "lockstep.TokenFile" }
 TokenFile.__index = TokenFile
 
-local WIDTHS = { uint16 = 2, uint32 = 4 }
+--- In bytes, negated for a signed type.
+local WIDTHS = { uint8 = 1, uint16 = 2, uint32 = 4, uint64 = 8, int8 = -1, int16 = -2, int32 = -4, int64 = -8 }
+
+local dtype_kind = check.one_of("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
 
 local file_kind = check.kind("a TokenFile (a method is called with a colon)", function(value)
   return getmetatable(value) == TokenFile
@@ -51,10 +54,10 @@ TokenFile.__close = TokenFile.close
 errors.export(TokenFile)
 
 ---@param path string
----@param options? { dtype?: "uint16"|"uint32" } needed unless the file has a header
+---@param options? { dtype?: string } an integer type, which is needed unless the file has a header
 ---@return lk.TokenFile
 return function(path, options)
-  local dtype = check.options("TokenFile", options, { dtype = check.one_of("uint16", "uint32") }).dtype
+  local dtype = check.options("TokenFile", options, { dtype = dtype_kind }).dtype
   local handle, length = core.open_tokens(path, WIDTHS[dtype] or 0)
   return setmetatable({ handle = handle, length = length }, TokenFile)
 end

@@ -1,5 +1,6 @@
 --- A module's tensors, by name.
 local check = require("lockstep.check")
+local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local ordered_pairs = require("lockstep.pairs")
 local registry = require("lockstep.nn.registry")
@@ -18,23 +19,53 @@ function state.collect(module)
   return tensors
 end
 
+--- A tied weight has several names, and a file may hold any of them: safetensors' own save_model keeps only one.
+---@param module lk.Module
+---@param tensors table<string, lk.Tensor>
+---@return table<string, string> sources for each of the module's names, the first of its tensor's that is given
+local function find_sources(module, tensors)
+  local entries, first_given, sources = registry.entries(module), {}, {}
+  for _, entry in ipairs(entries) do
+    if entry.saved and tensors[entry.name] ~= nil then
+      first_given[entry.value] = first_given[entry.value] or entry.name
+    end
+  end
+  for _, entry in ipairs(entries) do
+    sources[entry.name] = first_given[entry.value]
+  end
+  return sources
+end
+
+--- NaNs with the same bits count as equal.
+---@param a any
+---@param b lk.Tensor
+---@param dtype string that both are about to become
+---@return boolean
+local function differ(a, b, dtype)
+  return core.is_tensor(a) and core.fingerprint(a:detach():to(dtype)) ~= core.fingerprint(b:detach():to(dtype))
+end
+
 ---@param module lk.Module
 ---@param tensors table<string, lk.Tensor>
 ---@param strict boolean
 ---@return { missing_keys: string[], unexpected_keys: string[] }
 function state.load(module, tensors, strict)
   local own, missing, unexpected, problems = state.collect(module), {}, {}, {}
+  local sources = find_sources(module, tensors)
   for name in ordered_pairs(tensors) do
     unexpected[#unexpected + 1] = not own[name] and tostring(name) or nil
   end
   for name, target in ordered_pairs(own) do
-    if tensors[name] == nil then
+    if not sources[name] then
       missing[#missing + 1] = name
-    else
+    elseif tensors[name] ~= nil then
       local found = table.concat(check.argument("load_state_dict", name, tensors[name], check.tensor).shape, ", ")
       local expected = table.concat(target.shape, ", ")
       if found ~= expected then
         problems[#problems + 1] = ("%s has shape [%s], but the module's has [%s]"):format(name, found, expected)
+      elseif sources[name] ~= name and differ(tensors[sources[name]], tensors[name], target.dtype) then
+        problems[#problems + 1] = ("%s and %s differ, but are one tied tensor in the module, so give only one")
+          :format(sources[name], name)
       end
     end
   end
@@ -48,7 +79,7 @@ function state.load(module, tensors, strict)
     errors.raise("load_state_dict", "%s", table.concat(problems, "; "))
   end
   for name, target in ordered_pairs(own) do
-    if tensors[name] then
+    if sources[name] == name then
       target:copy_(tensors[name]:detach())
     end
   end

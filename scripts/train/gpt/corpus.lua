@@ -13,21 +13,23 @@ local Corpus = {}
 Corpus.__index = Corpus
 
 ---@param path string
----@param tokenizer? Tokenizer without one, the file holds uint16 ids, and is read as it is needed
+---@param tokenizer? Tokenizer without one, the file holds uint16 ids or an .npy array, and is read as it is needed
 ---@param context integer
 ---@return Corpus
 function Corpus.read(path, tokenizer, context)
   local corpus = setmetatable({ path = path, context = context }, Corpus)
   if tokenizer then
-    local file <close>, failure = io.open(path, "rb")
-    local text, reason = (file or error("cannot open " .. failure, 0)):read("a")
-    local ids = tokenizer:encode(text or error(("cannot read %s: %s"):format(path, reason), 0))
+    local text = lk.data.read_text(path)
+    if text:find("\0", 1, true) and not utf8.len(text) then
+      error(("%s is not text; unpack it if it is an archive, or give --uint16 if it holds token ids"):format(path), 0)
+    end
+    local ids = tokenizer:encode(text)
     corpus.length = #ids
     function corpus.windows(starts)
       return ids[starts:unsqueeze(2) + lk.arange(0, context + 1)]
     end
   else
-    local ids = lk.data.TokenFile(path, { dtype = "uint16" })
+    local ids = lk.data.TokenFile(path, { dtype = not path:find("%.npy$") and "uint16" or nil })
     corpus.length = #ids
     function corpus.windows(starts)
       return ids:windows(starts, context + 1)

@@ -51,14 +51,18 @@ end
 ---@param model GPT
 ---@param folder string
 function published.load_weights(model, folder)
-  local weights = {}
-  for stored, tensor in pairs(lk.load(folder .. "/model.safetensors")) do
+  local path = folder .. "/model.safetensors"
+  local whole <close>, weights = io.open(path), {}
+  local index <close> = not whole and io.open(path .. ".index.json")
+  local tensors = lk.load(index and path .. ".index.json" or path)
+  for stored, tensor in pairs(tensors) do
     local name = stored:gsub("^transformer%.", "")
     -- Some files also hold each block's causal mask, and a copy of the tied weight.
     if not (name:find("%.attn%.bias$") or name:find("%.attn%.masked_bias$") or name == "lm_head.weight") then
       weights[name] = other_layout(name, tensor)
     end
   end
+  weights["wte.weight"] = weights["wte.weight"] or tensors["lm_head.weight"]
   model:load_state_dict(weights)
 end
 
