@@ -4,10 +4,13 @@ local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local layout = require("lockstep.data.csv.layout")
 local numerals = require("lockstep.data.csv.numerals")
+local records = require("lockstep.data.csv.records")
+local summaries = require("lockstep.data.csv.summaries")
 local text = require("lockstep.data.csv.text")
 
 local NAME = "read_csv"
 local BLOCK = 4096 -- values that are packed at a time
+local EXACT = 1 << 24 -- float32 holds every integer up to here
 
 local DTYPES = {
   float32 = { code = "f", least = -0x1.ffffffp127, most = 0x1.ffffffp127 },
@@ -28,6 +31,8 @@ local OPTIONS = {
   missing = check.kind("a number", function(value)
     return type(value) == "number"
   end),
+  empty_rows = check.one_of("skip", "keep"),
+  summary_rows = check.one_of("skip", "keep"),
   dtype = check.one_of("float32", "float64", "int64", "int32", "uint8"),
   return_header = check.boolean,
 }
@@ -50,7 +55,9 @@ local function place_of(found, column)
   if #names == 0 then
     errors.raise(NAME, "%s has no header to find '%s' in", found.path, column)
   elseif #matches == 0 then
-    errors.raise(NAME, "%s has no column '%s'; did you mean '%s'?", found.path, column, errors.nearest(column, names))
+    local suggestion = errors.suggest(column, names)
+    errors.raise(NAME, "%s has no column '%s'%s", found.path, column,
+      suggestion ~= "" and suggestion or "; it has " .. table.concat(names, ", "):sub(1, 200))
   elseif #matches > 1 then
     layout.refuse(found, found.headers[1].row, "two columns are named '%s'; give its place", column)
   end
@@ -94,6 +101,8 @@ end
 local function value_of(reader, field)
   if numerals.is_missing(field) then
     return reader.options.missing, "is a missing value; give missing = 0 / 0, or another number, to stand for it"
+  elseif not numerals.is_number(field) and summaries.is_labelled({ field }) then
+    return nil, 'is not a number; give summary_rows = "skip" to leave out such a row, or columns to leave a column out'
   elseif not numerals.is_number(field) then
     return nil, "is not a number; give columns to leave a column out, or header or skip_rows for a row above the data"
   elseif not field:find("[.,]") then
@@ -141,18 +150,52 @@ local function fits(kind, value, field)
   return not kind.whole or math.type(value) == "integer" or value % 1 == 0 and math.abs(value) < 2 ^ 53
 end
 
+--- Rounding a fraction is what floats are for, but a count, an id or a time must keep its whole part.
+---@param dtype? string as the script gave it: float32 by name accepts the rounding
+---@param value number beyond 2^24
+---@param field string
+---@return string? problem
+local function find_lost_digits(dtype, value, field)
+  local is_long = math.type(value) == "integer" and value + 0.0 ~= value
+  if dtype == "float64" and is_long then
+    return 'would lose digits in float64; give dtype = "int64", or columns to leave it out'
+  elseif dtype or math.abs(value) == math.huge then
+    return nil
+  end
+  local rounded, mantissa = ("f"):unpack(("f"):pack(value)), field:match("^(.-)0*[eE]")
+  local is_measurement = mantissa and (value % 1 ~= 0 or math.abs(value) > 2 ^ 53 or #mantissa:gsub("%D", "") <= 7)
+  if rounded == value or is_measurement then
+    return nil
+  end
+  return ('would become %.0f in float32; give dtype = "%s" to keep it, or dtype = "float32" to round it')
+    :format(rounded, is_long and "int64" or "float64")
+end
+
+---@param found lk.CsvLayout
+---@param row integer
+---@param label string
+local function refuse_summary(found, row, label)
+  layout.refuse(found, row, "%s, and not like data; %s, or summary_rows = \"keep\" if it is data",
+    label == "" and "it has no label and looks like a total" or ("%q looks like a summary"):format(label),
+    label == "" and "label it Total and give summary_rows = \"skip\"" or 'give summary_rows = "skip"')
+end
+
 ---@param reader lk.CsvReader
 ---@return lk.Tensor
 local function read_values(reader)
-  local found, dtype = reader.found, reader.options.dtype or "float32"
-  local kind, blocks, values, count, rows = DTYPES[dtype], {}, {}, 0, 0
+  local found, options, dtype = reader.found, reader.options, reader.options.dtype or "float32"
+  local kind, blocks, values, count, rows, last_row = DTYPES[dtype], {}, {}, 0, 0, 0
   local may_be_hex = found.source:find("0x", 1, true) or found.source:find("0X", 1, true) -- which tonumber accepts
+  local finder, own = not options.summary_rows and summaries.finder(found, reader.columns), {}
   local function pack_values()
     blocks[#blocks + 1], count = kind.code:rep(count):pack(table.unpack(values, 1, count)), 0
   end
-  for row, fields in text.rows(found.source, found.delimiter, found.first_row - 1) do
+  records(found, options, function(row, fields)
+    if options.summary_rows == "skip" and summaries.is_labelled(fields) then
+      return
+    end
     check_width(found, row, fields)
-    for _, column in ipairs(reader.columns) do
+    for i, column in ipairs(reader.columns) do
       local field = fields[column]
       local value, problem = not may_be_hex and tonumber(field), nil
       if not value or reader.decimal ~= "." and math.type(value) == "float" then
@@ -160,17 +203,27 @@ local function read_values(reader)
       end
       if value and not fits(kind, value, field) then
         value, problem = nil, "cannot be held in " .. dtype
+      elseif value and (value > EXACT or value < -EXACT) and not numerals.is_missing(field) then
+        problem = find_lost_digits(options.dtype, value, field)
+        value = not problem and value or nil
       end
       if not value then
         layout.refuse(found, row, "%q in column %d %s", field:sub(1, 40), column - found.first + 1, problem)
       end
       count = count + 1
-      values[count] = value
+      values[count], own[i] = value, value
       if count == BLOCK then
         pack_values()
       end
     end
-    rows = rows + 1
+    local summary = finder and finder:add(fields, own)
+    if summary then
+      refuse_summary(found, row, summary)
+    end
+    rows, last_row = rows + 1, row
+  end)
+  if finder and finder.if_last then
+    refuse_summary(found, last_row, finder.if_last)
   end
   pack_values()
   return core.from_bytes(table.concat(blocks), { rows, #reader.columns }, dtype)
@@ -179,14 +232,9 @@ end
 ---@param path string
 ---@return string
 local function read_text(path)
-  local file <close>, failure = io.open(path, "rb")
-  if not file then
-    errors.raise(NAME, "cannot open %s", failure)
-  end
-  local bytes, reason = assert(file):read("a")
-  local source = text.decode(bytes or errors.raise(NAME, "cannot read %s: %s", path, reason))
+  local source = text.normalise(core.read_text(NAME, path))
   if source:find("\0", 1, true) then
-    errors.raise(NAME, "%s is not text: it may be a workbook, compressed, or UTF-16 with no byte-order mark", path)
+    errors.raise(NAME, "%s is not text: it may be a workbook, or UTF-16 with no byte-order mark", path)
   end
   return source
 end

@@ -13,6 +13,8 @@ local DELIMITERS = { "\t", ";", "|", "," } -- a comma may be part of a number, s
 ---@field source string
 ---@field delimiter string
 ---@field first_row integer of the data
+---@field body_row integer the same, or earlier if empty rows there may be data
+---@field has_spacers boolean empty rows stand above the header, so the file has them for its looks
 ---@field first integer the table's leftmost column, since a spreadsheet may save empty ones beside it
 ---@field last integer
 ---@field headers { row: integer, fields: string[] }[] the rows that could be its header
@@ -81,6 +83,36 @@ local function find_data(found, skipped, header)
   return above, {}
 end
 
+--- A row whose numbers are all missing is still data, if it stands between a header and the first number.
+---@param found lk.CsvLayout
+---@param above { row: integer, fields: string[] }[] loses those rows
+---@param fields string[] of the first row that has a number
+---@param is_named boolean the script has said that the first of `above` is the header
+local function take_back_missing_rows(found, above, fields, is_named)
+  ---@param other string[]
+  local function lacks_numbers(other)
+    for column, field in ipairs(fields) do
+      if numerals.is_number(field) and not (other[column] and numerals.is_missing(other[column])) then
+        return false
+      end
+    end
+    return true
+  end
+  if count(fields, numerals.is_number) == 0 then
+    return
+  end
+  local header = #above
+  while header > (is_named and 1 or 0) and lacks_numbers(above[header].fields) do
+    header = header - 1
+  end
+  local is_all_marks = above[header + 1] and count(above[header + 1].fields, numerals.is_missing) == #fields
+  if is_all_marks or header > 0 and #above[header].fields == #fields then
+    for i = #above, header + 1, -1 do
+      found.first_row, above[i] = above[i].row, nil
+    end
+  end
+end
+
 --- A header spans the data's columns, and perhaps more whose first values are missing.
 ---@param found lk.CsvLayout
 ---@param above { row: integer, fields: string[] }[]
@@ -122,23 +154,69 @@ local function check_comma_separates(found)
   end
 end
 
+--- The first of the row's whole numbers and how many there are, if it has no other numbers and they count up by one.
+---@param fields string[]
+---@return integer? start
+---@return integer length
+local function counting_run(fields)
+  local start, length = nil, 0
+  for _, field in ipairs(fields) do
+    if numerals.is_number(field) then
+      local value = field:find("^%d+$") and math.tointeger(tonumber(field))
+      start = start or value
+      if not value or value ~= start + length then
+        return nil, 0
+      end
+      length = length + 1
+    end
+  end
+  return start, length
+end
+
+--- Columns are numbered from 0 by pandas, from 1 by hand, or by years. A small table of data may well begin 1, 2, 3.
+---@param first string[]
+---@param second string[]
+---@return boolean
+local function numbers_the_columns(first, second)
+  local start, length = counting_run(first)
+  if length < 2 then
+    return false
+  end
+  local fractions = count(second, function(field)
+    return field:find("[.,]") and numerals.is_number(field)
+  end)
+  local stands_out = not counting_run(second) and (length >= 5 or start >= 1900 and start <= 2100)
+  return start == 0 or fractions >= length or stands_out
+end
+
 --- Column names such as 0, 1, 2 or 2023, 2024 look like data, and a row of data with units looks like names.
 ---@param found lk.CsvLayout
 local function check_header_is_clear(found)
   local rows, header = text.rows(found.source, found.delimiter, found.first_row - 1), found.headers[#found.headers]
-  local first, second = select(2, rows()), select(2, rows()) or {}
-  local doubtful = header ~= nil or found.last > found.first
-  for column = found.first, found.last do
-    if header then
-      doubtful = doubtful and (header.fields[column] or ""):find("^[+-]?%.?%d") ~= nil
-    else
-      doubtful = doubtful and first[column]:find("^%d+$") and (second[column] or ""):find("[.,]")
-        and tonumber(first[column]) == tonumber(first[found.first]) + column - found.first
-    end
+  local first, second = select(2, rows()), select(2, rows())
+  local doubtful = header ~= nil or second ~= nil and numbers_the_columns(first, second)
+  for column = found.first, header and found.last or 0 do
+    doubtful = doubtful and (header.fields[column] or ""):find("^[+-]?%.?%d") ~= nil
   end
   if doubtful then
     local row = header and header.row or found.first_row
     layout.refuse(found, row, "it could be a header or data; give header = %d or header = false", row)
+  end
+end
+
+---@param found lk.CsvLayout
+---@param skipped integer
+---@param last_above? integer the row of the last title or header
+local function find_body(found, skipped, last_above)
+  local header = found.headers[#found.headers]
+  found.body_row = header and header.row == last_above and last_above + 1 or last_above and found.first_row or
+    skipped + 1
+  found.has_spacers = false
+  for row, fields in text.rows(found.source, found.delimiter, skipped, true) do
+    if row >= found.body_row then
+      return
+    end
+    found.has_spacers = found.has_spacers or text.extent(fields) == 0 and (#fields > 1 or found.last == 1)
   end
 end
 
@@ -156,7 +234,9 @@ function layout.find(path, source, options)
     found.delimiter = ";"
   end
   local above, fields = find_data(found, skipped, header)
+  take_back_missing_rows(found, above, fields, header and true or false)
   find_columns(found, above, fields, header and true or false)
+  find_body(found, skipped, above[1] and above[#above].row)
   if is_guessed_comma and not options.decimal then
     check_comma_separates(found)
   end

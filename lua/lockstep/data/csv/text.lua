@@ -1,32 +1,16 @@
---- From a CSV file's bytes to rows of fields.
+--- From a CSV file's text to rows of fields.
 local text = {}
 
 --- Stands for any run of spaces.
 text.SPACES = " "
 
----@param bytes string
----@param order "<"|">"
+--- The text with "\n" for line ends, and plain spaces and minus signs for typographic ones.
+---@param decoded string
 ---@return string
-local function from_utf16(bytes, order)
-  local high = 0
-  return (bytes:gsub("..?", function(pair)
-    local unit = #pair == 2 and (order .. "I2"):unpack(pair) or 0
-    if unit >> 10 == 0xD800 >> 10 then
-      high = unit & 0x3FF
-      return ""
-    end
-    return utf8.char(unit >> 10 == 0xDC00 >> 10 and 0x10000 + (high << 10 | unit & 0x3FF) or unit)
-  end))
-end
-
---- The text in UTF-8, with "\n" for line ends, and plain spaces and minus signs for typographic ones.
----@param bytes string
----@return string
-function text.decode(bytes)
-  local order = ({ ["\xFF\xFE"] = "<", ["\xFE\xFF"] = ">" })[bytes:sub(1, 2)]
-  local decoded = order and from_utf16(bytes, order) or bytes
+function text.normalise(decoded)
   for _, change in ipairs({
-    { "\u{FEFF}", "" }, { "\r\n", "\n" }, { "\r", "\n" }, { "\u{A0}", " " }, { "\u{202F}", " " }, { "\u{2212}", "-" },
+    { "\u{FEFF}", "" }, { "\r\r\n", "\n" }, { "\r\n", "\n" }, { "\r", "\n" },
+    { "\u{A0}", " " }, { "\u{202F}", " " }, { "\u{2212}", "-" },
   }) do
     decoded = decoded:find(change[1], 1, true) and decoded:gsub(change[1], change[2]) or decoded
   end
@@ -102,12 +86,13 @@ function text.extent(fields)
 end
 
 --- Iterates over the rows after line `skipped`, giving each one's line and its fields, which are trimmed. It passes
---- over comments, and rows with nothing in any field.
+--- over comments, and by default over rows with nothing in any field. A blank line has no fields.
 ---@param source string
 ---@param delimiter string
 ---@param skipped integer
+---@param with_empty? boolean
 ---@return fun(): integer?, string[]?
-function text.rows(source, delimiter, skipped)
+function text.rows(source, delimiter, skipped, with_empty)
   local at, next_row = 1, 1
   return function()
     while at <= #source do
@@ -117,11 +102,11 @@ function text.rows(source, delimiter, skipped)
       if not is_comment and line:find('"', 1, true) then
         fields, ending = split_quoted(source, at, delimiter)
         next_row = next_row + select(2, source:sub(at, ending - 1):gsub("\n", ""))
-      elseif not is_comment and row > skipped then
+      elseif not is_comment and row > skipped and line ~= "" then
         fields = split_plain(line, delimiter)
       end
       at, next_row = ending + 1, next_row + 1
-      if row > skipped and ((fields[1] or "") ~= "" or text.extent(fields) > 0) then
+      if row > skipped and (with_empty and not is_comment or (fields[1] or "") ~= "" or text.extent(fields) > 0) then
         return row, fields
       end
     end
