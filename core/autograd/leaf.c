@@ -1,6 +1,7 @@
 #include "autograd/leaf.h"
 
 #include "autograd/recorded.h"
+#include "tensor/claim.h"
 #include "tensor/copy.h"
 #include "tensor/reduce.h"
 
@@ -153,6 +154,7 @@ lk_status lk_output_accumulate(lk_node *node, int output, lk_tensor *grad) {
   lk_leaf *leaf = lk_node_leaf(node);
   lk_tensor **kept = &node->outputs[output].grad;
   if (leaf && leaf->frozen) return LK_OK;
+  LK_TRY(lk_claims_check_write(*kept));
   lk_recording_note_gradient(node);
   if (leaf) LK_TRY(lk_leaf_note_carried(node));
   if (leaf) leaf->slot.unreduced = leaf->slot.owner != NULL;
@@ -166,6 +168,7 @@ lk_status lk_leaf_lend_gradient(lk_node *node, lk_tensor **out, bool *accumulate
   lk_leaf *leaf = lk_node_leaf(node);
   lk_tensor **kept = &node->outputs[0].grad;
   if (leaf->frozen) return LK_OK;
+  LK_TRY(lk_claims_check_write(*kept));
   lk_recording_note_gradient(node);
   LK_TRY(lk_leaf_note_carried(node));
   *accumulate = *kept != NULL;

@@ -124,7 +124,8 @@ static void tag_destroy(lk_node *node) {
 }
 
 lk_status lk_reducer_tag(lk_reducer *reducer, lk_tensor *output, lk_tensor **out) {
-  static const lk_node_type type = {"DDP", sizeof(tag), tag_backward, tag_destroy, tag_reached};
+  static const lk_node_type type = {"DDP",       sizeof(tag), tag_backward,
+                                    tag_destroy, tag_reached, .is_linear = true};
   if (is_paused(reducer) || !lk_graph_needed(&output, 1)) return lk_tensor_share(output, out);
   LK_AUTO_FREE bool *trainable = NULL;
   LK_TRY(LK_NEW(trainable, reducer->count));

@@ -6,6 +6,7 @@
 #include "base/first_failure.h"
 #include "base/text.h"
 #include "comm/activity.h"
+#include "ddp/means.h"
 #include "device/alarm.h"
 #include "tensor/copy.h"
 
@@ -117,6 +118,7 @@ static lk_status add_first_reason(const lk_reducer *reducer, lk_text *text) {
 }
 
 static lk_status explain(const lk_reducer *reducer, lk_vote vote, const tally *votes, bool is_late) {
+  LK_TRY(lk_means_explain(reducer));
   char message[LK_ERROR_CAPACITY];
   lk_text text = lk_text_over(message, sizeof message);
   const char *some_of = votes->is_unanimous ? "" : "one or more of ";

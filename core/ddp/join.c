@@ -2,6 +2,7 @@
  * answers them until no rank is active, and shadows each round that is announced. */
 #include "ddp/state.h"
 
+#include "ddp/means.h"
 #include "ops/elementwise.h"
 #include "tensor/copy.h"
 
@@ -127,7 +128,8 @@ static lk_status shadow_until_all_are_out(lk_reducer *reducer) {
     }
     LK_REQUIRE(announced, "rank %d is reducing wrapper %lld, which is not in a join here", called.source,
                (long long)called.leader.wrapper);
-    LK_TRY(shadow(announced, &called));
+    bool compares_counts = called.leader.label.kind == LK_COUNTS_ROUND;
+    LK_TRY(compares_counts ? lk_means_shadow(announced) : shadow(announced, &called));
   }
 }
 

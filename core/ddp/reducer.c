@@ -2,6 +2,7 @@
 #include "ddp/state.h"
 
 #include "comm/job.h"
+#include "ddp/means.h"
 
 struct lk_reducer_list lk_reducers = LIST_HEAD_INITIALIZER(lk_reducers);
 
@@ -17,6 +18,7 @@ void lk_reducer_release(lk_reducer *reducer) {
   lk_tensor_list_clear(&reducer->parameters);
   lk_bucket_layout_clear(&reducer->layout);
   lk_tensor_release(reducer->used.summed);
+  lk_means_free(reducer->means);
   free(reducer->used.counts);
   free(reducer->order);
   free(reducer->votes);
@@ -45,7 +47,8 @@ static lk_status enrol(lk_reducer *reducer, const lk_tensor_list *parameters, co
     LK_TRY(lk_heap_copy_string(names[i], &member->name));
   }
   LK_TRY(LK_NEW(reducer->votes, lk_ballot_length(reducer)));
-  return lk_layout_first(reducer);
+  LK_TRY(lk_layout_first(reducer));
+  return lk_means_attach(reducer);
 }
 
 lk_status lk_reducer_new(const lk_tensor_list *parameters, const char *const *names,
@@ -88,6 +91,7 @@ void lk_reducer_discard_gradients(lk_reducer *reducer) {
 
 lk_status lk_reducer_sync(lk_reducer *reducer) {
   LK_TRY(lk_reducer_check_idle(reducer));
+  LK_TRY(lk_means_sync(reducer));
   for (int i = 0; i < reducer->count; i++) {
     lk_member *member = &reducer->members[i];
     member->used = lk_slot_of(member)->unreduced || lk_slot_of(member)->assigned;
