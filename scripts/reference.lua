@@ -63,7 +63,7 @@ local SECTIONS = {
 
 local op_of, is_op_name = {}, {}
 for _, op in ipairs(core.ops) do
-  op_of[op.strict_call or op.call], is_op_name[op.name] = op, true
+  op_of[op.call], op_of[op.strict_call or op.call], is_op_name[op.name] = op, op, true
 end
 
 --- Outside code spans, Markdown would take these characters for its own.

@@ -113,7 +113,7 @@ static lk_status prod_backward(lk_node *node, lk_tensor *const *grad, lk_tensor 
   LK_AUTO lk_tensor *survives = NULL;
   LK_TRY(LK_APPLY(logical_not, &zero, LK_TENSOR(x)));
   LK_TRY(LK_APPLY(where, &factors, LK_TENSOR(zero), LK_INTEGER(1), LK_TENSOR(x)));
-  LK_TRY(lk_tensor_reduce(&prod_kernel, factors, dims, 1, &others, NULL));
+  LK_TRY(lk_tensor_reduce(&prod_kernel, factors, dims, 1, &others));
   LK_TRY(LK_APPLY(div, &others, LK_TENSOR(others), LK_TENSOR(factors)));
   LK_TRY(lk_tensor_sum(zero, dims, 1, &survives));
   LK_TRY(LK_APPLY(eq, &survives, LK_TENSOR(survives), LK_TENSOR(zero)));
@@ -127,7 +127,7 @@ lk_status lk_prod(lk_tensor *x, const lk_dims *dims, bool keepdim, lk_tensor **o
   reduction plan;
   LK_TRY(describe(x, dims, keepdim, &plan));
   LK_AUTO lk_tensor *y = NULL;
-  LK_TRY(lk_tensor_reduce(&prod_kernel, x, plan.dims, 1, &y, NULL));
+  LK_TRY(lk_tensor_reduce(&prod_kernel, x, plan.dims, 1, &y));
   LK_TRY(finish(&type, &plan, x, accumulated_dtype(x), (lk_tensor *[2]){x}, &y));
   return lk_tensor_move(&y, out);
 }
@@ -164,7 +164,7 @@ static lk_status shared_extreme(lk_extreme which, lk_tensor *x, const lk_dims *d
   LK_TRY(describe_extreme(x, dims, keepdim, &plan));
   plan.nan_wins = nan_wins;
   LK_AUTO lk_tensor *kept = NULL;
-  LK_TRY(lk_tensor_reduce(&extreme_kernels[which], x, plan.dims, 1, &kept, NULL));
+  LK_TRY(lk_tensor_choose(&extreme_kernels[which], x, plan.dims, &kept, NULL));
   LK_AUTO lk_tensor *y = lk_tensor_retain(kept);
   LK_TRY(finish(&type, &plan, x, x->dtype, (lk_tensor *[2]){x, kept}, &y));
   return lk_tensor_move(&y, out);
@@ -200,7 +200,7 @@ lk_status lk_extreme_position(lk_extreme which, lk_tensor *x, const int64_t *dim
   LK_TRY(describe_extreme(x, dim ? &(lk_dims){1, {*dim}} : NULL, keepdim, &plan));
   LK_AUTO lk_tensor *y = NULL;
   LK_AUTO lk_tensor *winners = NULL;
-  LK_TRY(lk_tensor_reduce(&extreme_kernels[which], x, plan.dims, 1, &y, &winners));
+  LK_TRY(lk_tensor_choose(&extreme_kernels[which], x, plan.dims, &y, &winners));
   if (values) LK_TRY(finish(&type, &plan, x, x->dtype, (lk_tensor *[2]){winners}, &y));
   LK_TRY(lk_tensor_reshaped(winners, &plan.result, positions));
   return values ? lk_tensor_move(&y, values) : LK_OK;
@@ -217,11 +217,29 @@ static lk_status call_accumulating(lk_status (*function)(lk_tensor *, const lk_d
   return in[3].given ? lk_to(out->tensor, in[3].dtype, device, &out->tensor) : LK_OK;
 }
 
+/* Bytes add up exactly in int64, so their sum can be converted in place of each of them. */
+static bool sums_bytes(const lk_value *in) {
+  return in[3].given && lk_dtype_size(in[0].tensor->dtype) == 1 && in[3].dtype != LK_BOOL;
+}
+
+static lk_status call_on_bytes(bool averages, const lk_value *in, lk_results *out) {
+  reduction plan;
+  const lk_dims *dims = in[1].given ? &in[1].dims : NULL;
+  LK_TRY(describe(in[0].tensor, dims, in[2].flag, &plan));
+  LK_TRY(lk_sum(in[0].tensor, dims, in[2].flag, &out->tensor));
+  if (averages) {
+    LK_TRY(lk_tensor_cast(&out->tensor, LK_FLOAT64));
+    LK_TRY(LK_APPLY(div, &out->tensor, LK_TENSOR(out->tensor), LK_INTEGER(plan.size)));
+  }
+  return lk_tensor_cast(&out->tensor, in[3].dtype);
+}
+
 LK_OP(sum, REDUCING ", *, dtype? dtype -> tensor", "The sum over some dimensions, or all.") {
-  return call_accumulating(lk_sum, in, out);
+  return sums_bytes(in) ? call_on_bytes(false, in, out) : call_accumulating(lk_sum, in, out);
 }
 
 LK_OP(mean, REDUCING ", *, dtype? dtype -> tensor", "The mean over some dimensions, or all.") {
+  if (sums_bytes(in) && lk_dtype_is_floating(in[3].dtype)) return call_on_bytes(true, in, out);
   return call_accumulating(lk_mean, in, out);
 }
 

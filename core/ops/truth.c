@@ -5,21 +5,25 @@
 #include "ops/copy.h"
 #include "ops/elementwise.h"
 
-/* Compares with 0 the number of elements that compare so with 0. */
-static lk_status count_and_compare(lk_formula comparison, lk_tensor *x, const lk_dims *dims, bool keepdim,
-                                   lk_tensor **out) {
-  LK_AUTO lk_tensor *count = NULL;
-  LK_TRY(lk_elementwise(comparison, (lk_operand[]){LK_TENSOR(x), LK_INTEGER(0)}, &count));
-  LK_TRY(lk_sum(count, dims, keepdim, &count));
-  return lk_elementwise(comparison, (lk_operand[]){LK_TENSOR(count), LK_INTEGER(0)}, out);
+/* Bytes are never negative, so any of them is true if the greatest is, and all are if the least is. */
+static lk_status quantify(lk_extreme which, lk_tensor *x, const lk_dims *dims, bool keepdim,
+                          lk_tensor **out) {
+  LK_AUTO lk_tensor *flags = lk_tensor_retain(x);
+  if (lk_dtype_size(x->dtype) > 1) LK_TRY(LK_APPLY(ne, &flags, LK_TENSOR(x), LK_INTEGER(0)));
+  if (x->numel == 0) { /* there is no extreme; the sum is 0, and the product 1 */
+    LK_TRY((which == LK_MAXIMUM ? lk_sum : lk_prod)(flags, dims, keepdim, &flags));
+  } else {
+    LK_TRY(lk_extreme_value(which, flags, dims, keepdim, &flags));
+  }
+  return lk_to(flags, LK_BOOL, x->storage->device, out);
 }
 
 lk_status lk_any(lk_tensor *x, const lk_dims *dims, bool keepdim, lk_tensor **out) {
-  return count_and_compare(lk_formula_ne, x, dims, keepdim, out);
+  return quantify(LK_MAXIMUM, x, dims, keepdim, out);
 }
 
 lk_status lk_all(lk_tensor *x, const lk_dims *dims, bool keepdim, lk_tensor **out) {
-  return count_and_compare(lk_formula_eq, x, dims, keepdim, out);
+  return quantify(LK_MINIMUM, x, dims, keepdim, out);
 }
 
 static lk_status read_truth(lk_tensor *flag, bool *out) {
@@ -69,9 +73,8 @@ lk_status lk_allclose(lk_tensor *a, lk_tensor *b, double rtol, double atol, bool
   return lk_all_true(close, out);
 }
 
-static lk_status call_quantifier(lk_formula comparison, const lk_value *in, lk_results *out) {
-  LK_TRY(count_and_compare(comparison, in[0].tensor, in[1].given ? &in[1].dims : NULL, in[2].flag,
-                           &out->tensor));
+static lk_status call_quantifier(lk_extreme which, const lk_value *in, lk_results *out) {
+  LK_TRY(quantify(which, in[0].tensor, in[1].given ? &in[1].dims : NULL, in[2].flag, &out->tensor));
   if (in[1].given || in[2].flag) return LK_OK;
   LK_TRY(read_truth(out->tensor, &out->truth));
   lk_tensor_clear(&out->tensor);
@@ -80,12 +83,12 @@ static lk_status call_quantifier(lk_formula comparison, const lk_value *in, lk_r
 
 LK_OP(any, "tensor x, dims? dim, bool keepdim = false -> tensor|bool",
       "Whether any element is not zero: a boolean, without dim.") {
-  return call_quantifier(lk_formula_ne, in, out);
+  return call_quantifier(LK_MAXIMUM, in, out);
 }
 
 LK_OP(all, "tensor x, dims? dim, bool keepdim = false -> tensor|bool",
       "Whether no element is zero: a boolean, without dim.") {
-  return call_quantifier(lk_formula_eq, in, out);
+  return call_quantifier(LK_MINIMUM, in, out);
 }
 
 LK_OP(equal, "tensor a, tensor b -> bool", "Whether two tensors have one shape and equal elements.") {

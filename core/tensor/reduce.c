@@ -22,21 +22,21 @@ static lk_layout group_dimensions(const lk_layout *layout, lk_dim_set dims, lk_r
   return grouped;
 }
 
-lk_status lk_tensor_reduce(lk_kernel *kernel, lk_tensor *input, lk_dim_set dims, double divisor,
-                           lk_tensor **values, lk_tensor **positions) {
+static lk_status reduce(lk_kernel *kernel, lk_tensor *input, lk_dim_set dims, double divisor,
+                        lk_dtype result_dtype, lk_tensor **values, lk_tensor **positions) {
   lk_device *device = input->storage->device;
-  lk_dtype dtype = lk_kernel_dtype(kernel, device, input->dtype);
+  lk_dtype dtype = input->dtype;
   lk_shape shape = input->layout.shape;
   for (int dim = 0; dim < shape.ndim; dim++) {
     if (dims >> dim & 1U) shape.size[dim] = 1;
   }
-  lk_reduce_arguments arguments = {.divisor = divisor};
+  lk_reduce_arguments arguments = {.dtype = dtype, .divisor = divisor};
   LK_AUTO lk_tensor *dense = NULL;
   LK_AUTO lk_tensor *result = NULL;
   LK_AUTO lk_tensor *winners = NULL;
   LK_TRY(lk_tensor_alias(input, group_dimensions(&input->layout, dims, &arguments), &dense));
   LK_TRY(lk_tensor_dense(dense, dtype, &dense));
-  LK_TRY(lk_tensor_new(&shape, lk_dtype_widened(dtype), device, &result));
+  LK_TRY(lk_tensor_new(&shape, result_dtype, device, &result));
   if (positions) LK_TRY(lk_tensor_new(&shape, LK_INT64, device, &winners));
 
   arguments.input = lk_tensor_data(dense);
@@ -47,8 +47,18 @@ lk_status lk_tensor_reduce(lk_kernel *kernel, lk_tensor *input, lk_dim_set dims,
   return lk_tensor_move(&result, values);
 }
 
+lk_status lk_tensor_reduce(lk_kernel *kernel, lk_tensor *input, lk_dim_set dims, double divisor,
+                           lk_tensor **out) {
+  return reduce(kernel, input, dims, divisor, lk_dtype_widened(input->dtype), out, NULL);
+}
+
+lk_status lk_tensor_choose(lk_kernel *kernel, lk_tensor *input, lk_dim_set dims, lk_tensor **values,
+                           lk_tensor **positions) {
+  return reduce(kernel, input, dims, 1, input->dtype, values, positions);
+}
+
 lk_status lk_tensor_sum(lk_tensor *input, lk_dim_set dims, double divisor, lk_tensor **out) {
-  return lk_tensor_reduce(&sum_kernel, input, dims, divisor, out, NULL);
+  return lk_tensor_reduce(&sum_kernel, input, dims, divisor, out);
 }
 
 lk_status lk_tensor_sum_to(lk_tensor *input, const lk_shape *shape, lk_tensor **out) {

@@ -13,6 +13,7 @@ typedef enum result_kind { UNPARSED, TENSOR, TWO_TENSORS, LIST } result_kind;
 typedef struct bound_op {
   const lk_op *op;
   result_kind results;
+  bool computes_with_operands;
   bool is_in_place, reads_only_shape; /* what it does with its first tensor */
   int in_place_flag;                  /* the parameter that makes it work in place, or 0 */
   lk_signature signature;
@@ -47,12 +48,14 @@ static lk_status run(const bound_op *bound, lk_value *in, lk_results *out) {
   return status;
 }
 
-/* In a script, a boolean operand is nearly always the result of `x == 1`, which would compute with 0. */
-static void refuse_booleans(lua_State *L, const bound_op *bound, const lk_value *in) {
+/* `x == 1` is always false and `x ~= 1` always true, so a boolean operand is nearly always that slip. A
+ * function takes true as PyTorch's does, as the number 1. A strict one, which is an operator or a method that
+ * returns a new tensor, does not. */
+static void refuse_booleans(lua_State *L, const bound_op *bound, const lk_value *in, bool is_strict) {
   for (int i = 0; i < bound->signature.count; i++) {
     const lk_parameter *parameter = &bound->signature.parameter[i];
     if (parameter->type != LK_TYPE_OPERAND || !in[i].given || in[i].tensor) continue;
-    if (in[i].operand.number.dtype != LK_BOOL) continue;
+    if (in[i].operand.number.dtype != LK_BOOL || (in[i].operand.number.as.integer && !is_strict)) continue;
     lua_pushboolean(L, in[i].operand.number.as.integer != 0);
     int value = lua_gettop(L);
     bind_error(L, bound->op->name, "%s must be a tensor or a number, got %s%s", parameter->name,
@@ -77,7 +80,7 @@ static int call(lua_State *L, bool is_strict) {
   lk_value in[LK_MAX_PARAMETERS];
   bind_call noted = bind_begin_call(L);
   bind_read_op_arguments(L, name, &bound->signature, in);
-  if (is_strict) refuse_booleans(L, bound, in);
+  if (bound->computes_with_operands) refuse_booleans(L, bound, in, is_strict);
   int argument_count = lua_gettop(L);
   lk_tensor_list *list = bound->results == LIST ? bind_new_list(L) : NULL;
   lk_tensor **first = list ? NULL : bind_new_handle(L);
@@ -131,7 +134,8 @@ void bind_open_ops(lua_State *L) {
     lua_setfield(L, -2, "functional");
     bound_op *bound = lua_newuserdatauv(L, sizeof *bound, 0);
     *bound = (bound_op){.op = op, .results = UNPARSED};
-    if (strstr(op->signature, "operand") && !takes_booleans(op)) {
+    bound->computes_with_operands = strstr(op->signature, "operand") && !takes_booleans(op);
+    if (bound->computes_with_operands && !ends_in(op->name, "_")) {
       lua_pushvalue(L, -1);
       lua_pushcclosure(L, call_strictly, 1);
       lua_setfield(L, -3, "strict_call");

@@ -4,7 +4,6 @@ local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local files = require("lockstep.files")
 local missing = require("lockstep.missing")
-local ops = require("lockstep.ops")
 local random = require("lockstep.random")
 local scope = require("lockstep.scope")
 require("lockstep.tensor")
@@ -41,7 +40,7 @@ local lk = {
 
 for _, op in ipairs(core.ops) do
   if not op.functional and not op.name:find("_$") then
-    lk[op.name] = ops[op.name]
+    lk[op.name] = op.call
   end
 end
 

@@ -159,8 +159,9 @@ end)
 --- Gives nil that metamethod, unless the host program has given it a metatable of its own. The table is hidden from
 --- getmetatable, so that code which asks whether a value can be called still finds that nil cannot.
 function missing.install()
-  if debug.getmetatable(nil) == nil then
-    debug.setmetatable(nil, { __call = call_nil, __metatable = false })
+  local present = debug.getmetatable(nil)
+  if present == nil or present.is_lockstep then -- a test runner may load the library afresh for each file
+    debug.setmetatable(nil, { __call = call_nil, __metatable = false, is_lockstep = true })
   end
 end
 

@@ -1,4 +1,4 @@
---- Every op that core declares, by name, as scripts call it.
+--- Every op that core declares, by name.
 local core = require("lockstep.core")
 require("lockstep.errors")
 
@@ -6,7 +6,7 @@ require("lockstep.errors")
 local ops = {}
 
 for _, op in ipairs(core.ops) do
-  ops[op.name] = op.strict_call or op.call
+  ops[op.name] = op.call
 end
 
 return ops

@@ -11,7 +11,7 @@ local Tensor = core.tensor_methods
 
 for _, op in ipairs(core.ops) do
   if not op.functional and (op.signature:find("^tensor ") or op.signature:find("^operand ")) then
-    Tensor[op.name] = ops[op.name]
+    Tensor[op.name] = op.strict_call or op.call
   end
 end
 
@@ -90,13 +90,13 @@ end
 errors.export(Tensor)
 
 local metatable = core.tensor_metatable
-metatable.__add = ops.add
-metatable.__sub = ops.sub
-metatable.__mul = ops.mul
-metatable.__div = ops.div
-metatable.__idiv = ops.floor_divide
-metatable.__mod = ops.remainder
-metatable.__pow = ops.pow
+metatable.__add = Tensor.add
+metatable.__sub = Tensor.sub
+metatable.__mul = Tensor.mul
+metatable.__div = Tensor.div
+metatable.__idiv = Tensor.floor_divide
+metatable.__mod = Tensor.remainder
+metatable.__pow = Tensor.pow
 
 ---@param x lk.Tensor
 function metatable.__unm(x)
@@ -132,7 +132,7 @@ end
 ---@param name string
 local function comparison(symbol, name)
   return function(a, b)
-    local result = ops[name](a, b)
+    local result = Tensor[name](a, b)
     if result:numel() ~= 1 then
       errors.raise(symbol, "comparing gives shape [%s], but a Lua condition needs one element; use x:%s(y), with "
         .. ":any() or :all()", table.concat(result.shape, ", "), name)

@@ -7,7 +7,7 @@
 ---@field help string
 ---@field functional boolean
 ---@field call function
----@field strict_call? function the same, but it refuses a boolean as an operand
+---@field strict_call? function the same, for operators and methods, which refuse true as well as false
 
 ---@class lk.Group
 ---@field rank fun(self: lk.Group): integer this rank's place in it, or -1

@@ -16,7 +16,7 @@ local F = {
 
 for _, op in ipairs(core.ops) do
   if op.functional then
-    F[op.name] = ops[op.name]
+    F[op.name] = op.call
   end
 end
 

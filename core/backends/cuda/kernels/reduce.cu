@@ -11,6 +11,9 @@ namespace {
 
 constexpr int64_t least_thread_share = 32; /* elements that repay a second launch */
 
+#define SIZE_CASE(dtype, name, size) which == (dtype) ? (size):
+__device__ int size_of(lk_dtype which) { return LK_DTYPES(SIZE_CASE) 0; }
+
 template <typename T> struct Sum {
   using Element = T;
   using Partial = Wide<T>;
@@ -58,7 +61,7 @@ template <typename T, bool greatest> struct Extreme {
     return keeps_a ? a : b;
   }
   static __device__ void finish(const lk_reduce_arguments &reduce, int64_t at, Partial winner) {
-    ((T *)reduce.output)[at] = winner.value;
+    write_element((char *)reduce.output + at * size_of(reduce.dtype), reduce.dtype, winner.value);
     if (reduce.positions) reduce.positions[at] = winner.position;
   }
 };
@@ -75,17 +78,27 @@ struct Pass {
   void *partials; /* [pieces, outputs], when there are several pieces */
 };
 
-template <typename Reduction> __global__ void reduce_kernel(lk_reduce_arguments reduce, Pass pass) {
+/* If it `widens`, the input has a narrower dtype than the reduction's elements. */
+template <typename Element, bool widens>
+__device__ Element element_at(const lk_reduce_arguments &reduce, int64_t at) {
+  if constexpr (widens)
+    return read_element<Element>((const char *)reduce.input + at * size_of(reduce.dtype), reduce.dtype);
+  else
+    return ((const Element *)reduce.input)[at];
+}
+
+template <typename Reduction, bool widens>
+__global__ void reduce_kernel(lk_reduce_arguments reduce, Pass pass) {
   using Partial = typename Reduction::Partial;
   int64_t outputs = reduce.outer * reduce.inner, piece = blockIdx.x % pass.pieces;
   int64_t output = pass.teams.team(blockIdx.x / pass.pieces);
   Partial partial = Reduction::identity();
   if (output < outputs) {
     int64_t start = output / reduce.inner * reduce.size * reduce.inner + output % reduce.inner;
-    const auto *input = (const typename Reduction::Element *)reduce.input + start;
     int64_t step = pass.pieces * pass.teams.size;
     for (int64_t i = piece * pass.teams.size + pass.teams.member(); i < reduce.size; i += step) {
-      partial = Reduction::merge(partial, Reduction::of(input[i * reduce.inner], i));
+      auto element = element_at<typename Reduction::Element, widens>(reduce, start + i * reduce.inner);
+      partial = Reduction::merge(partial, Reduction::of(element, i));
     }
   }
   partial = pass.teams.combine(partial, [](Partial a, Partial b) { return Reduction::merge(a, b); });
@@ -100,7 +113,8 @@ Teams teams_for(const lk_reduce_arguments &reduce) {
   return reduce.inner == 1 ? Teams::for_rows(reduce.size) : Teams::for_columns(reduce.size, reduce.inner);
 }
 
-template <typename Reduction> lk_status reduce(lk_device *device, const void *arguments) {
+template <typename Reduction, bool widens = false>
+lk_status reduce(lk_device *device, const void *arguments) {
   static_assert(enough_blocks * block_threads * sizeof(typename Reduction::Partial) <=
                 LK_CUDA_WORKSPACE_BYTES);
   const auto &whole = *(const lk_reduce_arguments *)arguments;
@@ -108,12 +122,14 @@ template <typename Reduction> lk_status reduce(lk_device *device, const void *ar
   int64_t outputs = whole.outer * whole.inner, blocks = teams.blocks_for(outputs);
   int64_t pieces = LK_MAX(1, LK_MIN(enough_blocks / blocks, whole.size / (teams.size * least_thread_share)));
   void *partials = lk_cuda_context_of(device)->workspace;
-  LK_TRY(launch(device, reduce_kernel<Reduction>, blocks * pieces, whole, Pass{teams, pieces, partials}));
+  LK_TRY(launch(device, reduce_kernel<Reduction, widens>, blocks * pieces, whole,
+                Pass{teams, pieces, partials}));
   if (pieces == 1) return LK_OK;
 
-  lk_reduce_arguments rest = {1, pieces, outputs, partials, whole.output, whole.positions, whole.divisor};
+  lk_reduce_arguments rest = {1,        pieces,       outputs,         whole.dtype,
+                              partials, whole.output, whole.positions, whole.divisor};
   teams = teams_for(rest);
-  return launch(device, reduce_kernel<OverPieces<Reduction>>, teams.blocks_for(outputs), rest,
+  return launch(device, reduce_kernel<OverPieces<Reduction>, false>, teams.blocks_for(outputs), rest,
                 Pass{teams, 1, nullptr});
 }
 
@@ -145,6 +161,21 @@ LK_KERNEL("sum", LK_INT64, reduce<Sum<int64_t>>);
 LK_CUDA_NUMERIC_KERNEL("prod", product);
 LK_CUDA_NUMERIC_KERNEL("max", maximum);
 LK_CUDA_NUMERIC_KERNEL("min", minimum);
+
+template <typename Reduction> constexpr lk_kernel_function widening = reduce<Reduction, true>;
+#define WIDENING_KERNELS(dtype, T)                       \
+  LK_KERNEL("prod", dtype, widening<Product<T>>);        \
+  LK_KERNEL("max", dtype, (widening<Extreme<T, true>>)); \
+  LK_KERNEL("min", dtype, (widening<Extreme<T, false>>))
+WIDENING_KERNELS(LK_BOOL, int64_t);
+WIDENING_KERNELS(LK_UINT8, int64_t);
+WIDENING_KERNELS(LK_INT32, int64_t);
+WIDENING_KERNELS(LK_FLOAT16, float);
+WIDENING_KERNELS(LK_BFLOAT16, float);
+LK_KERNEL("sum", LK_BOOL, widening<Sum<int64_t>>);
+LK_KERNEL("sum", LK_UINT8, widening<Sum<int64_t>>);
+LK_KERNEL("sum", LK_INT32, widening<Sum<int64_t>>);
+LK_KERNEL("sum", LK_FLOAT16, widening<Sum<float>>);
 
 } // namespace
 } // namespace lk
