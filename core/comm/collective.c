@@ -210,7 +210,7 @@ static lk_status begin(lk_work *work, const lk_request *request) {
   work->call.eager = work->prepared && (queued ? !work->lane->is_typed : kind == LK_SEND);
   if (work->prepared && work->transport) LK_TRY(lk_work_prepare(work));
   LK_TRY(lk_progress_submit(work, request->async));
-  lk_recorded_call_add(work);
+  lk_recorded_call_add(work, asked);
   collective_count += asked;
   if (!request->purpose) lk_count_shared_elements(tensor);
   /* Left for later, the launch would miss its overlap and lose its place among the other streams' work. But a

@@ -48,6 +48,7 @@ typedef struct recorded_call {
   lk_lane *lane;
   lk_descriptor call;
   int root;
+  bool asked;         /* see lk_request's is_unasked */
   lk_descriptor next; /* as the coming replay will post it */
 } recorded_call;
 
@@ -99,9 +100,9 @@ static lk_status post_again(const recorded_call *entry, lk_work *work) {
   work->prepared = true;
   LK_TRY(LK_NEW(work->rows, entry->group->size));
   LK_TRY(lk_job_check_epoch());
-  lk_faults_meet(work->call.kind, &work->call.site);
+  if (entry->asked) lk_faults_meet(work->call.kind, &work->call.site);
   LK_TRY(lk_progress_submit(work, false));
-  lk_job_count_collective();
+  if (entry->asked) lk_job_count_collective();
   lk_progress_await(work);
   if (work->status == LK_OK) return LK_OK;
   return LK_FAIL(work->status, "%s", work->failure ? work->failure : "a collective failed");
@@ -163,9 +164,12 @@ lk_status lk_recorded_call_admit(lk_work *work) {
 }
 
 /* Admitting it made room. */
-void lk_recorded_call_add(const lk_work *work) {
+void lk_recorded_call_add(const lk_work *work, bool asked) {
   recorded_calls *all = NULL;
   if (!lk_active_recording || lk_recording_get_part(&type, &all) != LK_OK) return;
-  all->items[all->count++] = (recorded_call){
-      .group = work->group, .lane = work->lane, .call = work->call, .root = work->transfer.root};
+  all->items[all->count++] = (recorded_call){.group = work->group,
+                                             .lane = work->lane,
+                                             .call = work->call,
+                                             .root = work->transfer.root,
+                                             .asked = asked};
 }

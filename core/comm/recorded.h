@@ -30,6 +30,6 @@ void lk_recorded_call_rename(const char *recorded_purpose, const char *purpose);
 
 /* For collective.c: before a call is connected, and once it has been submitted. */
 lk_status lk_recorded_call_admit(lk_work *work);
-void lk_recorded_call_add(const lk_work *work);
+void lk_recorded_call_add(const lk_work *work, bool asked);
 
 LK_END_C
