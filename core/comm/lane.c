@@ -79,9 +79,20 @@ static bool may_post(const lk_lane *lane, const lk_work *work) {
          lk_board_has_room(&lane->board, lane->posted);
 }
 
+/* Ranks whose calls have one purpose are at the same place, and so stay in step by themselves. */
+static bool have_one_purpose(const lk_lane *lane, const lk_work *work) {
+  for (int member = 0; member < lane->board.size; member++) {
+    const lk_descriptor *call = lk_board_entry(&lane->board, member, work->sequence);
+    if (call && (!call->purpose[0] || strcmp(call->purpose, work->call.purpose) != 0)) return false;
+  }
+  return true;
+}
+
 /* Fails the calls that follow a mismatch in its series, with the thread's message. */
 static void withdraw_series(lk_lane *lane, lk_work *mismatched) {
-  if (!lane->series.number || mismatched->sequence < lane->series.first_call) return;
+  if (!lane->series.number || mismatched->sequence < lane->series.first_call ||
+      have_one_purpose(lane, mismatched))
+    return;
   if (!lane->series.mismatch) lane->series.mismatch = strdup(lk_error_message());
   lk_work *withdrawn = lane->first_unposted;
   if (!withdrawn) return;

@@ -4,9 +4,6 @@
 #include "base/threads.h"
 
 #include <errno.h>
-#include <nettle/hmac.h>
-#include <nettle/memops.h>
-#include <nettle/version.h>
 #include <stdatomic.h>
 #include <string.h>
 #include <sys/random.h>
@@ -19,17 +16,13 @@ enum { MAX_VISITORS = LK_DOOR_SOCKETS - 1 };
 
 static const double patience_seconds = 10, longest_pause_seconds = 0.2;
 
-typedef struct secret {
-  uint8_t bytes[SHA256_DIGEST_SIZE];
-} secret;
-
 typedef struct answer {
-  secret proof, challenge;
+  lk_proof proof, challenge;
 } answer;
 
 typedef struct visitor {
   lk_wire wire;
-  secret challenge;
+  lk_proof challenge;
   double since;
 } visitor;
 
@@ -43,28 +36,21 @@ static atomic_int refusals;
 
 int lk_door_refusals(void) { return atomic_load(&refusals); }
 
-static bool draw(secret *challenge) {
+static bool draw(lk_proof *challenge) {
   return getrandom(challenge, sizeof *challenge, 0) == sizeof *challenge;
 }
 
 /* The type of the frame is signed too, so that the door's proof cannot be passed off as a visitor's. */
-static secret prove(const char *token, uint32_t type, const secret *challenge) {
-  struct hmac_sha256_ctx hmac;
-  secret proof;
-  hmac_sha256_set_key(&hmac, strlen(token), (const uint8_t *)token);
-  hmac_sha256_update(&hmac, sizeof type, (const uint8_t *)&type);
-  hmac_sha256_update(&hmac, sizeof challenge->bytes, challenge->bytes);
-#if NETTLE_VERSION_MAJOR < 4
-  hmac_sha256_digest(&hmac, sizeof proof.bytes, proof.bytes);
-#else
-  hmac_sha256_digest(&hmac, proof.bytes);
-#endif
-  return proof;
+static lk_proof prove(const char *token, uint32_t type, const lk_proof *challenge) {
+  struct {
+    uint32_t type;
+    lk_proof challenge;
+  } claim = {type, *challenge};
+  return lk_secret_sign(token, &claim, sizeof claim);
 }
 
-static bool proves(const char *token, uint32_t type, const secret *challenge, const secret *proof) {
-  secret right = prove(token, type, challenge);
-  return memeql_sec(&right, proof, sizeof right);
+static bool proves(const char *token, uint32_t type, const lk_proof *challenge, const lk_proof *proof) {
+  return lk_proofs_match(prove(token, type, challenge), *proof);
 }
 
 lk_status lk_door_open(lk_address *address, lk_door **out) {
@@ -134,7 +120,7 @@ static bool judge(const lk_door *door, visitor *guest, const lk_frame *frame) {
   answer given;
   bool right = frame->type == ANSWER && lk_bytes_read(frame->body, &given, sizeof given) &&
                proves(door->token, ANSWER, &guest->challenge, &given.proof);
-  secret proof = right ? prove(door->token, WELCOME, &given.challenge) : (secret){0};
+  lk_proof proof = right ? prove(door->token, WELCOME, &given.challenge) : (lk_proof){0};
   if (!right && frame->type == ANSWER) atomic_fetch_add(&refusals, 1);
   lk_wire_drop(&guest->wire, frame);
   lk_wire_send(&guest->wire, right ? WELCOME : REFUSAL, LK_BYTES_OF(proof));
@@ -160,7 +146,7 @@ typedef enum reception { ADMITTED, UNREACHED, STRANGER, REFUSED } reception;
 
 static reception introduce(lk_wire *wire, const char *token, double deadline) {
   lk_frame frame;
-  secret challenge, proof;
+  lk_proof challenge, proof;
   answer own;
   if (!lk_wire_receive(wire, deadline, &frame)) return wire->error == EPIPE ? UNREACHED : STRANGER;
   if (frame.type != CHALLENGE || !lk_bytes_read(frame.body, &challenge, sizeof challenge)) return STRANGER;
@@ -182,7 +168,7 @@ lk_status lk_door_knock(const lk_address *address, double deadline, bool may_ope
   LK_TRY(lk_secret_for(address, &token));
   for (int64_t attempt = 0;; attempt++) {
     double limit = LK_MIN(LK_MAX(deadline, lk_clock_now() + 1), lk_clock_now() + patience_seconds);
-    *out = (lk_wire){.fd = lk_socket_connect(address, limit), .limit = sizeof(secret)};
+    *out = (lk_wire){.fd = lk_socket_connect(address, limit), .limit = sizeof(lk_proof)};
     if (out->fd < 0) out->error = errno;
     reception result = out->error ? UNREACHED : introduce(out, token, limit);
     if (result == ADMITTED) return LK_OK;

@@ -6,6 +6,9 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <nettle/base16.h>
+#include <nettle/hmac.h>
+#include <nettle/memops.h>
+#include <nettle/version.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/random.h>
@@ -104,3 +107,18 @@ void lk_secret_advise(const lk_address *address) {
                "the same " LK_TOKEN_VARIABLE " on all",
                lk_error_message(), home);
 }
+
+lk_proof lk_secret_sign(const char *secret, const void *claim, size_t length) {
+  struct hmac_sha256_ctx hmac;
+  lk_proof proof;
+  hmac_sha256_set_key(&hmac, strlen(secret), (const uint8_t *)secret);
+  hmac_sha256_update(&hmac, length, claim);
+#if NETTLE_VERSION_MAJOR < 4
+  hmac_sha256_digest(&hmac, sizeof proof.bytes, proof.bytes);
+#else
+  hmac_sha256_digest(&hmac, proof.bytes);
+#endif
+  return proof;
+}
+
+bool lk_proofs_match(lk_proof a, lk_proof b) { return memeql_sec(&a, &b, sizeof a); }

@@ -5,6 +5,9 @@
 
 #include "net/socket.h"
 
+#include <stddef.h>
+#include <stdint.h>
+
 #define LK_TOKEN_VARIABLE "LOCKSTEP_TOKEN"
 
 /* Gives a new string, for a socket at that address. It fails if the address lies beyond loopback and there
@@ -14,3 +17,12 @@ lk_status lk_secret_for(const lk_address *address, char **out);
 
 /* Adds to the thread's message where this process's secret comes from, and how hosts get the same one. */
 void lk_secret_advise(const lk_address *address);
+
+/* An HMAC-SHA256, or a random challenge of the same size. */
+typedef struct lk_proof {
+  uint8_t bytes[32];
+} lk_proof;
+
+lk_proof lk_secret_sign(const char *secret, const void *claim, size_t length);
+/* It takes the same time wherever they differ. */
+bool lk_proofs_match(lk_proof a, lk_proof b);

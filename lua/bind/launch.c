@@ -97,7 +97,8 @@ static int lost_output(lua_State *L) {
   if (!ferror(stdout) || fstat(STDOUT_FILENO, &kind) != 0 || S_ISFIFO(kind.st_mode) || S_ISSOCK(kind.st_mode))
     return 0;
   if (isatty(STDOUT_FILENO) || errno == EIO) return 0; /* the latter is a terminal that has hung up */
-  lua_pushstring(L, error ? strerror(error) : "a write failed, as when there is no space left on the disk");
+  lua_pushstring(L,
+                 error ? strerror(error) : "a write failed (the usual cause is \"No space left on device\")");
   return 1;
 }
 

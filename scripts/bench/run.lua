@@ -1,6 +1,8 @@
 -- Times Lockstep beside PyTorch: lockstep scripts/bench/run.lua --help
 -- Machines are noisy, so the two take turns within one run, and the result is a ratio of medians.
 local argparse = require("argparse")
+package.path = ("%s;%s../train/?.lua"):format(package.path, arg[0]:match("^.*/") or "")
+local outputs = require("outputs")
 local plot = require("plot")
 local report = require("report")
 local scaling = require("scaling")
@@ -65,6 +67,7 @@ local pytorch_version, pytorch_absence = sides.find_pytorch(settings)
 if not pytorch_version then
   print(("PyTorch is not measured: %s. Name another Python with --python."):format(pytorch_absence))
   if settings.plot then
+    outputs.set_aside(settings.plot)
     parser:error("--plot needs PyTorch")
   end
 end

@@ -1,11 +1,13 @@
 /* CPU tensors between hosts. Gloo blocks, so each link has a worker that takes its parcels in order. Only
  * calls that all members agree on reach Gloo, except for a send, which waits there until its recv does. */
 #include "backends/gloo/parcel.h"
+#include "backends/gloo/proof.h"
 #include "base/heap.h"
 #include "base/threads.h"
 #include "comm/group.h"
 #include "comm/hosts/bridge.h"
 #include "device/plugin.h"
+#include "net/secret.h"
 
 #include <pthread.h>
 #include <stdio.h>
@@ -20,6 +22,7 @@ static const double diagnosis_seconds = 1, longest_pause_seconds = 0.01;
 /* It lasts as long as the process, since its worker may never return from Gloo. */
 typedef struct connection {
   const lk_board *board;
+  const char *secret; /* read on the script's thread, since it may come from the environment */
   lk_mesh *mesh;
   lk_parcel *current; /* of the transfer at the head of the lane */
 
@@ -50,7 +53,7 @@ static lk_status join_mesh(connection *self) {
       lk_clock_back_off(attempt, longest_pause_seconds);
     LK_TRY(lk_mesh_connect(self->mesh, member, theirs->bytes, theirs->length));
   }
-  return LK_OK;
+  return lk_mesh_exchange_proofs(self->mesh, board, self->secret);
 }
 
 static lk_status carry_next(connection *self) {
@@ -89,8 +92,12 @@ static void *work(void *data) {
 static lk_status connect_link(lk_link *link, const lk_token *token) {
   (void)token;
   if (link->size == 1) return LK_OK;
+  static char *secret; /* so that every link has the same, and no listener opens without it */
+  lk_address own = lk_bridge_address();
+  if (!secret) LK_TRY(lk_secret_for(&own, &secret));
   connection *self = NULL;
   LK_TRY(LK_NEW(self, 1));
+  self->secret = secret;
   pthread_mutex_init(&self->lock, NULL);
   pthread_cond_init(&self->has_parcel, NULL);
   self->next = connections;

@@ -102,18 +102,18 @@ end
 function script.run(path, arguments, mode, may_differ)
   prepare_globals()
   introduce(path, arguments)
-  if path and not may_differ then
-    compare_sources(path)
-  end
   core.watch_script()
   shell.open(mode == "shell")
+  local chunk, problem = load_script(path)
+  if path and chunk and not may_differ then -- a syntax error says more than that the script differs
+    compare_sources(path)
+  end
   if core.spans_hosts() then -- they meet first, so that each hears of any failure on another
     local met, report = xpcall(core.world, with_traceback)
     if not met then
       return fail(report --[[@as string]])
     end
   end
-  local chunk, problem = load_script(path)
   if not chunk then
     return fail(problem --[[@as string]])
   end
