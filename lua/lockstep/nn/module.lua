@@ -1,5 +1,6 @@
 --- The base class of layers and models.
 local check = require("lockstep.check")
+local constructed = require("lockstep.nn.constructed")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local hooks = require("lockstep.nn.hooks")
@@ -36,6 +37,7 @@ local construct = core.entry(function(class, ...)
   local self = setmetatable({ training = true }, class)
   registry.add_module(self)
   self:init(...)
+  constructed.note(self)
   return self
 end)
 
