@@ -123,6 +123,22 @@ describe("the GPT", function()
     expect.close(norm("ln_f", x):matmul(weights["wte.weight"]:t()), model(ids:unsqueeze(1))[1], 1e-4)
   end)
 
+  it("loads weights that are in shards, with the tied one under its other name", function()
+    local folder <close>, weights = made_up_folder()
+    local embedding, weight_map = weights["wte.weight"], { ["lm_head.weight"] = "second" }
+    weights["wte.weight"] = nil
+    for name in pairs(weights) do
+      weight_map[name] = "first"
+    end
+    lk.save(folder.path .. "/first", weights)
+    lk.save(folder.path .. "/second", { ["lm_head.weight"] = embedding })
+    folder.write("model.safetensors.index.json", json.encode({ weight_map = weight_map }))
+    assert(os.remove(folder.path .. "/model.safetensors"))
+    local model = GPT(published.read_config(folder.path))
+    published.load_weights(model, folder.path)
+    expect.equal(embedding, model:state_dict()["wte.weight"])
+  end)
+
   it("refuses a config.json that describes another model", function()
     for setting, message in pairs({
       [', "activation_function": "relu"'] = 'activation_function = "relu" is not supported',
@@ -182,9 +198,14 @@ describe("gpt.lua", function()
     assert.same(losses(1, text, "--steps 3 --clip 1e9"), losses(1, text, "--steps 3 --clip 0"))
   end)
 
-  it("reads uint16 ids as it would the text", function()
+  it("reads uint16 ids, an array of ids and a gzipped file as it would the text", function()
     local ids = folder.write("ids", (TEXT:gsub(".", "%0\0")))
-    assert.same(losses(1, text, "--steps 2"), losses(1, ids, "--steps 2 --uint16"))
+    lk.data.write_npy(ids .. ".npy", lk.tensor({ TEXT:byte(1, -1) }, { dtype = "int64" }))
+    assert(os.execute(("gzip --keep '%s'"):format(text)))
+    local expected = losses(1, text, "--steps 2")
+    assert.same(expected, losses(1, ids, "--steps 2 --uint16"))
+    assert.same(expected, losses(1, ids .. ".npy", "--steps 2 --uint16"))
+    assert.same(expected, losses(1, text .. ".gz", "--steps 2"))
   end)
 
   it("saves when one rank gets SIGTERM, and resumes to the same bits", function()
@@ -227,6 +248,7 @@ describe("gpt.lua", function()
     expect.contains(train(1, "", "--help"), "--resume", "--weights")
     for _, case in ipairs({
       { folder.write("short", "too short"), "", "has 9 tokens, but --context 8 and --batch 16 need at least 24" },
+      { folder.write("binary", ("\0\xff"):rep(50)), "", "is not text; unpack it if it is an archive, or give" },
       { "absent.txt", "", "cannot open absent.txt" },
       { folder.path, "", "cannot read " .. folder.path },
       { text, "--heads 3", "a width of 16 does not divide among 3 heads" },

@@ -23,7 +23,7 @@ local TOLERANCE = 1e-3
 ---@param field string
 ---@return "total"|"statistic"|"mention"|nil
 local function kind_of(field)
-  if #field == 0 or #field > 60 then
+  if #field > 60 or not field:find("[%a\128-\255]") then
     return nil
   end
   local label = field:lower():gsub("%b()", ""):gsub("[%p ]+", " "):match("^ ?(.-) ?$")
