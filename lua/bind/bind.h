@@ -112,6 +112,8 @@ typedef struct bind_handle {
   bind_object object;
   lk_tensor *tensor;
   bool freed;
+  bool is_running_replica; /* it is a weight of a DataParallel replica whose forward is running */
+  const char *replaced_by; /* the layer with inplace = true that it was given to, or NULL */
 } bind_handle;
 
 enum { BIND_DENSE = -1 };

@@ -105,6 +105,16 @@ void bind_keep(lua_State *L, int handle, int value) {
   lua_pop(L, 1);
 }
 
+/* Such a layer leaves its input as it was, where PyTorch's overwrites it. Only a later use could tell. */
+static void refuse_replaced(lua_State *L, int index) {
+  const bind_handle *handle = bind_test_object(L, index, &bind_tensor_class);
+  if (!handle || !handle->replaced_by) return;
+  bind_error(
+      L, handle->replaced_by,
+      "a tensor is used again after this layer took it with inplace = true, which overwrites it in PyTorch "
+      "but not here; leave inplace out, and use the layer's input or its result, whichever you mean");
+}
+
 lk_tensor_list *bind_check_list(lua_State *L, int index, lua_Integer sparse_count, const char *name) {
   index = lua_absindex(L, index);
   if (!lua_istable(L, index))
@@ -120,6 +130,7 @@ lk_tensor_list *bind_check_list(lua_State *L, int index, lua_Integer sparse_coun
                  bind_describe(L, -1));
     }
     if (is_in_graph(L, -1)) {
+      if (sparse_count < 0 && lk_grad_is_enabled()) refuse_replaced(L, -1);
       bind_push_keepsakes(L, -2);
       bind_push_keepsakes(L, -2);
       append(L);
@@ -131,6 +142,7 @@ lk_tensor_list *bind_check_list(lua_State *L, int index, lua_Integer sparse_coun
 }
 
 static void inherit_keepsakes(lua_State *L, int heir, int argument_count) {
+  for (int i = 1; i <= argument_count; i++) refuse_replaced(L, i);
   bind_keep_running_checkpoint(L, heir);
   bind_push_keepsakes(L, heir);
   for (int i = 1; i <= argument_count; i++) {

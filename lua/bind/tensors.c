@@ -27,8 +27,17 @@ static void push_transposed(lua_State *L, lk_tensor *tensor) {
   BIND_CALL(L, "T", lk_transpose(tensor, 0, -1, bind_new_handle(L)));
 }
 
+/* Clearing or clipping gradients there would do nothing. */
+static void refuse_grad_of_replica(lua_State *L, const lk_tensor *tensor) {
+  if (!((const bind_handle *)lua_touserdata(L, 1))->is_running_replica || lk_tensor_grad(tensor)) return;
+  bind_error(L, "grad",
+             "a DataParallel replica's weights have no gradients of their own, since those sum in the "
+             "original module; use them there, outside forward");
+}
+
 static int read_property(lua_State *L, const char *key) {
   lk_tensor *tensor = bind_peek_tensor(L, 1, key);
+  if (strcmp(key, "grad") == 0) refuse_grad_of_replica(L, tensor);
   if (strcmp(key, "shape") == 0)
     push_shape(L, *lk_tensor_shape(tensor));
   else if (strcmp(key, "grad") == 0)
@@ -66,6 +75,7 @@ static int set(lua_State *L) {
   const char *key = lua_tostring(L, 2);
   lk_tensor *tensor = bind_peek_tensor(L, 1, key);
   if (strcmp(key, "grad") == 0) {
+    refuse_grad_of_replica(L, tensor);
     lk_tensor *grad = lua_isnil(L, 3) ? NULL : bind_check_tensor(L, 3, key);
     BIND_CALL(L, key, lk_tensor_set_grad(tensor, grad));
   } else if (strcmp(key, "requires_grad") == 0) {
@@ -156,6 +166,20 @@ static int is_freed(lua_State *L) {
   return 1;
 }
 
+static int mark_running_replica(lua_State *L) {
+  bind_handle *handle = bind_check_object(L, 1, &bind_tensor_class, "DataParallel");
+  handle->is_running_replica = lua_toboolean(L, 2);
+  return 0;
+}
+
+static int mark_replaced(lua_State *L) {
+  static const char *const layers[] = {"ReLU", "LeakyReLU", "SiLU", "Dropout", "Dropout2d", NULL};
+  bind_handle *handle = bind_check_object(L, 1, &bind_tensor_class, "inplace");
+  const char *layer = layers[luaL_checkoption(L, 2, NULL, layers)];
+  if (!lk_checkpoint_is_running()) handle->replaced_by = layer; /* a segment uses its inputs twice */
+  return 0;
+}
+
 static int relocate(lua_State *L) {
   BIND_ARGUMENTS(L, "to", 1, "tensor x, dtype dtype, device device");
   BIND_CALL(L, "to", lk_tensor_relocate(in[0].tensor, in[1].dtype, in[2].device));
@@ -193,6 +217,8 @@ void bind_open_tensors(lua_State *L) {
   static const luaL_Reg functions[] = {{"tensor", bind_tensor_from_table},
                                        {"is_tensor", is_tensor},
                                        {"is_freed", is_freed},
+                                       {"mark_running_replica", mark_running_replica},
+                                       {"mark_replaced", mark_replaced},
                                        {"relocate", relocate},
                                        {"to_bytes", to_bytes},
                                        {"from_bytes", from_bytes},

@@ -71,11 +71,6 @@ function errors.describe(value)
   return value == nil and "nil" or "a " .. type(value)
 end
 
---- Kept until its callers have moved to errors.suggest.
-function errors.nearest(word, candidates)
-  return require("lockstep.spelling").closest(word, candidates) or candidates[1]
-end
-
 --- The end of a message about an unknown name: "; did you mean 'x'?" if a candidate is close, and otherwise "".
 ---@param word string
 ---@param candidates string[]

@@ -68,6 +68,8 @@
 ---@field add_hook fun(x: lk.Tensor, hook: function): fun()
 ---@field record_function fun(name: string, communicates: boolean, backward: function, ...: table): any[]
 ---@field checkpoint fun(body: fun(again: boolean))
+---@field mark_running_replica fun(x: lk.Tensor, running: boolean)
+---@field mark_replaced fun(x: lk.Tensor, layer: string)
 ---@field forget_origin fun(x: lk.Tensor)
 ---@field save_tensor fun(x: lk.Tensor): lk.Tensor
 ---@field spare_saved fun(x: lk.Tensor)

@@ -71,6 +71,25 @@ describe("an option of PyTorch's", function()
     assert.is_true(options.fused)
   end)
 
+  it("inplace leaves a layer's input alone, and is named where PyTorch's result would differ", function()
+    for _, layer in ipairs({ nn.ReLU(true), nn.LeakyReLU({ inplace = true }), nn.Dropout(0.5, true) }) do
+      local x = lk.tensor({ -1, 2 }, { requires_grad = true })
+      local hidden = x * 1
+      local y = layer(hidden)
+      expect.equal({ -1, 2 }, hidden)
+      expect.raises(function() return y + hidden end, "advice_spec.lua:", "inplace = true", "leave inplace out")
+      expect.raises(function() return lk.cat({ y, hidden }) end, "inplace = true")
+      layer(layer(y) + x):sum():backward()
+    end
+    local hidden = lk.ones(2, { requires_grad = true }) * 2
+    expect.equal({ 4, 4 }, nn.Dropout(0.5, true):eval()(hidden) + hidden)
+  end)
+
+  it("is not passed on to a checkpointed function", function()
+    local x = lk.ones(1, { requires_grad = true })
+    expect.equal({ 2 }, lk.autograd.checkpoint(function(h, k) return h * (k or 2) end, x, { use_reentrant = false }))
+  end)
+
   it("is explained where it would change the result, and unknown where PyTorch has none", function()
     for statement, advice in pairs({
       ["x:div(2, { rounding_mode = 'floor' })"] = "a // b",

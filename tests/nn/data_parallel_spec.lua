@@ -190,6 +190,37 @@ describe("DataParallel #device", function()
     expect.equal(1, model.module.num_batches_tracked)
   end)
 
+  it("keeps a buffer that forward replaces", function()
+    local net = module_of(function(self, x)
+      self.calls = self.calls + 1
+      return x * self.calls
+    end)
+    net:register_buffer("calls", tensor(0))
+    local model = wrap(net, 2)
+    model(tensor({ 1, 2 }))
+    expect.equal({ 2, 4 }, model(tensor({ 1, 2 })))
+    expect.equal(2, net.calls)
+  end)
+
+  it("names what would do nothing inside a replica", function()
+    for _, act in ipairs({
+      function(self) self:zero_grad() end,
+      function(self) self.w.grad = nil end,
+      function(self) return self.w.grad and self.w.grad:zero_() end,
+      function(self) nn.utils.clip_grad_norm_(self:parameters(), 1) end,
+      function(self) self:requires_grad_(true) end,
+      function(self) self:load_state_dict({ w = tensor({ 5 }) }) end,
+    }) do
+      local net = module_of(function(self, x)
+        act(self)
+        return self.w * x
+      end)
+      expect.raises(function() wrap(net, 2)(tensor({ 1, 2 })) end, "data_parallel_spec.lua:", "DataParallel replica",
+        "outside forward")
+      wrap(net, 1)(tensor({ 1, 2 })) -- on one device there is no replica
+    end
+  end)
+
   it("moves the module to a single device, and calls it there", function()
     local net = module_of(scaled)
     local y = nn.DataParallel(net, { devices = { "cpu:2" } })(tensor({ 1, 2 }))

@@ -215,6 +215,15 @@ slip(
     expect.contains(process.shell("lockstep saved.lua", "", { folder = folder }).stderr, "typed on 2 ranks")
   end)
 
+  it("replaces an earlier save, but no other file", function()
+    local folder <close> = process.folder()
+    local script = folder.write("train.lua", "print(1)")
+    local result = shell(1, "1\n:save saved.lua\n'again'\n:save saved.lua\n:save train.lua", nil, folder)
+    expect.contains(result.output, "train.lua exists, and :save did not write it")
+    expect.contains(process.read_file(folder.path .. "/saved.lua"), "'again'")
+    assert.equal("print(1)", process.read_file(script))
+  end)
+
   it("makes a failure of the last line the reproduction's fault", function()
     local folder <close> = process.folder()
     shell(2, "x = lk.ones{ 2 + rank }\ndist.all_reduce(x)\n:save bug.lua\n:save no/such/folder", nil, folder)

@@ -80,6 +80,14 @@ local function run_again(segment)
     table.unpack(segment.arguments, 1, segment.arguments.n))
 end
 
+--- PyTorch's checkpoint takes these for itself, and its function does not get them.
+---@param value any
+---@return boolean
+local function is_foreign_options(value)
+  return type(value) == "table"
+    and (rawget(value, "use_reentrant") ~= nil or rawget(value, "preserve_rng_state") ~= nil)
+end
+
 --- Returns fn(...), but keeps none of the tensors that it makes: backward calls it again instead, with the same random
 --- numbers, autocast, modes and buffers. That call changes no buffer, and gets its collectives' results from the first.
 ---@param fn function|lk.Module
@@ -87,11 +95,16 @@ end
 ---@return any ...
 return function(fn, ...)
   check.argument("checkpoint", "its first argument", fn, check.callable)
-  if not core.is_grad_enabled() then
-    return fn(...)
-  end
   local kept = table.pack(...)
-  local handed = { table.pack(...) } -- to the first run, its arguments, and from it, its results
+  if is_foreign_options(kept[kept.n]) then
+    check.options("checkpoint", kept[kept.n], {})
+    kept[kept.n], kept.n = nil, kept.n - 1
+  end
+  if not core.is_grad_enabled() then
+    return fn(table.unpack(kept, 1, kept.n))
+  end
+  -- It hands the first run its arguments, and takes its results.
+  local handed = { table.pack(table.unpack(kept, 1, kept.n)) }
   for i = 1, kept.n do
     if core.is_tensor(kept[i]) then
       kept[i] = keep(kept[i])

@@ -61,6 +61,17 @@ local function check_home(module, device)
   end
 end
 
+--- A buffer that the first replica has replaced lasts, as one that it has changed in place does.
+---@param replica lk.Module
+local function keep_buffers(replica)
+  for _, part in ipairs(replica:modules()) do
+    local original = registry.original(part)
+    for key in next, registry.buffer_keys(original) do
+      rawset(original, key, rawget(part, key))
+    end
+  end
+end
+
 function DataParallel:forward(...)
   if #self.devices == 0 then
     return self.module(...)
@@ -71,10 +82,11 @@ function DataParallel:forward(...)
   if #self.devices == 1 then
     return self.module(table.unpack(inputs[1], 1, inputs[1].n))
   end
-  local outputs = {}
-  for i, replica in ipairs(replicate(self.module, table.move(used, 1, #inputs, 1, {}))) do
+  local outputs, replicas = {}, replicate(self.module, table.move(used, 1, #inputs, 1, {}))
+  for i, replica in ipairs(replicas) do
     outputs[i] = apply.call(replica, inputs[i], i, used[i])
   end
+  keep_buffers(replicas[1])
   local results = scatter_gather.gather(outputs, self.output_device, self.dim)
   return table.unpack(results, 1, results.n)
 end

@@ -3,7 +3,6 @@ local check = require("lockstep.check")
 local layer = require("lockstep.nn.plain_layer")
 local ops = require("lockstep.ops")
 
--- Working in place would only save memory, and gives the same results, so the option is accepted and has no effect.
 local inplace = { "inplace", check.boolean }
 local dim = { "dim", check.integer, required = true }
 local reduction = { "reduction", check.one_of("mean", "sum", "none"), default = "mean" }

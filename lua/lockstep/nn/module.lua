@@ -192,9 +192,19 @@ function Module:eval()
   return check.argument("eval", "self", self, module_kind):train(false)
 end
 
+---@param self lk.Module
+---@param method string
+local function refuse_replica(self, method)
+  if registry.original(self) ~= self then
+    errors.raise(method, "this module is a DataParallel replica, so the call would not reach the weights that are "
+      .. "trained; make it on the original module, outside forward")
+  end
+end
+
 --- Makes every gradient nil.
 function Module:zero_grad(...)
   check.nothing("zero_grad", ...)
+  refuse_replica(self, "zero_grad")
   for _, parameter in ipairs((listing(self, "zero_grad", "parameter"))) do
     parameter.grad = nil
   end
@@ -203,6 +213,7 @@ end
 ---@param required? boolean true if left out
 ---@return lk.Module
 function Module:requires_grad_(required)
+  refuse_replica(self, "requires_grad_")
   for _, parameter in ipairs((listing(self, "requires_grad_", "parameter"))) do
     parameter:requires_grad_(required)
   end
@@ -249,6 +260,7 @@ end
 function Module:load_state_dict(tensors, options)
   check.argument("load_state_dict", "self", self, module_kind)
   check.argument("load_state_dict", "the state", tensors, check.table)
+  refuse_replica(self, "load_state_dict")
   local given = check.options("load_state_dict", options, { strict = check.boolean })
   return state.load(self, tensors, given.strict ~= false)
 end

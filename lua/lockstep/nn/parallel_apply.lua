@@ -1,6 +1,7 @@
 --- Calling replicas. They take turns on the one Lua thread; GPUs still overlap, since a call only queues work.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
+local defer = require("lockstep.defer")
 local devices = require("lockstep.nn.devices")
 local errors = require("lockstep.errors")
 local registry = require("lockstep.nn.registry")
@@ -71,6 +72,23 @@ local function explain(failure, module, index, device)
   return is_stray and message .. "; " .. explain_stray_tensor(module) or message
 end
 
+--- Until the guard closes, using the gradient of one of a replica's weights is an error.
+---@param module any
+---@return table guard
+local function withhold_gradients(module)
+  local weights = registry.original(module) ~= module and registry.list(module, "parameter") or {}
+  local function mark(running)
+    for _, weight in ipairs(weights) do
+      core.mark_running_replica(weight, running)
+    end
+  end
+  return defer(function()
+    mark(false)
+  end, function()
+    mark(true)
+  end)
+end
+
 --- Calls one replica, and packs its results.
 ---@param module any
 ---@param arguments table
@@ -78,6 +96,7 @@ end
 ---@param device string?
 ---@return { n: integer, [integer]: any }
 local function call(module, arguments, index, device)
+  local _ <close> = withhold_gradients(module)
   local results = table.pack(xpcall(module, function(failure)
     local message = type(failure) == "string"
       and explain(failure, module, index, device or device_of(module, arguments)) or failure

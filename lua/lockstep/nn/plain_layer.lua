@@ -1,7 +1,23 @@
 --- Makes the class of a layer without parameters, which keeps its settings as fields, and tensors as buffers.
 local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
+local core = require("lockstep.core")
 local read_settings = require("lockstep.settings")
+
+--- Working in place would only save memory, so these layers never do. The result differs from PyTorch's only if the
+--- input goes on to be used in the graph, and marking it makes that an error.
+---@param name string
+---@param forward fun(self: lk.Module, x: lk.Tensor): lk.Tensor
+---@return fun(self: lk.Module, x: lk.Tensor): lk.Tensor
+local function guarding_input(name, forward)
+  return function(self, x)
+    local y = forward(self, x)
+    if self.inplace and not rawequal(y, x) and y.requires_grad and not x.is_leaf then
+      core.mark_replaced(x, name)
+    end
+    return y
+  end
+end
 
 ---@param name string
 ---@param settings lk.Setting[]
@@ -9,7 +25,8 @@ local read_settings = require("lockstep.settings")
 ---@return lk.Module
 return function(name, settings, forward)
   local Layer = Module:extend(name)
-  Layer.forward = forward
+  local last = settings[#settings]
+  Layer.forward = last and last[1] == "inplace" and guarding_input(name, forward) or forward
 
   function Layer:init(...)
     local values = read_settings(name, settings, ...)

@@ -76,6 +76,8 @@ local OPTIONS = {
     { of = "dropout dropout2d", harmless = only(false), advice = "leave it out, and use the result" },
   },
   inputs = { of = "backward", advice = "use lk.autograd.grad(output, inputs)" },
+  use_reentrant = { of = "checkpoint", harmless = boolean },
+  preserve_rng_state = { of = "checkpoint", harmless = boolean },
 
   -- Modules
   size_average = LOSS_REDUCTION,

@@ -89,6 +89,9 @@ command("cancel", "makes the calls that are waiting raise", function(prompt)
 end)
 
 command("save FILE", "writes the lines so far as a script that replays them", function(prompt, path)
+  if prompt.transcript.would_destroy(path) then
+    error(("%s exists, and :save did not write it; choose another name"):format(path), 0)
+  end
   local saved, problem = core.replace_file(path, prompt.transcript:text(require("lockstep.shell.lines").SEED))
   if not saved then
     error(problem, 0)

@@ -193,10 +193,12 @@ norm:reset_running_stats()
 
 nn.Module()
   The base of every layer. nn.Module:extend(name) makes a class.
-nn.DDP(module, { bucket_cap_mb = 25, find_unused_parameters, static_graph, broadcast_buffers = true, process_group,
-    allow_unsynced_step, check_finite })
+nn.DDP(module, { bucket_cap_mb = 25, find_unused_parameters, static_graph, broadcast_buffers, process_group,
+    average = "items", allow_unsynced_step, check_finite, same_draws, same_inputs })
   Starts every rank from rank 0's weights, and averages gradients over the ranks during backward.
-  allow_unsynced_step permits a step on unreduced gradients, and check_finite stops at one that is not finite.
+  average = "ranks" gives each rank's mean loss equal weight, whatever its count. allow_unsynced_step permits a step on
+  unreduced gradients. A step refuses a gradient that is not finite; check_finite = true fails the backward instead, and
+  false permits it. same_draws keeps the random draws inside forward equal, and same_inputs permits equal batches.
 ddp:init(module, ...)
   What nn.DDP calls.
 ddp:forward(...)
@@ -214,7 +216,7 @@ nn.parallel.replicate(module, devices)
 nn.Identity()
   Returns its input.
 nn.ReLU(inplace)
-  max(x, 0). On every layer, inplace is accepted and has no effect.
+  max(x, 0). No layer works in place. With inplace, using its input in the graph afterwards is an error.
 nn.LeakyReLU(negative_slope = 0.01, inplace)
   x where it is positive, and negative_slope times x elsewhere.
 nn.Softplus(beta = 1, threshold = 20)
@@ -349,8 +351,6 @@ lk.data.read_csv(path, { delimiter, decimal, header, skip_rows, columns, missing
     return_header })
 lk.data.read_idx(path)
   The tensor in an IDX file, as in MNIST, plain or gzipped.
-lk.data.read_npy(path)
-  The tensor in a NumPy .npy file.
 lk.data.write_npy(path, tensor)
   Writes a NumPy .npy file.
 testing.attempt(ranks, body, { timeout = 60, device = "cpu", args })
@@ -360,8 +360,6 @@ lk.console.Progress(total, { label, initial })
   A line of progress, which :step(metrics) advances. Only rank 0 shows it. initial counts an earlier run's steps.
 lk.console.Log(path, { resume })
   A JSON Lines file that rank 0 writes. It starts afresh or, with a step as resume, keeps the lines up to that step.
-json.decode(text)
-  The value. A repeated key, or an integer beyond 64 bits, is an error.
 log:close()
   Closes the file, as a <close> variable does.
 ]]

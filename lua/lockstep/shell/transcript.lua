@@ -9,6 +9,17 @@ local ranges = require("lockstep.shell.ranges")
 local Transcript = {}
 Transcript.__index = Transcript
 
+local HEADING = "-- Lines from a Lockstep prompt."
+
+--- Whether saving there would lose something other than an earlier save.
+---@param path string
+---@return boolean
+function Transcript.would_destroy(path)
+  local file <close> = io.open(path, "r")
+  local start = file and file:seek("set") and file:read(#HEADING) -- a pipe or a terminal cannot seek
+  return start ~= nil and start ~= HEADING
+end
+
 ---@param source string
 ---@param tasks lk.Task[]
 function Transcript:add(source, tasks)
@@ -51,7 +62,7 @@ end
 ---@return string
 function Transcript:text(seed)
   local lines = {
-    ("-- Lines from a Lockstep prompt. Replay them with `lockstep repro` or `lockstep run -n %d`."):format(self.size),
+    ("%s Replay them with `lockstep repro` or `lockstep run -n %d`."):format(HEADING, self.size),
     'local lk = require "lockstep"',
     "",
     "return lk.session {",
