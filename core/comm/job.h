@@ -14,7 +14,7 @@ enum { LK_JOB_MEMORY_FD = 3, LK_JOB_CONTROL_FD = 4 };
 #define LK_JOB_VARIABLE "LOCKSTEP_RANK"
 
 /* It changes with the layout of anything that ranks share or exchange. */
-#define LK_JOB_MAGIC UINT64_C(0x4c4b4a4f42000006)
+#define LK_JOB_MAGIC UINT64_C(0x4c4b4a4f42000007)
 
 /* A signal that comes again so soon is the same request, and not a second one. */
 #define LK_SIGNAL_ECHO_SECONDS 0.03

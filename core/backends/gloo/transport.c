@@ -39,6 +39,11 @@ static connection *connections;
 
 static lk_status join_mesh(connection *self) {
   const lk_board *board = self->board;
+  /* A send may come long before its recv, and Gloo's listeners should not stand open meanwhile. */
+  for (int member = 0; member < board->size; member++) {
+    for (int64_t attempt = 0; !lk_board_entry(board, member, 0); attempt++)
+      lk_clock_back_off(attempt, longest_pause_seconds);
+  }
   lk_address own = lk_bridge_address();
   lk_note note = {0};
   size_t length = 0;
