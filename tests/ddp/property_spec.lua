@@ -55,7 +55,10 @@ local function call(fn, ...) return fn(...) end
 local function run_case(seed, rank, world, device)
   local model, reference = random_model(seed, device), random_model(seed, device)
   local finds_unused = math.random(3) > 1
-  local ddp = nn.DDP(model, { find_unused_parameters = finds_unused, bucket_cap_mb = math.random(0, 160) / 2 ^ 20 })
+  -- The reference gives every micro-batch one weight, which is also the mean over items if they are of one size.
+  local average = math.random(2) == 1 and "items" or "ranks"
+  local ddp = nn.DDP(model,
+    { find_unused_parameters = finds_unused, bucket_cap_mb = math.random(0, 160) / 2 ^ 20, average = average })
   if math.random(4) == 1 then
     ddp:register_comm_hook(function(bucket) return lk.dist.all_reduce(bucket.buffer, { op = "avg", async = true }) end)
   end
@@ -67,7 +70,7 @@ local function run_case(seed, rank, world, device)
       for i = 1, window do
         local synced = i == window and not ends_in_sync
         local route = random_route(#model.layers, synced and not finds_unused)
-        local x = lk.randn({ math.random(3), WIDTH }, { device = device });
+        local x = lk.randn({ average == "ranks" and math.random(3) or 2, WIDTH }, { device = device });
         ((reference(x, route, call) ^ 2):mean() / world):backward()
         if player == rank then
           local _ <close> = not synced and ddp:no_sync() or nil;
