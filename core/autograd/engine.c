@@ -160,6 +160,20 @@ lk_status lk_run_rehearse(lk_run *run) {
   return LK_OK;
 }
 
+lk_status lk_run_rehearse_scaling(lk_run *run, lk_node **node, lk_tensor **scalar) {
+  lk_node *scaling = *node;
+  int input = scaling->inputs[0].node ? 0 : 1;
+  *node = scaling->inputs[input].node;
+  if (scaling->segment) LK_TRY(lk_segment_restore(scaling));
+  LK_TRY(lk_node_check_saved(scaling));
+  bool was_captured = task_of(*node)->captured;
+  task_of(*node)->captured = true; /* so that its gradient is wanted */
+  lk_status status = scaling->type->backward(scaling, scalar, run->scratch.items);
+  task_of(*node)->captured = was_captured;
+  lk_tensor_move(&run->scratch.items[input], scalar);
+  return status;
+}
+
 /* Entry */
 
 static lk_status find_root(lk_tensor *output, lk_edge *root) {

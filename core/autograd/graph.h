@@ -65,6 +65,7 @@ struct lk_node {
   bool spent;        /* a backward has freed what it saved */
   bool communicates; /* its backward may call a collective */
   bool is_linear;    /* starts as its type's */
+  bool is_scaling;   /* it multiplies one input by a constant scalar, so its backward takes any shape */
   lk_tally *tally;   /* for a sum or a mean, or NULL */
   lk_hook *hooks, *last_hook;
   lk_run *run; /* the innermost running backward that reaches it, and its task there */

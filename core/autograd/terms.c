@@ -147,6 +147,14 @@ static lk_status add_to_total(lk_tensor *value, lk_tensor **total) {
   return lk_tensor_move(&sum, total);
 }
 
+/* A constant on a mean's items is a constant on the mean: (x * c):mean() is x:mean() * c. */
+static lk_status add_factor(lk_run *run, const lk_node *node, lk_tensor *grad, lk_term *term) {
+  LK_AUTO lk_tensor *factor = lk_tensor_retain(grad);
+  lk_node *below = node->tally && node->is_linear ? node->inputs[0].node : NULL;
+  while (below && below->is_scaling) LK_TRY(lk_run_rehearse_scaling(run, &below, &factor));
+  return add_to_total(factor, &term->factor);
+}
+
 /* The factors are the gradients that a rehearsal of the linear nodes brings to the terms. */
 static lk_status measure(lk_run *run, lk_term_search search, const finding *findings, lk_terms *terms) {
   for (size_t i = run->task_count; i-- > 0;) {
@@ -164,7 +172,7 @@ static lk_status measure(lk_run *run, lk_term_search search, const finding *find
     const task *current = &run->tasks[i];
     const lk_tally *tally = current->node->tally;
     lk_tensor *grad = run->grads.items[current->first_grad];
-    if (current->captured && grad) LK_TRY(add_to_total(grad, &term->factor));
+    if (current->captured && grad) LK_TRY(add_factor(run, current->node, grad, term));
     if (tally && tally->device_count) LK_TRY(add_to_total(tally->device_count, &term->device_count));
     if (tally) term->count += tally->count;
   }

@@ -161,7 +161,7 @@ static lk_status move_window_to_table(const lk_reducer *reducer) {
   return clear(means->window);
 }
 
-/* `list` is NULL on a rank that has run out of data. */
+/* `list` is NULL on a rank that has failed or has run out of data. */
 static lk_status fill_table(const lk_reducer *reducer, const listing *list) {
   LK_TRY(prepare_tensors(reducer));
   LK_TRY(clear(reducer->means->table));
@@ -174,8 +174,8 @@ static lk_status fill_table(const lk_reducer *reducer, const listing *list) {
 }
 
 /* Its purpose names no round, so ranks that are out of step still meet, and the buckets report on them. */
-static lk_status exchange(lk_reducer *reducer, bool is_active) {
-  if (is_active && reducer->join.depth > 0) LK_TRY(lk_join_announce_counts(reducer));
+static lk_status exchange(lk_reducer *reducer, bool is_shadow) {
+  if (!is_shadow && reducer->join.depth > 0) LK_TRY(lk_join_announce_counts(reducer));
   lk_request request = {.kind = LK_ALL_REDUCE,
                         .tensor = reducer->means->table,
                         .is_unasked = true,
@@ -215,25 +215,23 @@ static lk_status judge(const lk_reducer *reducer, const listing *list) {
   return divisors ? hand_out(list, divisors) : status;
 }
 
-static lk_status compare(lk_reducer *reducer, const listing *list, bool *is_out_of_step) {
+static lk_status compare(lk_reducer *reducer, const listing *list, bool is_shadow) {
   lk_first_failure failure = {0};
   lk_status filled = fill_table(reducer, list);
   lk_first_failure_note(&failure, filled);
-  lk_status exchanged = exchange(reducer, list != NULL);
+  lk_status exchanged = exchange(reducer, is_shadow);
   lk_first_failure_note(&failure, exchanged);
-  *is_out_of_step = exchanged != LK_OK;
+  if (exchanged != LK_OK && reducer->observer.run) reducer->round.is_out_of_step = true;
   if (exchanged == LK_OK) lk_first_failure_note(&failure, judge(reducer, filled == LK_OK ? list : NULL));
   return lk_first_failure_end(&failure);
 }
 
 lk_status lk_means_sync(lk_reducer *reducer) {
-  bool is_out_of_step = false;
-  return reducer->means ? compare(reducer, &(listing){0}, &is_out_of_step) : LK_OK;
+  return reducer->means ? compare(reducer, &(listing){0}, false) : LK_OK;
 }
 
 lk_status lk_means_shadow(lk_reducer *reducer) {
-  bool is_out_of_step = false;
-  return reducer->means ? compare(reducer, NULL, &is_out_of_step) : LK_OK;
+  return reducer->means ? compare(reducer, NULL, true) : LK_OK;
 }
 
 /* A backward */
@@ -261,7 +259,8 @@ static uint64_t label_of_leaf(const lk_node *leaf, void *all) {
 }
 
 /* A mean has one divisor, so the widest group that it feeds chooses it. The wrappers of one group all judge
- * the same terms, since which of them a term depends on may differ between ranks. */
+ * the same terms, since which of them a term depends on may differ between ranks. `terms` is NULL after a
+ * failure. */
 static lk_status weigh_for(lk_reducer *reducer, wrappers *all, const lk_run *run, const lk_terms *terms) {
   uint64_t beside = 0, wider = 0;
   for (int i = 0; i < all->count; i++) {
@@ -272,8 +271,8 @@ static lk_status weigh_for(lk_reducer *reducer, wrappers *all, const lk_run *run
   }
   AUTO_LISTING listing list = {0};
   lk_first_failure failure = {0};
-  lk_first_failure_note(&failure, list_terms(terms, beside, wider, &list));
-  lk_first_failure_note(&failure, compare(reducer, &list, &reducer->round.is_out_of_step));
+  if (terms) lk_first_failure_note(&failure, list_terms(terms, beside, wider, &list));
+  lk_first_failure_note(&failure, compare(reducer, terms && failure.status == LK_OK ? &list : NULL, false));
   return lk_first_failure_end(&failure);
 }
 
@@ -301,7 +300,8 @@ static lk_status weigh(lk_run *run) {
   }
   for (lk_observer *observer = lk_run_observers(run); observer; observer = observer->next) {
     lk_reducer *reducer = (lk_reducer *)observer;
-    if (reducer->means) lk_first_failure_note(&failure, weigh_for(reducer, &all, run, &terms));
+    const lk_terms *found = failure.status == LK_OK ? &terms : NULL;
+    if (reducer->means) lk_first_failure_note(&failure, weigh_for(reducer, &all, run, found));
     if (reducer->round.is_out_of_step) break;
   }
   if (failure.status == LK_OK) lk_first_failure_note(&failure, record_for_the_rest(&all, run, &terms));

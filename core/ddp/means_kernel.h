@@ -30,7 +30,7 @@ enum {
   LK_ENTRY_FLOAT64 = 1 << 6,
   LK_ENTRY_16_BIT = 1 << 7,
   LK_ENTRY_MIXED = 1 << 8,    /* the last entry, which several terms had to share */
-  LK_ENTRY_INACTIVE = 1 << 9, /* the only entry of a rank that has run out of data in a join */
+  LK_ENTRY_INACTIVE = 1 << 9, /* the only entry of a rank that has failed, or run out of data in a join */
 };
 
 /* Where several terms are merged, the numbers are averages with irrational weights. Two ranks' averages are
