@@ -24,6 +24,7 @@ describe("dist.verify #device", function()
       local ddp = nn.DDP(models.perceptron(0, device))
       for rows, loss in pairs({
         [2] = mean_loss,
+        [5 + rank] = mean_loss,
         [3] = contrast(dist.all_gather),
         [10 + rank] = function(model, x) return dist.global_mean((model(x) ^ 2):sum(), #x) end,
         [20] = function(model, x, y)
@@ -57,9 +58,94 @@ describe("dist.verify #device", function()
         parts[dist.rank() + 1] = z
         return z:matmul(lk.cat(parts, 1):t()):tanh():mean()
       end))
-      assert.equal("uneven batches", cause(mean_loss, nil, world + rank))
+      assert.equal("uneven batches", cause(function(model, x) return model(x):square():sum() / #x end, nil, world + rank))
       assert.equal("random numbers", cause(mean_loss, nn.Dropout(0.5)))
       assert.equal("batch statistics", cause(mean_loss, nn.BatchNorm1d(4)))
+    end)
+  end)
+
+  it("sees parameters outside the wrapper, and leaves their gradients alone", function()
+    job.on_ranks(2, function(rank, _, device)
+      local ddp, head = nn.DDP(models.perceptron(0, device)), nn.Linear(4, 4):to(device)
+      local temperature = lk.ones({}, { device = device }):requires_grad_()
+      local function scaled(z) return head(z) / temperature end
+      local function check(optimizer)
+        local function loss(model, x, y) return F.mse_loss(scaled(model(x)), y) end
+        return dist.verify({ model = ddp, loss = loss, batch = batch(rank, device), optimizer = optimizer, quiet = true })
+      end
+      local ok, report = check()
+      assert.same({ false, 9, true }, { ok, #report.parameters, report.parameters["0.weight"].ok })
+      assert.equal("never reduced", report.parameters.temperature.cause)
+      assert.equal("never reduced", report.parameters["head.weight"].cause)
+
+      ok, report = check(lk.optim.SGD({ { params = ddp:parameters() }, { params = { temperature } } }, { lr = 0.1 }))
+      assert.same({ false, 7, "never reduced" }, { ok, #report.parameters, report.parameters.temperature.cause })
+      assert(check(lk.optim.SGD({ { params = ddp:parameters() }, { params = { temperature }, per_rank = true } })))
+      assert.same({ 1 }, { temperature:item(), temperature.grad, head.weight.grad })
+    end)
+  end)
+
+  it("compares the weights after a step, which then leaves no trace", function()
+    job.on_ranks(2, function(rank, _, device)
+      local function train(verifies)
+        -- The bias before the norm has a gradient of pure rounding error, which Adam turns into a whole step.
+        local ddp = nn.DDP(nn.Sequential(models.perceptron(0, device), nn.SyncBatchNorm(4)):to(device))
+        local optimizer = lk.optim.AdamW(ddp:parameters(), { lr = 0.1 })
+        local given = { model = ddp, loss = mean_loss, batch = batch(rank, device), optimizer = optimizer, quiet = true }
+        for _ = 1, 3 do
+          if verifies then
+            local ok, report = dist.verify(given)
+            assert(ok, tostring(report))
+          end
+          mean_loss(ddp, table.unpack(given.batch)):backward()
+          optimizer:step()
+          optimizer:zero_grad()
+        end
+        return ddp:parameters()[1]:tolist(), given
+      end
+      local weights, given = train(true)
+      assert.same(train(false), weights)
+
+      given.optimizer.param_groups[1].lr = 0.1 + rank
+      local ok, report = dist.verify(given)
+      assert.is_false(ok)
+      expect.contains(tostring(report), "gradients and steps", "differs after the step: the ranks step differently")
+
+      local Scaled = lk.optim.Optimizer:extend("Scaled", { lr = 0.1 })
+      function Scaled.update(_, parameter, gradient, _, group) parameter:sub_(gradient * group.lr * dist.world_size()) end
+
+      given.optimizer = Scaled(given.model:parameters())
+      assert.equal("one process steps differently", select(2, dist.verify(given)).parameters[1].cause)
+    end)
+  end)
+
+  it("pads further the batches that each rank padded to its own length", function()
+    job.on_ranks(3, function(rank, _, device)
+      lk.manual_seed(0)
+      local ddp = nn.DDP(nn.Sequential(nn.Embedding(9, 5), nn.Tanh(), nn.Linear(5, 9)):to(device))
+      lk.manual_seed(rank)
+      local length = ({ 4, 7, 2 })[rank + 1]
+      local ids = lk.randint(0, 8, { 3, length }):to(device)
+      local mask = lk.arange(0, length):lt(lk.tensor({ { length }, { length - 1 }, { 1 } })):to(device)
+      local function padded(value) return ids:masked_fill(mask:logical_not(), value) end
+      local function check(loss, ...)
+        local ok, report = dist.verify({ model = ddp, loss = loss, batch = { ... }, quiet = true })
+        return ok or report.parameters[1].cause
+      end
+      local function scored(ignore_index)
+        return function(model, x, y)
+          return F.cross_entropy(model(x):flatten(1, 2), (y or x):flatten(), { ignore_index = ignore_index })
+        end
+      end
+      local function masked(model, given)
+        return dist.global_mean((model(given.ids):sum(3):square() * given.mask):sum(), given.mask:sum())
+      end
+      assert.is_true(check(scored(-100), padded(0), padded(-100)))
+      assert.is_true(check(scored(-100), ids, ids)) -- no row shows what the padding is
+      assert.is_true(check(scored(8), padded(8)))
+      assert.is_true(check(masked, { ids = padded(8), mask = mask }))
+      assert.is_true(check(scored(-100), ids:narrow(1, 1, rank), padded(-100):narrow(1, 1, rank)))
+      assert.equal("padding counts", check(function(model, x) return model(x):square():mean() end, ids))
     end)
   end)
 
@@ -82,9 +168,13 @@ describe("dist.verify #device", function()
       assert(dist.verify({ model = ddp, loss = mean_loss, batch = data, quiet = true }))
 
       expect.raises(function()
-        dist.verify({ model = ddp, batch = data, loss = function(model, x, y)
-          return #x == 4 and mean_loss(model, F.dropout(x), y) or error("too many")
-        end })
+        dist.verify({
+          model = ddp,
+          batch = data,
+          loss = function(model, x, y)
+            return #x == 4 and mean_loss(model, F.dropout(x), y) or error("too many")
+          end
+        })
       end, "failed as one process", "too many")
       assert.same(before, state())
       expect.raises(function() lk.optim.SGD(ddp:parameters()):step() end, "never reduced")
