@@ -174,12 +174,19 @@ static bool is_linear(lk_formula formula, const lk_edge *inputs) {
   }
 }
 
+static bool is_scaling(lk_formula formula, const lk_node *node, const call_plan *plan) {
+  const lk_tensor *constant = plan->given[node->inputs[input_a].node ? input_b : input_a];
+  return (formula == lk_formula_mul || formula == lk_formula_div) && node->is_linear &&
+         (!constant || lk_tensor_ndim(constant) == 0);
+}
+
 static lk_status record(lk_formula formula, const call_plan *plan, lk_tensor *result) {
   lk_node *node = NULL;
   LK_TRY(lk_node_record(&formula_type, plan->given, formulas[formula].arity, result, &node));
   if (!node) return LK_OK;
   node->name = formulas[formula].kernel.name;
   node->is_linear = is_linear(formula, node->inputs);
+  node->is_scaling = is_scaling(formula, node, plan);
   formula_state *state = node->state;
   state->formula = formula;
   for (int input = 0; input < node->input_count; input++) {

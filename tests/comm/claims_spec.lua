@@ -64,6 +64,27 @@ describe("the tensor of an async collective #device", function()
     end)
   end)
 
+  it("stops a step or another backward, if it is a gradient", function()
+    job.on_ranks(2, function(rank, _, device)
+      local weight = nn.Parameter(lk.zeros({ 2 }, { device = device }))
+      local opt = lk.optim.SGD({ weight }, { lr = 1 })
+      local function backward()
+        (weight * (1 + 2 * rank)):sum():backward()
+      end
+      backward()
+      local work = dist.all_reduce(weight.grad, { op = "avg", async = true })
+      expect.raises(function() opt:step() end, "cannot be read yet", "async all_reduce")
+      expect.raises(backward, "cannot be written yet", "async all_reduce")
+      work:wait()
+      opt:step()
+      expect.equal({ -2, -2 }, weight)
+
+      work = dist.broadcast(weight:detach(), { async = true })
+      expect.raises(function() opt:step() end, "cannot be written yet", "async broadcast")
+      work:wait()
+    end)
+  end)
+
   it("stops backward if a hook leaves it in flight", function()
     job.on_ranks(2, function(_, _, device)
       local weight, work = lk.ones({ 2 }, { device = device, requires_grad = true }), nil

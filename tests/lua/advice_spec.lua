@@ -150,6 +150,16 @@ describe("a name that Lockstep lacks", function()
     expect.contains(failure("lk.zeros(1, { dtype = lk.int8 })"), 'unknown dtype "int8"')
   end)
 
+  it("has no advice left over for a name that exists", function()
+    local substitutes = require("lockstep.pytorch.substitutes")
+    for _, namespace in ipairs(require("lockstep.shell.namespaces")) do
+      local prefix = ({ ["x:"] = "Tensor:", ["module:"] = "Module:" })[namespace.prefix] or namespace.prefix
+      for name in pairs(namespace.members) do
+        assert.is_nil(substitutes(prefix, name), prefix .. name)
+      end
+    end
+  end)
+
   it("has advice that gives PyTorch's values", function()
     local substitutes = require("lockstep.pytorch.substitutes")
     for name, values in pairs({ -- at -1 and 2, from the definitions in PyTorch's manual

@@ -138,7 +138,7 @@ dist.catch_sigterm({ grace = 30 })
   launcher waits grace seconds before it kills the rank. A second Ctrl-C ends it at once.
 dist.save_checkpoint(path, state, { check_finite = true })
 dist.load_checkpoint(path, objects, { missing_ok, new_settings, merge })
-dist.verify({ model, loss, batch, rtol, quiet })
+dist.verify({ model, loss, batch, optimizer, rtol, quiet })
 dist.fault({ action, rank, at = 1, collective, seconds })
 dist.FileStore(path, { world_size, timeout = 300 })
 dist.TCPStore(host, port, { world_size, is_master, timeout = 300 })
