@@ -127,6 +127,10 @@ local function explain_method(object, name)
   local prefix = class
   if require("lockstep.nn.registry").is_module(object) then
     class, prefix, members = object.class_name, "Module", metatable
+    local field = object.wrapped_field
+    if field and object[field] and object[field][name] then
+      return ("%s has no method '%s'; the module that it wraps has, in its field '%s'"):format(class, name, field)
+    end
   end
   return class and ("%s has no method '%s'%s"):format(class, name, advise(prefix .. ":", members, name))
 end

@@ -128,6 +128,7 @@ describe("a name that Lockstep lacks", function()
       ["lk.zeroes(1)"] = "Lockstep has no lk.zeroes; did you mean 'zeros'?",
       ["x:nonzero()"] = "Tensor has no method 'nonzero'; for a vector",
       ["x:unsqeeze(1)"] = "Tensor has no method 'unsqeeze'; did you mean 'unsqueeze'?",
+      ["layer.sample = error; nn.DDP(layer):sample()"] = "DDP has no method 'sample'; the module that it wraps has",
       ["layer:cuda()"] = "Linear has no method 'cuda'; use module:to",
       ["nn.Sequential():paramters()"] = "Sequential has no method 'paramters'; did you mean 'parameters'?",
       ["lk.data.Loader({ x }):set_epoch(1)"] = "Loader has no method 'set_epoch'; leave it out",

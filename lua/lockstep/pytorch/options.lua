@@ -45,6 +45,7 @@ local function only(...)
 end
 
 local CONVERSIONS = "to cpu cuda float double half bfloat16 long int byte bool"
+local SCHEDULES = "StepLR MultiStepLR ExponentialLR ConstantLR LinearLR CosineAnnealingLR LambdaLR SequentialLR"
 local LOSS_REDUCTION = { beside = "reduction", advice = 'give reduction = "mean", "sum" or "none"' }
 local SAMPLER = { of = "Loader", advice = "a Loader shares the rows among the ranks, and takes shuffle and seed" }
 
@@ -75,6 +76,7 @@ local OPTIONS = {
     { of = "relu", harmless = only(false), advice = "leave it out and use the result, or call x:relu_()" },
     { of = "dropout dropout2d", harmless = only(false), advice = "leave it out, and use the result" },
   },
+  only_inputs = { of = "grad", harmless = only(true) },
   inputs = { of = "backward", advice = "use lk.autograd.grad(output, inputs)" },
   use_reentrant = { of = "checkpoint", harmless = boolean },
   preserve_rng_state = { of = "checkpoint", harmless = boolean },
@@ -104,8 +106,8 @@ local OPTIONS = {
     harmless = only(true),
     advice = "gradients always become nil, and a step skips those; to keep zeros, call p.grad:zero_() on each",
   },
-  last_epoch = { harmless = only(-1), advice = "resume a schedule with load_state_dict, or dist.load_checkpoint" },
-  verbose = { harmless = only(false), advice = "print what you need, such as schedule:get_last_lr()" },
+  last_epoch = { of = SCHEDULES, harmless = only(-1), advice = "resume a schedule with its load_state_dict" },
+  verbose = { of = SCHEDULES, harmless = only(false), advice = "print schedule:get_last_lr()" },
 
   -- Ranks
   device_ids = {
@@ -121,6 +123,7 @@ local OPTIONS = {
 
   -- Data and files
   num_workers = { of = "Loader", harmless = count },
+  timeout = { of = "Loader", harmless = only(0), advice = "a Loader has no workers to wait for; leave it out" },
   prefetch_factor = { of = "Loader", harmless = count },
   persistent_workers = { of = "Loader", harmless = boolean },
   pin_memory_device = { of = "Loader", harmless = device },

@@ -155,6 +155,9 @@ random_split Subset = index the tensors with a part of lk.randperm
 backward = use x:backward()
 set_detect_anomaly detect_anomaly = wrap with nn.DDP(model, { check_finite = true })
 ]],
+  ["Schedule:"] = [[
+get_lr = use schedule:get_last_lr()
+]],
   ["Loader:"] = [[
 set_epoch = leave it out, since each loader:epoch() shuffles afresh
 ]],
