@@ -79,6 +79,19 @@ static bool may_post(const lk_lane *lane, const lk_work *work) {
          lk_board_has_room(&lane->board, lane->posted);
 }
 
+/* The script did not make these calls itself, so it is told what to change. */
+static void add_remedy(const lk_lane *lane, uint64_t sequence) {
+  for (int member = 0; member < lane->board.size; member++) {
+    const lk_descriptor *call = lk_board_entry(&lane->board, member, sequence);
+    if (!call || !strstr(call->purpose, "SyncBatchNorm")) continue;
+    lk_error_set(
+        "%s\nAll ranks must train the same synchronised layers, in the same order. Give a layer an empty "
+        "batch where there are no rows for it, use plain BatchNorm, or call eval() before evaluating.",
+        lk_error_message());
+    return;
+  }
+}
+
 /* Ranks whose calls have one purpose are at the same place, and so stay in step by themselves. */
 static bool have_one_purpose(const lk_lane *lane, const lk_work *work) {
   for (int member = 0; member < lane->board.size; member++) {
@@ -188,6 +201,7 @@ static bool verify_next(lk_lane *lane) {
   if (work) lane->first_unverified = work->next_in_lane;
   if (verdict.mismatched) {
     report(lane, lane->verified, "collective mismatch: the ranks made different calls");
+    add_remedy(lane, lane->verified);
     lk_blame_current_error(lk_job_rank());
     /* If nobody can have started, nothing has moved, and the next call finds the ranks in step. */
     if (verdict.any_eager || !work) {

@@ -116,16 +116,19 @@ static lk_status meet_in(lk_store *store, const lk_placement *placement) {
   roster.rank = placement->rank;
   roster.size = placement->size;
   lk_allow_open_files(FILES_FOR_EACH_RANK * roster.size);
-  if (!store) LK_TRY(lk_placement_open_store(placement, lk_job_timeout(), &own_store));
-  if (!store) store = own_store;
+  bool is_own = !store;
+  if (is_own) {
+    LK_TRY(lk_placement_open_store(placement, lk_job_timeout(), &store));
+    own_store = store;
+  }
   /* Modules come first, so that a rank whose copy differs objects while the others still wait for it. */
-  lk_status status = own_store ? lk_sources_share(own_store, roster.rank) : LK_OK;
+  lk_status status = is_own ? lk_sources_share(store, roster.rank) : LK_OK;
   if (status == LK_OK) status = lk_roster_gather(store, deadline, &roster);
   /* Whoever starts two files by hand on one host, with a store of their own, means them to differ. */
-  if (status == LK_OK) status = lk_roster_compare_scripts(&roster, own_store != NULL);
+  if (status == LK_OK) status = lk_roster_compare_scripts(&roster, is_own);
   if (status == LK_OK) status = link_up(store, placement->local_rank);
   if (status != LK_OK) lk_record_objection(store, roster.rank);
-  if (own_store && status != LK_OK) {
+  if (is_own && status != LK_OK) {
     lk_sources_forget_store();
     lk_store_close(own_store);
     own_store = NULL;

@@ -101,14 +101,14 @@ function hosts.complete(options, others)
   end
   options.nnodes = options.nnodes or 1
   problem = problem or read_variables(options, others)
-  problem = problem or options.nnodes > 1 and read_variables(options, PLACE_VARIABLES)
+  problem = problem or read_variables(options, options.nnodes > 1 and PLACE_VARIABLES or {})
   if not problem and from_variables and options.nnodes > 1 and not options.node_rank then
     problem = ("PET_NNODES is %d, but nothing says which host this is: set PET_NODE_RANK, or give --node-rank")
       :format(options.nnodes)
   end
   options.node_rank, options.master_port = options.node_rank or 0, options.master_port or 29500
   options.master_addr = options.master_addr or "127.0.0.1"
-  return problem or nil
+  return problem
 end
 
 --- What is wrong with the options together, if anything.

@@ -49,7 +49,7 @@ local function finish()
   if loss then
     return fail("cannot write standard output, so some of it is lost: " .. loss)
   end
-  return ok and 0 or fail(report)
+  return ok and 0 or fail(report --[[@as string]])
 end
 
 local function prepare_globals()
