@@ -152,8 +152,8 @@ static lk_status perform_all(lk_run *run) {
   return LK_OK;
 }
 
-lk_status lk_run_rehearse(lk_run *run) {
-  for (const task *current = run->tasks; current < run->tasks + run->task_count; current++) {
+lk_status lk_run_rehearse(lk_run *run, size_t count) {
+  for (const task *current = run->tasks; current < run->tasks + count; current++) {
     lk_tensor **grads = &run->grads.items[current->first_grad];
     if (current->runs && grads[0]) LK_TRY(propagate(run, current->node, grads));
   }

@@ -31,9 +31,9 @@ static inline task *task_of(const lk_node *node) { return &node->run->tasks[node
 
 /* engine.c */
 
-/* Passes the gradient through the tasks that are marked to run, and leaves it at each of them and at those
- * that are captured. It calls no hook, and changes no leaf. */
-lk_status lk_run_rehearse(lk_run *run);
+/* Passes the gradient through those of the first `count` tasks that are marked to run, and leaves it at each
+ * of them and at those that are captured. It calls no hook, and changes no leaf. */
+lk_status lk_run_rehearse(lk_run *run, size_t count);
 /* Multiplies a scalar by the factor of a node that is a scaling, and gives the node's input. */
 lk_status lk_run_rehearse_scaling(lk_run *run, lk_node **node, lk_tensor **scalar);
 

@@ -18,6 +18,14 @@ typedef struct finding {
   size_t term; /* 1 + the index of its term, or 0 */
 } finding;
 
+/* The tasks from `count` on are hidden, which is most of a model, so no pass looks at them. */
+typedef struct survey {
+  lk_run *run;
+  lk_term_search search;
+  finding *findings; /* by task */
+  size_t count;
+} survey;
+
 static lk_status (*weigher)(lk_run *run);
 
 void lk_run_set_weigher(lk_status (*weigh)(lk_run *run)) { weigher = weigh; }
@@ -50,8 +58,7 @@ static bool has_tally(const lk_node *node, lk_tally_kind kind) {
 static unsigned paths_below(const lk_node *node, unsigned paths, lk_term_search search) {
   if (node->communicates || paths == HIDDEN) return HIDDEN;
   if (has_tally(node, LK_TALLY_MEAN)) {
-    /* The mean of a stack of one sequence's loss is a mean over sequences, as it would be with more of them.
-     */
+    /* The mean of a stack of one loss is a mean over sequences, as it would be with more of them. */
     bool has_one_item = node->tally->count == 1 && !node->inputs[0].node->tally;
     if (!node->is_linear || has_one_item) return HIDDEN;
     return (paths & (LINEAR | COVERED_LINEAR) ? COVERED_LINEAR : 0) |
@@ -64,16 +71,17 @@ static unsigned paths_below(const lk_node *node, unsigned paths, lk_term_search 
   return averages_rows && paths == COVERED_LINEAR ? LINEAR : paths;
 }
 
-static void trace_paths(const lk_run *run, lk_term_search search, finding *findings) {
-  findings[0].paths = LINEAR;
-  for (size_t i = 0; i < run->task_count; i++) {
-    const lk_node *node = run->tasks[i].node;
-    unsigned paths = paths_below(node, findings[i].paths, search);
-    const lk_node *cover = has_tally(node, LK_TALLY_MEAN) ? node : findings[i].cover;
+static void trace_paths(survey *head) {
+  head->findings[0].paths = LINEAR;
+  for (size_t i = 0; i < head->count; i++) {
+    const lk_node *node = head->run->tasks[i].node;
+    unsigned paths = paths_below(node, head->findings[i].paths, head->search);
+    const lk_node *cover = has_tally(node, LK_TALLY_MEAN) ? node : head->findings[i].cover;
     for (int input = 0; input < node->input_count; input++) {
       if (!node->inputs[input].node) continue;
-      finding *below = &findings[node->inputs[input].node->task];
+      finding *below = &head->findings[node->inputs[input].node->task];
       below->paths |= paths;
+      if (paths != HIDDEN) head->count = LK_MAX(head->count, node->inputs[input].node->task + 1);
       if (!(paths & COVERED_LINEAR)) continue;
       if (below->cover && below->cover != cover) below->paths |= HIDDEN;
       below->cover = cover;
@@ -107,16 +115,16 @@ static lk_status add_run(lk_terms *terms, lk_term_kind kind, const task *current
   return LK_OK;
 }
 
-static lk_status list_terms(const lk_run *run, lk_term_search search, finding *findings, lk_terms *terms) {
+static lk_status list_terms(const survey *head, lk_terms *terms) {
   int others = 0;
-  for (size_t i = 0; i < run->task_count; i++) {
-    const task *current = &run->tasks[i];
+  for (size_t i = 0; i < head->count; i++) {
+    const task *current = &head->run->tasks[i];
     const lk_node *node = current->node;
-    finding *found = &findings[i];
+    finding *found = &head->findings[i];
     if (found->paths == HIDDEN || !current->sources) continue;
     if (has_tally(node, LK_TALLY_MEAN)) {
       LK_TRY(add_run(terms, LK_TERM_MEAN, current, found));
-    } else if (!search.finds_all || found->paths != LINEAR) {
+    } else if (!head->search.finds_all || found->paths != LINEAR) {
       continue;
     } else if (has_tally(node, LK_TALLY_SUM)) {
       LK_TRY(add_run(terms, LK_TERM_SUM, current, found));
@@ -156,19 +164,20 @@ static lk_status add_factor(lk_run *run, const lk_node *node, lk_tensor *grad, l
 }
 
 /* The factors are the gradients that a rehearsal of the linear nodes brings to the terms. */
-static lk_status measure(lk_run *run, lk_term_search search, const finding *findings, lk_terms *terms) {
-  for (size_t i = run->task_count; i-- > 0;) {
+static lk_status measure(const survey *head, lk_terms *terms) {
+  lk_run *run = head->run;
+  for (size_t i = head->count; i-- > 0;) {
     task *current = &run->tasks[i];
-    if (!(findings[i].paths & (LINEAR | COVERED_LINEAR))) continue;
-    const lk_term *term = findings[i].term ? &terms->items[findings[i].term - 1] : NULL;
-    current->captured = term && term->is_linear && is_wanted(term, search);
+    if (!(head->findings[i].paths & (LINEAR | COVERED_LINEAR))) continue;
+    const lk_term *term = head->findings[i].term ? &terms->items[head->findings[i].term - 1] : NULL;
+    current->captured = term && term->is_linear && is_wanted(term, head->search);
     for (int input = 0; input < current->node->input_count && current->node->is_linear; input++)
       current->runs = current->runs || lk_node_wants(current->node, input);
   }
-  LK_TRY(lk_run_rehearse(run));
-  for (size_t i = 0; i < run->task_count; i++) {
-    lk_term *term = findings[i].term ? &terms->items[findings[i].term - 1] : NULL;
-    if (!term || !is_wanted(term, search)) continue;
+  LK_TRY(lk_run_rehearse(run, head->count));
+  for (size_t i = 0; i < head->count; i++) {
+    lk_term *term = head->findings[i].term ? &terms->items[head->findings[i].term - 1] : NULL;
+    if (!term || !is_wanted(term, head->search)) continue;
     const task *current = &run->tasks[i];
     const lk_tally *tally = current->node->tally;
     lk_tensor *grad = run->grads.items[current->first_grad];
@@ -179,8 +188,9 @@ static lk_status measure(lk_run *run, lk_term_search search, const finding *find
   return LK_OK;
 }
 
-static void undo_rehearsal(lk_run *run, lk_tensor *seed) {
-  for (size_t i = 0; i < run->task_count; i++) {
+static void undo_rehearsal(const survey *head, lk_tensor *seed) {
+  lk_run *run = head->run;
+  for (size_t i = 0; i < head->count; i++) {
     task *current = &run->tasks[i];
     for (int output = 0; output < current->node->output_count && (current->runs || current->captured);
          output++)
@@ -202,12 +212,13 @@ lk_status lk_run_find_terms(lk_run *run, lk_term_search search, lk_terms *out) {
   if (run->tasks[0].node->output_count != 1) return LK_OK; /* such a node is not linear, and has no tally */
   LK_AUTO_FREE finding *findings = NULL;
   LK_TRY(LK_NEW(findings, run->task_count));
-  trace_paths(run, search, findings);
-  lk_status status = list_terms(run, search, findings, out);
+  survey head = {run, search, findings, 1};
+  trace_paths(&head);
+  lk_status status = list_terms(&head, out);
   if (status == LK_OK && out->count > 0) {
     LK_AUTO lk_tensor *seed = lk_tensor_retain(run->grads.items[0]);
-    status = measure(run, search, findings, out);
-    undo_rehearsal(run, seed);
+    status = measure(&head, out);
+    undo_rehearsal(&head, seed);
   }
   if (status == LK_OK)
     drop_unwanted(out, search);
