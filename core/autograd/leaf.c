@@ -43,9 +43,10 @@ lk_status lk_tensor_set_requires_grad(lk_tensor *tensor, bool required) {
 }
 
 void lk_leaf_claim_slot(lk_node *node, const void *owner, const char *name) {
+  struct lk_replica *replica = lk_node_leaf(node)->slot.replica;
   lk_leaf_clear_slot(node);
-  lk_node_leaf(node)->slot =
-      (lk_grad_slot){.owner = owner, .name = name, .unreduced = node->outputs[0].grad != NULL};
+  lk_node_leaf(node)->slot = (lk_grad_slot){
+      .owner = owner, .name = name, .unreduced = node->outputs[0].grad != NULL, .replica = replica};
 }
 
 lk_status lk_leaf_move_slot(lk_node *node, lk_tensor *bucket, int64_t offset) {

@@ -25,7 +25,7 @@ typedef struct lk_grad_slot {
   lk_storage_stamp accumulated; /* the gradient as backward last left it, or zeros if none has reached it */
   int64_t shared_before;        /* lk_shared_elements() at that time */
   struct lk_replica *replica;   /* NULL unless its value is compared between ranks */
-  int64_t met_watch;            /* the id of the last watch whose reducer followed its backward, or 0 */
+  int64_t met_monitor;          /* the id of the last monitor whose reducer followed its backward, or 0 */
 } lk_grad_slot;
 
 typedef struct lk_leaf {

@@ -97,11 +97,25 @@ const lk_descriptor *lk_board_entry(const lk_board *board, int member, uint64_t 
   return atomic_load(&row->posted) > sequence ? &row->ring[sequence % LK_BOARD_DEPTH] : NULL;
 }
 
+/* A question mark stands for a number that its rank does not know, and agrees with any. */
+static bool purposes_agree(const char *a, const char *b) {
+  if (strcmp(a, b) == 0) return true;
+  while (*a && *b) {
+    if (*a != *b && *a != '?' && *b != '?') return false;
+    size_t in_a = *a == '?' || *b != '?' ? 1 : strspn(a, "0123456789");
+    size_t in_b = *b == '?' || *a != '?' ? 1 : strspn(b, "0123456789");
+    if (in_a == 0 || in_b == 0) return false;
+    a += in_a;
+    b += in_b;
+  }
+  return *a == *b;
+}
+
 /* Lines and a gather's row counts are reported, not compared. */
 static bool agree(const lk_descriptor *a, const lk_descriptor *b) {
   bool paired = a->kind == LK_SEND || a->kind == LK_RECV; /* a pair's board holds nothing else */
   if (!paired && (a->kind != b->kind || a->op != b->op || a->peer != b->peer)) return false;
-  if (strcmp(a->purpose, b->purpose) != 0 || a->recorded_as != b->recorded_as) return false;
+  if (!purposes_agree(a->purpose, b->purpose) || a->recorded_as != b->recorded_as) return false;
   if (a->kind == LK_SCATTER)
     return a->device_type == b->device_type || a->device_type < 0 || b->device_type < 0;
   if (a->device_type != b->device_type || a->dtype != b->dtype || a->shape.ndim != b->shape.ndim)
@@ -149,7 +163,10 @@ static line describe_member(const lk_board *board, int member, uint64_t sequence
   line result;
   lk_text text = lk_text_over(result.text, sizeof result.text);
   const lk_descriptor *call = lk_board_entry(board, member, sequence);
-  bool has_finished = atomic_load(&lk_job()->ranks[board->ranks[member]].state) == LK_RANK_FINISHED;
+  const lk_rank_status *status = &lk_job()->ranks[board->ranks[member]];
+  int state = atomic_load(&status->state);
+  bool has_finished =
+      state == LK_RANK_FINISHED || (state == LK_RANK_RUNNING && atomic_load(&status->finishing));
   if (call)
     lk_descriptor_describe(call, &text);
   else

@@ -52,6 +52,13 @@ static lk_status open_lane(const lk_group *group, lk_lane_name name, lk_lane **o
   return LK_OK;
 }
 
+lk_status lk_group_open_board(const lk_group *group, lk_lane_name name, lk_board *out) {
+  LK_AUTO_FREE lk_lane *lane = NULL;
+  LK_TRY(open_lane(group, name, &lane));
+  *out = (lk_board){.rows = lane->board.rows, .size = lane->board.size, .name = name};
+  return LK_OK;
+}
+
 /* Moves the lane to the front of the list, opening it if need be. */
 static lk_status bring_forward(const lk_group *group, lk_lane **list, lk_lane_name name, bool *is_new) {
   lk_lane **place = list;

@@ -46,5 +46,7 @@ lk_status lk_group_lane(lk_group *group, lk_collective_kind kind, int peer, lk_l
 const lk_board *lk_link_board(const lk_link *link);
 /* For the porter's thread: the board of any lane, or NULL if this rank has yet to make its group. */
 lk_status lk_group_mirror(lk_lane_name name, const lk_board **out);
+/* Maps the board of a lane that carries no calls. */
+lk_status lk_group_open_board(const lk_group *group, lk_lane_name name, lk_board *out);
 /* The member that a rank of the world is. */
 lk_status lk_group_find(const lk_group *group, int64_t rank, const char *role, int *member);

@@ -3,6 +3,7 @@
 #include "ddp/state.h"
 
 #include "autograd/in_place.h"
+#include "autograd/run.h"
 
 #include <stdio.h>
 
@@ -24,6 +25,14 @@ static void vote(lk_reducer *reducer, const lk_run *run, lk_vote cause, const lk
   }
 }
 
+/* A parameter outside the wrapper that trains on the same loss is compared too, once it is stepped. */
+static void introduce_monitor(const lk_monitor *monitor, const lk_run *run) {
+  for (size_t i = 0; monitor && monitor->members > 1 && i < run->task_count; i++) {
+    lk_leaf *leaf = lk_node_leaf(run->tasks[i].node);
+    if (leaf) leaf->slot.met_monitor = monitor->options.id;
+  }
+}
+
 /* A rank that votes still runs its backward, so that any collective in it finds its peers. */
 static lk_status begin(lk_observer *observer, const lk_run *run) {
   lk_reducer *reducer = (lk_reducer *)observer;
@@ -39,6 +48,7 @@ static lk_status begin(lk_observer *observer, const lk_run *run) {
     if (member->habit == (member->reached ? LK_HABIT_UNUSED : LK_HABIT_USED))
       vote(reducer, run, LK_VOTE_CHANGED, member);
   }
+  introduce_monitor(options->monitor, run);
   lk_round_begin(reducer, LK_BACKWARD_ROUND);
   for (int i = 0; i < reducer->count; i++) LK_TRY(lk_reducer_check_slot(reducer, &reducer->members[i]));
   return LK_OK;

@@ -190,11 +190,14 @@ static void handle_fault(lk_device *device, lk_status fault) {
       lk_reducer_release(reducer);
     }
   }
+  lk_first_failure_note(&failure, lk_monitors_report_alarm(device));
   if (lk_first_failure_end(&failure) == LK_OK && plain) lk_error_set("%s", plain);
 }
 
+void lk_ballot_handle_alarms(void) { lk_device_set_fault_handler(handle_fault); }
+
 lk_status lk_ballot_count_later(lk_reducer *reducer) {
-  lk_device_set_fault_handler(handle_fault);
+  lk_ballot_handle_alarms();
   reducer->has_unread_ballot = true;
   return run_alarm(&check_kernel, reducer, 0);
 }

@@ -67,9 +67,11 @@ lk_status lk_bucket_layout_new(const lk_tensor_list *parameters, const int *orde
     filled += bucket->count;
     for (int member = place, slot = filled; member >= 0; member = previous[member])
       out->members[--slot] = order[member];
-    LK_TRY(allocate(bucket, ready, filled == count ? rules.spare : 0, &out->spare));
+    LK_TRY(allocate(bucket, ready, filled == count ? rules.spare + rules.digests : 0, &out->tail));
   }
-  return LK_OK;
+  LK_TRY(lk_tensor_alias(out->tail, lk_layout_narrow(&out->tail->layout, 0, 0, rules.spare), &out->spare));
+  return lk_tensor_alias(out->tail, lk_layout_narrow(&out->tail->layout, 0, rules.spare, rules.digests),
+                         &out->digests);
 }
 
 void lk_bucket_layout_clear(lk_bucket_layout *layout) {
@@ -77,7 +79,9 @@ void lk_bucket_layout_clear(lk_bucket_layout *layout) {
     lk_tensor_release(layout->buckets[i].buffer);
     lk_tensor_release(layout->buckets[i].gradients);
   }
+  lk_tensor_release(layout->tail);
   lk_tensor_release(layout->spare);
+  lk_tensor_release(layout->digests);
   free(layout->buckets);
   free(layout->members);
   free(layout->offsets);

@@ -146,7 +146,8 @@ lk_status lk_reducer_await_others(lk_reducer *reducer, int *finisher) {
     lk_slot_of(&reducer->members[i])->steps = (uint64_t)reducer->rounds[0].count;
     lk_slot_of(&reducer->members[i])->discarded = false;
   }
-  return LK_OK;
+  return *finisher >= 0 && reducer->options.monitor ? lk_monitor_forget_steps(reducer->options.monitor)
+                                                    : LK_OK;
 }
 
 static void set_join(lk_reducer *reducer, lk_join join) {

@@ -9,9 +9,11 @@ static lk_status lay_out(lk_reducer *reducer, const int *order) {
   bool is_first = reducer->layout.bucket_count == 0;
   for (int i = 0; i < reducer->count && !is_first; i++)
     LK_TRY(lk_reducer_check_slot(reducer, &reducer->members[i]));
-  lk_bucket_rules rules = {.cap = reducer->options.bucket_bytes,
-                           .packed = reducer->averaging == LK_AVERAGE_BY_HOOK,
-                           .spare = lk_ballot_length(reducer)};
+  lk_bucket_rules rules = {
+      .cap = reducer->options.bucket_bytes,
+      .packed = reducer->averaging == LK_AVERAGE_BY_HOOK,
+      .spare = lk_ballot_length(reducer),
+      .digests = reducer->options.monitor ? lk_monitor_cell_count(reducer->options.monitor) : 0};
   __attribute__((cleanup(lk_bucket_layout_clear))) lk_bucket_layout other = {0};
   LK_TRY(lk_bucket_layout_new(&reducer->parameters, order, rules, &other));
   lk_bucket_layout fresh = other;
@@ -81,8 +83,17 @@ const int *lk_reducer_final_order(const lk_reducer *reducer) {
   return reducer->is_rebuilt ? reducer->order : NULL;
 }
 
+static lk_status forget_final_order(lk_reducer *reducer) {
+  if (!reducer->is_rebuilt) return LK_OK;
+  if (reducer->has_unread_ballot) LK_TRY(lk_ballot_count(reducer));
+  LK_TRY(lk_layout_first(reducer));
+  reducer->is_rebuilt = false;
+  return LK_OK;
+}
+
 lk_status lk_reducer_set_final_order(lk_reducer *reducer, const int *order, int count) {
   LK_TRY(lk_reducer_check_idle(reducer));
+  if (count == 0) return forget_final_order(reducer);
   LK_AUTO_FREE bool *listed = NULL;
   LK_TRY(LK_NEW(listed, reducer->count));
   bool is_whole = count == reducer->count;

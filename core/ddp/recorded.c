@@ -41,6 +41,7 @@ static lk_status repeat_round(void *state) {
   for (int i = 0; i < reducer->count; i++)
     reducer->used.counts[i] = recorded->used[i] * reducer->round.active;
   reducer->has_unread_ballot = true;
+  if (reducer->options.monitor) reducer->options.monitor->next_salt = (uint32_t)reducer->round.label.number;
   reducer->stats.reductions += (uint64_t)reducer->layout.bucket_count;
   reducer->stats.backwards += recorded->kind == LK_BACKWARD_ROUND;
   reducer->round = (lk_round){0};
@@ -106,6 +107,8 @@ static lk_status evict_held_gradients(const lk_reducer *reducer) {
 
 lk_status lk_reducers_prepare_recording(void) {
   lk_status status = LK_OK;
+  lk_monitor *monitor = NULL;
+  LIST_FOREACH(monitor, &lk_monitors, in_all) lk_monitor_notice_writes(monitor);
   for (lk_reducer *reducer = LIST_FIRST(&lk_reducers), *next; reducer && status == LK_OK; reducer = next) {
     reducer->references++; /* evicting allocates, and so may run the collector */
     status = evict_held_gradients(reducer);

@@ -9,6 +9,8 @@ struct lk_reducer_list lk_reducers = LIST_HEAD_INITIALIZER(lk_reducers);
 void lk_reducer_release(lk_reducer *reducer) {
   if (!reducer || --reducer->references > 0) return;
   LIST_REMOVE(reducer, in_all);
+  if (reducer->options.monitor) lk_monitor_seal(reducer->options.monitor);
+  lk_monitor_release(reducer->options.monitor);
   for (int i = 0; i < reducer->count; i++) {
     lk_member *member = &reducer->members[i];
     if (lk_slot_of(member)->owner == reducer) lk_leaf_clear_slot(member->leaf);
@@ -60,6 +62,7 @@ lk_status lk_reducer_new(const lk_tensor_list *parameters, const char *const *na
                           .references = 1,
                           .number = lk_group_next_number(options->group),
                           .options = *options};
+  if (options->monitor) options->monitor->references++;
   LIST_INSERT_HEAD(&lk_reducers, reducer, in_all);
   lk_status status = enrol(reducer, parameters, names);
   if (status == LK_OK)

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "base/scope.h"
-#include "comm/collective.h"
+#include "ddp/monitor.h"
 
 LK_BEGIN_C
 
@@ -16,6 +16,8 @@ typedef struct lk_reducer_callbacks {
   /* With LK_AVERAGE_BY_HOOK: between them, these two average a bucket in place. */
   lk_status (*start_bucket)(int64_t id, int bucket, lk_tensor *gradients);
   lk_status (*finish_bucket)(int64_t id, int bucket);
+  /* Before the ballot is cast, on each rank that has data, to give the monitor its facts and buffers. */
+  lk_status (*prepare_ballot)(int64_t id, int source);
   /* After the buckets, on every rank, for collectives of its own. `source` is the lowest rank that still has
    * data, and `all_active` says whether every rank does. */
   lk_status (*conclude)(int64_t id, int source, bool all_active);
@@ -29,6 +31,7 @@ typedef struct lk_reducer_options {
   bool static_graph;           /* the same, but each rank must always use the same ones */
   bool check_finite;           /* a NaN or an infinity in a rank's own gradients fails the backward */
   bool averages_ranks;         /* each rank's loss has equal weight, whatever the counts of its means */
+  lk_monitor *monitor;         /* NULL, or one of the same group and parameters, which the reducer retains */
   lk_reducer_callbacks callbacks;
 } lk_reducer_options;
 
@@ -89,7 +92,7 @@ lk_reducer_stats lk_reducer_get_stats(const lk_reducer *reducer);
 int lk_reducer_bucket_count(const lk_reducer *reducer);
 lk_bucket_contents lk_reducer_bucket(const lk_reducer *reducer, int index);
 /* The order of parameters from which the buckets were rebuilt, or NULL before that. The layout changes how
- * sums are rounded, so a run that resumes exactly sets it, on every rank. */
+ * sums are rounded, so a run that resumes exactly sets it, on every rank. An empty order undoes that. */
 const int *lk_reducer_final_order(const lk_reducer *reducer);
 lk_status lk_reducer_set_final_order(lk_reducer *reducer, const int *order, int count);
 /* For each parameter, how many ranks used it in the last reduction. Borrowed. It may wait for the device. */

@@ -24,6 +24,16 @@ static int64_t next_number(lk_reducer *reducer) {
   return ++rounds->count;
 }
 
+/* As when another rank takes every step, and broadcasts the weights. */
+static bool is_updated_without_steps(const lk_reducer *reducer) {
+  for (int i = 0; i < reducer->count && reducer->round.label.number > 1; i++) {
+    lk_replica *replica = lk_slot_of(&reducer->members[i])->replica;
+    if (replica) lk_replica_notice_write(replica);
+    if (replica && replica->is_excused) return true;
+  }
+  return false;
+}
+
 void lk_round_begin(lk_reducer *reducer, lk_round_kind kind) {
   lk_round *round = &reducer->round;
   round->label = (lk_round_label){.kind = kind, .number = next_number(reducer)};
@@ -36,21 +46,21 @@ void lk_round_begin(lk_reducer *reducer, lk_round_kind kind) {
   for (int i = 0; i < reducer->count; i++) steps = LK_MAX(steps, lk_slot_of(&reducer->members[i])->steps);
   bool may_differ = lk_used_map_is_summed(reducer);
   for (const lk_member *member = reducer->members; member < reducer->members + reducer->count; member++) {
-    const lk_grad_slot *slot = lk_slot_of(member);
-    uint8_t facts[] = {may_differ || member->used, (uint8_t)(steps - slot->steps),
-                       (uint8_t)reducer->order[member - reducer->members]};
+    uint8_t facts[] = {may_differ || member->used, (uint8_t)reducer->order[member - reducer->members]};
     digest = lk_hash_add(digest, facts, sizeof facts);
   }
-  round->label.step = (int64_t)steps + 1;
+  round->label.step = steps == 0 && is_updated_without_steps(reducer) ? 0 : (int64_t)steps + 1;
   round->label.digest = (int64_t)(digest >> 32);
 }
 
 lk_purpose lk_round_purpose(const lk_reducer *reducer, const char *part) {
   const lk_round_label *label = &reducer->round.label;
   lk_purpose purpose;
-  snprintf(purpose.text, sizeof purpose.text, "DDP %d, %s, %s %lld, step %lld, trainable set %08x",
+  char step[24] = "?";
+  if (label->step > 0) snprintf(step, sizeof step, "%lld", (long long)label->step);
+  snprintf(purpose.text, sizeof purpose.text, "DDP %d, %s, %s %lld, step %s, trainable set %08x",
            reducer->number, part, label->kind == LK_SYNC_ROUND ? "sync" : "backward",
-           (long long)label->number, (long long)label->step, (unsigned)label->digest);
+           (long long)label->number, step, (unsigned)label->digest);
   if (reducer->round.recorded) lk_round_record_purpose(reducer->round.recorded, part, &purpose);
   return purpose;
 }
@@ -91,14 +101,27 @@ static lk_status fill(lk_reducer *reducer, const lk_bucket *bucket) {
       member->used = lk_slot_of(member)->unreduced;
     LK_TRY(member->used ? lk_leaf_fill_slot(member->leaf) : lk_leaf_fill_slot_apart(member->leaf));
   }
+  if (reducer->options.monitor) LK_TRY(lk_monitor_screen(reducer->options.monitor, bucket->gradients));
   return reducer->options.check_finite ? vote_on_finiteness(reducer, bucket) : LK_OK;
+}
+
+static lk_status cast_digests(lk_reducer *reducer) {
+  const lk_round *round = &reducer->round;
+  const lk_reducer_callbacks *callbacks = &reducer->options.callbacks;
+  if (!reducer->options.monitor) return LK_OK;
+  bool abstains = round->is_shadow || round->is_abandoned;
+  if (!abstains && callbacks->prepare_ballot &&
+      callbacks->prepare_ballot(callbacks->id, round->source) != LK_OK)
+    lk_ballot_vote_error(reducer, lk_error_message());
+  reducer->options.monitor->next_salt = (uint32_t)round->label.number;
+  return lk_monitor_cast(reducer->options.monitor, reducer->layout.digests, abstains);
 }
 
 /* A hook may do anything to a bucket, so then the ballot travels by itself. */
 static lk_status send_ballot(lk_reducer *reducer) {
   lk_purpose purpose = lk_round_purpose(reducer, "failure slot");
   lk_request request = {
-      .kind = LK_ALL_REDUCE, .tensor = reducer->layout.spare, .op = LK_AVG, .purpose = purpose.text};
+      .kind = LK_ALL_REDUCE, .tensor = reducer->layout.tail, .op = LK_AVG, .purpose = purpose.text};
   return lk_collective_start(reducer->options.group, &request, &reducer->round.ballot_work);
 }
 
@@ -116,6 +139,10 @@ static lk_status give_up_on_hook(lk_reducer *reducer, lk_status status) {
   lk_first_failure failure = {0};
   lk_first_failure_note(&failure, status);
   lk_ballot_vote_error(reducer, lk_error_message());
+  if (round->launched < reducer->layout.bucket_count - 1) {
+    round->is_abandoned = true;
+    lk_first_failure_note(&failure, cast_digests(reducer));
+  }
   int tries = 8 * (reducer->layout.bucket_count - round->launched);
   round->launched = reducer->layout.bucket_count;
   do {
@@ -135,6 +162,7 @@ static lk_status launch(lk_reducer *reducer) {
   }
   bool is_last = round->launched == reducer->layout.bucket_count - 1;
   if (is_last) LK_TRY(lk_used_map_start(reducer));
+  if (is_last) LK_TRY(cast_digests(reducer));
   if (is_last) LK_TRY(lk_ballot_cast(reducer));
   LK_TRY(lk_averaging_start(reducer, round->launched));
   round->launched++;
@@ -195,6 +223,21 @@ static bool can_count_later(const lk_reducer *reducer) {
          !may_rebuild(reducer) && !lk_used_map_is_needed(reducer);
 }
 
+static lk_status count_now(lk_reducer *reducer) {
+  lk_monitor *monitor = reducer->options.monitor;
+  lk_first_failure failure = {0};
+  lk_first_failure_note(&failure, lk_ballot_count(reducer));
+  if (monitor && failure.status != LK_OK) {
+    lk_monitor_dismiss(monitor); /* a lasting difference shows again in the next round */
+  } else if (monitor) {
+    /* On a GPU, the first round is the only one whose outcome every rank is sure to read at once. */
+    bool together = reducer->layout.spare->storage->device->table->host_memory || may_rebuild(reducer);
+    lk_first_failure_note(&failure, lk_monitor_report(monitor, together, false));
+    reducer->round.is_outvoted = failure.status == LK_ERROR_AUTOGRAD;
+  }
+  return lk_first_failure_end(&failure);
+}
+
 lk_status lk_round_settle(lk_reducer *reducer) {
   lk_round *round = &reducer->round;
   round->launched_at = lk_clock_now();
@@ -208,7 +251,9 @@ lk_status lk_round_settle(lk_reducer *reducer) {
   if (callbacks->conclude) LK_TRY(callbacks->conclude(callbacks->id, round->source, all_active));
   bool counts_later = can_count_later(reducer);
   if (!counts_later) LK_TRY(lk_recording_interrupt("DDP had to read the outcome of its backward"));
-  LK_TRY(counts_later ? lk_ballot_count_later(reducer) : lk_ballot_count(reducer));
+  if (reducer->options.monitor)
+    LK_TRY(lk_monitor_judge(reducer->options.monitor, reducer->layout.digests, counts_later));
+  LK_TRY(counts_later ? lk_ballot_count_later(reducer) : count_now(reducer));
   LK_TRY(lk_join_restore_carried(reducer));
   return lk_used_map_apply(reducer);
 }
@@ -231,8 +276,10 @@ lk_status lk_round_end(lk_reducer *reducer, const lk_run *run, bool succeeded) {
   lk_status status = succeeded ? keep_gradients(reducer, run) : lk_ballot_clear(reducer);
   if (!succeeded || status != LK_OK || reducer->round.is_shadow) lk_reducer_discard_gradients(reducer);
   /* After a mismatch the peers may never have begun this round, so it does not count. */
-  if (!succeeded && lk_job_failure_count() > reducer->round.failures_before)
+  if (!succeeded && lk_job_failure_count() > reducer->round.failures_before) {
     reducer->rounds[lk_job_is_typed()].count = reducer->round.label.number - 1;
+    if (reducer->options.monitor) lk_monitor_note_reported(reducer->options.monitor);
+  }
   free(reducer->round.reason);
   reducer->round = (lk_round){0};
   return status;

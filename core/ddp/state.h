@@ -4,6 +4,7 @@
 #include "autograd/leaf.h"
 #include "autograd/observer.h"
 #include "ddp/buckets.h"
+#include "ddp/monitor_state.h"
 #include "ddp/reducer.h"
 
 #include <sys/queue.h>
@@ -29,7 +30,8 @@ typedef enum lk_round_kind {
 /* What the ranks must agree on. It travels with each bucket, or a rank that skipped a backward would pair
  * with its peers' previous one. */
 typedef struct lk_round_label {
-  int64_t kind, number, step;
+  int64_t kind, number;
+  int64_t step;   /* or 0 on a rank that takes none, and is sent the weights instead */
   int64_t digest; /* of the layout, and of the parameters that take part */
 } lk_round_label;
 

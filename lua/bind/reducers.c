@@ -1,4 +1,6 @@
-#include "bind.h"
+#include "monitors.h"
+
+#include "base/series.h"
 
 typedef struct reducer_object {
   bind_object object;
@@ -49,6 +51,10 @@ static lk_status finish_bucket(int64_t id, int bucket) {
   return bind_call_back(run_event, &(event){id, "finish_bucket", .number = bucket + 1});
 }
 
+static lk_status prepare_ballot(int64_t id, int source) {
+  return bind_call_back(run_event, &(event){id, "prepare_ballot", .number = source});
+}
+
 static lk_status conclude(int64_t id, int source, bool all_active) {
   return bind_call_back(run_event, &(event){id, "conclude", source, .flag = all_active});
 }
@@ -60,7 +66,7 @@ static bool flag_field(lua_State *L, int table, const char *name) {
   return value;
 }
 
-/* reducer(parameters, names, group, bucket_bytes, flags, callback) */
+/* reducer(parameters, names, group, bucket_bytes, flags, callback, monitor) */
 static int create(lua_State *L) {
   luaL_checktype(L, 2, LUA_TTABLE);
   luaL_checktype(L, 5, LUA_TTABLE);
@@ -73,7 +79,8 @@ static int create(lua_State *L) {
       .static_graph = flag_field(L, 5, "static_graph"),
       .check_finite = flag_field(L, 5, "check_finite"),
       .averages_ranks = flag_field(L, 5, "averages_ranks"),
-      .callbacks = {bind_number_callback(L, 6), start_bucket, finish_bucket, conclude}};
+      .monitor = bind_check_monitor(L, 7),
+      .callbacks = {bind_number_callback(L, 6), start_bucket, finish_bucket, prepare_ballot, conclude}};
   lk_tensor_list *parameters = bind_check_list(L, 1, BIND_DENSE, "DDP");
   const char **names = lua_newuserdatauv(L, (size_t)parameters->count * sizeof *names, 0);
   reducer_object *made = bind_new_object(L, &reducer_class, sizeof *made);
@@ -214,6 +221,13 @@ static int replica_check_interval(lua_State *L) {
   return 1;
 }
 
+/* After a mismatch that every rank has seen, the rest of the backward may communicate again. */
+static int leave_series(lua_State *L) {
+  (void)L;
+  lk_series_leave(&(int64_t){0});
+  return 0;
+}
+
 static int fingerprint(lua_State *L) {
   uint64_t value = 0;
   BIND_CALL(L, "fingerprint", lk_tensor_fingerprint(bind_check_tensor(L, 1, "fingerprint"), &value));
@@ -239,6 +253,8 @@ void bind_open_reducers(lua_State *L) {
   static const luaL_Reg functions[] = {{"reducer", create},
                                        {"replica_check_interval", replica_check_interval},
                                        {"fingerprint", fingerprint},
+                                       {"leave_series", leave_series},
                                        {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
+  bind_open_monitors(L);
 }

@@ -3,6 +3,7 @@
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")
 local ops = require("lockstep.ops")
+local running_statistics = require("lockstep.nn.running_statistics")
 
 ---@class lk.Normalisation
 ---@field running_mean? lk.Tensor
@@ -67,6 +68,7 @@ local function batch_statistics(name, x, how)
   end
   local mean, variance = moments[1], moments[2]
   if how.running_mean and count ~= 0 then
+    running_statistics[how.running_mean], running_statistics[how.running_var] = true, true
     move_toward(how.running_mean, mean, how.momentum)
     move_toward(how.running_var, variance:detach() * (count / (count - 1)), how.momentum)
   end

@@ -2,6 +2,7 @@ local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
+local monitored = require("lockstep.nn.ddp.steps")
 local ops = require("lockstep.ops")
 
 ---@class lk.nn.utils
@@ -37,7 +38,10 @@ function utils.clip_grad_norm_(parameters, max_norm, options)
   local order, grads, terms, seen = given.norm_type or 2, {}, {}, {}
   for _, parameter in ipairs(list) do
     check.argument(name, "each parameter", parameter, check.tensor)
-    if not groups.stand_in then
+  end
+  monitored.before_clipping(list, max_norm)
+  for _, parameter in ipairs(list) do
+    if not groups.stand_in and not monitored.is_per_rank(parameter) then
       core.check_reduced(parameter, name) -- the norm of this rank's part is not the norm of the gradient
     end
     local grad = not seen[parameter] and parameter.grad

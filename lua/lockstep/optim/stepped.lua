@@ -1,5 +1,6 @@
 --- What optimizers share with DDP and the shell, neither of which is given them: who has stepped, and on what.
 local core = require("lockstep.core")
+local monitored = require("lockstep.nn.ddp.steps")
 
 local stepped = {}
 
@@ -21,29 +22,8 @@ stepped.time, stepped.seconds = 0, 0
 ---@type fun()?
 stepped.on_step = nil
 
---- The parameters that are meant to differ between ranks.
----@type table<lk.Tensor, true>
-stepped.per_rank = setmetatable({}, { __mode = "k" })
-
---- Called when an optimizer gains a group, by its constructor too.
----@param _ lk.Optimizer
----@param group table
-function stepped.add_group(_, group)
-  for _, parameter in ipairs(group.per_rank and group.params or {}) do
-    stepped.per_rank[parameter] = true
-  end
-end
-
---- Called before a step asks whether its gradients have been reduced.
----@param _ lk.Optimizer
-function stepped.before_check(_) end
-
---- Runs the update of a step whose settings are valid. It raises, with nothing changed, if the step must not be taken.
----@param optimizer lk.Optimizer
----@param update fun(optimizer: lk.Optimizer)
-function stepped.run(optimizer, update)
-  update(optimizer)
-end
+--- A step's part in comparing the replicas.
+stepped.add_group, stepped.before_check, stepped.run = monitored.add_group, monitored.before_check, monitored.run
 
 ---@param optimizer lk.Optimizer
 function stepped.note(optimizer)

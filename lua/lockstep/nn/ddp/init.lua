@@ -1,12 +1,16 @@
 --- Data-parallel training: every rank holds the model, and backward averages its gradients. core/ddp does the
 --- averaging; this makes the ranks start equal, and tags what forward returns.
 local Module = require("lockstep.nn.module")
+local buffers = require("lockstep.nn.ddp.buffers")
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local current = require("lockstep.capture.current")
 local draws = require("lockstep.nn.ddp.draws")
 local errors = require("lockstep.errors")
+local facts = require("lockstep.nn.ddp.facts")
 local groups = require("lockstep.dist.groups")
+local means = require("lockstep.nn.ddp.means")
+local monitors = require("lockstep.nn.ddp.monitors")
 local norm_names = require("lockstep.nn.norm_names")
 local read_options = require("lockstep.nn.ddp.options")
 local registry = require("lockstep.nn.registry")
@@ -29,7 +33,10 @@ DDP.wrapped_field = "module"
 ---@field group lk.Group
 ---@field options lk.DDPOptions
 ---@field reducer lk.Reducer
+---@field monitor lk.Monitor
+---@field buffers? lk.BufferWatch nil unless their differences are to be named
 ---@field no_sync lk.ScopeSetting
+---@field has_used_no_sync? boolean
 ---@field broadcasts_buffers boolean
 ---@field rounds integer the reductions that have concluded
 ---@field lane? integer of the random generator, for its forwards
@@ -54,6 +61,18 @@ end
 
 function events.finish_bucket(state, index)
   state.hook:finish(index)
+end
+
+---@param state lk.DDPState
+---@param source integer
+function events.prepare_ballot(state, source)
+  if state.monitor.size > 1 then
+    monitors.note_reduction(state.monitor)
+    facts.give(state)
+    if state.buffers then
+      state.buffers:give(state.monitor, source)
+    end
+  end
 end
 
 --- A call in which the replicas are due to be compared is neither replayed nor recorded to its end.
@@ -82,10 +101,13 @@ function events.conclude(state, source, all_active)
   if state.broadcasts_buffers then
     replicas.broadcast_buffers(state.model, state.group, source)
   end
+  if state.buffers then
+    state.buffers:settle()
+  end
   -- A rank that has run out of data falls behind until the join ends.
   if interval > 0 and steps % interval == 0 and all_active then
     core.interrupt_for_check()
-    replicas.check(state.model, state.group, steps)
+    replicas.check(state.model, state.monitor, steps, state.has_used_no_sync)
   end
 end
 
@@ -102,10 +124,12 @@ function DDP:init(module, options)
   local state = { model = model, group = group, options = given, rounds = 0 }
   state.broadcasts_buffers = given.broadcast_buffers ~= false
   state.lane = draws.lane(group, given)
+  state.buffers = given.broadcast_buffers == nil and group:size() > 1 and buffers.watch(model) or nil
+  state.monitor = monitors.of_wrapper(state)
   local bucket_bytes = math.floor(given.bucket_cap_mb * (1 << 20))
   state.reducer = core.reducer(model.trainable, model.names, group, bucket_bytes, given, function(event, ...)
     events[event](state, ...)
-  end)
+  end, state.monitor.native)
   state.no_sync = { name = "no_sync", key = state.reducer:scope_key(), value = 1, owner = state.reducer }
   states[self], self.process_group = state, group
   stepped.wrapped_models[model] = not given.allow_unsynced_step or nil
@@ -118,6 +142,8 @@ function DDP:forward(...)
     return self.module(...)
   end
   state.model:check_unchanged()
+  means.note_forward((...))
+  local _ <close> = state.buffers and state.buffers:enter_forward()
   return tag_outputs(state.reducer, self.module(...))
 end
 
@@ -125,7 +151,9 @@ end
 ---@param fn? function
 ---@return any ... its results, or a guard
 function DDP:no_sync(fn, ...)
-  return scope.enter(state_of(self, "no_sync").no_sync, fn, ...)
+  local state = state_of(self, "no_sync")
+  state.has_used_no_sync = true
+  return scope.enter(state.no_sync, fn, ...)
 end
 
 --- Reduces what has accumulated, with no further batch. Every rank calls it, whatever it has accumulated.
@@ -196,7 +224,7 @@ function DDP:layout()
 end
 
 --- Every rank gives the same. Parameters that it does not name go last, and names of no bucket are passed over,
---- since other parameters may have been frozen when it was made.
+--- since other parameters may have been frozen when it was made. No names at all restore the first layout.
 ---@param names string[]
 function DDP:set_layout(names)
   local state, places, order = state_of(self, "set_layout"), {}, {}
@@ -208,9 +236,7 @@ function DDP:set_layout(names)
       order[#order + 1], places[name] = places[name], nil
     end
   end
-  if #names > 0 then
-    state.reducer:set_final_order(order)
-  end
+  state.reducer:set_final_order(#names > 0 and order or {})
 end
 
 --- For each parameter's name, the number of ranks that used it in the last reduction.

@@ -4,6 +4,7 @@ local check = require("lockstep.check")
 local core = require("lockstep.core")
 local defer = require("lockstep.defer")
 local errors = require("lockstep.errors")
+local monitors = require("lockstep.nn.ddp.monitors")
 local objects = require("lockstep.dist.objects")
 local ops = require("lockstep.ops")
 local ordered_pairs = require("lockstep.pairs")
@@ -39,8 +40,8 @@ local function find_forgotten_state(model, given, steps)
   end
   for _, optimizer in ipairs(stepped.since(steps)) do
     for _, group in ipairs(not known[optimizer] and optimizer.param_groups or {}) do
-      local has_state_too = group.momentum ~= 0 or stepped.schedules[optimizer] -- all but plain SGD at a fixed rate
-      for _, parameter in ipairs(has_state_too and group.params or {}) do
+      local has_state_too = optimizer.algorithm.keeps_state(group) or stepped.schedules[optimizer]
+      for _, parameter in ipairs(has_state_too and not group.per_rank and group.params or {}) do
         stateful[parameter] = true
       end
     end
@@ -96,6 +97,24 @@ local function share(value, group, finisher)
   return value
 end
 
+--- Puts this rank's own settings and state into the finisher's, for the groups that are meant to differ.
+---@param optimizer lk.Optimizer or a schedule, which has no groups
+---@param saved table
+---@return table saved
+local function keep_per_rank(optimizer, saved)
+  local own
+  for i, group in ipairs(rawget(optimizer, "param_groups") or {}) do
+    if group.per_rank then
+      own = own or optimizer:state_dict()
+      saved.param_groups[i] = own.param_groups[i]
+      for _, place in ipairs(own.param_groups[i].params) do
+        saved.state[place] = own.state[place]
+      end
+    end
+  end
+  return saved
+end
+
 ---@param state lk.DDPState
 ---@param finisher integer
 ---@param given lk.Optimizer[]
@@ -111,7 +130,7 @@ local function catch_up(state, finisher, given, steps)
       own.grads[i] = not core.is_unreduced(parameter) and parameter.grad or nil
     end
   end
-  replicas.broadcast_parameters(model, state.group, finisher)
+  replicas.broadcast_parameters(model, state.group, finisher, monitors.per_rank)
   if state.broadcasts_buffers then
     replicas.broadcast_buffers(model, state.group, finisher)
   end
@@ -123,7 +142,7 @@ local function catch_up(state, finisher, given, steps)
     return
   end
   for i, optimizer in ipairs(given) do
-    optimizer:load_state_dict(latest.optimizers[i])
+    optimizer:load_state_dict(keep_per_rank(optimizer, latest.optimizers[i]))
   end
   for i, parameter in ipairs(model.trainable) do
     if not core.is_unreduced(parameter) then

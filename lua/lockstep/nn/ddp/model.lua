@@ -5,6 +5,8 @@ local objects = require("lockstep.dist.objects")
 local ordered_pairs = require("lockstep.pairs")
 local registry = require("lockstep.nn.registry")
 
+---@alias lk.BufferField { holder: table, key: string, name: string }
+
 ---@class lk.WrappedModel
 ---@field module lk.Module
 ---@field parameters lk.Entry[] each once
@@ -12,7 +14,7 @@ local registry = require("lockstep.nn.registry")
 ---@field names string[] of those
 ---@field package frozen lk.Entry[] those that have none
 ---@field package watched lk.Entry[] what must stay in its place
----@field package buffer_fields { holder: table, key: string }[] a forward may fill or replace any of them
+---@field package buffer_fields lk.BufferField[] a forward may fill or replace any of them
 ---@field package current_names table<lk.Tensor, string> of what it held in `names_generation`
 ---@field package names_generation integer?
 ---@field package generation integer the registry's, when the model was last searched
@@ -62,9 +64,10 @@ function Model:search()
     end
   end
   self.buffer_fields = {}
-  for _, module in ipairs(self.module:modules()) do
+  for prefix, module in self.module:named_modules() do
     for key in ordered_pairs(registry.buffer_keys(module)) do
-      self.buffer_fields[#self.buffer_fields + 1] = { holder = module, key = key }
+      local name = prefix == "" and key or prefix .. "." .. key
+      self.buffer_fields[#self.buffer_fields + 1] = { holder = module, key = key, name = name }
     end
   end
   self.generation = registry.generation
@@ -106,14 +109,20 @@ function Model:check_step(parameters)
   end
 end
 
---- The buffers as they are now, each once.
----@return lk.Tensor[]
-function Model:buffers()
+--- The same table for as long as no buffer or parameter has been made.
+---@return lk.BufferField[]
+function Model:fields_of_buffers()
   if self.generation ~= registry.generation then
     self:search()
   end
+  return self.buffer_fields
+end
+
+--- The buffers as they are now, each once.
+---@return lk.Tensor[]
+function Model:buffers()
   local buffers, listed = {}, {}
-  for _, field in ipairs(self.buffer_fields) do
+  for _, field in ipairs(self:fields_of_buffers()) do
     local buffer = rawget(field.holder, field.key)
     if core.is_tensor(buffer) and not listed[buffer] then
       buffers[#buffers + 1], listed[buffer] = buffer, true

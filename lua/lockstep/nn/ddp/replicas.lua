@@ -2,9 +2,11 @@
 local calls = require("lockstep.dist.calls")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
+local monitors = require("lockstep.nn.ddp.monitors")
 local objects = require("lockstep.dist.objects")
 local ops = require("lockstep.ops")
 local ordered_pairs = require("lockstep.pairs")
+local reports = require("lockstep.nn.ddp.reports")
 
 local replicas = {}
 
@@ -50,6 +52,7 @@ local function name_unequal_buffer(model, group)
   for name, buffer in model.module:named_buffers() do
     own[name] = ("%s [%s]"):format(buffer.dtype, table.concat(buffer.shape, ", "))
   end
+  core.leave_series()
   local has_answers, all = pcall(objects.exchange, "DDP", own, group, "finding the buffer that differs")
   for member, other in ipairs(has_answers and all or {}) do
     for _, names in ipairs({ all[1], other }) do
@@ -89,53 +92,40 @@ end
 ---@param model lk.WrappedModel
 ---@param group lk.Group
 ---@param source integer
-function replicas.broadcast_parameters(model, group, source)
+---@param kept? table<lk.Tensor, true> those to leave alone
+function replicas.broadcast_parameters(model, group, source, kept)
   local tensors = {}
-  for i, entry in ipairs(model.parameters) do
-    tensors[i] = entry.value
+  for _, entry in ipairs(model.parameters) do
+    tensors[#tensors + 1] = not (kept and kept[entry.value]) and entry.value or nil
   end
   replicas.broadcast(tensors, group, source, "DDP's parameters")
 end
 
---- The members that hold the commonest value, the first of which is returned, and those that do not.
----@param values any[]
----@param ranks integer[]
----@return integer usual a member
----@return integer[] outliers ranks
-local function find_outliers(values, ranks)
-  local counts, usual, outliers = {}, 1, {}
-  for _, value in ipairs(values) do
-    counts[value] = (counts[value] or 0) + 1
-  end
-  for member, value in ipairs(values) do
-    usual = counts[value] > counts[values[usual]] and member or usual
-  end
-  for member, value in ipairs(values) do
-    outliers[#outliers + 1] = value ~= values[usual] and ranks[member] or nil
-  end
-  return usual, outliers
-end
-
---- Raises on every rank, naming the first parameter whose bits differ.
+--- For --check-replicas: hashes every parameter whole, and raises on every rank if one differs. A sharpness-aware
+--- step moves the weights apart for this very backward, so one that has been written since the last step is left for
+--- later. Only a hand-written update has no later step, and it cannot be sharpness-aware without no_sync.
 ---@param model lk.WrappedModel
----@param group lk.Group
+---@param monitor lk.Monitor
 ---@param steps integer
-function replicas.check(model, group, steps)
-  local own, ranks = {}, group:ranks()
+---@param has_used_no_sync boolean?
+function replicas.check(model, monitor, steps, has_used_no_sync)
+  local may_excuse = has_used_no_sync or steps == 0 or next(monitor.stepped_by) ~= nil
+  local own, ranks = {}, monitor.group:ranks()
   for i, entry in ipairs(model.parameters) do
-    own[i] = core.fingerprint(entry.value)
+    local is_excused = may_excuse and monitor.native:is_excused(monitor.first_parameter + i - 1)
+    own[i] = not (is_excused or monitors.per_rank[entry.value]) and core.tensor_digest(entry.value, "--check-replicas")
   end
-  local all = objects.exchange("DDP", own, group, "--check-replicas")
+  local all = objects.exchange("DDP", own, monitor.group, "--check-replicas")
   for i, entry in ipairs(model.parameters) do
-    local digests = {}
-    for member = 1, #all do
-      digests[member] = all[member][i]
+    local digests, is_compared = {}, true
+    for member, rank in ipairs(ranks) do
+      digests[rank], is_compared = all[member][i], is_compared and all[member][i]
     end
-    local usual, outliers = find_outliers(digests, ranks)
-    if #outliers > 0 then
-      errors.raise("--check-replicas", "after %d step%s the replicas have drifted: parameter %s on rank%s %s differs "
-        .. "from that on rank %d", steps, steps == 1 and "" or "s", entry.name, #outliers > 1 and "s" or "",
-        table.concat(outliers, ", "), ranks[usual])
+    local difference = is_compared and reports.which_ranks(digests)
+    if difference then
+      monitor.native:note_reported()
+      errors.raise("--check-replicas", "after %d step%s the replicas have drifted: parameter %s %s", steps,
+        steps == 1 and "" or "s", entry.name, difference)
     end
   end
 end

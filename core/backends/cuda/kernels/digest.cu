@@ -1,0 +1,164 @@
+/* The kernels of ddp/digest_kernel.h. Their items travel as arguments, since an upload may have to wait. */
+#include "backends/cuda/kernels/fault.cuh"
+#include "backends/cuda/kernels/launch.cuh"
+#include "ddp/digest_kernel.h"
+
+namespace lk {
+namespace {
+
+constexpr int most_blocks_of_piece = 1024, warp_threads = 32;
+constexpr int64_t block_words = 32 * block_threads;
+
+/* Pieces, each of which has a run of blocks. */
+template <typename Piece> struct Batch {
+  static constexpr int capacity = 3900 / (sizeof(Piece) + sizeof(int));
+  int count;
+  int first_block[capacity + 1];
+  Piece pieces[capacity];
+};
+
+/* This thread's piece, its place among the threads that work on that piece, and their number. */
+struct Share {
+  int piece;
+  int64_t thread, threads;
+};
+
+template <typename Piece> __device__ Share share_of(const Batch<Piece> &batch) {
+  int low = 0, high = batch.count;
+  while (high - low > 1) {
+    int middle = (low + high) / 2;
+    (batch.first_block[middle] <= (int)blockIdx.x ? low : high) = middle;
+  }
+  return {low, (int64_t)((int)blockIdx.x - batch.first_block[low]) * block_threads + threadIdx.x,
+          (int64_t)(batch.first_block[low + 1] - batch.first_block[low]) * block_threads};
+}
+
+int64_t length_of(const lk_digest_piece &piece) { return piece.bytes / 4; }
+int64_t length_of(const lk_finite_piece &piece) { return piece.count; }
+
+template <typename Piece, typename Kernel, typename... Arguments>
+lk_status launch_pieces(lk_device *device, Kernel kernel, const Piece *pieces, int64_t count,
+                        const Arguments &...arguments) {
+  constexpr int capacity = Batch<Piece>::capacity;
+  for (int64_t done = 0; done < count; done += capacity) {
+    Batch<Piece> batch = {(int)LK_MIN(capacity, count - done), {}, {}};
+    for (int i = 0; i < batch.count; i++) {
+      batch.pieces[i] = pieces[done + i];
+      int64_t blocks = LK_MIN(length_of(batch.pieces[i]) / block_words + 1, most_blocks_of_piece);
+      batch.first_block[i + 1] = batch.first_block[i] + (int)blocks;
+    }
+    LK_TRY(launch(device, kernel, batch.first_block[batch.count], batch, arguments...));
+  }
+  return LK_OK;
+}
+
+__device__ void raise_alarm(const lk_cuda_faults &faults) {
+  faults.flags->braked = 1;
+  record_fault(faults, LK_CUDA_ALARM, 0, 0);
+}
+
+__global__ void digest_kernel(const __grid_constant__ Batch<lk_digest_piece> batch, lk_digest_header *header,
+                              bool is_left) {
+  Share share = share_of(batch);
+  const lk_digest_piece piece = batch.pieces[share.piece];
+  int64_t first = 0, end = 0, aligned = (uintptr_t)piece.data % 4 == 0 ? piece.bytes / 4 : 0;
+  lk_digest_window(&piece, header, &first, &end);
+  uint32_t sum = 0;
+  for (int64_t i = first + share.thread; i < end; i += share.threads) {
+    uint32_t word = i < aligned ? ((const uint32_t *)piece.data)[i] : lk_digest_word_by_bytes(&piece, i);
+    sum += lk_digest_mix(word, (uint32_t)i);
+  }
+  /* A whole warp takes this branch or none of it does. */
+  bool is_full_warp = first + share.thread - share.thread % warp_threads + warp_threads <= end;
+  if (is_full_warp && end - first > LK_LEAST_WINDOW) {
+    for (int distance = warp_threads / 2; distance > 0; distance /= 2)
+      sum += __shfl_xor_sync(0xFFFFFFFFU, sum, distance);
+    if (share.thread % warp_threads != 0) return;
+  }
+  if (sum == 0) return;
+  lk_slot_digests *slot = &lk_slots_after(header)[piece.slot];
+  atomicAdd(is_left ? &slot->left : &slot->now, sum);
+  if (!is_left) atomicAdd(&header->total, sum);
+}
+
+lk_status digest(lk_device *device, const void *arguments) {
+  const auto &job = *(const lk_digest_arguments *)arguments;
+  return launch_pieces(device, digest_kernel, job.pieces, job.count, job.header, job.is_left);
+}
+LK_KERNEL("digest", LK_FLOAT32, digest);
+
+template <typename Bits>
+__device__ bool has_nonfinite(const lk_finite_piece &piece, const Share &share, Bits exponent) {
+  bool found = false;
+#pragma unroll 8
+  for (int64_t i = share.thread; i < piece.count; i += share.threads)
+    found |= (((const Bits *)piece.data)[i * piece.stride] & exponent) == exponent;
+  return found;
+}
+
+__global__ void nonfinite_kernel(const __grid_constant__ Batch<lk_finite_piece> batch, uint32_t *found,
+                                 bool raises_alarm, lk_cuda_faults faults) {
+  Share share = share_of(batch);
+  const lk_finite_piece piece = batch.pieces[share.piece];
+  bool is_bad = piece.dtype == LK_FLOAT32 ? has_nonfinite<uint32_t>(piece, share, 0x7F800000U)
+                : piece.dtype == LK_FLOAT64
+                    ? has_nonfinite<uint64_t>(piece, share, UINT64_C(0x7FF) << 52)
+                    : has_nonfinite<uint16_t>(piece, share, piece.dtype == LK_FLOAT16 ? 0x7C00 : 0x7F80);
+  if (!is_bad) return;
+  if (*found == 0) *found = piece.label; /* whichever thread wins names a true culprit */
+  if (raises_alarm) raise_alarm(faults);
+}
+
+lk_status find_nonfinite(lk_device *device, const void *arguments) {
+  const auto &job = *(const lk_finite_arguments *)arguments;
+  lk_cuda_faults faults;
+  LK_TRY(lk_cuda_faults_arm(device, &faults));
+  return launch_pieces(device, nonfinite_kernel, job.pieces, job.count, job.found, job.raises_alarm, faults);
+}
+LK_KERNEL("find_nonfinite", LK_FLOAT32, find_nonfinite);
+
+struct Claims {
+  static constexpr int capacity = 240;
+  int first, count;
+  lk_claim items[capacity];
+};
+
+__global__ void cast_kernel(const __grid_constant__ Claims claims, lk_cast_arguments cast) {
+  int place = (int)threadIdx.x, slot = claims.first + place;
+  if (place >= claims.count) return;
+  lk_claim claim =
+      cast.claims.recorded ? ((const lk_claim *)cast.claims.recorded)[slot] : claims.items[place];
+  if (slot < cast.layout.slots)
+    lk_cast_slot(&cast, slot, claim);
+  else
+    lk_cast_header(&cast, claim);
+}
+
+lk_status cast_digests(lk_device *device, const void *arguments) {
+  const auto &cast = *(const lk_cast_arguments *)arguments;
+  for (int done = 0; done < cast.claims.count; done += Claims::capacity) {
+    Claims claims = {done, (int)LK_MIN(Claims::capacity, cast.claims.count - done), {}};
+    memcpy(claims.items, (const lk_claim *)cast.claims.host + done, (size_t)claims.count * sizeof(lk_claim));
+    LK_TRY(launch(device, cast_kernel, 1, claims, cast));
+  }
+  return LK_OK;
+}
+LK_KERNEL("cast_digests", LK_FLOAT32, cast_digests);
+
+__global__ void judge_kernel(lk_judge_arguments judge, lk_cuda_faults faults) {
+  int i = (int)thread_in_grid();
+  if (i < judge.layout.ranks) lk_judge_rank(&judge, i);
+  if (i < judge.layout.slots && lk_judge_slot(&judge, i) && judge.raises_alarm) raise_alarm(faults);
+}
+
+lk_status judge_digests(lk_device *device, const void *arguments) {
+  const auto &judge = *(const lk_judge_arguments *)arguments;
+  lk_cuda_faults faults;
+  LK_TRY(lk_cuda_faults_arm(device, &faults));
+  return launch(device, judge_kernel, blocks_for(LK_MAX(judge.layout.ranks, judge.layout.slots)), judge,
+                faults);
+}
+LK_KERNEL("judge_digests", LK_FLOAT32, judge_digests);
+
+} // namespace
+} // namespace lk

@@ -1,0 +1,180 @@
+/* A monitor's part in a reduction: its cells of the ballot, and what they show. */
+#include "ddp/monitor_state.h"
+
+#include "base/first_failure.h"
+#include "comm/activity.h"
+#include "device/recording.h"
+#include "tensor/copy.h"
+
+enum { SCREENED = 256 /* elements of each bucket */ };
+
+static lk_kernel cast_kernel = {.name = "cast_digests"}, judge_kernel = {.name = "judge_digests"},
+                 nonfinite_kernel = {.name = "find_nonfinite"};
+
+static lk_cell_layout layout_of(const lk_monitor *monitor, const lk_tensor *cells) {
+  return (lk_cell_layout){cells ? lk_tensor_data(cells) : NULL, cells ? (int)cells->dtype : 0,
+                          monitor->members, monitor->slots, monitor->first_hint};
+}
+
+int64_t lk_monitor_cell_count(const lk_monitor *monitor) {
+  lk_cell_layout layout = layout_of(monitor, NULL);
+  return monitor->members == 1 ? 0 : lk_cells_of_key(&layout, layout.keyed);
+}
+
+/* Casting */
+
+void lk_monitor_give_fact(lk_monitor *monitor, int slot, uint32_t key, uint32_t value) {
+  if (slot >= 0 && slot < LK_FACT_SLOTS) monitor->given[slot] = (lk_claim){LK_CLAIM_NOW, key, value, 0};
+}
+
+lk_status lk_monitor_give_buffer(lk_monitor *monitor, lk_tensor *buffer, int slot, uint32_t key,
+                                 bool insists) {
+  LK_REQUIRE(slot >= LK_FIRST_BUFFER_SLOT && slot < monitor->first_hint, "slot %d is not a buffer's", slot);
+  lk_claim *claim = &monitor->given[slot];
+  claim->flags |= LK_CLAIM_NOW | LK_CLAIM_EXCUSED | (insists ? LK_CLAIM_INSISTS : 0);
+  claim->key += key;
+  return lk_monitor_add_piece(monitor, buffer, slot, true, &claim->now);
+}
+
+lk_status lk_monitor_screen(lk_monitor *monitor, lk_tensor *gradients) {
+  if (monitor->members == 1 || !monitor->options.refuses_nonfinite || gradients->numel == 0 ||
+      gradients->storage->device != monitor->options.device)
+    return LK_OK;
+  /* An odd stride does not keep to one column of a matrix. */
+  int64_t stride = (gradients->numel / SCREENED) | 1;
+  lk_finite_piece piece = {lk_tensor_data(gradients), LK_CEIL_DIV(gradients->numel, stride), stride,
+                           (int32_t)gradients->dtype, 1};
+  lk_finite_arguments arguments = {&piece, 1, &lk_monitor_header(monitor)->saw_nonfinite, false};
+  return lk_kernel_run(&nonfinite_kernel, monitor->options.device, LK_FLOAT32, &arguments);
+}
+
+static lk_status add_claim(lk_replica *replica, bool adds_piece) {
+  lk_monitor *monitor = replica->monitor;
+  lk_claim *claim = &monitor->claims[replica->slot];
+  claim->flags |= LK_CLAIM_NOW | (replica->has_left ? LK_CLAIM_LEFT : 0) |
+                  (replica->is_excused ? LK_CLAIM_EXCUSED : 0) | (replica->is_touched ? LK_CLAIM_TOUCHED : 0);
+  claim->key += replica->key;
+  claim->left += replica->left;
+  replica->has_left = replica->is_touched = false;
+  replica->left = 0;
+  if (!adds_piece && replica->tensor->storage->device == monitor->options.device) return LK_OK;
+  return lk_monitor_add_piece(monitor, replica->tensor, replica->slot, false, &claim->now);
+}
+
+lk_status lk_monitor_make_claims(lk_monitor *monitor, bool adds_pieces) {
+  size_t bytes = (size_t)monitor->slots * sizeof(lk_claim);
+  memcpy(monitor->claims, monitor->given, bytes);
+  memset(monitor->given, 0, bytes);
+  lk_claim *last = &monitor->claims[monitor->slots];
+  *last = (lk_claim){.key = monitor->next_salt};
+  for (int slot = 0; slot < LK_FACT_SLOTS; slot++) last->now += monitor->claims[slot].now;
+  monitor->casts++;
+  monitor->has_stepped = false;
+  for (size_t i = 0; i < monitor->count; i++) {
+    if (!monitor->replicas[i]->is_exempt) LK_TRY(add_claim(monitor->replicas[i], adds_pieces));
+  }
+  return LK_OK;
+}
+
+static lk_status cast(lk_monitor *monitor, lk_tensor *cells, bool abstains) {
+  lk_cast_arguments arguments = {{monitor->claims, NULL, monitor->slots + 1},
+                                 lk_monitor_header(monitor),
+                                 layout_of(monitor, cells),
+                                 lk_group_index(monitor->options.group),
+                                 abstains};
+  lk_claim *sent = NULL;
+  lk_monitor_notice_writes(monitor);
+  if (lk_active_recording) LK_TRY(lk_monitor_record_cast(monitor, &sent, &arguments.claims.recorded));
+  LK_TRY(lk_monitor_make_claims(monitor, true));
+  if (sent) memcpy(sent, monitor->claims, (size_t)arguments.claims.count * sizeof *sent);
+  LK_TRY(lk_monitor_launch_pieces(monitor, false));
+  if (!lk_active_recording) lk_monitor_prune(monitor);
+  return lk_kernel_run(&cast_kernel, monitor->options.device, LK_FLOAT32, &arguments);
+}
+
+/* The ballot is on another device only in a model that spans several. */
+static lk_status nearby(const lk_monitor *monitor, lk_tensor *cells, lk_tensor **out) {
+  if (cells->storage->device == monitor->options.device) return lk_tensor_share(cells, out);
+  return lk_tensor_duplicate(cells, cells->dtype, monitor->options.device, out);
+}
+
+lk_status lk_monitor_cast(lk_monitor *monitor, lk_tensor *cells, bool abstains) {
+  if (monitor->members == 1) return LK_OK;
+  LK_AUTO lk_tensor *near = NULL;
+  lk_status status = nearby(monitor, cells, &near);
+  if (status == LK_OK) status = cast(monitor, near, abstains);
+  lk_monitor_clear_pieces(monitor);
+  return status == LK_OK && near != cells ? lk_tensor_copy(cells, near) : status;
+}
+
+/* Judging */
+
+lk_status lk_monitor_judge(lk_monitor *monitor, lk_tensor *cells, bool raises_alarm) {
+  if (monitor->members == 1) return LK_OK;
+  LK_AUTO lk_tensor *near = NULL;
+  LK_TRY(nearby(monitor, cells, &near));
+  monitor->may_have_alarm = monitor->may_have_alarm || raises_alarm;
+  lk_judge_arguments arguments = {lk_monitor_header(monitor), layout_of(monitor, near), raises_alarm};
+  return lk_kernel_run(&judge_kernel, monitor->options.device, LK_FLOAT32, &arguments);
+}
+
+static lk_status clear_field(const lk_monitor *monitor, size_t offset) {
+  LK_AUTO lk_tensor *field = NULL;
+  lk_layout layout = lk_layout_narrow(&monitor->state->layout, 0, (int64_t)(offset / sizeof(uint32_t)), 1);
+  LK_TRY(lk_tensor_alias(monitor->state, layout, &field));
+  return lk_tensor_fill(field, lk_scalar_integer(0));
+}
+
+lk_status lk_monitor_dismiss(lk_monitor *monitor) {
+  return clear_field(monitor, offsetof(lk_digest_header, faulted_in));
+}
+
+static bool has_findings(const lk_digest_header *header) { return header->faulted_in || header->refused; }
+
+lk_status lk_monitor_report(lk_monitor *monitor, bool together, bool is_late) {
+  if (monitor->options.device->table->host_memory && !has_findings(lk_monitor_header(monitor))) return LK_OK;
+  LK_AUTO lk_tensor *copy = NULL;
+  LK_TRY(lk_tensor_duplicate(monitor->state, LK_INT32, lk_device_cpu(), &copy));
+  if (!has_findings(lk_tensor_data(copy))) return LK_OK;
+  LK_TRY(lk_monitor_dismiss(monitor));
+  LK_TRY(clear_field(monitor, offsetof(lk_digest_header, refused)));
+  lk_monitor_note_reported(monitor);
+  monitor->findings = lk_tensor_data(copy);
+  lk_status status = monitor->options.explain(monitor->options.id, together, is_late);
+  monitor->findings = NULL;
+  LK_TRY(status);
+  lk_job_blame(lk_job_rank()); /* every rank raises this, so it is told once */
+  return LK_ERROR_AUTOGRAD;
+}
+
+lk_status lk_monitors_report_alarm(const lk_device *device) {
+  lk_first_failure failure = {0};
+  for (lk_monitor *monitor = LIST_FIRST(&lk_monitors), *next; monitor; monitor = next) {
+    monitor->references++; /* reporting allocates, and so may run the collector */
+    if (monitor->may_have_alarm && monitor->options.device == device)
+      lk_first_failure_note(&failure, lk_monitor_report(monitor, false, true));
+    next = LIST_NEXT(monitor, in_all);
+    lk_monitor_release(monitor);
+  }
+  return lk_first_failure_end(&failure);
+}
+
+/* Findings. A difference between the ranks comes first, since it may be what caused a NaN. */
+
+int lk_monitor_refused_slot(const lk_monitor *monitor) {
+  return monitor->findings && !monitor->findings->faulted_in ? (int)monitor->findings->refused - 1 : -1;
+}
+
+lk_slot_finding lk_monitor_slot_finding(const lk_monitor *monitor, int slot) {
+  if (!monitor->findings) return (lk_slot_finding){0};
+  const lk_slot_digests *digests = &lk_slots_after(monitor->findings)[slot];
+  return (lk_slot_finding){digests->found & LK_FOUND_FAULT, digests->found & LK_FOUND_NOW_DIFFERS,
+                           digests->found & LK_FOUND_LEFT_DIFFERS, digests->sent_now, digests->sent_left};
+}
+
+lk_member_finding lk_monitor_member_finding(const lk_monitor *monitor, int member) {
+  if (!monitor->findings) return (lk_member_finding){0};
+  const lk_rank_digests *ranks =
+      (const lk_rank_digests *)(lk_slots_after(monitor->findings) + monitor->slots);
+  return (lk_member_finding){ranks[member].total, ranks[member].streak};
+}

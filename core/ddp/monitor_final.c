@@ -1,0 +1,118 @@
+/* What a monitor knows at the end, when no ballot is left to carry it. */
+#include "ddp/monitor_state.h"
+
+#include "base/first_failure.h"
+#include "device/recording.h"
+#include "tensor/copy.h"
+
+/* Whether backward has given it gradients that the script cannot have averaged by hand. A collective of one
+ * number is taken for a metric. */
+static bool has_trained_alone(const lk_replica *replica) {
+  const lk_leaf *leaf = lk_node_leaf(lk_tensor_node(replica->tensor));
+  return leaf && leaf->slot.accumulated.serial &&
+         lk_shared_elements() - leaf->slot.shared_before < LK_MAX(replica->tensor->numel, 2);
+}
+
+static lk_status describe(lk_monitor *monitor, lk_final_slot *slots) {
+  lk_monitor_notice_writes(monitor);
+  for (size_t i = 0; i < monitor->count; i++) {
+    const lk_replica *replica = monitor->replicas[i];
+    lk_final_slot *slot = &slots[replica->slot];
+    if (replica->is_exempt) continue;
+    slot->is_present = true;
+    slot->has_left |= replica->has_left;
+    slot->is_excused |= replica->is_excused;
+    slot->was_ever_stepped |= replica->was_ever_stepped;
+    slot->was_written |= lk_replica_was_written(replica);
+    slot->is_doubtful |= monitor->casts == 0 && has_trained_alone(replica);
+    slot->key += replica->key;
+    slot->left += replica->left;
+    LK_TRY(lk_monitor_add_piece(monitor, replica->tensor, replica->slot, true, &slot->whole));
+  }
+  return lk_monitor_launch_pieces(monitor, false);
+}
+
+/* The collector may call this in any allocation, where it must not wait, allocate a tensor or add to a graph.
+ */
+static bool is_simple_to_hash(const lk_monitor *monitor) {
+  for (size_t i = 0; i < monitor->count; i++) {
+    const lk_tensor *tensor = monitor->replicas[i]->tensor;
+    const lk_device *device = tensor->storage->device;
+    if (!lk_tensor_is_contiguous(tensor) ||
+        (device != monitor->options.device && !device->table->host_memory))
+      return false;
+  }
+  return !lk_active_recording;
+}
+
+static lk_status seal(lk_monitor *monitor) {
+  lk_status status = LK_OK;
+  monitor->is_sealed = true;
+  if (monitor->members > 1) status = LK_NEW(monitor->final, monitor->slots);
+  if (monitor->final) status = describe(monitor, monitor->final);
+  if (status != LK_OK) {
+    free(monitor->final);
+    monitor->final = NULL;
+  }
+  lk_monitor_clear_pieces(monitor);
+  lk_monitor_drop_replicas(monitor);
+  return status;
+}
+
+void lk_monitor_seal(lk_monitor *monitor) {
+  monitor->is_abandoned = true;
+  if (monitor->is_sealed || monitor->users > 0 || (monitor->members > 1 && !is_simple_to_hash(monitor)))
+    return;
+  lk_first_failure interrupted = {0};
+  lk_first_failure_note(&interrupted,
+                        LK_ERROR_ARGUMENT); /* keeps the message of whatever is being reported */
+  seal(monitor);
+  lk_first_failure_end(&interrupted);
+}
+
+void lk_monitor_hold(lk_monitor *monitor) {
+  monitor->references++;
+  monitor->users++;
+}
+
+void lk_monitor_let_go(lk_monitor *monitor) {
+  if (--monitor->users == 0 && monitor->is_abandoned) lk_monitor_seal(monitor);
+  lk_monitor_release(monitor);
+}
+
+lk_status lk_monitor_conclude(lk_monitor *monitor, lk_final_slot *slots, bool *was_reported) {
+  memset(slots, 0, (size_t)monitor->slots * sizeof *slots);
+  if (!monitor->is_sealed) LK_TRY(seal(monitor));
+  if (!monitor->final) return LK_OK;
+  LK_AUTO lk_tensor *copy = NULL;
+  LK_TRY(lk_tensor_duplicate(monitor->state, LK_INT32, lk_device_cpu(), &copy));
+  const lk_slot_digests *digests = lk_slots_after(lk_tensor_data(copy));
+  bool differed = false;
+  for (int i = 0; i < monitor->slots; i++) {
+    slots[i] = monitor->final[i];
+    slots[i].whole += digests[i].now;
+    slots[i].left += digests[i].left;
+    bool differs = slots[i].is_present && (digests[i].latest & LK_FOUND_NOW_DIFFERS);
+    slots[i].is_doubtful |= differs;
+    differed |= differs;
+  }
+  /* A later ballot in which the replicas were equal shows that the script has put the difference right. */
+  *was_reported = monitor->reported_after > 0 && (differed || monitor->casts < monitor->reported_after);
+  return LK_OK;
+}
+
+lk_status lk_monitor_forget_steps(lk_monitor *monitor) {
+  for (size_t i = 0; i < monitor->count; i++) {
+    monitor->replicas[i]->has_left = false;
+    monitor->replicas[i]->left = 0;
+  }
+  memset(monitor->given, 0, (size_t)monitor->slots * sizeof *monitor->given);
+  monitor->has_stepped = false;
+  LK_AUTO lk_tensor *column = NULL;
+  size_t first = sizeof(lk_digest_header) + offsetof(lk_slot_digests, left);
+  lk_layout layout = {{1, {monitor->slots}},
+                      {sizeof(lk_slot_digests) / sizeof(uint32_t)},
+                      (int64_t)(first / sizeof(uint32_t))};
+  LK_TRY(lk_tensor_alias(monitor->state, layout, &column));
+  return lk_tensor_fill(column, lk_scalar_integer(0));
+}

@@ -1,0 +1,122 @@
+/* Monitors in a recorded step (device/recording.h). The graph has their kernels. A replay repeats what the
+ * host noted, and sends the claims, which hold the settings and the writes since the last launch. */
+#include "ddp/monitor_state.h"
+
+#include "device/recording.h"
+
+typedef struct recorded_use {
+  lk_monitor *monitor;
+  uint64_t generation, recording;
+  bool *written; /* by replica: the step writes it other than by an optimizer */
+
+  /* A cast */
+  lk_claim *sent;
+  lk_claim *buffers; /* as they were given */
+
+  /* A step */
+  lk_stepper *stepper;
+  lk_replica **stepping;
+  bool is_first; /* since a ballot, so that the graph hashes the frozen parameters */
+} recorded_use;
+
+static lk_status close_use(void *state) {
+  recorded_use *use = state;
+  lk_monitor *monitor = use->monitor;
+  lk_monitor_notice_writes(monitor);
+  LK_TRY(LK_NEW(use->written, monitor->count + 1));
+  for (size_t i = 0; i < monitor->count; i++)
+    use->written[i] = monitor->replicas[i]->written_during == use->recording;
+  return LK_OK;
+}
+
+/* This is the last chance to tell the script's writes from the replay's own. */
+static lk_fit fit_use(const void *state) {
+  const recorded_use *use = state;
+  lk_monitor_notice_writes(use->monitor);
+  return use->monitor->generation == use->generation ? LK_FITS : LK_OUTDATED;
+}
+
+/* Where in the step they are made is not known, so they count everywhere, which can only excuse too much. */
+static void repeat_writes(const recorded_use *use) {
+  for (size_t i = 0; i < use->monitor->count; i++) {
+    lk_replica *replica = use->monitor->replicas[i];
+    replica->stamp = lk_storage_stamp_of(replica->tensor->storage);
+    if (use->written[i]) lk_replica_note_write(replica);
+  }
+}
+
+static size_t buffer_bytes(const lk_monitor *monitor) {
+  return (size_t)monitor->options.buffer_slots * sizeof(lk_claim);
+}
+
+static lk_status repeat_use(void *state) {
+  const recorded_use *use = state;
+  lk_monitor *monitor = use->monitor;
+  if (monitor->generation != use->generation)
+    return LK_FAIL(LK_ERROR_ARGUMENT,
+                   "the parameters that the ranks compare changed as the step was being replayed");
+  repeat_writes(use);
+  if (use->stepper) {
+    monitor->has_stepped = !use->is_first;
+    LK_TRY(lk_stepper_note(use->stepper, use->stepping, monitor, false));
+  } else {
+    memcpy(&monitor->given[LK_FIRST_BUFFER_SLOT], use->buffers, buffer_bytes(monitor));
+    LK_TRY(lk_monitor_make_claims(monitor, false));
+    memcpy(use->sent, monitor->claims, (size_t)(monitor->slots + 1) * sizeof *use->sent);
+  }
+  repeat_writes(use);
+  return LK_OK;
+}
+
+static void release_use(void *state) {
+  const recorded_use *use = state;
+  lk_monitor_let_go(use->monitor);
+  lk_stepper_release(use->stepper);
+  free(use->written);
+  free(use->buffers);
+  free(use->stepping);
+}
+
+static lk_status add_use(lk_monitor *monitor, recorded_use **out) {
+  static const lk_part_type type = {sizeof(recorded_use), close_use, fit_use, repeat_use,
+                                    .destroy = release_use};
+  LK_TRY(lk_recording_add_part(&type, out));
+  **out = (recorded_use){monitor, monitor->generation, .recording = lk_recording_number()};
+  lk_monitor_hold(monitor);
+  return LK_OK;
+}
+
+static lk_status spoil_on_failure(lk_status status) {
+  if (status != LK_OK) lk_recording_spoil("it ran out of memory");
+  return status;
+}
+
+static lk_status add_cast(lk_monitor *monitor, lk_claim **host, const void **device) {
+  recorded_use *use = NULL;
+  LK_TRY(add_use(monitor, &use));
+  LK_TRY(LK_NEW(use->buffers, monitor->options.buffer_slots + 1));
+  memcpy(use->buffers, &monitor->given[LK_FIRST_BUFFER_SLOT], buffer_bytes(monitor));
+  LK_TRY(lk_recording_add_variable((size_t)(monitor->slots + 1) * sizeof(lk_claim), (void **)host,
+                                   (void **)device));
+  use->sent = *host;
+  return LK_OK;
+}
+
+lk_status lk_monitor_record_cast(lk_monitor *monitor, lk_claim **host, const void **device) {
+  return spoil_on_failure(add_cast(monitor, host, device));
+}
+
+static lk_status add_step(lk_stepper *stepper, lk_monitor *monitor) {
+  recorded_use *use = NULL;
+  LK_TRY(add_use(monitor, &use));
+  use->stepper = stepper;
+  stepper->references++;
+  use->is_first = !monitor->has_stepped;
+  LK_TRY(LK_NEW(use->stepping, stepper->parameters.count));
+  for (int64_t i = 0; i < stepper->parameters.count; i++) use->stepping[i] = stepper->stepping[i];
+  return LK_OK;
+}
+
+lk_status lk_stepper_record(lk_stepper *stepper, lk_monitor *monitor) {
+  return spoil_on_failure(add_step(stepper, monitor));
+}

@@ -1,0 +1,247 @@
+/* The monitors' part in an optimizer's step: refusing a gradient that is not finite, and hashing what the
+ * step leaves. */
+#include "ddp/monitor_state.h"
+
+#include "device/recording.h"
+#include "tensor/copy.h"
+
+static lk_kernel nonfinite_kernel = {.name = "find_nonfinite"};
+
+void lk_stepper_release(lk_stepper *stepper) {
+  if (!stepper || --stepper->references > 0) return;
+  lk_tensor_list_clear(&stepper->parameters);
+  free(stepper->groups);
+  free(stepper->settings);
+  free(stepper->sums);
+  free(stepper->stepping);
+  free(stepper->pieces);
+  free(stepper);
+}
+
+static lk_status populate(lk_stepper *stepper, const lk_tensor_list *parameters, const int *groups) {
+  LK_TRY(lk_tensor_list_new(parameters->count, &stepper->parameters));
+  LK_TRY(LK_NEW(stepper->groups, parameters->count));
+  LK_TRY(LK_NEW(stepper->stepping, parameters->count));
+  LK_TRY(LK_NEW(stepper->pieces, parameters->count));
+  LK_TRY(LK_NEW(stepper->settings, stepper->group_count + 1));
+  LK_TRY(LK_NEW(stepper->sums, stepper->group_count + 1));
+  for (int64_t i = 0; i < parameters->count; i++) {
+    LK_REQUIRE(groups[i] >= 0 && groups[i] < stepper->group_count, "there is no group %d", groups[i]);
+    stepper->parameters.items[i] = lk_tensor_retain(parameters->items[i]);
+    stepper->groups[i] = groups[i];
+  }
+  return LK_OK;
+}
+
+lk_status lk_stepper_new(const lk_tensor_list *parameters, const int *groups, int group_count,
+                         bool settings_are_hints, lk_stepper **out) {
+  lk_stepper *stepper = NULL;
+  LK_TRY(LK_NEW(stepper, 1));
+  *stepper =
+      (lk_stepper){.references = 1, .group_count = group_count, .settings_are_hints = settings_are_hints};
+  lk_status status = populate(stepper, parameters, groups);
+  if (status == LK_OK)
+    *out = stepper;
+  else
+    lk_stepper_release(stepper);
+  return status;
+}
+
+const lk_tensor_list *lk_stepper_parameters(const lk_stepper *stepper) { return &stepper->parameters; }
+
+void lk_stepper_set(lk_stepper *stepper, int group, int hint, uint32_t digest) {
+  if (group < -1 || group >= stepper->group_count || hint < 0 || hint >= LK_HINT_SLOTS) return;
+  uint32_t *setting = &stepper->settings[group + 1][hint], change = digest - *setting;
+  stepper->sums[group + 1] += change;
+  stepper->hints[hint] += change;
+  *setting = digest;
+}
+
+/* Gradients that no reducer has averaged */
+
+static lk_grad_slot *slot_of(const lk_tensor *parameter) {
+  lk_leaf *leaf = lk_node_leaf(lk_tensor_node(parameter));
+  return leaf ? &leaf->slot : NULL;
+}
+
+/* One whose gradients are all assigned, such as a shard of the weights, is the script's own business. */
+bool lk_parameter_is_unmonitored(const lk_tensor *parameter) {
+  const lk_grad_slot *slot = slot_of(parameter);
+  return slot && !slot->replica && !slot->owner && slot->accumulated.serial && lk_tensor_grad(parameter);
+}
+
+lk_loose_survey lk_stepper_survey(const lk_stepper *stepper) {
+  lk_loose_survey survey = {0};
+  int64_t met = 0;
+  for (int64_t i = 0; i < stepper->parameters.count; i++) {
+    const lk_tensor *parameter = stepper->parameters.items[i];
+    const lk_replica *replica = lk_replica_of(parameter);
+    if (replica && !survey.monitor) survey.monitor = replica->monitor->options.id;
+    if (replica || !lk_parameter_is_unmonitored(parameter)) continue;
+    survey.elements += parameter->numel;
+    if (!met) met = slot_of(parameter)->met_monitor;
+  }
+  if (!survey.monitor) survey.monitor = met;
+  return survey;
+}
+
+static bool is_rewritten(const lk_tensor *parameter) {
+  const lk_grad_slot *slot = slot_of(parameter);
+  const lk_tensor *grad =
+      slot && slot->unreduced && !slot->allow_unreduced ? lk_tensor_grad(parameter) : NULL;
+  if (!grad) return false;
+  lk_storage_stamp stamp = lk_storage_stamp_of(grad->storage);
+  return stamp.serial != slot->accumulated.serial || stamp.version != slot->accumulated.version;
+}
+
+void lk_accept_hand_averaged(const lk_tensor_list *parameters) {
+  int64_t elements = 0;
+  for (int64_t i = 0; i < parameters->count; i++)
+    elements += is_rewritten(parameters->items[i]) ? parameters->items[i]->numel : 0;
+  for (int64_t i = 0; i < parameters->count && elements > 0; i++) {
+    lk_grad_slot *slot = slot_of(parameters->items[i]);
+    if (is_rewritten(parameters->items[i]) && slot->accumulated.serial &&
+        lk_shared_elements() - slot->shared_before >= elements)
+      slot->unreduced = false;
+  }
+}
+
+/* Steps */
+
+typedef lk_status (*monitor_visitor)(lk_stepper *stepper, lk_monitor *monitor);
+
+/* Calls `visit` once for each monitor that has a parameter with a gradient, with those in `stepping`. */
+static lk_status visit_monitors(lk_stepper *stepper, monitor_visitor visit) {
+  for (int64_t last_id = 0;;) {
+    lk_monitor *next = NULL;
+    for (int64_t i = 0; i < stepper->parameters.count; i++) {
+      const lk_tensor *parameter = stepper->parameters.items[i];
+      lk_replica *replica = lk_replica_of(parameter);
+      bool is_due = replica && replica->monitor->options.id > last_id && lk_tensor_grad(parameter);
+      stepper->stepping[i] = is_due ? replica : NULL;
+      if (is_due && (!next || replica->monitor->options.id < next->options.id)) next = replica->monitor;
+    }
+    if (!next) return LK_OK;
+    bool is_last = true;
+    for (int64_t i = 0; i < stepper->parameters.count; i++) {
+      if (!stepper->stepping[i] || stepper->stepping[i]->monitor == next) continue;
+      stepper->stepping[i] = NULL;
+      is_last = false;
+    }
+    last_id = next->options.id;
+    lk_monitor_hold(next);
+    lk_status status = visit(stepper, next);
+    lk_monitor_let_go(next);
+    if (status != LK_OK || is_last) return status;
+  }
+}
+
+/* For a gradient that is not on the monitor's device, which only a model that spans several has. */
+static lk_status test_apart(lk_monitor *monitor, const lk_finite_piece *piece, lk_device *device,
+                            bool *found) {
+  LK_AUTO lk_tensor *flag = NULL;
+  uint32_t label = 0;
+  LK_TRY(lk_tensor_zeros(&(lk_shape){1, {1}}, LK_INT32, device, &flag));
+  LK_TRY(lk_kernel_run(&nonfinite_kernel, device, LK_FLOAT32,
+                       &(lk_finite_arguments){piece, 1, lk_tensor_data(flag), false}));
+  LK_TRY(lk_tensor_read(flag, &label));
+  *found = label != 0;
+  return *found ? lk_device_copy(monitor->options.device, &lk_monitor_header(monitor)->refused,
+                                 lk_device_cpu(), &label, sizeof label)
+                : LK_OK;
+}
+
+static lk_status refuse_nonfinite(lk_stepper *stepper, lk_monitor *monitor) {
+  lk_device *device = monitor->options.device;
+  LK_AUTO_LIST lk_tensor_list copies = {0};
+  int64_t count = 0;
+  bool found = false, is_spread = false;
+  for (int64_t i = 0; i < stepper->parameters.count && !found; i++) {
+    if (!stepper->stepping[i]) continue;
+    lk_tensor *grad = lk_tensor_grad(stepper->parameters.items[i]);
+    if (!grad || grad->numel == 0) continue;
+    if (!lk_tensor_is_contiguous(grad)) {
+      if (!copies.items) LK_TRY(lk_tensor_list_new(stepper->parameters.count, &copies));
+      LK_TRY(lk_tensor_dense(grad, grad->dtype, &copies.items[i]));
+      grad = copies.items[i];
+    }
+    stepper->pieces[count] = (lk_finite_piece){lk_tensor_data(grad), grad->numel, 1, (int32_t)grad->dtype,
+                                               (uint32_t)stepper->stepping[i]->slot + 1};
+    if (grad->storage->device == device) {
+      count++;
+    } else {
+      is_spread = true;
+      LK_TRY(test_apart(monitor, &stepper->pieces[count], grad->storage->device, &found));
+    }
+  }
+  /* One device's alarm would not stop the update on another. */
+  bool raises_alarm = !device->table->host_memory && !is_spread;
+  lk_finite_arguments arguments = {stepper->pieces, count, &lk_monitor_header(monitor)->refused,
+                                   raises_alarm};
+  LK_TRY(lk_kernel_run(&nonfinite_kernel, device, LK_FLOAT32, &arguments));
+  if (!raises_alarm) return lk_monitor_report(monitor, false, false);
+  monitor->may_have_alarm = true;
+  lk_ballot_handle_alarms();
+  return LK_OK;
+}
+
+static lk_status begin(lk_stepper *stepper, lk_monitor *monitor) {
+  for (int64_t i = 0; i < stepper->parameters.count; i++) {
+    if (stepper->stepping[i]) lk_replica_notice_write(stepper->stepping[i]);
+  }
+  return monitor->options.refuses_nonfinite ? refuse_nonfinite(stepper, monitor) : LK_OK;
+}
+
+lk_status lk_stepper_begin(lk_stepper *stepper) { return visit_monitors(stepper, begin); }
+
+static lk_status leave(lk_replica *replica, uint32_t settings, bool adds_piece) {
+  replica->is_excused = false;
+  if (replica->is_exempt) return LK_OK;
+  replica->has_left = true;
+  replica->left += settings;
+  if (!adds_piece && replica->tensor->storage->device == replica->monitor->options.device) return LK_OK;
+  return lk_monitor_add_piece(replica->monitor, replica->tensor, replica->slot, false, &replica->left);
+}
+
+lk_status lk_stepper_note(lk_stepper *stepper, lk_replica *const *stepping, lk_monitor *monitor,
+                          bool adds_pieces) {
+  for (int64_t i = 0; i < stepper->parameters.count; i++) {
+    if (!stepping[i]) continue;
+    stepping[i]->was_ever_stepped = true;
+    LK_TRY(leave(stepping[i], stepper->settings_are_hints ? 0 : stepper->sums[stepper->groups[i] + 1],
+                 adds_pieces));
+  }
+  for (int hint = 0; hint < LK_HINT_SLOTS; hint++) {
+    lk_claim *claim = &monitor->given[monitor->first_hint + hint];
+    *claim = (lk_claim){LK_CLAIM_LEFT | LK_CLAIM_EXCUSED, .left = claim->left + stepper->hints[hint]};
+  }
+  if (monitor->has_stepped) return LK_OK;
+
+  /* Whatever was moved apart for the backward must be back by the first step after it. No step writes a
+   * frozen parameter, so this one stands for all. */
+  monitor->has_stepped = true;
+  for (size_t i = 0; i < monitor->count; i++) {
+    lk_replica *replica = monitor->replicas[i];
+    if (adds_pieces) lk_replica_notice_write(replica);
+    replica->is_excused = false;
+    if (!replica->has_left && !lk_tensor_requires_grad(replica->tensor))
+      LK_TRY(leave(replica, 0, adds_pieces));
+  }
+  monitor->steps++;
+  return LK_OK;
+}
+
+static lk_status end(lk_stepper *stepper, lk_monitor *monitor) {
+  if (monitor->members == 1) return LK_OK;
+  for (int64_t i = 0; i < stepper->parameters.count; i++) {
+    lk_replica *replica = stepper->stepping[i];
+    if (replica) replica->stamp = lk_storage_stamp_of(replica->tensor->storage);
+  }
+  lk_status status = lk_active_recording ? lk_stepper_record(stepper, monitor) : LK_OK;
+  if (status == LK_OK) status = lk_stepper_note(stepper, stepper->stepping, monitor, true);
+  if (status == LK_OK) status = lk_monitor_launch_pieces(monitor, true);
+  lk_monitor_clear_pieces(monitor);
+  return status;
+}
+
+lk_status lk_stepper_end(lk_stepper *stepper) { return visit_monitors(stepper, end); }

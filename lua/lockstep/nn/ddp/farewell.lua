@@ -1,0 +1,151 @@
+--- The comparison at exit, for what no later ballot could carry. Each rank leaves its monitors' last digests as its
+--- farewell (core/comm/farewell.h), and whichever finishes last compares them. A parameter that a rank has written
+--- since its last step may differ, as for evaluation or export, provided that the step itself left it equal.
+local core = require("lockstep.core")
+local monitors = require("lockstep.nn.ddp.monitors")
+local reports = require("lockstep.nn.ddp.reports")
+local serialise = require("lockstep.dist.serialise")
+local settings = require("lockstep.nn.ddp.settings")
+
+--- A slot, its key, its two digests, its flags, and the number of its settings.
+local ENTRY = "<I3I4I4I4BB"
+local FLAGS = { "has_left", "is_excused", "was_ever_stepped", "was_written", "is_doubtful" }
+
+--- A farewell is small. In a model with more parameters, neighbours share an entry.
+local MOST_ENTRIES, MOST_SETTINGS = 1024, 16
+
+---@param monitor lk.Monitor
+---@return integer
+local function slots_per_entry(monitor)
+  return (monitor.slots - monitor.first_parameter) // MOST_ENTRIES + 1
+end
+
+---@param monitor lk.Monitor
+---@param slots lk.FinalSlot[]
+---@return table[]
+local function merge_neighbours(monitor, slots)
+  local entries, width = {}, slots_per_entry(monitor)
+  for _, final in ipairs(slots) do
+    local slot, entry = final.slot, entries[#entries]
+    slot = slot - math.max(slot - monitor.first_parameter, 0) % width
+    if not entry or entry.slot ~= slot then
+      entry = { slot = slot, key = 0, whole = 0, left = 0 }
+      entries[#entries + 1] = entry
+    end
+    entry.key, entry.whole = entry.key * 31 + final.key + final.slot, entry.whole * 31 + final.whole
+    entry.left, entry.has_left = entry.left * 31 + (final.left or 0), entry.has_left or final.left ~= nil
+    for _, flag in ipairs(FLAGS) do
+      entry[flag] = entry[flag] or final[flag]
+    end
+  end
+  return entries
+end
+
+---@param monitor lk.Monitor
+---@return table
+local function testify(monitor)
+  local slots, was_reported = monitor.native:conclude()
+  local packed, described, numbers = {}, {}, {}
+  for i, entry in ipairs(was_reported and {} or merge_neighbours(monitor, slots)) do
+    local flags, stepped = 0, monitor.stepped_by[entry.slot] or false
+    for bit, flag in ipairs(FLAGS) do
+      flags = flags | (entry[flag] and 1 << bit or 0)
+    end
+    local texts = stepped and not numbers[stepped] and #described < MOST_SETTINGS and settings.describe(stepped)
+    if texts then
+      described[#described + 1], numbers[stepped] = texts, #described + 1
+    end
+    packed[i] = ENTRY:pack(entry.slot, entry.key & 0xFFFFFFFF, entry.whole & 0xFFFFFFFF, entry.left & 0xFFFFFFFF, flags,
+      numbers[stepped] or 0)
+  end
+  return { key = monitor.key, entries = table.concat(packed), settings = described, was_reported = was_reported }
+end
+
+--- The latest monitors come first, in case they do not all fit.
+local function leave()
+  local parts, room = {}, core.monitor_limits.farewell_bytes
+  for i = #monitors.kept, 1, -1 do
+    local part = string.pack("<s4", assert(serialise.encode(testify(monitors.kept[i]))))
+    if #part <= room then
+      parts[#parts + 1], room = part, room - #part
+    end
+  end
+  core.leave_farewell(table.concat(parts))
+end
+
+---@param rank integer
+---@return table<string, table>|false testimonies by their monitors' keys, or false if the rank has left none yet
+local function read(rank)
+  local bytes, at, testimonies = core.farewell_of(rank), 1, {}
+  while bytes and at <= #bytes do
+    local part
+    part, at = string.unpack("<s4", bytes, at)
+    local testimony = serialise.decode(part)
+    testimonies[testimony.key] = testimony
+  end
+  return bytes ~= nil and testimonies
+end
+
+--- Whether the ranks that have this entry show a fault.
+---@param evidence table<integer, table> by rank
+---@return boolean
+local function is_fault(evidence)
+  local any, wholes, lefts = {}, {}, {}
+  for rank, entry in next, evidence do
+    wholes[rank], lefts[rank] = entry.digest, entry.has_left and entry.left or nil
+    for _, flag in ipairs(FLAGS) do
+      any[flag] = any[flag] or entry[flag]
+    end
+  end
+  return reports.which_ranks(wholes) ~= nil
+    and (not any.is_excused or reports.which_ranks(lefts) ~= nil or any.is_doubtful and not any.was_ever_stepped)
+end
+
+---@param monitor lk.Monitor
+---@param testimonies table<integer, table> by rank
+local function compare(monitor, testimonies)
+  local entries, by_id = {}, {}
+  for _, rank in ipairs(monitor.group:ranks()) do
+    local testimony = testimonies[rank] or { entries = "" }
+    if testimony.was_reported then
+      return
+    end
+    for at = 1, #testimony.entries, ENTRY:packsize() do
+      local slot, key, whole, left, flags, number = ENTRY:unpack(testimony.entries, at)
+      local id, entry = key << 24 | slot, { digest = whole, left = left, settings = testimony.settings[number] }
+      for bit, flag in ipairs(FLAGS) do
+        entry[flag] = flags & 1 << bit ~= 0
+      end
+      if not by_id[id] then
+        by_id[id] = { monitor = monitor, slot = slot, evidence = {} }
+        entries[#entries + 1] = by_id[id]
+      end
+      by_id[id].evidence[rank] = entry
+    end
+  end
+  for _, entry in ipairs(entries) do
+    if is_fault(entry.evidence) then
+      local others = entry.slot >= monitor.first_parameter and slots_per_entry(monitor) - 1 or 0
+      local name = reports.name(monitor, entry.slot)
+      entry.name = others > 0 and ("%s, or one of the %d after it,"):format(name, others) or name
+      error("at exit: " .. reports.parameter(entry), 0)
+    end
+  end
+end
+
+return function()
+  leave()
+  local farewells = {}
+  for _, monitor in ipairs(monitors.kept) do
+    local testimonies, is_complete = {}, true
+    for _, rank in ipairs(monitor.group:ranks()) do
+      farewells[rank] = farewells[rank] == nil and read(rank) or farewells[rank]
+      testimonies[rank] = farewells[rank] and farewells[rank][monitor.key] or nil
+      is_complete = is_complete and farewells[rank]
+    end
+    -- With no wrapper, a rank may have no monitor, and then it never leaves a farewell.
+    if is_complete or not monitor.wrapper then
+      compare(monitor, testimonies)
+    end
+  end
+end

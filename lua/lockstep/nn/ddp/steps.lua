@@ -1,0 +1,181 @@
+--- What every optimizer's step does for the monitors (core/ddp/monitor.h): it is refused if a gradient is not finite,
+--- and its settings and results are hashed. A step never communicates, since one rank may take it alone.
+local batches = require("lockstep.data.batches")
+local core = require("lockstep.core")
+local current = require("lockstep.capture.current")
+local groups = require("lockstep.dist.groups")
+local monitors = require("lockstep.nn.ddp.monitors")
+local settings = require("lockstep.nn.ddp.settings")
+
+local steps = {}
+
+--- What is worked out once for an optimizer, and again if its groups change or a model is wrapped.
+---@class lk.StepPlan
+---@field stepper lk.Stepper
+---@field keys string[] the names of its settings
+---@field groups lk.SteppedGroup[]
+---@field per_rank (boolean?)[] by group
+---@field step lk.LastStep
+---@field generation integer the monitors'
+
+--- How far some counts had got when an optimizer was made or last stepped.
+---@class lk.StepMarks
+---@field batches integer
+---@field reductions integer
+---@field shared_elements integer
+
+---@type table<lk.Optimizer, lk.StepPlan>
+local plans = setmetatable({}, { __mode = "k" })
+
+---@type table<lk.Optimizer, lk.StepMarks>
+local marks = setmetatable({}, { __mode = "k" })
+
+--- Of the last clipping that no step has followed yet.
+---@type number?
+local max_norm = nil
+
+---@param optimizer lk.Optimizer
+local function mark(optimizer)
+  local own = marks[optimizer] or {}
+  own.batches, own.reductions, own.shared_elements = batches.count, monitors.reductions, core.shared_elements()
+  marks[optimizer] = own
+end
+
+--- Called when an optimizer gains a group, by its constructor too.
+---@param optimizer lk.Optimizer
+---@param group table
+function steps.add_group(optimizer, group)
+  for _, parameter in ipairs(group.per_rank and group.params or {}) do
+    monitors.exempt(parameter)
+  end
+  plans[optimizer] = nil
+  if not marks[optimizer] then
+    mark(optimizer)
+  end
+end
+
+---@param optimizer lk.Optimizer
+---@param plan lk.StepPlan
+local function introduce_groups(optimizer, plan)
+  for i, stepped in ipairs(plan.groups) do
+    for _, parameter in ipairs(optimizer.param_groups[i].params) do
+      local place = monitors.places[parameter]
+      if place then
+        place.monitor.stepped_by[place.slot] = stepped
+      end
+    end
+  end
+end
+
+---@param optimizer lk.Optimizer
+---@return lk.StepPlan
+local function make_plan(optimizer)
+  local algorithm, parameters, owners = optimizer.algorithm, {}, {}
+  local plan = { keys = {}, groups = {}, per_rank = {}, generation = monitors.generation }
+  plan.step = { name = algorithm.name }
+  for key in next, algorithm.kinds do
+    plan.keys[#plan.keys + 1] = key
+    settings.hint_of(key)
+  end
+  table.sort(plan.keys)
+  for i, group in ipairs(optimizer.param_groups) do
+    plan.groups[i], plan.per_rank[i] = { index = i, values = {}, step = plan.step }, group.per_rank
+    for _, parameter in ipairs(group.params) do
+      if group.per_rank then
+        monitors.exempt(parameter)
+      end
+      if not group.per_rank or monitors.places[parameter] then
+        parameters[#parameters + 1], owners[#owners + 1] = parameter, i
+      end
+    end
+  end
+  plan.stepper = core.stepper(parameters, owners, #plan.groups, algorithm.is_custom)
+  plan.stepper:set(0, settings.hint_of("optimizer"), algorithm.name)
+  introduce_groups(optimizer, plan)
+  return plan
+end
+
+--- Nil while there is nothing to compare with.
+---@param optimizer lk.Optimizer
+---@return lk.StepPlan?
+local function plan_of(optimizer)
+  if groups.stand_in or monitors.generation == 0 and batches.count == 0 then
+    return nil
+  end
+  local plan, param_groups = plans[optimizer], optimizer.param_groups
+  local is_current = plan and plan.generation == monitors.generation and #plan.groups == #param_groups
+  for i = 1, is_current and #param_groups or 0 do
+    is_current = is_current and plan.per_rank[i] == param_groups[i].per_rank
+  end
+  if not is_current then
+    plan = make_plan(optimizer)
+    plans[optimizer] = plan
+  end
+  return plan
+end
+
+--- Called before a step asks whether its gradients have been reduced.
+---@param optimizer lk.Optimizer
+function steps.before_check(optimizer)
+  local plan = marks[optimizer].shared_elements ~= core.shared_elements() and plan_of(optimizer)
+  if plan then
+    plan.stepper:accept_hand_averaged()
+  end
+end
+
+--- The same for clip_grad_norm_, whose limit may explain a difference that the next step makes.
+---@param parameters lk.Tensor[]
+---@param limit number
+function steps.before_clipping(parameters, limit)
+  max_norm = limit
+  if monitors.generation > 0 and core.shared_elements() > 0 and not groups.stand_in then
+    core.accept_hand_averaged(parameters, "clip_grad_norm_")
+  end
+end
+
+---@param parameter lk.Tensor
+---@return boolean
+function steps.is_per_rank(parameter)
+  return monitors.per_rank[parameter] == true
+end
+
+---@param optimizer lk.Optimizer
+---@param plan lk.StepPlan
+local function note_settings(optimizer, plan)
+  local param_groups = optimizer.param_groups
+  for i, stepped in ipairs(plan.groups) do
+    settings.update(plan.stepper, stepped, param_groups[i], plan.keys)
+  end
+end
+
+--- Runs the update of a step whose settings are valid. It raises, with nothing changed, if the step must not be taken.
+---@param optimizer lk.Optimizer
+---@param update fun(optimizer: lk.Optimizer)
+function steps.run(optimizer, update)
+  local plan = plan_of(optimizer)
+  if not plan then
+    return update(optimizer)
+  end
+  local stepper, step = plan.stepper, plan.step
+  local loose_elements, monitor_id = stepper:survey()
+  if loose_elements > 0
+    and require("lockstep.nn.ddp.loose")(optimizer, marks[optimizer], loose_elements, monitors.by_id[monitor_id]) then
+    introduce_groups(optimizer, plan)
+  end
+  if max_norm ~= step.max_norm then
+    stepper:set(0, settings.hint_of("max_norm"), max_norm and settings.text_of(max_norm))
+  end
+  step.where, step.max_norm, max_norm = core.where(), max_norm, nil
+  note_settings(optimizer, plan)
+  if current.recorder then
+    current.recorder:on_replay(function()
+      note_settings(optimizer, plan)
+    end)
+  end
+  stepper:begin_step()
+  update(optimizer)
+  stepper:end_step()
+  mark(optimizer)
+end
+
+return steps
