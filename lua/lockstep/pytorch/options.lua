@@ -155,7 +155,7 @@ end
 ---@param known string[] the options that the function has here
 ---@return lk.ForeignOption?
 return function(name, key, known)
-  local meanings = OPTIONS[key] or {}
+  local meanings = OPTIONS[key] or {} ---@type any
   for _, option in ipairs((meanings.harmless or meanings.advice) and { meanings } or meanings) do
     if applies(option, name, known) then
       return option

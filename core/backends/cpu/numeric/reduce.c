@@ -58,10 +58,12 @@ static inline block block_at(const lk_reduce_arguments *reduce, tile part, int64
     return (block){(const T *)reduce->input + start, end - first, reduce->inner};
   int64_t size = lk_dtype_size(reduce->dtype), count = LK_MIN(end - first, BUFFERED / part.width);
   int64_t rows_in_a_run = part.width == reduce->inner ? count : 1;
-  for (int64_t row = 0; row < count; row += rows_in_a_run) {
+  int64_t row = 0;
+  do {
     lk_cpu_load(buffer + row * part.width, (const char *)reduce->input + (start + row * reduce->inner) * size,
                 reduce->dtype, size, rows_in_a_run * part.width);
-  }
+    row += rows_in_a_run;
+  } while (row < count);
   return (block){buffer, count, part.width};
 }
 
