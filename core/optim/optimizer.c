@@ -4,6 +4,7 @@
 #include "base/trace.h"
 #include "device/recording.h"
 #include "optim/state.h"
+#include "tensor/claim.h"
 #include "tensor/copy.h"
 
 #include <math.h>
@@ -79,9 +80,12 @@ lk_status lk_parameter_check_reduced(const lk_tensor *parameter) {
 }
 
 lk_status lk_optimizer_check(const lk_optimizer *optimizer) {
-  if (optimizer->mode != LK_STEP_REPLICATED) return LK_OK;
-  for (int64_t i = 0; i < optimizer->count; i++)
-    LK_TRY(lk_parameter_check_reduced(optimizer->members[i].parameter));
+  for (int64_t i = 0; i < optimizer->count; i++) {
+    lk_tensor *parameter = optimizer->members[i].parameter;
+    LK_TRY(lk_claims_check_read(lk_tensor_grad(parameter)));
+    LK_TRY(lk_claims_check_write(parameter));
+    if (optimizer->mode == LK_STEP_REPLICATED) LK_TRY(lk_parameter_check_reduced(parameter));
+  }
   return LK_OK;
 }
 

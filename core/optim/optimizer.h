@@ -41,7 +41,7 @@ bool lk_parameter_is_unreduced(const lk_tensor *parameter);
 void lk_parameter_mark_unreduced(lk_tensor *parameter);
 /* Fails if it has, unless that reducer allows it. */
 lk_status lk_parameter_check_reduced(const lk_tensor *parameter);
-/* The same for all of them. Steps begin with it. */
+/* The same for all of them, which no async collective may be using either. Steps begin with it. */
 lk_status lk_optimizer_check(const lk_optimizer *optimizer);
 /* Whether some parameter has a gradient, and no reducer. */
 bool lk_optimizer_has_loose_gradient(const lk_optimizer *optimizer);
