@@ -3,6 +3,7 @@
 #include "io/elements.h"
 #include "io/replacement.h"
 #include "io/safetensors_format.h"
+#include "io/safetensors_stream.h"
 #include "tensor/layout.h"
 
 #include <jansson.h>
@@ -95,21 +96,38 @@ static lk_status write_header(output *to, const lk_archive *archive) {
 
 /* The data */
 
+typedef struct contents {
+  const lk_archive *archive;
+  lk_entry_source source;
+  void *context;
+} contents;
+
 static lk_status write_archive(FILE *file, void *data) {
-  const lk_archive *archive = data;
+  const contents *from = data;
+  const lk_archive *archive = from->archive;
   output to = {.file = file, .checksummed = archive->checksummed};
   LK_TRY(write_header(&to, archive));
   for (size_t i = 0; i < archive->entry_count; i++)
-    LK_TRY(lk_elements_pour(archive->entries[i].tensor, write_bytes, &to));
+    LK_TRY(from->source(from->context, &archive->entries[i], write_bytes, &to));
   return to.checksummed ? lk_file_write(file, &to.checksum, sizeof to.checksum) : LK_OK;
 }
 
-lk_status lk_safetensors_save(const char *path, lk_archive *archive) {
+lk_status lk_safetensors_save_from(const char *path, lk_archive *archive, lk_entry_source source,
+                                   void *context) {
   if (archive->entry_count > 0)
     qsort(archive->entries, archive->entry_count, sizeof *archive->entries, compare_entries);
   if (archive->note_count > 0)
     qsort(archive->notes, archive->note_count, sizeof *archive->notes, compare_notes);
-  lk_status status = lk_file_replace(path, write_archive, archive);
+  lk_status status = lk_file_replace(path, write_archive, &(contents){archive, source, context});
   if (status != LK_OK) lk_error_prefix("cannot write %s", path);
   return status;
+}
+
+static lk_status pour_entry(void *context, const lk_archive_entry *entry, lk_byte_sink take, void *sink) {
+  (void)context;
+  return lk_elements_pour(entry->tensor, take, sink);
+}
+
+lk_status lk_safetensors_save(const char *path, lk_archive *archive) {
+  return lk_safetensors_save_from(path, archive, pour_entry, NULL);
 }

@@ -45,7 +45,12 @@ describe("a checkpoint #device", function()
     for _, ranks in ipairs({ 1, 4 }) do
       local result = job.on_ranks(ranks, function()
         local run = training.new(99)
-        assert.equal(0, dist.load_checkpoint(path, run).own)
+        expect.raises(function()
+          dist.load_checkpoint(path, run)
+        end, "resume_spec.lua:", "'own' differed between the ranks (0 on rank 0, and 1 on rank 1)", "merge")
+        assert.equal("0,1", dist.load_checkpoint(path, run, {
+          merge = { own = function(values) return table.concat(values, ",") end },
+        }).own)
         local draws, seen = dist.all_gather_object({ lk.rand({ 1 }):item(), math.random() }), {}
         for _, draw in ipairs(draws) do
           assert.is_nil(seen[draw[1]] or seen[draw[2]])
@@ -56,7 +61,7 @@ describe("a checkpoint #device", function()
           expect.close(expected, weights[name], 1e-5)
         end
       end)
-      expect.contains(result.stderr, "saved by 2 ranks and is loaded on " .. ranks, "not exact", "rank 0's own,")
+      expect.contains(result.stderr, "saved by 2 ranks and is loaded on " .. ranks, "not exact")
       assert.equal(1, select(2, result.stderr:gsub("warning", "")))
     end
   end)

@@ -151,6 +151,22 @@ describe("lockstep attach", function()
     expect_undisturbed(job:output())
   end)
 
+  it("pauses a job with an optimizer of its own after one step, where an edit keeps the replicas equal", function()
+    local script = TRAINING:gsub("lk.optim.Adam", [[(function()
+  local Plain = lk.optim.Optimizer:extend("Plain", { lr = 0.01 })
+  function Plain:update(parameter, gradient, _, group) parameter:sub_(gradient, { alpha = group.lr }) end
+  return Plain
+end)()]])
+    local job <close> = dialogue(RUN .. " s.lua slow", { script = script })
+    job:expect("started")
+    local visit = attach(job, "opt.param_groups[1].lr = 0.05\n:continue")
+    assert.matches("^%[0%-1%] paused after step %d+ at", visit.stdout)
+    job.folder.write("hurry", "")
+    assert.equal(0, job:status())
+    local result = job:output():match("result %S+")
+    expect.contains(job:output(), "[0] " .. result, "[1] " .. result)
+  end)
+
   it("pauses a stuck job where it stands, and what is typed cannot pair with its call", function()
     local job <close> = dialogue(RUN .. " s.lua", {
       script = [[
@@ -198,13 +214,15 @@ lk.sleep(1000)]]
   end)
 
   it("reaches ranks that were started by hand, and met in a store", function()
-    local job <close> = dialogue("sh -c 'lockstep s.lua 1 & lockstep s.lua 0; wait'", { script = [[
+    local job <close> = dialogue("sh -c 'lockstep s.lua 1 & lockstep s.lua 0; wait'", {
+      script = [[
 local lk = require "lockstep"
 lk.sleep(0.2) -- so that each has first said where it listens as a job of one
 lk.dist.init { store = lk.dist.FileStore("store"), rank = tonumber(arg[1]), world_size = 2 }
 io.stdout:setvbuf("no")
 if arg[1] == "1" then print("process " .. io.open("/proc/self/stat"):read("n") .. ";") end
-while not go do lk.sleep(0.01) end]] })
+while not go do lk.sleep(0.01) end]],
+    })
     local pid = job:expect("process ", ";"):match("process (%d+)")
     local visit = process.run({ process.lockstep, "attach", pid }, { input = "rank + 10\ngo = true\n" })
     expect.contains(visit.stdout, "[0] 10\n[1] 11\n")

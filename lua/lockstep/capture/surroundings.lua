@@ -52,7 +52,7 @@ end
 --- The names among a function's constants, which include those of its globals.
 ---@param fn function
 ---@return table<string, true>
-local function names_in(fn)
+function surroundings.names_in(fn)
   local code, names = string.dump(fn, true), {}
   for size, first in code:gmatch("\4([\x82-\xA9])()") do
     local name = code:sub(first --[[@as integer]], first + size:byte() - 0x82)
@@ -78,7 +78,7 @@ end
 ---@param environment table
 ---@package
 function Surroundings:add_globals(fn, environment)
-  for name in next, names_in(fn) do
+  for name in next, surroundings.names_in(fn) do
     self:add_variable(name, function()
       local found, value = pcall(index, environment, name) -- a strict environment raises
       return (found or nil) and value

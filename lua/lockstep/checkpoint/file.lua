@@ -1,5 +1,6 @@
 --- The checkpoint's file, which only rank 0 touches. docs/checkpoints.md describes it.
 local core = require("lockstep.core")
+local generators = require("lockstep.checkpoint.generators")
 local json = require("lockstep.json")
 
 local file = {}
@@ -10,6 +11,8 @@ local VERSION = "1"
 ---@class lk.CheckpointPart
 ---@field values table<string, any> a tree for each of the script's keys
 ---@field layouts table<string, string[]> for each DDP wrapper
+---@field names table<string, string[]> for each optimizer, the names of its parameters
+---@field settings table<string, lk.Settings> for each module, optimizer and schedule
 ---@field random lk.SavedRandom
 
 --- The tensors of a rank other than 0 that differ from rank 0's have names of their own.
@@ -28,19 +31,22 @@ function file.split_name(stored_name)
   return name or stored_name, rank and math.tointeger(rank)
 end
 
+--- What a part has for each key. Files from Lockstep 0.1 lack the last two.
+file.FIELDS = { "values", "layouts", "names", "settings" }
+
 ---@param path string
 ---@param parts lk.CheckpointPart[]
----@param tensors table<string, lk.Tensor>
-function file.write(path, parts, tensors)
+---@param outline table<string, lk.Tensor> only their shapes and dtypes count
+---@param get_piece lk.PieceSource
+function file.write(path, parts, outline, get_piece)
   local metadata = { lockstep_checkpoint = VERSION, written_by = core.version_string, ranks = json.encode(parts) }
-  core.save_safetensors(path, tensors, metadata, true)
+  core.write_checkpoint(path, outline, metadata, get_piece)
 end
 
 ---@param path string
----@return lk.CheckpointPart[] parts
----@return table<string, lk.Tensor> tensors on the CPU
-function file.read(path)
-  local tensors, metadata = core.load_safetensors(path, nil, true)
+---@param metadata table<string, string>
+---@return lk.CheckpointPart[]
+local function read_parts(path, metadata)
   local version = metadata.lockstep_checkpoint
   if version and version ~= VERSION then
     error(("%s has format version %s, from Lockstep %s, but this release reads only version %s; upgrade it")
@@ -49,13 +55,42 @@ function file.read(path)
   local parts = version and core.decode_json(metadata.ranks or "")
   local valid = type(parts) == "table" and #parts > 0
   for _, part in ipairs(valid and parts or {}) do
-    valid = valid and type(part) == "table"
-      and type(part.values) == "table" and type(part.layouts) == "table" and type(part.random) == "table"
+    valid = valid and type(part) == "table" and type(part.random) == "table"
+    if valid then
+      part.names, part.settings = part.names or {}, part.settings or {}
+    end
+    for _, field in ipairs(file.FIELDS) do
+      valid = valid and type(part[field]) == "table"
+    end
   end
   if not valid then
     error(("%s is not a checkpoint: its metadata does not describe the ranks"):format(path), 0)
   end
-  return parts, tensors
+  generators.migrate(parts)
+  return parts
+end
+
+--- What every rank learns of the file.
+---@class lk.CheckpointIndex
+---@field parts lk.CheckpointPart[]
+---@field tensors table<string, { entry: integer, shape: integer[], dtype: string }>
+
+--- Checks the whole file, and keeps none of its tensors in memory.
+---@param path string
+---@return lk.CheckpointFile opened for the caller to close
+---@return lk.CheckpointIndex
+function file.open(path)
+  local opened, metadata, entries = core.open_checkpoint(path)
+  local is_valid, parts = pcall(read_parts, path, metadata)
+  if not is_valid then
+    opened:close()
+    error(parts, 0)
+  end
+  local tensors = {}
+  for place, entry in ipairs(entries) do
+    tensors[entry.name] = { entry = place, shape = entry.tensor.shape, dtype = entry.tensor.dtype }
+  end
+  return opened, { parts = parts, tensors = tensors }
 end
 
 return file

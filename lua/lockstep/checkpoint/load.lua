@@ -1,69 +1,107 @@
---- dist.load_checkpoint. Rank 0 reads the file and hands it out. Then every rank changes its objects, or none does.
+--- dist.load_checkpoint. Every rank changes its objects, or none does. Weights are too large to keep a copy of, so all
+--- that can be refused comes first and can be undone. The weights and the optimizers' state are overwritten last.
 local check = require("lockstep.check")
-local collectives = require("lockstep.dist.collectives")
 local contents = require("lockstep.checkpoint.contents")
 local core = require("lockstep.core")
+local defer = require("lockstep.defer")
 local errors = require("lockstep.errors")
 local file = require("lockstep.checkpoint.file")
 local generators = require("lockstep.checkpoint.generators")
 local groups = require("lockstep.dist.groups")
-local ops = require("lockstep.ops")
+local in_place = require("lockstep.checkpoint.in_place")
+local new_saved = require("lockstep.checkpoint.saved")
+local optimizer = require("lockstep.optim.optimizer")
+local optimizers = require("lockstep.checkpoint.optimizers")
 local ordered_pairs = require("lockstep.pairs")
+local plain = require("lockstep.optim.plain")
+local plan = require("lockstep.checkpoint.plan")
 local random = require("lockstep.random")
+local resize = require("lockstep.checkpoint.resize")
 local together = require("lockstep.checkpoint.together")
 local tree = require("lockstep.checkpoint.tree")
 
 local NAME = "load_checkpoint"
 
---- What every rank learns of the file.
----@alias lk.CheckpointIndex { parts: lk.CheckpointPart[], tensors: table<string, { shape: integer[], dtype: string }> }
+local OPTIONS = {
+  missing_ok = check.boolean,
+  new_settings = check.kind('true, or a list of keys such as { "optimizer" }', function(value)
+    local accepted = type(value) == "boolean" or check.list.accepts(value)
+    for _, key in ipairs(accepted and type(value) == "table" and value or {}) do
+      accepted = accepted and type(key) == "string"
+    end
+    return accepted
+  end),
+  merge = check.kind("a table with a function for each key", function(value)
+    local accepted = type(value) == "table"
+    for key, merge in next, accepted and value or {} do
+      accepted = accepted and type(key) == "string" and check.callable.accepts(merge)
+    end
+    return accepted
+  end),
+}
 
---- This rank's tensors. On another number of ranks, those are rank 0's.
----@param index lk.CheckpointIndex
----@param stored table<string, lk.Tensor> the file's on rank 0, and otherwise empty
----@return table<string, lk.Tensor>
-local function distribute(index, stored)
-  local world, tensors = groups.world(), {}
-  local rank, same_size = world:rank(), #index.parts == world:size()
-  together.run(NAME, "making room", function()
-    for stored_name, about in next, rank > 0 and index.tensors or {} do
-      if (select(2, file.split_name(stored_name)) or rank) == rank then
-        stored[stored_name] = ops.empty(about.shape, { dtype = about.dtype })
+--- The keys that this rank is to get. On another number of ranks, those of every saved rank.
+---@param request lk.LoadRequest
+---@return table<string, true>
+local function saved_keys(request)
+  local saved, keys, listed = request.saved, {}, {}
+  for member, part in ipairs(saved.parts) do
+    for key in next, (member == 1 or member == request.rank + 1 or request.is_resized) and part.values or {} do
+      keys[key] = true
+    end
+  end
+  for key in ordered_pairs(keys) do
+    listed[#listed + 1] = ("'%s'"):format(key)
+  end
+  for key, value in ordered_pairs(request.given) do
+    if not keys[key] and (tree.is_object(value) or in_place.holds_tensor(value)) then
+      errors.raise(NAME, "%s has no '%s'; it has %s", saved.path, key,
+        #listed > 0 and table.concat(listed, ", ") or "nothing")
+    elseif tree.is_object(value) then
+      check.argument(NAME, ("the load_state_dict of '%s'"):format(key), value.load_state_dict, check.func)
+    end
+  end
+  return keys
+end
+
+--- Sets `request.values`. Only what a merge or an object's own code is to read comes into memory.
+---@param request lk.LoadRequest
+---@param merge table<string, function>
+---@return table<string, any[]> merged for each key that is to be merged instead, every saved rank's value
+local function read_values(request, merge)
+  local saved, keys, merged = request.saved, {}, {}
+  together.run(NAME, "checking the keys", function()
+    keys = saved_keys(request)
+    if request.is_resized then
+      resize.check(saved, keys, merge)
+    end
+    for key in next, keys do
+      merged[key] = request.is_resized and merge[key] and {} or nil
+      for rank = request.rank, merged[key] and #saved.parts - 1 or request.rank do
+        saved:want_strings(key, rank)
       end
     end
   end)
-  for stored_name in ordered_pairs(index.tensors) do -- "name@1" comes after "name", and so replaces it
-    local name, owner = file.split_name(stored_name)
-    if not owner then
-      tensors[name] = collectives.broadcast(stored[name], { src = 0 })
-    elseif same_size and rank == owner then
-      tensors[name] = collectives.recv(stored[stored_name], 0)
-    elseif same_size and rank == 0 then
-      collectives.send(stored[stored_name], owner)
-    end
-  end
-  return tensors
-end
+  saved:prepare_transfer()()
 
---- This rank's part, completed from rank 0's.
----@param parts lk.CheckpointPart[]
----@return lk.CheckpointPart
-local function own_part(parts)
-  local world, first = groups.world(), parts[1]
-  local saved = parts[world:rank() + 1]
-  local part = { values = {}, layouts = {}, random = saved and saved.random or generators.for_new_rank(first.random) }
-  for _, source in ipairs({ first, #parts == world:size() and saved or nil }) do
-    for _, field in ipairs({ "values", "layouts" }) do
-      for key, entry in next, source[field] do
-        part[field][key] = entry
+  together.run(NAME, "listing the tensors", function()
+    for key in next, keys do
+      if merged[key] then
+        for member = 1, #saved.parts do
+          merged[key][member] = saved:allocate(saved:outline(key, member - 1))
+        end
+      else
+        local value = saved:outline(key, request.rank)
+        request.values[key] = plan.loads_itself(request.given[key]) and saved:allocate(value) or value
       end
     end
-  end
-  return part
+  end)
+  saved:prepare_transfer()()
+  return merged
 end
 
---- A function that puts the object back as it is now. Optimizers and loaders make their own. For any other the state
---- is copied, to the CPU, since a GPU may have no room for it.
+--- A function that puts the object back as it is now. Loaders make their own. For any other the state is copied, to the
+--- CPU, since a GPU may have no room for it.
 ---@param key string
 ---@param object table
 ---@return fun()
@@ -78,129 +116,147 @@ local function undoer(key, object)
     tensors[name] = tensor.device == "cpu" and tensor:clone() or tensor:to("cpu")
   end
   return function()
-    object:load_state_dict(tree.rebuild(node, tensors, tostring))
+    object:load_state_dict(tree.rebuild(node, function(leaf)
+      return leaf.bytes and tensors[leaf.bytes] or tensors[leaf.tensor]:to(leaf.device)
+    end))
   end
 end
 
---- The objects to be filled, in order, with the means to put each back.
----@param path string
----@param given table<string, any>
----@param part lk.CheckpointPart
----@return { key: string, undo: fun() }[]
-local function list_targets(path, given, part)
-  local targets = {}
-  for key, value in ordered_pairs(given) do
-    if tree.is_object(value) then
-      if part.values[key] == nil then
-        local keys = {}
-        for saved_key in ordered_pairs(part.values) do
-          keys[#keys + 1] = ("'%s'"):format(saved_key)
-        end
-        errors.raise(NAME, "%s has no '%s'; it has %s", path, key, #keys > 0 and table.concat(keys, ", ") or "nothing")
+--- Makes the changes that can be undone, noting how before each.
+---@param request lk.LoadRequest
+---@param made lk.LoadPlan
+---@param undos { key: string, undo: fun() }[]
+---@return fun() transfer
+local function change_objects(request, made, undos)
+  local saved, given = request.saved, request.given
+  together.run(NAME, "restoring the objects", function()
+    for _, key in ipairs(made.objects) do
+      undos[#undos + 1] = { key = key, undo = undoer(key, given[key]) }
+      plan.for_key(saved, key, given[key].load_state_dict, given[key], request.values[key])
+      if optimizer.is_optimizer(given[key]) then
+        optimizers.apply_changes(given[key], made.changes[key])
       end
-      check.argument(NAME, ("the load_state_dict of '%s'"):format(key), value.load_state_dict, check.func)
-      targets[#targets + 1] = { key = key, undo = undoer(key, value) }
     end
-  end
-  return targets
+  end)
+  -- New buckets briefly take the room that a new optimizer's state will have.
+  together.run(NAME, "laying out the buckets", function()
+    for key, wrapper in ordered_pairs(contents.wrappers(given)) do
+      local old, layout = wrapper:layout(), saved:entry("layouts", key, request.rank)
+      check.argument(NAME, ("the bucket layout of '%s'"):format(key), layout or {}, check.list)
+      if layout and not plain.same_setting(old, layout) then
+        plan.for_key(saved, key, wrapper.set_layout, wrapper, layout)
+        undos[#undos + 1] = { key = key, undo = function() wrapper:set_layout(old) end }
+      end
+    end
+  end)
+  together.run(NAME, "restoring the optimizers", function()
+    for key, load in ordered_pairs(made.schedules) do
+      for _, schedule in ipairs(load.schedules) do
+        undos[#undos + 1] = { key = key, undo = undoer(key, schedule) }
+      end
+    end
+    for key, load in ordered_pairs(made.optimizers) do
+      undos[#undos + 1] = { key = key, undo = plan.for_key(saved, key, optimizers.commit, load, saved) }
+    end
+    for key, load in ordered_pairs(made.schedules) do
+      plan.for_key(saved, key, optimizers.commit_schedules, load)
+    end
+  end)
+  return saved:prepare_transfer()
 end
 
---- Returns what the file holds for each key, or the object that has taken it.
----@param path string
----@param given table<string, any>
----@param part lk.CheckpointPart
----@param tensors table<string, lk.Tensor>
+---@param failure any
+---@param undos { key: string, undo: fun() }[]
+local function undo_and_raise(failure, undos)
+  local message = tostring(failure)
+  for i = #undos, 1, -1 do
+    local undone, reason = pcall(undos[i].undo)
+    message = undone and message or ("%s; and '%s' refused its old state: %s"):format(message, undos[i].key, reason)
+  end
+  error(message, 0)
+end
+
+---@param request lk.LoadRequest
+---@param merge table<string, function>
 ---@return table<string, any>
-local function restore(path, given, part, tensors)
-  local state, targets, random_state = {}, {}, ""
+local function restore(request, merge)
+  local saved, merged, made, random_state = request.saved, read_values(request, merge), nil, ""
   together.run(NAME, "checking the objects", function()
-    targets, random_state = list_targets(path, given, part), generators.state_from(part.random)
-    for key, node in next, part.values do
-      state[key] = tree.is_object(given[key]) and given[key] or tree.rebuild(node, tensors)
-    end
-    for key, layout in next, part.layouts do
-      check.argument(NAME, ("the bucket layout of '%s'"):format(key), layout, check.list)
-    end
-  end)
-
-  local touched = 0
-  local restored, failure = pcall(together.run, NAME, "restoring the objects", function()
-    for i, target in ipairs(targets) do
-      local object = given[target.key]
-      touched = i
-      local fits, failure = pcall(object.load_state_dict, object, tree.rebuild(part.values[target.key], tensors))
-      if not fits then
-        errors.raise(NAME, "'%s' does not fit %s: %s", target.key, path, together.reason(failure))
+    for key, values in ordered_pairs(merged) do
+      request.values[key] = merge[key](values)
+      if request.values[key] == nil then
+        errors.raise(NAME, "the merge of '%s' returned nothing", key)
       end
     end
+    made = plan.make(request)
+    local own = saved.parts[groups.world():rank() + 1]
+    random_state = generators.state_from(own and own.random or generators.for_new_rank(saved.parts[1].random))
   end)
-  if not restored then
-    local message = tostring(failure)
-    for i = touched, 1, -1 do
-      local undone, reason = pcall(targets[i].undo)
-      message = undone and message or ("%s; and '%s' refused its old state: %s"):format(message, targets[i].key, reason)
-    end
-    error(message, 0)
-  end
 
-  for key, wrapper in ordered_pairs(contents.wrappers(given)) do
-    wrapper:set_layout(part.layouts[key] or {})
+  local undos = {}
+  local is_ready, transfer = pcall(change_objects, request, made, undos)
+  if not is_ready then
+    undo_and_raise(transfer, undos)
+  end
+  local is_filled, failure = pcall(transfer)
+  if not is_filled then
+    error(("%s; the weights had begun to change, so load a checkpoint again before using them"):format(failure), 0)
+  end
+  for _, assignment in ipairs(made.filling.assignments) do
+    rawset(assignment.holder, assignment.key, assignment.value)
   end
   random.set_state(random_state)
-  return state
+  return made.results
 end
 
----@param path string
----@param index lk.CheckpointIndex
-local function warn_of_other_size(path, index)
-  local differing, keys = {}, {}
-  for member = 2, #index.parts do
-    for key in next, index.parts[member].values do
-      differing[key] = true
-    end
-  end
-  for stored_name in next, index.tensors do
-    local name, owner = file.split_name(stored_name)
-    differing[name] = owner and true or differing[name]
-  end
-  for key in ordered_pairs(differing) do
-    keys[#keys + 1] = key
-  end
-  local shown = table.concat(keys, ", ", 1, math.min(#keys, 4)) .. (#keys > 4 and " and more" or "")
-  errors.warn("%s was saved by %d rank%s and is loaded on %d, so the run is not exact: random draws such as dropout "
-    .. "fall on other samples, sums over ranks round differently, and a batch_size for each rank gives other batches%s",
-    path, #index.parts, #index.parts > 1 and "s" or "", groups.world():size(),
-    #keys > 0 and ("; all ranks now have rank 0's %s, which differed between them"):format(shown) or "")
-end
+---@class lk.LoadOptions
+---@field missing_ok? boolean
+---@field new_settings? boolean|string[] the keys whose objects keep the settings that the script now gives them
+---@field merge? table<string, fun(values: any[]): any> on another number of ranks, makes a key's value from all ranks'
 
---- Every rank calls this. It fills the objects, restores the random state, and returns the rest of what was saved.
+--- Every rank calls this. It fills the objects and tensors, restores the random state, and returns all that was saved.
 --- On an error, nothing has changed on any rank.
 ---@param path string on the host of rank 0
----@param given? table<string, any> the objects, under the keys that they were saved with
----@param options? { missing_ok?: boolean }
+---@param given? table<string, any> the objects and tensors, under the keys that they were saved with
+---@param options? lk.LoadOptions
 ---@return table<string, any>? state nil if there is no such file, and that is allowed
 return function(path, given, options)
-  local world, stored = groups.world(), {}
+  local world, chosen, opened = groups.world(), {}, nil
+  local _ <close> = defer(function()
+    return opened and opened:close()
+  end)
   given = given or {}
   local index = together.run(NAME, "reading the file", function()
     contents.check(NAME, path, given)
-    local missing_ok = check.options(NAME, options, { missing_ok = check.boolean }).missing_ok
-    if world:rank() > 0 or missing_ok and core.is_absent(path) then
+    chosen = check.options(NAME, options, OPTIONS)
+    if world:rank() > 0 or chosen.missing_ok and core.is_absent(path) then
       return nil
     end
-    local found = { tensors = {} }
-    found.parts, stored = file.read(path)
-    for name, tensor in next, stored do
-      found.tensors[name] = { shape = tensor.shape, dtype = tensor.dtype }
-    end
+    local found
+    opened, found = file.open(path)
     return found
   end)[1]
   if not index then
     return nil
   end
-  local state = restore(path, given, own_part(index.parts), distribute(index, stored))
-  if #index.parts ~= world:size() and world:rank() == 0 then
-    warn_of_other_size(path, index)
+
+  local is_resized, accepted = #index.parts ~= world:size(), {}
+  for _, key in ipairs(type(chosen.new_settings) == "table" and chosen.new_settings or {}) do
+    accepted[key] = true
+  end
+  local request = {
+    saved = new_saved(path, index, opened),
+    given = given,
+    rank = is_resized and 0 or world:rank(),
+    is_resized = is_resized,
+    values = {},
+    accepts_new = function(key)
+      return chosen.new_settings == true or accepted[key] == true
+    end,
+  }
+  local state = restore(request, chosen.merge or {})
+  if is_resized and world:rank() == 0 then
+    resize.warn(request.saved)
   end
   return state
 end

@@ -1,6 +1,7 @@
 --- dist.save_checkpoint. Rank 0 writes its own state, and whatever the other ranks have that differs from it.
 local check = require("lockstep.check")
-local collectives = require("lockstep.dist.collectives")
+local check_finite = require("lockstep.checkpoint.finite")
+local collect = require("lockstep.checkpoint.collect")
 local contents = require("lockstep.checkpoint.contents")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
@@ -8,9 +9,12 @@ local file = require("lockstep.checkpoint.file")
 local generators = require("lockstep.checkpoint.generators")
 local groups = require("lockstep.dist.groups")
 local json = require("lockstep.json")
-local ops = require("lockstep.ops")
+local optimizer = require("lockstep.optim.optimizer")
+local optimizers = require("lockstep.checkpoint.optimizers")
 local ordered_pairs = require("lockstep.pairs")
+local pieces = require("lockstep.checkpoint.pieces")
 local registry = require("lockstep.nn.registry")
+local settings = require("lockstep.checkpoint.settings")
 local together = require("lockstep.checkpoint.together")
 local tree = require("lockstep.checkpoint.tree")
 
@@ -42,11 +46,16 @@ end
 ---@param tensors table<string, lk.Tensor>
 ---@return lk.CheckpointPart
 local function capture(given, tensors)
-  local part = { values = {}, layouts = {}, random = generators.capture() }
+  local part = { values = {}, layouts = {}, names = {}, settings = {}, random = generators.capture() }
   for key, value in ordered_pairs(given) do
     if tree.is_object(value) then
       check_reduced(key, value)
-      value = value:state_dict()
+      part.settings[key] = settings.of(value)
+      if optimizer.is_plain(value) then
+        value, part.names[key] = optimizers.capture(value, given)
+      else
+        value = value:state_dict()
+      end
       if value == nil then
         errors.raise(NAME, "the state_dict of '%s' returned nothing", key)
       end
@@ -59,21 +68,31 @@ local function capture(given, tensors)
   return part
 end
 
+---@param text string
+---@return string
+local function digest_of_text(text)
+  return core.digest(core.from_bytes(text, { #text }, "uint8"))
+end
+
 --- Short texts that are equal on two ranks when what they stand for is. Each rank has a GPU of its own, and that is
 --- no difference.
 ---@param part lk.CheckpointPart
 ---@param tensors table<string, lk.Tensor>
----@return table<"values"|"layouts"|"tensors", table<string, string>>
+---@return table<string, table<string, string>>
 local function fingerprints(part, tensors)
-  local prints = { values = {}, layouts = {}, tensors = {} }
-  for _, field in ipairs({ "values", "layouts" }) do
+  local prints = { tensors = {} }
+  for _, field in ipairs(file.FIELDS) do
+    prints[field] = {}
     for key, node in next, part[field] do
-      local text = json.encode(node):gsub('{"device":"cuda:%d+"', "{cuda")
-      prints[field][key] = core.digest(core.from_bytes(text, { #text }, "uint8"))
+      prints[field][key] = digest_of_text((json.encode(node):gsub('{"device":"cuda:%d+"', "{cuda")))
     end
   end
   for name, tensor in next, tensors do
-    prints.tensors[name] = tensor.dtype .. table.concat(tensor.shape, ",") .. core.digest(tensor)
+    local digests = { tensor.dtype, table.concat(tensor.shape, ",") }
+    for _, piece in ipairs(pieces.of(tensor.shape)) do
+      digests[#digests + 1] = core.digest(pieces.view(tensor, piece))
+    end
+    prints.tensors[name] = digest_of_text(table.concat(digests, " "))
   end
   return prints
 end
@@ -89,66 +108,38 @@ local function drop_shared(entries, own, first)
   end
 end
 
---- Rank 0 adds the other ranks' tensors to its own. It has room for all before any is sent.
----@param reports { tensors: table<string, table> }[] for each rank
----@param tensors table<string, lk.Tensor>
-local function gather_tensors(reports, tensors)
-  local rank = groups.world():rank()
-  together.run(NAME, "making room", function()
-    for sender = 1, rank == 0 and #reports - 1 or 0 do
-      for name, about in next, reports[sender + 1].tensors do
-        tensors[file.name_for_rank(name, sender)] = ops.empty(about.shape, { dtype = about.dtype })
-      end
-    end
-  end)
-  for sender = 1, #reports - 1 do
-    for name in ordered_pairs(reports[sender + 1].tensors) do
-      if rank == 0 then
-        collectives.recv(tensors[file.name_for_rank(name, sender)], sender)
-      elseif rank == sender then
-        collectives.send(tensors[name], 0)
-      end
-    end
-  end
-end
-
 --- Every rank calls this. It replaces the file all at once, or fails on every rank and leaves the old one.
 ---@param path string on the host of rank 0
 ---@param given table<string, any> plain data, tensors, and objects with a state_dict
----@param options? table there are none
+---@param options? { check_finite?: boolean }
 return function(path, given, options)
   local world, tensors, part, own = groups.world(), {}, {}, {}
   local is_first = world:rank() == 0
   local first = together.run(NAME, "collecting the state", function()
     contents.check(NAME, path, given)
-    check.options(NAME, options, {})
+    local checks_finite = check.options(NAME, options, { check_finite = check.boolean }).check_finite ~= false
     part = capture(given, tensors)
+    if checks_finite then
+      check_finite(given)
+    end
     own = world:size() > 1 and fingerprints(part, tensors) or own
     return is_first and own or nil
   end)[1]
 
   local reports = together.run(NAME, "comparing the ranks", function()
     if is_first then
-      return {}
+      return { tensors = {} }
     end
-    drop_shared(part.values, own.values, first.values)
-    drop_shared(part.layouts, own.layouts, first.layouts)
+    for _, field in ipairs(file.FIELDS) do
+      drop_shared(part[field], own[field], first[field])
+    end
     drop_shared(tensors, own.tensors, first.tensors)
     local report = { part = part, tensors = {} }
     for name, tensor in next, tensors do
-      tensors[name], report.tensors[name] = tensor:to("cpu"), { shape = tensor.shape, dtype = tensor.dtype }
+      report.tensors[#report.tensors + 1] = { name = name, shape = tensor.shape, dtype = tensor.dtype }
     end
     return report
   end)
-  gather_tensors(reports, tensors)
-
-  together.run(NAME, "writing the file", function()
-    if is_first then
-      local parts = { part }
-      for member = 2, #reports do
-        parts[member] = reports[member].part
-      end
-      file.write(path, parts, tensors)
-    end
-  end)
+  reports[1].part = part
+  collect(path, reports, tensors)
 end

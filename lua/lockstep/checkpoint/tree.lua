@@ -6,6 +6,7 @@ local repeats = require("lockstep.repeats")
 local tree = {}
 
 local DEEPEST = 200
+tree.DEEPEST = DEEPEST
 local LONGEST_TEXT = 4096 -- a longer string goes in a tensor, because the header's size is limited
 local SCALARS = { boolean = true, integer = true, float = true, string = true }
 
@@ -83,33 +84,37 @@ function tree.flatten(value, path, tensors)
   return flatten(value, path, tensors, {}, 1)
 end
 
---- A GPU in the file need not exist, nor be this rank's.
----@param device string
----@return string
-local function local_device(device)
-  return device:find("^cpu") and device or core.job_device()
+--- Visits the nodes that stand for tensors, and for strings that are kept in tensors.
+---@param node any
+---@param visit fun(node: table)
+function tree.each_tensor(node, visit)
+  if type(node) ~= "table" then
+    return
+  elseif node.tensor or node.bytes then
+    return visit(node)
+  end
+  for _, entry in ipairs(node.table or node) do
+    tree.each_tensor(entry, visit)
+  end
 end
 
 ---@param node any
----@param tensors table<string, lk.Tensor>
----@param place? fun(device: string): string where a tensor goes that was on that device
+---@param tensor_for fun(node: table): lk.Tensor for the nodes that `each_tensor` visits
 ---@return any
-function tree.rebuild(node, tensors, place)
+function tree.rebuild(node, tensor_for)
   if type(node) ~= "table" then
     return node
   elseif node.float then
     return (("<d"):unpack(("<i8"):pack(tonumber(node.float, 16))))
   elseif node.tensor or node.bytes then
-    local name = node.tensor or node.bytes
-    local tensor = tensors[name] or error(("the file lacks the tensor '%s'"):format(name), 0)
-    return node.bytes and core.to_bytes(tensor) or tensor:to((place or local_device)(node.device))
+    return node.bytes and core.to_bytes(tensor_for(node)) or tensor_for(node)
   end
   local value = {}
   for i, entry in ipairs(node) do
-    value[i] = tree.rebuild(entry, tensors, place)
+    value[i] = tree.rebuild(entry, tensor_for)
   end
   for _, entry in ipairs(node.table or {}) do
-    value[tree.rebuild(entry[1], tensors, place)] = tree.rebuild(entry[2], tensors, place)
+    value[tree.rebuild(entry[1], tensor_for)] = tree.rebuild(entry[2], tensor_for)
   end
   return value
 end

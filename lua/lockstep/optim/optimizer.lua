@@ -51,6 +51,14 @@ function optimizer.is_optimizer(value)
   return class == Optimizer or algorithms[class] ~= nil
 end
 
+--- Whether it is an optimizer that leaves saving and loading to this class.
+---@param value any
+---@return boolean
+function optimizer.is_plain(value)
+  return optimizer.is_optimizer(value) and rawequal(value.state_dict, Optimizer.state_dict)
+    and rawequal(value.load_state_dict, Optimizer.load_state_dict)
+end
+
 ---@param class any
 ---@return lk.Algorithm? algorithm nil unless `extend` made the class
 function optimizer.algorithm_of(class)

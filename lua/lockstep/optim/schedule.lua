@@ -173,7 +173,7 @@ end
 
 ---@param self lk.Schedule
 ---@param state any
-local function check_state(self, state)
+function schedule.check_state(self, state)
   local name = "load_state_dict"
   adopt_groups(self)
   if check.argument(name, "the state", state, check.table).schedule ~= self.rule.name then
@@ -196,14 +196,14 @@ local function check_state(self, state)
     errors.raise(name, "the state combines %d schedules, but this combines %d", #state.parts, #self.parts)
   end
   for i, part in ipairs(self.parts) do
-    check_state(part, state.parts[i])
+    schedule.check_state(part, state.parts[i])
   end
 end
 
 --- Also sets the optimizer's rates. On an error, nothing has changed.
 ---@param state table
 function Schedule:load_state_dict(state)
-  check_state(check.argument("load_state_dict", "self", self, self_kind), state)
+  schedule.check_state(check.argument("load_state_dict", "self", self, self_kind), state)
   for i, part in ipairs(self.parts) do
     part:load_state_dict(state.parts[i])
   end

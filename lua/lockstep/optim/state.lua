@@ -18,6 +18,7 @@ local STRUCTURE = { params = true, param_names = true, shapes = true, name = tru
 ---@field state table[] an entry for each parameter
 ---@field param_groups table[] the settings. `params` holds places in `state`, and `param_names` names, or ""
 ---@field fields? table<string, any> what a script's own optimizer keeps in `self`
+---@field weights? table<integer, lk.Tensor> in a checkpoint, by place in `state`, parameters that nothing else saves
 
 --- Where the tensors of a saved state come from.
 ---@class lk.StateSource

@@ -1,0 +1,28 @@
+/* Safetensors files that are written and read a piece at a time, as checkpoints are, so that no copy of their
+ * tensors needs to fit in memory. They end with a checksum (io/safetensors_format.h). */
+#pragma once
+
+#include "io/archive.h"
+#include "io/elements.h"
+
+LK_BEGIN_C
+
+/* Passes an entry's elements to `take`, in row-major order. */
+typedef lk_status (*lk_entry_source)(void *context, const lk_archive_entry *entry, lk_byte_sink take,
+                                     void *sink);
+
+/* As lk_safetensors_save, but the archive's tensors give only their shapes and dtypes. */
+lk_status lk_safetensors_save_from(const char *path, lk_archive *archive, lk_entry_source source,
+                                   void *context);
+
+typedef struct lk_safetensors_reader lk_safetensors_reader;
+
+/* Checks the header and the checksum. `outline` must be empty, and be cleared even after a failure. It gets
+ * the notes, and for each tensor one of its shape and dtype that takes no memory. */
+lk_status lk_safetensors_open(const char *path, lk_archive *outline, lk_safetensors_reader **out);
+/* Fills a contiguous tensor on the CPU from the outline's entry of that index, starting at element `first`.
+ * It fails if the file has been written to since it was opened. */
+lk_status lk_safetensors_read(lk_safetensors_reader *reader, size_t entry, int64_t first, lk_tensor *piece);
+void lk_safetensors_close(lk_safetensors_reader *reader);
+
+LK_END_C

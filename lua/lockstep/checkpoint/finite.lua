@@ -1,0 +1,57 @@
+--- Keeps a model that has diverged from replacing a good checkpoint.
+local contents = require("lockstep.checkpoint.contents")
+local errors = require("lockstep.errors")
+local optimizer = require("lockstep.optim.optimizer")
+local ordered_pairs = require("lockstep.pairs")
+local pieces = require("lockstep.checkpoint.pieces")
+local plain = require("lockstep.optim.plain")
+local state = require("lockstep.optim.state")
+
+---@param tensor lk.Tensor
+---@param what string
+---@param allows_infinity boolean as a mask or a running minimum may hold one
+local function check_tensor(tensor, what, allows_infinity)
+  -- A finite sum settles it at once, without a copy.
+  if not tensor:is_floating_point() or math.abs(tensor:detach():sum():item()) < math.huge then
+    return
+  end
+  for _, piece in ipairs(pieces.of(tensor.shape)) do
+    local view = pieces.view(tensor, piece)
+    local found = view:isnan():any() and "a NaN" or not allows_infinity and view:isinf():any() and "an infinity"
+    if found then
+      errors.raise("save_checkpoint", "%s holds %s, so nothing was saved, and any earlier file is as it was; resume "
+        .. "from that or, to save this state on purpose, give { check_finite = false }", what, found)
+    end
+  end
+end
+
+---@param given table<string, any>
+return function(given)
+  local checked = {}
+  local function check_once(tensor, what, allows_infinity)
+    if not checked[tensor] then
+      checked[tensor] = true
+      check_tensor(tensor, what, allows_infinity)
+    end
+  end
+  for _, named in ipairs(contents.tensors(given)) do
+    local is_trained = named.tensor.requires_grad and named.tensor.is_leaf
+    if is_trained or named.in_module then
+      check_once(named.tensor, named.name, not is_trained and not contents.is_batch_statistic(named.name))
+    end
+  end
+  for key, object in ordered_pairs(given) do
+    local view = optimizer.is_optimizer(object) and state.view(object)
+    for i, group in ipairs(view and view.param_groups or {}) do
+      for place, index in ipairs(group.params) do
+        local name = group.param_names[place]
+        local what = name ~= "" and name or ("parameter %d of group %d"):format(place, i)
+        check_once(object.param_groups[i].params[place], ("%s of '%s'"):format(what, key), false)
+        plain.map_tensors(view.state[index], function(tensor)
+          check_tensor(tensor, ("the state that '%s' has for %s"):format(key, what), object.algorithm.is_custom == true)
+          return tensor
+        end)
+      end
+    end
+  end
+end
