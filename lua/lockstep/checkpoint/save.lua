@@ -125,6 +125,7 @@ return function(path, given, options)
     own = world:size() > 1 and fingerprints(part, tensors) or own
     return is_first and own or nil
   end)[1]
+  require("lockstep.nn.ddp.drift").check_before_save(given)
 
   local reports = together.run(NAME, "comparing the ranks", function()
     if is_first then
