@@ -13,7 +13,8 @@ LK_BEGIN_C
 int64_t lk_series_current(void);
 
 /* Makes the rest of the enclosing block a series, unless it is part of one already. */
-#define LK_SERIES() __attribute__((cleanup(lk_series_leave))) const int64_t outer_series_ = lk_series_enter()
+#define LK_SERIES() \
+  __attribute__((cleanup(lk_series_leave), unused)) const int64_t outer_series_ = lk_series_enter()
 int64_t lk_series_enter(void);
 void lk_series_leave(const int64_t *outer);
 

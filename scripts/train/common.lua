@@ -107,7 +107,10 @@ function common.start(args, state, exports)
     check_outputs(args, path, exports or {})
   end
   if args.resume then
-    saved = dist.load_checkpoint(path, state, { missing_ok = true })
+    -- A new --lr or number of steps is meant, while another model is a mistake.
+    local new_settings = { state.optimizer and "optimizer" }
+    new_settings[#new_settings + 1] = state.schedule and "schedule"
+    saved = dist.load_checkpoint(path, state, { missing_ok = true, new_settings = new_settings })
     common.say(saved and "resuming from %s, after step %d" or "there is no %s, so starting afresh", path,
       saved and saved.step)
   end

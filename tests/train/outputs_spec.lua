@@ -61,6 +61,19 @@ describe("a training script that is run again", function()
     assert.equal("m:1 m.1:3\nm:4 m.1:3\nm:1 m.1:3 m.2:4\n", result.output)
   end)
 
+  it("takes a new rate when it is resumed, and refuses another model", function()
+    local folder <close> = process.folder()
+    folder.write("book.txt", ("Once upon a time. "):rep(20))
+    local result = process.shell([[
+      gpt() { lockstep "$ROOT/scripts/train/gpt.lua" book.txt --layers 1 --width 8 --context 4 --sample 0 --resume \
+        --checkpoint run "$@" >/dev/null; echo $?; }
+      gpt --steps 1 --heads 2 --export before; gpt --steps 3 --heads 2 --lr 0 --export after; gpt --steps 4 --heads 4
+      cmp before/model.safetensors after/model.safetensors
+    ]], "", { folder = folder, env = { ROOT = ROOT } })
+    assert.equal("0\n0\n1\n", result.stdout)
+    expect.contains(result.stderr, "head")
+  end)
+
   it("does not export over a model, unless it is resumed, and then keeps both", function()
     local folder <close> = process.folder()
     folder.write("book.txt", ("Once upon a time. "):rep(20))
