@@ -22,8 +22,7 @@ static int size_of(const lk_reducer *reducer) { return lk_group_size(reducer->op
 
 static lk_status clear(lk_tensor *tensor) { return lk_tensor_fill(tensor, lk_scalar_integer(0)); }
 
-/* A rebuild may move the ballot to another of the model's devices, and a recorded step must keep the memory.
- */
+/* A rebuild may move the ballot to another device, and a recorded step must keep the memory alive. */
 static lk_status prepare_tensors(const lk_reducer *reducer) {
   lk_means *means = reducer->means;
   lk_tensor **tensors[] = {&means->table, &means->window, &means->spare_window, &means->verdict};
@@ -77,8 +76,8 @@ static uint32_t key_of(const lk_term *term, const listing *earlier) {
   return key;
 }
 
-/* Those that depend on a wanted wrapper and on no unwanted one. Simple means go first, to be sure of a place.
- */
+/* Lists the terms that depend on a wanted wrapper and on no unwanted one. Simple means go first, so that the
+ * others cannot take their entries. */
 static lk_status list_terms(const lk_terms *terms, uint64_t wanted, uint64_t unwanted, listing *list) {
   if (terms->count == 0) return LK_OK;
   LK_TRY(LK_NEW(list->terms, terms->count));
@@ -205,7 +204,7 @@ static lk_status judge(const lk_reducer *reducer, const listing *list) {
                                         .verdict = lk_tensor_data(reducer->means->verdict),
                                         .flag = lk_ballot_error_flag(reducer),
                                         .flag_bytes = (int)lk_dtype_size(flag_dtype)};
-  LK_TRY(lk_scalar_store(lk_scalar_integer(1), flag_dtype, arguments.one));
+  LK_TRY(lk_scalar_store(lk_scalar_integer(1), flag_dtype, &arguments.one));
   lk_status status = LK_OK;
   if (list && list->count > 0)
     status = lk_tensor_new(&(lk_shape){1, {LK_BACKWARD_ENTRIES}}, LK_FLOAT64, device_of(reducer), &divisors);

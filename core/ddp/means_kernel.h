@@ -81,7 +81,8 @@ typedef struct lk_means_judge_arguments {
   int members, member;
   double *divisors;          /* by entry, or NULL; a float32 fills the first half of its place */
   lk_means_verdict *verdict; /* keeps the first fault */
-  uint8_t *flag, one[8];     /* a fault copies `one` to the flag */
+  uint8_t *flag;             /* a fault sets it to the low bytes of `one` */
+  uint64_t one;
   int flag_bytes;
 } lk_means_judge_arguments;
 
@@ -243,8 +244,7 @@ LK_SHARED lk_means_fault lk_means_judge_uneven(const lk_means_judge_arguments *p
   if (all->flags & LK_ENTRY_COVERED) /* runs that follow the rows are the items of the cover */
     return is_everywhere && all->same_runs && all->same_factors ? LK_MEANS_REPEATED : LK_MEANS_RIGHT;
   if (!is_everywhere) {
-    /* Any factor is in proportion when the others hold nothing, so only the exact share counts as a weight.
-     */
+    /* Beside empty ranks any factor is in proportion, so only the exact share counts as a weight. */
     return lk_means_are_shares(p, place, all, all->active) ? LK_MEANS_RIGHT : LK_MEANS_MISSING;
   }
   if (!all->same_factors && lk_means_are_shares(p, place, all, all->factor)) return LK_MEANS_RIGHT;
@@ -263,8 +263,7 @@ LK_SHARED lk_means_fault lk_means_judge_term(const lk_means_judge_arguments *p, 
 }
 
 /* DDP divides by the number of ranks, so a rank's sum is divided by the average count. Equal counts keep
- * their bits. A cover that is weighted has changed the factors of what it covers, which is then left alone.
- */
+ * their bits. A weighted cover has changed the factors of what it covers, which is then left alone. */
 LK_SHARED void lk_means_give_divisors(const lk_means_judge_arguments *p) {
   const lk_means_entry *own = p->table + (int64_t)p->member * LK_ROW_ENTRIES;
   uint64_t weighted = 0; /* a bit for each value of `cover` */
@@ -294,7 +293,7 @@ LK_SHARED void lk_means_judge_list(const lk_means_judge_arguments *p, int member
                                 LK_MAX(all.other, 0)};
     if (verdict.fault == LK_MEANS_RIGHT) continue;
     if (p->verdict->fault == LK_MEANS_RIGHT) *p->verdict = verdict;
-    for (int byte = 0; byte < p->flag_bytes; byte++) p->flag[byte] = p->one[byte];
+    for (int byte = 0; byte < p->flag_bytes; byte++) p->flag[byte] = (uint8_t)(p->one >> 8 * byte);
   }
 }
 

@@ -58,7 +58,8 @@ describe("dist.verify #device", function()
         parts[dist.rank() + 1] = z
         return z:matmul(lk.cat(parts, 1):t()):tanh():mean()
       end))
-      assert.equal("uneven batches", cause(function(model, x) return model(x):square():sum() / #x end, nil, world + rank))
+      assert.equal("uneven batches",
+        cause(function(model, x) return model(x):square():sum() / #x end, nil, world + rank))
       assert.equal("random numbers", cause(mean_loss, nn.Dropout(0.5)))
       assert.equal("batch statistics", cause(mean_loss, nn.BatchNorm1d(4)))
     end)
@@ -71,7 +72,13 @@ describe("dist.verify #device", function()
       local function scaled(z) return head(z) / temperature end
       local function check(optimizer)
         local function loss(model, x, y) return F.mse_loss(scaled(model(x)), y) end
-        return dist.verify({ model = ddp, loss = loss, batch = batch(rank, device), optimizer = optimizer, quiet = true })
+        return dist.verify({
+          model = ddp,
+          loss = loss,
+          batch = batch(rank, device),
+          optimizer = optimizer,
+          quiet = true
+        })
       end
       local ok, report = check()
       assert.same({ false, 9, true }, { ok, #report.parameters, report.parameters["0.weight"].ok })
@@ -91,7 +98,8 @@ describe("dist.verify #device", function()
         -- The bias before the norm has a gradient of pure rounding error, which Adam turns into a whole step.
         local ddp = nn.DDP(nn.Sequential(models.perceptron(0, device), nn.SyncBatchNorm(4)):to(device))
         local optimizer = lk.optim.AdamW(ddp:parameters(), { lr = 0.1 })
-        local given = { model = ddp, loss = mean_loss, batch = batch(rank, device), optimizer = optimizer, quiet = true }
+        local given = { model = ddp, loss = mean_loss, batch = batch(rank, device), optimizer = optimizer }
+        given.quiet = true
         for _ = 1, 3 do
           if verifies then
             local ok, report = dist.verify(given)
@@ -112,7 +120,9 @@ describe("dist.verify #device", function()
       expect.contains(tostring(report), "gradients and steps", "differs after the step: the ranks step differently")
 
       local Scaled = lk.optim.Optimizer:extend("Scaled", { lr = 0.1 })
-      function Scaled.update(_, parameter, gradient, _, group) parameter:sub_(gradient * group.lr * dist.world_size()) end
+      function Scaled.update(_, parameter, gradient, _, group)
+        parameter:sub_(gradient * group.lr * dist.world_size())
+      end
 
       given.optimizer = Scaled(given.model:parameters())
       assert.equal("one process steps differently", select(2, dist.verify(given)).parameters[1].cause)
@@ -173,7 +183,7 @@ describe("dist.verify #device", function()
           batch = data,
           loss = function(model, x, y)
             return #x == 4 and mean_loss(model, F.dropout(x), y) or error("too many")
-          end
+          end,
         })
       end, "failed as one process", "too many")
       assert.same(before, state())

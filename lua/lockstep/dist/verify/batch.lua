@@ -87,7 +87,7 @@ local function pad(field, part, value)
   if part:numel() == product(shape, 1) then
     return part:reshape(shape)
   end
-  local padded = ops.full(shape, value, { dtype = part.dtype, device = part.device })
+  local padded = ops.full(shape, assert(value), { dtype = part.dtype, device = part.device })
   local corner = padded
   for dim = 2, #shape do
     corner = corner:narrow(dim, 1, part.shape[dim])

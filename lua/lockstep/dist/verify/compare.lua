@@ -36,7 +36,8 @@ local ADVICE = {
   ["the parameter differs between ranks"] = "The replicas had drifted before this step; `lockstep run "
     .. "--check-replicas 1` finds when.",
   ["never reduced"] = "Each rank kept its own gradient. The last backward must go through an nn.DDP wrapper that holds "
-    .. "the parameter, outside no_sync. Wrap a loss's own parameters with the model, or give their group per_rank = true.",
+    .. "the parameter, outside no_sync. Wrap a loss's own parameters with the model, or give their group "
+    .. "per_rank = true.",
   ["off by the world size: too small"] = "DDP averages, so the loss must be a mean over items and not a sum. A gather "
     .. "whose backward does not sum over the ranks, as dist.all_gather's does, has the same effect.",
   ["off by the world size: too large"] = "DDP averages and dist.all_gather's backward sums, so the loss needs no "
