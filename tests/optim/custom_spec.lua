@@ -102,10 +102,32 @@ describe("an optimizer of the script's own #device", function()
     end)
   end)
 
-  it("changes no weight and no state tensor after a backward that failed on another rank", function()
+  it("is named when its settings or its updates differ between the ranks, and not if that is declared", function()
     job.on_ranks(2, function(rank, _, device)
-      for _, case in ipairs({ { written.AdamW, 1 }, { Sign, 1 }, { Sign, 0 } }) do
-        local ddp = nn.DDP(new_model(device), { check_finite = true })
+      local Noisy = Sign:extend("Noisy")
+      function Noisy.update(_, parameter)
+        parameter:add_(rank)
+      end
+
+      local function train(class, options)
+        local ddp = nn.DDP(new_model(device))
+        local optimizer = class(ddp:parameters(), options)
+        for i = 1, 3 do
+          step(ddp, optimizer, batch(i + rank, device))
+        end
+        lk.synchronize(device)
+        dist.barrier()
+      end
+      expect.raises(function() train(written.AdamW, { betas = { 0.5 + rank / 4, 0.9 } }) end, "betas")
+      expect.raises(function() train(Noisy) end, "0.weight")
+      train(Noisy, { per_rank = true })
+    end)
+  end)
+
+  it("changes no weight and no state tensor after a NaN on one rank", function()
+    job.on_ranks(2, function(rank, _, device)
+      for _, case in ipairs({ { written.AdamW, 1 }, { Sign, 1, true }, { Sign, 1 }, { Sign, 0 } }) do
+        local ddp = nn.DDP(new_model(device), { check_finite = case[3] })
         local optimizer = case[1](ddp:parameters(), { lr = 0.1 })
         for i = 1, case[2] do
           step(ddp, optimizer, batch(i + rank, device))

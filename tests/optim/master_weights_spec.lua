@@ -53,7 +53,8 @@ describe("a 16-bit parameter #device", function()
         end
         for place = 2, #all do
           assert.is_true(lk.equal(wide:to(dtype), all[place]))
-          assert.is_true(lk.equal(wide, optimizer:state_dict().state[place].master_weights))
+          local state = optimizer:state_dict().state[place]
+          assert.is_true(lk.equal(wide, state.master_weights or state["lockstep.master_weights"]))
         end
       end
     end)

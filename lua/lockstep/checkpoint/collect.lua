@@ -88,7 +88,8 @@ local function write(exchange, path, reports, tensors)
       return pieces.view(tensors[name], piece)
     end
     local buffer = exchange.buffer(outline[name].dtype, piece)
-    request[1], request[2] = source.place, number
+    request[1]:fill_(source.place)
+    request[2]:fill_(number)
     collectives.send(request, source.sender)
     has_sender_failed = collectives.recv(request, source.sender)[1]:item() == 0
     assert(not has_sender_failed)
@@ -104,7 +105,7 @@ end
 ---@param reports lk.CheckpointReport[] for each rank. Rank 0's lists no tensors
 ---@param tensors table<string, lk.Tensor> this rank's
 return function(path, reports, tensors)
-  local rank, exchange = groups.world():rank(), nil
+  local rank, exchange = groups.world():rank(), {}
   together.run(NAME, "making room", function()
     local passing = {}
     for _, report in ipairs(rank == 0 and reports or { reports[rank + 1] }) do

@@ -11,11 +11,15 @@ local state = require("lockstep.optim.state")
 ---@param what string
 ---@param allows_infinity boolean as a mask or a running minimum may hold one
 local function check_tensor(tensor, what, allows_infinity)
-  -- A finite sum settles it at once, without a copy.
-  if not tensor:is_floating_point() or math.abs(tensor:detach():sum():item()) < math.huge then
+  local list, total = tensor:is_floating_point() and pieces.of(tensor.shape) or {}, nil
+  for _, piece in ipairs(list) do
+    total = pieces.view(tensor, piece):sum() + (total or 0)
+  end
+  -- A finite sum settles it, and costs a GPU only one wait.
+  if not total or math.abs(total:item()) < math.huge then
     return
   end
-  for _, piece in ipairs(pieces.of(tensor.shape)) do
+  for _, piece in ipairs(list) do
     local view = pieces.view(tensor, piece)
     local found = view:isnan():any() and "a NaN" or not allows_infinity and view:isinf():any() and "an infinity"
     if found then
@@ -41,8 +45,8 @@ return function(given)
     end
   end
   for key, object in ordered_pairs(given) do
-    local view = optimizer.is_optimizer(object) and state.view(object)
-    for i, group in ipairs(view and view.param_groups or {}) do
+    local view = optimizer.is_optimizer(object) and state.view(object) or { state = {}, param_groups = {} }
+    for i, group in ipairs(view.param_groups) do
       for place, index in ipairs(group.params) do
         local name = group.param_names[place]
         local what = name ~= "" and name or ("parameter %d of group %d"):format(place, i)

@@ -180,7 +180,7 @@ end
 ---@param merge table<string, function>
 ---@return table<string, any>
 local function restore(request, merge)
-  local saved, merged, made, random_state = request.saved, read_values(request, merge), nil, ""
+  local saved, merged, made, random_state = request.saved, read_values(request, merge), {}, ""
   together.run(NAME, "checking the objects", function()
     for key, values in ordered_pairs(merged) do
       request.values[key] = merge[key](values)
@@ -223,7 +223,9 @@ end
 return function(path, given, options)
   local world, chosen, opened = groups.world(), {}, nil
   local _ <close> = defer(function()
-    return opened and opened:close()
+    if opened then
+      opened:close()
+    end
   end)
   given = given or {}
   local index = together.run(NAME, "reading the file", function()

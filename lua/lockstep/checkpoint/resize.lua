@@ -26,7 +26,9 @@ local function find_difference(saved, key)
     local found = saved.parts[rank + 1].values[key] ~= nil and key or nil
     tree.each_tensor(saved.parts[1].values[key], function(node)
       local name = tostring(node.tensor or node.bytes)
-      found = found or saved.tensors[file.name_for_rank(name, rank)] and not contents.is_batch_statistic(name) and name
+      if saved.tensors[file.name_for_rank(name, rank)] and not contents.is_batch_statistic(name) then
+        found = found or name
+      end
     end)
     if found then
       return found, rank

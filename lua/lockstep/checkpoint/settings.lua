@@ -1,5 +1,6 @@
 --- The settings with which a script constructed its modules, optimizers and schedules. A checkpoint keeps them as text,
 --- so that loading can tell a script that has changed from a run that has moved on, as a scheduled rate does.
+local Module = require("lockstep.nn.module")
 local constructed = require("lockstep.nn.constructed")
 local contents = require("lockstep.checkpoint.contents")
 local errors = require("lockstep.errors")
@@ -90,10 +91,11 @@ end
 ---@param texts table<string, string>
 ---@param fields table
 ---@param prefix string
----@param used? table<string, true> nil if every field counts
-local function add_fields(texts, fields, prefix, used)
+---@param used table<string, true>
+---@param all_count? boolean whether these fields count though they are not in use. Those of tables in them never do
+local function add_fields(texts, fields, prefix, used, all_count)
   for key, value in next, fields do
-    if type(key) == "string" and (not used or used[key]) and not is_free_to_change(key) then
+    if type(key) == "string" and (all_count or used[key]) and not is_free_to_change(key) then
       if plain.is_setting(value) then
         texts[prefix .. contents.printable(key)] = text_of(value)
       else
@@ -127,8 +129,8 @@ end
 local function of_module(model)
   local found, used = {}, names_in_use(model:modules())
   for name, module in model:named_modules() do
-    local texts, is_ours = {}, not is_scripts(module.forward)
-    add_fields(texts, constructed.fields(module), "", not is_ours and used or nil)
+    local texts, is_ours = {}, not is_scripts(module.forward) and not rawequal(module.forward, Module.forward)
+    add_fields(texts, constructed.fields(module), "", used, is_ours)
     -- Nothing else tells one activation from another.
     local is_replaceable = module.class_name == "Identity" or is_free_to_change(module.class_name)
     if is_ours and not is_replaceable and #registry.entries(module) == 0 then

@@ -10,6 +10,9 @@ local scope = require("lockstep.scope")
 
 local custom = {}
 
+--- The key of the master weights in a saved state, which the script's own keys must not meet.
+local MASTER = "lockstep.master_weights"
+
 local RESERVED = { params = true, name = true, per_rank = true, initial_lr = true, param_names = true, shapes = true }
 
 local number = check.range("a number", -math.huge, math.huge)
@@ -106,7 +109,11 @@ end
 ---@param recorder lk.Recorder
 local function record_step(optimizer, recorder)
   local name, around = optimizer.algorithm.name, require("lockstep.capture.surroundings").of(optimizer.update)
-  around:add_methods(optimizer)
+  local class = getmetatable(optimizer)
+  while rawget(class, "super") do
+    around:add(class, name)
+    class = class.super
+  end
   for _, group in ipairs(optimizer.param_groups) do
     for key in next, optimizer.algorithm.kinds do
       local value = plain.copy_setting(group[key])
@@ -149,7 +156,7 @@ end
 ---@param place integer
 ---@return table
 local function get_state(held, place)
-  local entry = { master_weights = held.masters[place] }
+  local entry = { [MASTER] = held.masters[place] }
   for key, value in next, held.states[place] or {} do
     entry[key] = value
   end
@@ -166,7 +173,7 @@ local function set_state(held, place, entry, old, source)
   local state = plain.map_tensors(entry, function(saved, existing)
     return source.take(saved, existing, saved.dtype, source.stays_on_cpu(saved) and "cpu" or device)
   end, old)
-  held.masters[place], state.master_weights = state.master_weights, nil
+  held.masters[place], state[MASTER] = state[MASTER], nil
   held.states[place], held.devices[place] = state, device
 end
 

@@ -155,7 +155,7 @@ function state.match(optimizer, saved, known)
     order[i] = held.params[1] and matches[held.params[1]].group or i
     for place, parameter in ipairs(held.params) do
       local match, name = matches[parameter], internal.names[parameter]
-      name = name ~= "" and name or place
+      name = name ~= "" and name or tostring(place)
       if match.group ~= order[i] or #saved.param_groups[match.group].params ~= #held.params then
         errors.raise(NAME, "parameter %s of group %d was saved in a group with other members; group the parameters as "
           .. "the saved run did", name, i)
