@@ -22,7 +22,7 @@ typedef struct lk_archive {
   size_t entry_count, entry_capacity;
   lk_archive_note *notes;
   size_t note_count, note_capacity;
-  bool checksummed; /* saving adds a checksum, and loading insists on one */
+  bool checksummed; /* saving adds a checksum */
 } lk_archive;
 
 lk_status lk_archive_add(lk_archive *archive, const char *name, lk_tensor *tensor);

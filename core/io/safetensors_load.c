@@ -2,31 +2,8 @@
 
 #include "device/table.h"
 #include "io/elements.h"
-#include "io/safetensors_format.h"
 #include "io/safetensors_header.h"
 #include "tensor/layout.h"
-
-#include <string.h>
-#include <zlib.h>
-
-static bool is_checksum(const lk_safetensors_record *last) {
-  return strcmp(last->name, LK_SAFETENSORS_CHECKSUM) == 0 && last->end - last->begin == sizeof(uint32_t);
-}
-
-static lk_status verify_checksum(const lk_source *file) {
-  uint32_t stored = 0, found = 0;
-  long long covered = file->size - (long long)sizeof stored;
-  LK_AUTO_FREE uint8_t *piece = NULL;
-  LK_TRY(LK_NEW(piece, LK_MIN(covered, LK_ELEMENTS_PIECE)));
-  for (long long done = 0; done < covered; done += LK_ELEMENTS_PIECE) {
-    size_t count = (size_t)LK_MIN(covered - done, LK_ELEMENTS_PIECE);
-    LK_TRY(lk_source_read(file, done, piece, count));
-    found = (uint32_t)crc32_z(found, piece, count);
-  }
-  LK_TRY(lk_source_read(file, covered, &stored, sizeof stored));
-  LK_EXPECT(found == stored, "its checksum is %08x, but its contents give %08x", stored, found);
-  return LK_OK;
-}
 
 static lk_status read_elements(const lk_source *file, long long offset, const lk_stored_type *type,
                                uint8_t *host, int64_t count) {
@@ -64,13 +41,7 @@ static lk_status read_archive(const lk_source *file, lk_device *device, lk_archi
   __attribute__((cleanup(lk_safetensors_header_clear))) lk_safetensors_header header = {0};
   LK_TRY(lk_safetensors_read_header(file, &header, out));
   const lk_safetensors_record *records = header.records;
-  size_t count = header.count;
-  if (out->checksummed) {
-    LK_EXPECT(count > 0 && is_checksum(&records[--count]),
-              "it does not end with a checksum; lk.load reads a file that has only tensors");
-    LK_TRY(verify_checksum(file));
-  }
-  for (size_t i = 0; i < count; i++)
+  for (size_t i = 0; i < header.count; i++)
     LK_TRY(lk_safetensors_blame(records[i].name,
                                 read_tensor(file, header.data_start, &records[i], device, out)));
   return LK_OK;
@@ -79,13 +50,9 @@ static lk_status read_archive(const lk_source *file, lk_device *device, lk_archi
 lk_status lk_safetensors_load(const char *path, lk_device *device, lk_archive *out) {
   LK_AUTO_SOURCE(file);
   LK_TRY(lk_source_open(path, &file));
-  bool checksummed = out->checksummed;
   lk_status status = read_archive(&file, device, out);
   if (status == LK_OK) return LK_OK;
   lk_archive_clear(out);
-  if (checksummed && status != LK_ERROR_MEMORY)
-    lk_error_prefix("%s is damaged, or is not a checkpoint", path);
-  else
-    lk_error_prefix("cannot read %s", path);
+  lk_error_prefix("cannot read %s", path);
   return status;
 }

@@ -81,10 +81,9 @@ static void push_tensors(lua_State *L, lk_archive *archive) {
 
 /* Returns the tensors and the metadata. */
 static int load(lua_State *L) {
-  BIND_ARGUMENTS(L, "load", 1, "string path, device? device, bool checksummed = false");
+  BIND_ARGUMENTS(L, "load", 1, "string path, device? device");
   lk_archive *archive = push_archive(L);
-  archive->checksummed = in[2].flag;
-  BIND_CALL(L, in[2].flag ? "load_checkpoint" : "load",
+  BIND_CALL(L, "load",
             lk_safetensors_load(in[0].string, in[1].given ? in[1].device : lk_device_cpu(), archive));
   push_tensors(L, archive);
   lua_newtable(L);

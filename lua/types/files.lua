@@ -3,7 +3,7 @@
 
 ---@class lk.Core
 ---@field save_safetensors fun(path: string, tensors: table, metadata: table<string, string>, checksummed?: boolean)
----@field load_safetensors fun(path: string, device?: string, checksummed?: boolean): table, table<string, string>
+---@field load_safetensors fun(path: string, device?: string): table, table<string, string>
 ---@field digest fun(tensor: lk.Tensor): string
 ---@field replace_file fun(path: string, contents: string): true?, string?
 ---@field is_absent fun(path: string): boolean
