@@ -1,5 +1,5 @@
 --- The batches that Loaders have shared among several ranks, for wrappers and optimizers, which are never given a
---- Loader. Only those yielded while gradients were enabled count, so evaluation leaves no trace here.
+--- Loader. Only those yielded while gradients were enabled count. Of evaluation, only the latest pass is kept.
 local batches = {}
 
 --- Every field but `own_rows`, `serial` and `is_current` is the same on all ranks whose Loaders agree.
@@ -8,6 +8,7 @@ local batches = {}
 ---@field loader lk.LoaderIdentity
 ---@field epoch integer
 ---@field position integer the rows of the epoch, over all ranks, that came before it
+---@field description string what the ranks' Loaders must agree on
 ---@field rows integer over all ranks
 ---@field own_rows integer
 ---@field is_uneven boolean the ranks' shares differ
@@ -18,6 +19,8 @@ local batches = {}
 ---@field where string the line that made it
 ---@field group lk.Group
 ---@field ranks integer
+---@field members string the group's ranks, as text
+---@field is_compared? boolean with the other ranks' Loaders
 ---@field allows_uneven boolean it was given warn_uneven = false
 
 --- An iterator that the script abandons never ends its batch, so only this many are remembered.
@@ -28,6 +31,12 @@ batches.count = 0
 
 ---@type lk.SharedBatch?
 batches.latest = nil
+
+--- How many passes have begun with gradients disabled, and the latest.
+batches.evaluations = 0
+
+---@type { loader: lk.LoaderIdentity, description: string }?
+batches.latest_evaluation = nil
 
 --- The batch that each yielded tensor belongs to.
 ---@type table<lk.Tensor, lk.SharedBatch>

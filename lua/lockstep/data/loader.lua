@@ -1,4 +1,5 @@
 --- Batches of rows, cut so that W ranks with batch B see exactly the batches of one rank with batch W * B.
+local agreement = require("lockstep.data.agreement")
 local batches = require("lockstep.data.batches")
 local check = require("lockstep.check")
 local core = require("lockstep.core")
@@ -16,6 +17,7 @@ local ops = require("lockstep.ops")
 ---@field package epochs integer begun so far
 ---@field package position integer? rows yielded in the current epoch, or nil once it has ended
 ---@field package resuming boolean
+---@field package description? string for comparing it with other ranks', once it has shared a batch
 ---@field package identity lk.LoaderIdentity
 local Loader = { __name = "lockstep.Loader" }
 Loader.__index = Loader
@@ -64,7 +66,8 @@ function Loader:epoch(...)
     self.epochs, self.position = self.epochs + 1, 0
   end
   self.resuming = false
-  local order, epoch, position, shared = order_of_epoch(self), self.epochs, self.position, nil
+  local order, epoch, position = order_of_epoch(self), self.epochs, self.position
+  local about_epoch, description, shared = agreement.describe_epoch(self.options, epoch, position), nil, nil
 
   ---@param reached integer? nil once the epoch has ended
   local function move_to(reached)
@@ -91,9 +94,24 @@ function Loader:epoch(...)
     for i, tensor in ipairs(self.tensors) do
       batch[i] = tensor[chosen]
     end
-    if self.ranks > 1 and core.is_grad_enabled() then
-      shared = { loader = self.identity, epoch = epoch, position = position, rows = rows, own_rows = own_rows }
-      shared.is_uneven = extra > 0
+    if self.ranks > 1 and not description then
+      self.description = self.description or agreement.describe(self.tensors, self.batch, self.options)
+      description = self.description .. about_epoch
+      if not core.is_grad_enabled() then
+        batches.evaluations = batches.evaluations + 1
+        batches.latest_evaluation = { loader = self.identity, description = description }
+      end
+    end
+    if description and core.is_grad_enabled() then
+      shared = {
+        loader = self.identity,
+        description = description,
+        epoch = epoch,
+        position = position,
+        rows = rows,
+        own_rows = own_rows,
+        is_uneven = extra > 0,
+      }
       batches.begin(shared, batch)
     end
     position = position + rows
@@ -184,6 +202,7 @@ return function(data, options)
       where = core.where(),
       group = group,
       ranks = group:size(),
+      members = ("[%s]"):format(table.concat(group:ranks(), ",")),
       allows_uneven = given.warn_uneven == false,
     },
   }, Loader)

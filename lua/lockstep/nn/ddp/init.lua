@@ -9,6 +9,7 @@ local draws = require("lockstep.nn.ddp.draws")
 local errors = require("lockstep.errors")
 local facts = require("lockstep.nn.ddp.facts")
 local groups = require("lockstep.dist.groups")
+local inputs = require("lockstep.nn.ddp.inputs")
 local means = require("lockstep.nn.ddp.means")
 local monitors = require("lockstep.nn.ddp.monitors")
 local norm_names = require("lockstep.nn.norm_names")
@@ -40,6 +41,7 @@ DDP.wrapped_field = "module"
 ---@field broadcasts_buffers boolean
 ---@field rounds integer the reductions that have concluded
 ---@field lane? integer of the random generator, for its forwards
+---@field inputs? lk.InputWatch
 ---@field hook? lk.CommHook
 
 ---@type table<lk.DDP, lk.DDPState>
@@ -98,6 +100,9 @@ function events.conclude(state, source, all_active)
   if current.recorder then
     record_round(state, current.recorder, interval)
   end
+  if state.inputs then
+    state.inputs:conclude()
+  end
   if state.broadcasts_buffers then
     replicas.broadcast_buffers(state.model, state.group, source)
   end
@@ -123,7 +128,7 @@ function DDP:init(module, options)
 
   local state = { model = model, group = group, options = given, rounds = 0 }
   state.broadcasts_buffers = given.broadcast_buffers ~= false
-  state.lane = draws.lane(group, given)
+  state.lane, state.inputs = draws.lane(group, given), inputs.watch(state)
   state.buffers = given.broadcast_buffers == nil and group:size() > 1 and buffers.watch(model) or nil
   state.monitor = monitors.of_wrapper(state)
   local bucket_bytes = math.floor(given.bucket_cap_mb * (1 << 20))
@@ -143,6 +148,9 @@ function DDP:forward(...)
   end
   state.model:check_unchanged()
   means.note_forward((...))
+  if state.inputs then
+    state.inputs:note(...)
+  end
   local _ <close> = state.buffers and state.buffers:enter_forward()
   return tag_outputs(state.reducer, self.module(...))
 end

@@ -1,0 +1,184 @@
+--- Ranks that were seeded alike and draw their own batches all draw the same ones, so N ranks learn from the data of
+--- one. This names that, once a wrapper's inputs have been equal on all ranks, and changing, for three steps.
+---
+--- It needs no collective on the CPU. The hashes of the three batches are the key of a fact whose value is the rank, so
+--- the fact clashes exactly when all ranks have the same key. Reading a GPU's inputs is a wait, so there they are read
+--- in the first step, and after it only if the ranks' were equal.
+local batches = require("lockstep.data.batches")
+local core = require("lockstep.core")
+local current = require("lockstep.capture.current")
+local digest = require("lockstep.nn.ddp.inputs_digest")
+local facts = require("lockstep.nn.ddp.facts")
+local objects = require("lockstep.dist.objects")
+local watch_loaders = require("lockstep.nn.ddp.inputs_loaders")
+
+local inputs = {}
+
+local STEPS = 3
+
+--- Larger inputs are hashed in windows of several steps, so far apart that a step reads no more than this on average.
+local BYTES_A_STEP, WINDOW = 16 << 10, 8
+
+--- After this many steps the windows thin out. Only a short hash of a key travels, and in a long run two would meet.
+local EARLY_STEPS = 128
+
+--- Of the forwards in one step, only the first few are read.
+local MOST_FORWARDS = 4
+
+--- Ranks that draw from a handful of batches meet by chance. After the first steps a batch therefore counts only if it
+--- is not among this many that the rank has had.
+local REMEMBERED = 1024
+
+---@class lk.InputWatch
+---@field package state lk.DDPState
+---@field package on_gpu boolean
+---@field package is_finished boolean nothing more will be read
+---@field package forwards integer in this step
+---@field package whole? integer this step's hashes, as inputs_digest gives them; nil if it cannot be compared
+---@field package batch integer
+---@field package read_any boolean
+---@field package latest? integer the last step's batch
+---@field package run integer[] the whole hashes of the latest new batches
+---@field package seen table<integer, true> batches
+---@field package distinct integer how often the batch has changed
+---@field package drawn integer what Loaders had shared when the last step ended
+---@field package first? integer the first step's whole hash
+local Watch = {}
+Watch.__index = Watch
+
+---@param self lk.InputWatch
+---@param given lk.Inputs
+local function read(self, given)
+  local whole, batch, read_any = digest.hash(given)
+  self.whole = self.whole and digest.mix(self.whole, whole)
+  self.batch, self.read_any = digest.mix(self.batch, batch), self.read_any or read_any
+end
+
+--- A replay runs no forward, and nothing can be read while it is recorded. So before each replay this reads what the
+--- graph's memory holds of the inputs, which are those of the call before.
+---@param self lk.InputWatch
+---@param given lk.Inputs
+---@param recorder lk.Recorder
+local function read_before_replays(self, given, recorder)
+  local held, read_at = given.tensors, nil
+  for i, tensor in ipairs(held) do
+    held[i] = tensor:detach()
+  end
+  recorder:assume("a wrapper's inputs were to be read", function()
+    if not self.is_finished and read_at ~= self.state.rounds then
+      read_at, self.forwards = self.state.rounds, self.forwards + 1
+      for i, tensor in ipairs(held) do
+        held[i] = tensor:detach() -- a replay changes no version, so a new handle keeps the old hash from being used
+      end
+      read(self, given)
+    end
+    return true
+  end)
+end
+
+---@param self lk.InputWatch
+---@param bytes integer
+---@return boolean
+local function is_due(self, bytes)
+  local period, rounds = WINDOW, self.state.rounds
+  while period * BYTES_A_STEP < bytes * WINDOW or rounds >= EARLY_STEPS and period * WINDOW < rounds do
+    period = 2 * period
+  end
+  return rounds % period < WINDOW
+end
+
+--- Takes the arguments of a forward.
+function Watch:note(...)
+  if self.is_finished or self.forwards >= MOST_FORWARDS then
+    return
+  end
+  -- A Loader gives each rank other rows, even if they hold equal values.
+  local given = not (batches.count > self.drawn and batches.latest.is_current) and digest.list(...)
+  local would_wait = given and given.on_gpu and not self.on_gpu
+  if given and not given.is_opaque and current.recorder then
+    return read_before_replays(self, given, current.recorder)
+  end
+  self.forwards = self.forwards + 1
+  if not given or given.is_opaque or would_wait or not (self.on_gpu or is_due(self, given.bytes)) then
+    self.whole = nil
+  elseif self.whole then
+    read(self, given)
+  end
+end
+
+---@param self lk.InputWatch
+local function add_batch(self)
+  local is_new = self.distinct < STEPS or not self.seen[self.batch]
+  self.latest, self.distinct = self.batch, self.distinct + 1
+  self.seen = self.distinct % REMEMBERED == 0 and {} or self.seen
+  self.seen[self.batch] = true
+  if not is_new then
+    self.run = {}
+  elseif #self.run == STEPS then
+    self.run[1], self.run[2], self.run[3] = self.run[2], self.run[3], self.whole
+  else
+    self.run[#self.run + 1] = self.whole
+  end
+end
+
+--- Ends a step. A step that repeats its batch, as a sharpness-aware one does, neither adds to the run nor ends it.
+---@return boolean is_suspect this rank's batch has just completed a run
+---@package
+function Watch:end_step()
+  local is_read = self.whole ~= nil and self.forwards > 0
+  local is_changed = is_read and self.batch ~= self.latest
+  self.first = self.state.rounds == 0 and is_read and self.whole or nil
+  if is_changed then
+    add_batch(self)
+  elseif self.whole == nil and self.run[1] then
+    self.run = {}
+  end
+  if self.on_gpu then
+    self.is_finished = self.whole == nil or self.distinct >= STEPS or self.read_any and not is_changed
+  end
+  self.whole, self.batch, self.forwards, self.read_any, self.drawn = 0, 0, 0, false, batches.count
+  return is_changed and #self.run == STEPS
+end
+
+--- Collective, in a GPU's first reduction only.
+function Watch:conclude()
+  if self.on_gpu and self.state.rounds == 1 and not current.recorder then
+    local all = objects.exchange("DDP", self.first or false, self.state.group, "comparing the ranks' first inputs")
+    for _, hash in ipairs(all) do
+      self.is_finished = self.is_finished or not hash or hash ~= all[1]
+    end
+  end
+end
+
+facts.declare({
+  of = function(state)
+    local watch, rank = state.inputs, tostring(core.job_rank())
+    if not watch then
+      return nil
+    end
+    -- A rank with nothing to show must not abstain, or it would count as equal to the rest.
+    return not watch.is_finished and watch:end_step() and ("i8i8i8"):pack(table.unpack(watch.run)) or rank, rank
+  end,
+  explain = function()
+    return ("every rank has given this wrapper the same inputs, in each of %d different batches, so the ranks repeat "
+        .. "each other's work. Ranks that are seeded alike draw the same batches: give each its own rows, with "
+        .. "lk.data.Loader or lk.manual_seed(seed + dist.rank()), or wrap with same_inputs = true if this is meant")
+      :format(STEPS)
+  end,
+})
+
+--- Also begins to compare the Loaders that feed the wrapper. Returns nil if its inputs may be equal.
+---@param state lk.DDPState
+---@return lk.InputWatch?
+function inputs.watch(state)
+  watch_loaders(state)
+  if state.options.same_inputs or state.group:size() == 1 then
+    return nil
+  end
+  local self = { state = state, on_gpu = not state.model.trainable[1].device:find("^cpu"), is_finished = false }
+  self.whole, self.batch, self.forwards, self.read_any, self.drawn = 0, 0, 0, false, batches.count
+  self.run, self.seen, self.distinct = {}, {}, 0
+  return setmetatable(self, Watch)
+end
+
+return inputs
