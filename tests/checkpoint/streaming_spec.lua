@@ -115,6 +115,7 @@ describe("a checkpoint #device", function()
       for message, spoil in lk.pairs({
         ["model.0.bias holds a NaN"] = function(run) run.model[1].bias:detach():fill_(0 / 0) end,
         ["model.1.running_var holds an infinity"] = function(run) run.model[2].running_var:fill_(math.huge) end,
+        ["ema.fc.weight holds a NaN"] = function(run) run.ema = { ["fc.weight"] = lk.tensor({ 0 / 0 }) } end,
         ["gain.1 holds an infinity"] = function(run) run.gain[1]:detach():fill_(math.huge) end,
         ["the state that 'optimizer' has for parameter 1 of group 1 holds a NaN"] = function(run)
           local state = run.optimizer:state_dict()

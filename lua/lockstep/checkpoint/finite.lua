@@ -30,7 +30,8 @@ local function check_tensor(tensor, what, allows_infinity)
 end
 
 ---@param given table<string, any>
-return function(given)
+---@param tensors table<string, lk.Tensor> all that will be saved, by name in the file
+return function(given, tensors)
   local checked = {}
   local function check_once(tensor, what, allows_infinity)
     if not checked[tensor] then
@@ -41,7 +42,14 @@ return function(given)
   for _, named in ipairs(contents.tensors(given)) do
     local is_trained = named.tensor.requires_grad and named.tensor.is_leaf
     if is_trained or named.in_module then
+      checked[named.name] = true
       check_once(named.tensor, named.name, not is_trained and not contents.is_batch_statistic(named.name))
+    end
+  end
+  -- Only its name tells a weight in a state dict, or in an average of several, from data that may hold anything.
+  for name, tensor in ordered_pairs(tensors) do
+    if not checked[name] and (name:find("%.weight$") or name:find("%.bias$")) then
+      check_tensor(tensor, name, name:find("%.bias$") ~= nil) -- GPT-2 calls its mask a bias
     end
   end
   for key, object in ordered_pairs(given) do

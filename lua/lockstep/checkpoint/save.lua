@@ -120,7 +120,7 @@ return function(path, given, options)
     local checks_finite = check.options(NAME, options, { check_finite = check.boolean }).check_finite ~= false
     part = capture(given, tensors)
     if checks_finite then
-      check_finite(given)
+      check_finite(given, tensors)
     end
     own = world:size() > 1 and fingerprints(part, tensors) or own
     return is_first and own or nil
