@@ -71,6 +71,26 @@ describe("the first-use check #device #simulator", function()
     end
   end)
 
+  on_simulator("fails when the library declines the sample, and any later shape that is declined gets one warning",
+    function()
+      local function warnings(largest)
+        local result = job.on_ranks(1, function()
+          for rows = 30, 32 do
+            local x = lk.randn({ rows, 1, 2, 2 })
+            expect.close(x:flatten(2):matmul(x:flatten(2):t()),
+              x:to("cuda"):flatten(2):matmul(x:to("cuda"):flatten(2):t()), 1e-5)
+            expect.close(F.conv2d(x, x), F.conv2d(x:to("cuda"), x:to("cuda")), 1e-5)
+          end
+        end, { env = { LOCKSTEP_SIM_BLAS = largest, LOCKSTEP_SIM_DNN = largest } })
+        assert.equal(2, select(2, result.stderr:gsub("warning: ", "")), result.stderr)
+        return result.stderr
+      end
+      assert.equal(2,
+        select(2, warnings("0"):gsub("failed its self%-check[^\n]*since the library declined the sample", "")))
+      expect.contains(warnings("30"), "cuBLASLt declined a float32 product of [31, 4] and [4, 31] on cuda:0",
+        "cuDNN declined the output of a float32 convolution of [31, 1, 2, 2] with [31, 1, 2, 2]")
+    end)
+
   on_simulator("stays out of a graph, and leaves an earlier fault to the script's next wait", function()
     job.on_ranks(1, function()
       local x, calls = lk.ones({ 2, 2 }, { device = "cuda" }), 0

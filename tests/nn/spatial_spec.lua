@@ -93,7 +93,7 @@ describe("convolution #device", function()
       local env = { LOCKSTEP_SIM_DNN = supported, LOCKSTEP_SIM_TRACE = "1" }
       return gpu.traced_calls(job.on_ranks(1, every_dtype_agrees, { env = env }), 0).start.cudnnConvolution
     end
-    assert.same({ 24 }, { calls("1"), calls("0") }) -- three passes in four dtypes, and as many for the self-checks
+    assert.same({ 24 }, { calls("99"), calls("0") }) -- three passes in four dtypes, and as many for the self-checks
   end)
 
   it("repeats its bits, also after the number of threads has changed and changed back", function()

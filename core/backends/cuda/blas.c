@@ -2,6 +2,7 @@
 #include "backends/cuda/matmul.h"
 
 #include "backends/cuda/context.h"
+#include "backends/cuda/self_check.h"
 #include "base/heap.h"
 
 #include <cublasLt.h>
@@ -185,7 +186,12 @@ lk_status lk_cuda_matmul_blas(lk_device *device, lk_dtype dtype, const lk_matmul
   problem posed = problem_of(dtype, product);
   plan *chosen = NULL;
   LK_TRY(find_plan(device, context->blas, &posed, product->bias, &chosen));
-  if (!chosen->has_algorithm) return lk_cuda_matmul_tiled(device, dtype, product);
+  if (!chosen->has_algorithm) {
+    lk_cuda_note_declined(device, LK_CUDA_BLAS, "a %s product of [%lld, %lld] and [%lld, %lld]",
+                          lk_dtype_name(dtype), (long long)product->m, (long long)product->k,
+                          (long long)product->k, (long long)product->n);
+    return lk_cuda_matmul_tiled(device, dtype, product);
+  }
 
   static const double doubles[] = {0, 1};
   static const float floats[] = {0, 1};

@@ -157,7 +157,16 @@ static lk_status run_cudnn(lk_device *device, lk_dtype dtype, const lk_convoluti
     status =
         enqueue(&call, call.workspace ? call.workspace->data : lk_cuda_context_of(device)->workspace, bytes);
   }
-  if (is_declined(status)) return lk_cuda_convolve_by_definition(device, dtype, given);
+  if (is_declined(status)) {
+    static const char *const passes[] = {[LK_CONVOLUTION_INPUT] = "the input's gradient",
+                                         [LK_CONVOLUTION_WEIGHT] = "the weight's gradient",
+                                         [LK_CONVOLUTION_OUTPUT] = "the output"};
+    lk_shape input = lk_convolution_shape(&given->sizes, LK_CONVOLUTION_INPUT),
+             weight = lk_convolution_shape(&given->sizes, LK_CONVOLUTION_WEIGHT);
+    lk_cuda_note_declined(device, LK_CUDA_DNN, "%s of a %s convolution of %s with %s", passes[given->written],
+                          lk_dtype_name(dtype), LK_SHAPE_TEXT(&input), LK_SHAPE_TEXT(&weight));
+    return lk_cuda_convolve_by_definition(device, dtype, given);
+  }
   LK_TRY(check(&call, "cuDNN's convolution", status));
   return given->bias ? lk_cuda_add_convolution_bias(device, dtype, given) : LK_OK;
 }

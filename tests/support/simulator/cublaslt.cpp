@@ -215,13 +215,13 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t h
 
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t,
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
-                                              cublasLtMatrixLayout_t, cublasLtMatmulPreference_t preference,
-                                              int requested, cublasLtMatmulHeuristicResult_t results[],
-                                              int *count) {
+                                              cublasLtMatrixLayout_t result,
+                                              cublasLtMatmulPreference_t preference, int requested,
+                                              cublasLtMatmulHeuristicResult_t results[], int *count) {
   Call call;
   trace("cublasLtMatmulAlgoGetHeuristic");
   if (requested <= 0) return CUBLAS_STATUS_INVALID_VALUE;
-  *count = settings().has_algorithms;
+  *count = behind<Layout>(result).columns <= settings().most_rows; /* the rows of its transpose */
   /* The library has two ways of finding nothing. */
   if (*count == 0) return roll(2) ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
   results[0] = {};

@@ -64,7 +64,7 @@ struct Convolution {
     SIM_REQUIRE(how.compute == (x.type == CUDA_R_64F ? CUDNN_DATA_DOUBLE : CUDNN_DATA_FLOAT),
                 "a convolution would accumulate in the wrong type");
     SIM_REQUIRE(x.type != CUDA_R_32F || how.maths == CUDNN_FMA_MATH, "a float32 convolution would use TF32");
-    return settings().has_convolutions ? CUDNN_STATUS_SUCCESS : CUDNN_STATUS_NOT_SUPPORTED;
+    return x.n <= settings().most_images ? CUDNN_STATUS_SUCCESS : CUDNN_STATUS_NOT_SUPPORTED;
   }
 
   /* Visits the three positions of each product in the forward pass. */

@@ -37,8 +37,9 @@ const Settings &settings() {
                                 (int)number("LOCKSTEP_SIM_DEVICES", 4),
                                 (size_t)number("LOCKSTEP_SIM_MEMORY_MB", 2048) << 20,
                                 number("LOCKSTEP_SIM_TRACE", 0) != 0,
-                                number("LOCKSTEP_SIM_BLAS", 1) != 0,
-                                number("LOCKSTEP_SIM_DNN", 1) != 0,
+                                number("LOCKSTEP_SIM_BLAS", INT32_MAX),
+                                number("LOCKSTEP_SIM_DNN", INT32_MAX),
+                                number("LOCKSTEP_SIM_HOPPER", 1) != 0,
                                 number("LOCKSTEP_SIM_CRASH", 0)};
   return read;
 }

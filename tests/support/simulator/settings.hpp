@@ -15,14 +15,15 @@ enum class Schedule {
 };
 
 struct Settings {
-  Schedule schedule;     /* LOCKSTEP_SIM_SCHEDULE */
-  long seed;             /* LOCKSTEP_SIM_SEED */
-  int devices;           /* LOCKSTEP_SIM_DEVICES */
-  size_t device_bytes;   /* LOCKSTEP_SIM_MEMORY_MB */
-  bool traces;           /* LOCKSTEP_SIM_TRACE */
-  bool has_algorithms;   /* LOCKSTEP_SIM_BLAS: with 0, cuBLASLt's heuristic finds nothing */
-  bool has_convolutions; /* LOCKSTEP_SIM_DNN: with 0, cuDNN supports no sizes */
-  long crashing_kernel;  /* LOCKSTEP_SIM_CRASH: which kernel, from 1, hits an illegal address */
+  Schedule schedule;   /* LOCKSTEP_SIM_SCHEDULE */
+  long seed;           /* LOCKSTEP_SIM_SEED */
+  int devices;         /* LOCKSTEP_SIM_DEVICES */
+  size_t device_bytes; /* LOCKSTEP_SIM_MEMORY_MB */
+  bool traces;         /* LOCKSTEP_SIM_TRACE */
+  long most_rows;      /* LOCKSTEP_SIM_BLAS: cuBLASLt's heuristic finds nothing for a result with more rows */
+  long most_images;    /* LOCKSTEP_SIM_DNN: cuDNN declines a larger batch */
+  bool has_warpgroups; /* LOCKSTEP_SIM_HOPPER: with 0, the card has only the products of single warps */
+  long crashing_kernel; /* LOCKSTEP_SIM_CRASH: which kernel, from 1, hits an illegal address */
 };
 
 const Settings &settings();
