@@ -11,10 +11,10 @@ typedef struct lk_attention_operand {
   int64_t batch_stride[LK_MAX_DIMS], row_stride, column_stride;
 } lk_attention_operand;
 
-/* Fused kernels, which never hold all the weights at once. No size is 0, and results are dense. Except in the
+/* Fused kernels, which never hold all the weights at once. No size is 0. Except in the
  * mask, rows are dense and do not overlap. Dropout keeps what "keep_mask" would of [batch, queries, keys].
  *   "attention"           sets the output
- *   "attention_backward"  sets each gradient that is not NULL
+ *   "attention_backward"  sets each gradient whose data is not NULL
  * A mask that is not bool has the kernel's dtype, widened. */
 typedef struct lk_attention_arguments {
   lk_shape batch;
@@ -23,10 +23,10 @@ typedef struct lk_attention_arguments {
   lk_random stream;
   lk_attention_operand query, key, value, mask, grad; /* the mask's data may be NULL */
   bool mask_is_bool;
-  void *output, *grad_query, *grad_key, *grad_value;
+  lk_attention_operand output, grad_query, grad_key, grad_value; /* dense, except for bfloat16 kernels */
   /* Only for bfloat16 kernels, whose rows are also aligned to 16 bytes. */
-  float *statistics;  /* [batch, queries, LK_ATTENTION_STATISTICS], from forward to backward */
-  const void *result; /* for backward: the output of forward */
+  float *statistics;           /* [batch, queries, LK_ATTENTION_STATISTICS], from forward to backward */
+  lk_attention_operand result; /* for backward: the output of forward */
 } lk_attention_arguments;
 
 enum { LK_ATTENTION_STATISTICS = 4 };

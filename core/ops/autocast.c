@@ -6,7 +6,8 @@
 #include <string.h>
 
 /* These follow PyTorch's lists for CUDA. Any other op runs in the dtype of its arguments. */
-static const char *const in_bfloat16[] = {"linear", "matmul", "conv2d", "scaled_dot_product_attention"};
+static const char *const in_bfloat16[] = {"linear", "matmul", "conv2d", "scaled_dot_product_attention",
+                                          "self_attention"};
 
 // clang-format off
 static const char *const in_float32[] = {

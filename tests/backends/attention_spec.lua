@@ -1,6 +1,7 @@
 -- Fused attention in bfloat16 on CUDA, against float64 on the CPU.
 local expect = require("support.expect")
 local gpu = require("backends.gpu")
+local job = require("support.job")
 local lk = require("lockstep")
 local attend = lk.nn.functional.scaled_dot_product_attention
 
@@ -43,19 +44,45 @@ local function inputs(queries, keys, width, value_width)
   return { random({ queries, width }), random({ keys, width }), random({ keys, value_width or width }) }
 end
 
+local function agrees_at_edges()
+  local cases = { { 1, 2, 8 }, { 128, 128, 64 }, { 197, 70, 40, 16 }, { 17, 300, 64 }, { 131, 135, 8, 128 } }
+  for _, sizes in ipairs(cases) do
+    for _, causal in ipairs({ false, true }) do
+      agrees(inputs(table.unpack(sizes)), { is_causal = causal })
+    end
+  end
+end
+
 describe("fused attention on CUDA #device", function()
-  local on_cuda = gpu.spec_makers(it, pending)
+  local on_cuda, on_simulator = gpu.spec_makers(it, pending)
 
   before_each(function()
     lk.manual_seed(7)
   end)
 
-  on_cuda("is right at the edges of its tiles, causal or not", function()
-    local cases = { { 1, 2, 8 }, { 128, 128, 64 }, { 197, 70, 40, 16 }, { 17, 200, 64 }, { 131, 35, 8, 128 } }
-    for _, sizes in ipairs(cases) do
-      for _, causal in ipairs({ false, true }) do
-        agrees(inputs(table.unpack(sizes)), { is_causal = causal })
-      end
+  on_cuda("is right at the edges of its tiles, causal or not", agrees_at_edges)
+
+  on_simulator("is right there on a card that has no warpgroup products #simulator", function()
+    job.on_ranks(1, agrees_at_edges, { env = { LOCKSTEP_SIM_HOPPER = "0" } })
+  end)
+
+  on_cuda("stays finite for huge scores", function()
+    local given = inputs(9, 70, 8)
+    local y = attend((given[1] * 1e6):to("cuda"), (given[2] * 1e6):to("cuda"), given[3]:to("cuda"))
+    expect.equal(attend(given[1] * 1e6, given[2] * 1e6, given[3]), y)
+  end)
+
+  on_cuda("gives packed heads the bits of separate ones, and one packed gradient", function()
+    local x, grad = random({ 2, 70, 96 }):to("cuda"):requires_grad_(), random({ 2, 70, 32 }):to("cuda")
+    for _, options in ipairs({ { is_causal = true }, { attn_mask = lk.rand({ 2, 1, 1, 70 }):gt(0.3):to("cuda"), dropout_p = 0.5 } }) do
+      local heads = x:view({ 2, 70, 3, 2, 16 }):permute({ 3, 1, 4, 2, 5 })
+      lk.manual_seed(1)
+      local apart = attend(heads[1], heads[2], heads[3], options):transpose(2, 3):flatten(3)
+      lk.manual_seed(1)
+      local packed = lk.nn.functional.self_attention(x, 2, options)
+      assert.equal("self_attention", packed.grad_fn)
+      expect.equal(apart, packed)
+      expect.equal(lk.autograd.grad((apart * grad):sum(), x)[1], lk.autograd.grad((packed * grad):sum(), x)[1])
     end
   end)
 

@@ -90,12 +90,16 @@ describe("CUDA kernels #device", function()
         table.move(lk.autograd.grad((y * gradient):sum(), inputs), 1, #inputs, #results + 1, results)
       end
       note(F.layer_norm(x, { x:size(2) }, weight, bias), { x, weight, bias }, grad)
+      note(F.rms_norm(x, { x:size(2) }, weight), { x, weight }, grad)
+      local residual = grad:float():detach():requires_grad_()
+      local y, sum = F.layer_norm(x, { x:size(2) }, weight, bias, { residual = residual, dtype = x.dtype })
+      note(y + sum * 0.5, { x, residual, weight, bias }, grad)
       note(x:softmax(2), { x }, grad)
       note(x:log_softmax(2), { x }, grad / x:size(2))
       note(F.cross_entropy(x, labels, { label_smoothing = 0.1, reduction = "sum" }), { x }, 1)
       return table.unpack(results)
     end
-    for _, shape in ipairs({ { 3, 8 }, { 5, 77 }, { 2, 2104 }, { 4100, 3 } }) do
+    for _, shape in ipairs({ { 3, 8 }, { 5, 77 }, { 2, 2104 }, { 19, 1000 }, { 1, 8200 }, { 4100, 3 } }) do
       for dtype, tolerance in pairs({ float32 = 2e-4, bfloat16 = 1e-2 }) do
         local columns = { shape[2] }
         local inputs = { lk.randn(shape):to(dtype), lk.randn(columns), lk.randn(columns), lk.randn(shape):to(dtype),
@@ -108,10 +112,22 @@ describe("CUDA kernels #device", function()
     end
   end)
 
+  on_cuda("add up a norm's gradients over more rows than its blocks take at once, and keep a row far from 0 exact",
+    function()
+      local x, grad = lk.randn({ 260, 4104 }) + 1000, lk.randn({ 260, 4104 })
+      agree(function(input, weight, gradient)
+        input, weight = input:detach():requires_grad_(), weight:detach():requires_grad_()
+        local y = F.layer_norm(input, { 4104 }, weight)
+        return y:detach(), table.unpack(lk.autograd.grad((y * gradient):sum(), { input, weight }))
+      end, { x, lk.randn({ 4104 }), grad }, 2e-5)
+    end)
+
   on_cuda("take a softmax whose first packs are all masked", function()
-    local x = lk.randn({ 2, 300 })
-    x[{ 1, { 1, 290 } }], x[2] = -math.huge, -math.huge
-    agree(function(t) return t:softmax(2), t:log_softmax(2) end, { x }, 1e-5)
+    for _, columns in ipairs({ 300, 304 }) do
+      local x = lk.randn({ 4, columns })
+      x[{ 1, { 1, 290 } }], x[2], x[{ 3, 7 }], x[{ 4, 7 }] = -math.huge, -math.huge, 0 / 0, math.huge
+      agree(function(t) return t:softmax(2), t:log_softmax(2) end, { x }, 1e-5)
+    end
   end)
 
   on_cuda("keep no float32 copy of bfloat16 logits under autocast", function()

@@ -34,13 +34,14 @@ static lk_status run_fused(lk_device *device, lk_tensor *const *given, lk_tensor
                               .options = options_for(given[QUERY]),
                               .statistics = lk_tensor_data(statistics)};
   lk_attention_operand *operands[] = {&p.query, &p.key, &p.value, &p.grad};
-  void **outputs[] = {&p.grad_query, &p.grad_key, &p.grad_value, &p.output};
+  lk_attention_operand *outputs[] = {&p.grad_query, &p.grad_key, &p.grad_value, &p.output};
   for (int i = 0; i < INPUT_COUNT; i++) {
     LK_TRY(lk_tensor_duplicate(given[i], LK_BFLOAT16, device, &inputs.items[i]));
     LK_TRY(lk_tensor_zeros(shape, LK_BFLOAT16, device, &results[i]));
     *operands[i] =
         (lk_attention_operand){lk_tensor_data(inputs.items[i]), .row_stride = p.width, .column_stride = 1};
-    *outputs[i] = lk_tensor_data(results[i]);
+    *outputs[i] = *operands[i];
+    outputs[i]->data = lk_tensor_data(results[i]);
   }
   p.result = p.output;
   LK_TRY(lk_cuda_attention(device, &p));

@@ -78,6 +78,13 @@ local function describe_norm(norm)
     norm.elementwise_affine and "" or ", elementwise_affine = false")
 end
 
+--- In `norm(lstm(x))`, Lua passes the further results on too, and those are no options.
+---@param options any
+---@return table?
+local function if_table(options)
+  return type(options) == "table" and options or nil
+end
+
 local sizes_kind = check.kind("a size or a list of sizes", function(value)
   return type(value) == "number" or check.list.accepts(value)
 end)
@@ -107,9 +114,10 @@ function LayerNorm:init(...)
 end
 
 ---@param x lk.Tensor
----@return lk.Tensor
-function LayerNorm:forward(x)
-  return ops.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+---@param options? { residual?: lk.Tensor, dtype?: string }
+---@return lk.Tensor result, lk.Tensor? sum
+function LayerNorm:forward(x, options)
+  return ops.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps, if_table(options))
 end
 
 ---@class lk.RMSNorm: lk.Module
@@ -125,9 +133,10 @@ function RMSNorm:init(...)
 end
 
 ---@param x lk.Tensor
----@return lk.Tensor
-function RMSNorm:forward(x)
-  return ops.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+---@param options? { residual?: lk.Tensor, dtype?: string }
+---@return lk.Tensor result, lk.Tensor? sum
+function RMSNorm:forward(x, options)
+  return ops.rms_norm(x, self.normalized_shape, self.weight, self.eps, if_table(options))
 end
 
 ---@class lk.Layers

@@ -3,6 +3,7 @@ local lk = require("lockstep")
 local nn, F = lk.nn, lk.nn.functional
 
 local DEVIATION = 0.02
+local ALIGNMENT = 64 -- logits
 
 ---@param inputs integer
 ---@param outputs integer
@@ -32,14 +33,8 @@ function Attention:init(config)
 end
 
 function Attention:forward(x)
-  local batch, length, width = table.unpack(x.shape)
-  local qkv = self.c_attn(x):view({ batch, length, 3, self.heads, width // self.heads })
-  local function heads(i)
-    return qkv:select(3, i):transpose(2, 3) -- [batch, heads, length, width / heads]
-  end
-  local y = F.scaled_dot_product_attention(heads(1), heads(2), heads(3),
-    { is_causal = true, dropout_p = self.training and self.dropout_p or 0 })
-  return self.c_proj(y:transpose(2, 3):reshape(x.shape))
+  local options = { is_causal = true, dropout_p = self.training and self.dropout_p or 0 }
+  return self.c_proj(F.self_attention(self.c_attn(x), self.heads, options))
 end
 
 local MLP = nn.Module:extend("MLP")
@@ -64,9 +59,23 @@ function Block:init(config)
   self.drop = nn.Dropout(config.resid_pdrop)
 end
 
-function Block:forward(x)
-  x = x + self.drop(self.attn(self.ln_1(x)))
-  return x + self.drop(self.mlp(self.ln_2(x)))
+--- Adds `x` to the residual stream, if there is one yet, and normalises the sum, in one pass. Under autocast the
+--- result is written as the next product will read it.
+---@param norm lk.Module
+---@param x lk.Tensor
+---@param residual lk.Tensor?
+---@return lk.Tensor normalised, lk.Tensor residual
+local function add_and_normalise(norm, x, residual)
+  local narrows = lk.is_autocast_enabled() and x.dtype ~= "float64"
+  local y, sum = norm(x, { residual = residual, dtype = narrows and "bfloat16" or nil })
+  return y, sum or x
+end
+
+--- What a block adds to the residual stream is left for the next norm to add.
+function Block:forward(x, residual)
+  x, residual = add_and_normalise(self.ln_1, x, residual)
+  x, residual = add_and_normalise(self.ln_2, self.drop(self.attn(x)), residual)
+  return self.drop(self.mlp(x)), residual
 end
 
 ---@class GPT: lk.Module
@@ -116,15 +125,33 @@ function GPT:init(config)
   self.ln_f = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
 end
 
+--- Tensor cores are several times slower on rows that are not aligned, as GPT-2's 50,257 logits would be. So a
+--- caller that only takes their softmax can ask for some more, which are -inf and change nothing.
+---@param x lk.Tensor
+---@param weight lk.Tensor
+---@return lk.Tensor
+local function padded_logits(x, weight)
+  local padding = { 0, - #weight % ALIGNMENT }
+  if padding[2] == 0 then
+    return F.linear(x, weight)
+  end
+  local bias = F.pad(lk.zeros({ #weight }, { dtype = weight.dtype, device = weight.device }), padding,
+    { value = -math.huge })
+  return F.linear(x, F.pad(weight, { 0, 0, table.unpack(padding) }), bias)
+end
+
 ---@param ids lk.Tensor [batch, length]
 ---@param only_last? boolean
+---@param padded? boolean whether there may be more logits than tokens
 ---@return lk.Tensor logits of each next token, [batch, length, vocab_size], or of the last, [batch, vocab_size]
-function GPT:forward(ids, only_last)
-  local x = self.drop(self.wte(ids) + self.wpe(lk.arange(0, ids:size(2), { device = ids.device })))
+function GPT:forward(ids, only_last, padded)
+  local x, residual = self.drop(self.wte(ids) + self.wpe(lk.arange(0, ids:size(2), { device = ids.device }))), nil
   for _, block in ipairs(self.h) do
-    x = block(x)
+    x, residual = block(x, residual)
   end
-  return F.linear(self.ln_f(only_last and x:select(2, -1) or x), self.wte.weight) -- tied to the embedding
+  x = add_and_normalise(self.ln_f, x, residual)
+  local output_layer = padded and padded_logits or F.linear
+  return output_layer(only_last and x:select(2, -1) or x, self.wte.weight) -- tied to the embedding
 end
 
 return GPT

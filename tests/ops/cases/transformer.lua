@@ -48,6 +48,35 @@ program("return require('ops.harness.modules')(y, 'LayerNorm', 3)(x)", "return w
 program("return require('ops.harness.modules')(y, 'RMSNorm', { 2, 3 }, { eps = 0.1 })(x)",
   "return with_weights(y, 'RMSNorm', [2, 3], eps=0.1)(x)", float64 { 2, 3 }, float64 { 6 })
 
+for _, norm in ipairs({ "layer_norm", "rms_norm" }) do
+  local function with_residual(lua, python, ...)
+    program(("local n, s = lk.nn.functional.%s(x, { 4 }, z, { eps = 0.1, residual = y }); return %s"):format(norm, lua),
+      ("s = x + y; n = F.%s(s, [4], z, eps=0.1); return %s"):format(norm, python), ...)
+  end
+  for _, results in ipairs({ "n, s", "n", "s" }) do
+    with_residual(results, results, float64 { 2, 4 }, float64 { 2, 4 }, float64 { 4 })
+  end
+  with_residual("n, s", "n, s", float64 { 2, 4 }, float64 { 2, 4 }:constant(), float64 { 4 })
+  with_residual("n, s", "n, s", float64 { 2, 4 }:constant(), float64 { 2, 4 }:constant(), float64 { 4 })
+  with_residual("n, s", "n, s", input.bfloat16 { 2, 4 }, float32 { 2, 4 }, float32 { 4 })
+  with_residual("n, s", "n, s", input.bfloat16 { 2, 4 }, input.bfloat16 { 2, 4 }, input.bfloat16 { 4 })
+  with_residual("n, s", "n, s", float64 { 0, 4 }, float64 { 0, 4 }, float64 { 4 })
+  with_residual("n, s", "n, s", float64 { 2, 4 }, float64 { 3, 4 }, float64 { 4 })
+  program(("return lk.nn.functional.%s(x, { 8 }, { dtype = 'bfloat16' })"):format(norm),
+    ("return F.%s(x, [8]).bfloat16()"):format(norm), float32 { 2, 8 })
+end
+
+local SPLIT_AND_JOIN = "h = x.unflatten(-1, (3, 2, -1)).transpose(-4, -2).unbind(-3); "
+  .. "return F.scaled_dot_product_attention(*h, %s).transpose(-3, -2).flatten(-2)"
+for _, qkv in ipairs({ float64 { 2, 3, 12 }, input.bfloat16 { 3, 48 }, float64 { 3, 8 }, float64 { 6 } }) do
+  case("self_attention", qkv, 2):in_python(SPLIT_AND_JOIN:format("None"))
+end
+program("return lk.nn.functional.self_attention(x, 2, { scale = 0.3, is_causal = true })",
+  SPLIT_AND_JOIN:format("scale=0.3, is_causal=True"), float64 { 3, 6 })
+for _, mask in ipairs({ bool { 2, 1, 1, 3 }, float64 { 3, 3 } }) do
+  program("return lk.nn.functional.self_attention(x, 2, y)", SPLIT_AND_JOIN:format("y"), float64 { 2, 3, 12 }, mask)
+end
+
 local function attention(query, key, value, ...)
   return case("scaled_dot_product_attention", float64(query), float64(key), float64(value), ...)
 end

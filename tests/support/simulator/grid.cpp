@@ -42,6 +42,7 @@ struct Block {
 };
 
 Block *block;
+alignas(1024) char requested[most_requested_bytes];
 
 /* A thread that never waits leaves its fibre to the next, so most kernels make no switch at all. */
 void run_threads() {
@@ -109,7 +110,7 @@ SharedMemory find_shared_memory() {
 
 } // namespace
 
-void run_grid(unsigned blocks, unsigned threads, const std::function<void()> &kernel) {
+void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes, const std::function<void()> &kernel) {
   if (!block) block = new Block;
   block->kernel = &kernel;
   SharedMemory shared = find_shared_memory();
@@ -117,9 +118,12 @@ void run_grid(unsigned blocks, unsigned threads, const std::function<void()> &ke
   for (unsigned i = 0; i < blocks; i++) {
     blockIdx.x = order[i];
     std::memset(shared.start, 0xFF, shared.bytes);
+    std::memset(requested, 0xFF, shared_bytes);
     run_block(threads);
   }
 }
+
+void *requested_memory() { return requested; }
 
 void block_barrier() { meet(block->waiting, block->order.count); }
 

@@ -11,10 +11,12 @@ extern uint3 threadIdx, blockIdx;
 namespace sim {
 
 constexpr unsigned most_threads = 1024, warp_threads = 32;
+constexpr size_t most_requested_bytes = 99 << 10; /* of shared memory, on the smallest card from sm_80 on */
 
-void run_grid(unsigned blocks, unsigned threads, const std::function<void()> &kernel);
+void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes, const std::function<void()> &kernel);
 
 /* For a kernel's threads. */
+void *requested_memory();
 void block_barrier();
 uint32_t warp_shuffle_xor(unsigned mask, uint32_t value, unsigned distance);
 /* Waits for the whole warp, and gives what each of its threads passed. That lasts until the next call. */

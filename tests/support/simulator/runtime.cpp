@@ -60,18 +60,21 @@ void sim::require_current(cudaStream_t stream, const char *call) {
               device_of(stream), current);
 }
 
-void sim::launch(unsigned blocks, unsigned threads, cudaStream_t stream, std::function<void()> kernel) {
+void sim::launch(unsigned blocks, unsigned threads, size_t shared_bytes, cudaStream_t stream,
+                 std::function<void()> kernel) {
   static long launches;
   Call call;
   require_current(stream, "a launch");
   if (crash != cudaSuccess)
     fail(crash);
-  else if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > most_threads)
+  else if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > most_threads ||
+           shared_bytes > most_requested_bytes)
     fail(cudaErrorInvalidConfiguration);
   else if (++launches == settings().crashing_kernel)
     enqueue_work(stream, [] { crash = cudaErrorIllegalAddress; });
   else
-    enqueue_kernel(stream, [=, kernel = std::move(kernel)] { run_grid(blocks, threads, kernel); });
+    enqueue_kernel(stream,
+                   [=, kernel = std::move(kernel)] { run_grid(blocks, threads, shared_bytes, kernel); });
 }
 
 /* Errors and devices */

@@ -11,6 +11,7 @@ int current_device();
 void require_current(cudaStream_t stream, const char *call);
 
 /* Stands for <<< >>>. As there, cudaGetLastError tells whether it failed. */
-void launch(unsigned blocks, unsigned threads, cudaStream_t stream, std::function<void()> kernel);
+void launch(unsigned blocks, unsigned threads, size_t shared_bytes, cudaStream_t stream,
+            std::function<void()> kernel);
 
 } // namespace sim

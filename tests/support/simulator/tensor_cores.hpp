@@ -1,6 +1,7 @@
-/* mma.m16n8k16, ldmatrix.x4 and cp.async, as the PTX manual describes them. */
+/* mma.m16n8k16, wgmma, ldmatrix.x4 and cp.async, as the PTX manual describes them. */
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace sim {
@@ -10,6 +11,13 @@ void load_matrices(uint32_t (&out)[4], const uint16_t *row, bool transposed);
 
 /* The destination is spoilt at once, and filled only by the wait. */
 void start_copy(void *shared, const void *global, bool present);
-void finish_copies();
+void commit_copies();
+void finish_copies(size_t pending);
+
+/* Likewise, the cells are spoilt at once and filled by the wait. `b` is read at the start. */
+void start_group_product(float *cells, unsigned columns, const uint32_t (&a)[4], const uint16_t *b,
+                         bool transposed, bool adds);
+void commit_products();
+void wait_for_products(size_t pending);
 
 } // namespace sim

@@ -144,7 +144,7 @@ static void forward_task(const job *work, int64_t worker, int64_t task) {
     draw_factors(p, &at, row);
     drop(&at, at.weights + row * at.keys);
   }
-  T *output = (T *)p->output + (at.head * p->queries + at.first) * p->value_width;
+  T *output = (T *)p->output.data + (at.head * p->queries + at.first) * p->value_width;
   multiply(work, (lk_matmul_arguments){.m = at.rows,
                                        .n = p->value_width,
                                        .k = at.keys,
@@ -170,7 +170,7 @@ LK_VECTORISED static void softmax_backward_rows(const lk_attention_arguments *p,
 }
 
 /* Adds to the gradient of the keys or the values, which is [keys, width] for each head. */
-static void add_over_queries(const job *work, const block *at, void *gradient, int64_t width,
+static void add_over_queries(const job *work, const block *at, const void *gradient, int64_t width,
                              const T *coefficients, const lk_attention_operand *rows) {
   if (!gradient) return;
   T *sum = (T *)gradient + at->head * work->p->keys * width;
@@ -197,10 +197,10 @@ static void backward_task(const job *work, int64_t worker, int64_t head) {
                                          .b = transposed(rows_from(p, &p->value, head, 0)),
                                          .c = at.slopes});
     softmax_backward_rows(p, &at);
-    add_over_queries(work, &at, p->grad_value, p->value_width, at.weights, &p->grad);
-    add_over_queries(work, &at, p->grad_key, p->width, at.slopes, &p->query);
-    if (!p->grad_query) continue;
-    T *grad_query = (T *)p->grad_query + (head * p->queries + first) * p->width;
+    add_over_queries(work, &at, p->grad_value.data, p->value_width, at.weights, &p->grad);
+    add_over_queries(work, &at, p->grad_key.data, p->width, at.slopes, &p->query);
+    if (!p->grad_query.data) continue;
+    T *grad_query = (T *)p->grad_query.data + (head * p->queries + first) * p->width;
     multiply(work, (lk_matmul_arguments){.m = at.rows,
                                          .n = p->width,
                                          .k = at.keys,
@@ -215,7 +215,7 @@ static void run_workers(const void *context, int64_t first, int64_t end) {
   for (int64_t worker = first; worker < end; worker++) {
     int64_t last = work->tasks * (worker + 1) / work->workers;
     for (int64_t task = work->tasks * worker / work->workers; task < last; task++)
-      (work->p->output ? forward_task : backward_task)(work, worker, task);
+      (work->p->output.data ? forward_task : backward_task)(work, worker, task);
   }
 }
 
@@ -227,8 +227,8 @@ static lk_status attention(lk_device *device, const void *arguments) {
   job work = {.p = p,
               .device = device,
               .matmul = lk_kernel_find(&matmul_kernel, device, LK_ELEMENT),
-              .tasks = heads * (p->output ? LK_CEIL_DIV(p->queries, BLOCK) : 1),
-              .scratch_each = ((p->output ? 1 : 2) * LK_MIN(BLOCK, p->queries) + 1) * p->keys,
+              .tasks = heads * (p->output.data ? LK_CEIL_DIV(p->queries, BLOCK) : 1),
+              .scratch_each = ((p->output.data ? 1 : 2) * LK_MIN(BLOCK, p->queries) + 1) * p->keys,
               .failure = &failure};
   work.workers = LK_MIN(work.tasks, lk_thread_count());
   LK_AUTO lk_tensor *scratch = NULL;

@@ -2,6 +2,8 @@
 #include "backends/cpu/element.h"
 #include "ops/row_norm_kernel.h"
 
+#include <string.h>
+
 /* The centre is held in two parts, so that a row far from zero keeps its precision without leaving T. */
 typedef struct row_statistics {
   T centre, remainder, scale;
@@ -24,6 +26,12 @@ LK_VECTORISED static void forward_rows(const void *context, int64_t first, int64
   for (int64_t row = first; row < end; row++) {
     const T *x = (const T *)p->input + row * columns;
     T *y = (T *)p->output + row * columns;
+    if (p->addend) {
+      const T *addend = (const T *)p->addend + row * columns;
+      T *sum = (T *)p->sum + row * columns;
+      for (int64_t i = 0; i < columns; i++) sum[i] = x[i] + addend[i];
+      x = sum;
+    }
     Wide centre = p->centred ? lk_cpu_sum(x, columns) / (Wide)columns : 0;
     row_statistics at = statistics_of(centre, 1);
     for (int64_t i = 0; i < columns; i++) y[i] = normal(x[i], at) * normal(x[i], at);
@@ -59,6 +67,11 @@ LK_VECTORISED static void backward_rows(const void *context, int64_t first, int6
     for (int64_t i = 0; i < columns; i++) out[i] = g[i] * (weight ? weight[i] : 1);
     T mean = p->centred ? (T)(lk_cpu_sum(out, columns) / (Wide)columns) : 0;
     for (int64_t i = 0; i < columns; i++) out[i] = (out[i] - mean - normal(x[i], at) * slope) * at.scale;
+    if (p->grad_sum) {
+      const T *grad_sum = (const T *)p->grad_sum + row * columns;
+      for (int64_t i = 0; i < columns; i++) out[i] += grad_sum[i];
+    }
+    if (p->grad_addend) memcpy((T *)p->grad_addend + row * columns, out, (size_t)columns * sizeof(T));
   }
 }
 

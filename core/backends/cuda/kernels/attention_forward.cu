@@ -14,17 +14,17 @@ struct RunningSoftmax {
 
   /* Turns scores into weights that are yet to be divided by their sum, and brings `result` to their scale. */
   template <int count, int width>
-  __device__ __forceinline__ void weigh(Sums<count> &scores, Sums<width> &result) {
+  __device__ __forceinline__ void weigh(float steepness, Sums<count> &scores, Sums<width> &result) {
     float before[2] = {maximum[0], maximum[1]}, decay[2];
     each_cell<count>([&](Cell cell) { maximum[cell.half()] = fmaxf(maximum[cell.half()], scores[cell]); });
     for (int half = 0; half < 2; half++) {
       maximum[half] = across_row(maximum[half], [](float a, float b) { return fmaxf(a, b); });
-      decay[half] = quick_exp(before[half] - shift(half));
+      decay[half] = quick_exp2((before[half] - shift(half)) * steepness);
       sum[half] *= decay[half];
     }
     each_cell<width>([&](Cell cell) { result[cell] *= decay[cell.half()]; });
     each_cell<count>([&](Cell cell) {
-      scores[cell] = quick_exp(scores[cell] - shift(cell.half()));
+      scores[cell] = quick_exp2((scores[cell] - shift(cell.half())) * steepness);
       sum[cell.half()] += scores[cell];
     });
   }
@@ -34,28 +34,29 @@ template <typename Work>
 __global__ void __launch_bounds__(block_threads, Work::is_lean ? 2 : 1)
     forward_kernel(const __grid_constant__ Work work) {
   constexpr int width = Work::width;
-  constexpr int count = Stage<width>::rows;
   const lk_attention_arguments &p = work.p;
-  int first_query = work.first_query() + first_row_of_warp();
-  int seen = first_query < work.queries ? work.keys_before(first_query + fragment_rows) : 0;
+  int first_query = work.first_query() + first_row_of_warp(), seen = keys_in_sight(work);
   Factor<width> queries;
-  queries.load(work.input(p.query, work.queries, p.width), first_query);
-  Sums<width> result;
+  Sums<width> result = {};
   RunningSoftmax softmax;
 
-  each_key_tile(work, [&](const Stage<width> &stage, int first_key) {
+  auto start = [&] { queries.load(work.matrix(p.query, work.queries, p.width), first_query); };
+  each_key_tile(work, start, [&](const Stage<width> &stage, int first_key) {
     if (first_key >= seen) return;
-    Patch<count, false> patch = {first_query, first_key};
-    Sums<count> weights = times_transpose<count>(queries, stage.first);
+    Patch<tile_rows, false> patch = {first_query, first_key};
+    Sums<tile_rows> weights;
+    start_times_transpose(weights, queries, stage.first, 0);
+    finish_product(weights);
     patch.score(work, weights);
-    softmax.weigh(weights, result);
+    softmax.weigh(work.steepness(), weights, result);
     if (work.drops()) {
-      each_cell<count>([&](Cell cell) {
+      each_cell<tile_rows>([&](Cell cell) {
         weights[cell] *=
-            stage.survivors.template factor<block_rows, count>(work, patch.query(cell), patch.key(cell));
+            stage.survivors.template factor<block_rows, tile_rows>(work, patch.query(cell), patch.key(cell));
       });
     }
-    add_product(result, weights.rounded(), stage.second);
+    start_adding_product(result, weights.rounded(), stage.second, 0);
+    finish_product(result);
   });
 
   float inverse[2];
@@ -64,10 +65,10 @@ __global__ void __launch_bounds__(block_threads, Work::is_lean ? 2 : 1)
     inverse[half] = sum == 0 ? 0 : 1 / sum;
     int query = first_query + row_of_half(half);
     if (query < work.queries && first_own_column() == 0)
-      work.statistics()[query] = {softmax.shift(half), inverse[half], 0};
+      work.statistics()[query] = {softmax.shift(half), log2f(inverse[half]), 0};
   }
   each_cell<width>([&](Cell cell) { result[cell] *= inverse[cell.half()]; });
-  result.store(work.dense(p.output, work.queries, p.value_width), first_query, 1);
+  result.store(work.matrix(p.output, work.queries, p.value_width), first_query, 1);
 }
 
 } // namespace

@@ -51,6 +51,13 @@ template <typename Terms> __global__ void column_pieces_kernel(Terms terms, Colu
     terms.finish((int)(result / columns.count), result % columns.count, total);
 }
 
+template <typename Terms> lk_status add_pieces(lk_device *device, const Terms &terms, Columns columns) {
+  int64_t results = Terms::sums * columns.count;
+  columns.teams =
+      Teams::for_columns(columns.pieces, LK_MIN(results, 8)); /* few side by side make more blocks */
+  return launch(device, column_pieces_kernel<Terms>, columns.teams.blocks_for(results), terms, columns);
+}
+
 /* Terms says what is summed: `sums` matrices of the type `Value`. load(row, first, packs) gives a pack of
  * each, and finish(sum, column, total) stores a result. */
 template <typename Terms>
@@ -64,10 +71,7 @@ lk_status sum_columns(lk_device *device, const Terms &terms, int64_t rows, int64
   int64_t pieces = LK_MAX(1, LK_MIN(enough_blocks / blocks, rows / (teams.size * least_thread_share)));
   Columns columns = {rows, count, pieces, teams, (double *)lk_cuda_context_of(device)->workspace};
   LK_TRY(launch(device, column_kernel<Terms>, blocks * pieces, terms, columns));
-  if (pieces == 1) return LK_OK;
-  columns.teams = Teams::for_columns(pieces, Terms::sums * count);
-  return launch(device, column_pieces_kernel<Terms>, columns.teams.blocks_for(Terms::sums * count), terms,
-                columns);
+  return pieces == 1 ? LK_OK : add_pieces(device, terms, columns);
 }
 
 } // namespace lk

@@ -72,7 +72,7 @@ template <int columns> struct Factor {
 
 /* The result of a product, in float32. */
 template <int columns> struct Sums {
-  float cells[columns / 8][4] = {};
+  float cells[columns / 8][4];
 
   __device__ float &operator[](Cell cell) { return cells[cell.index / 4][cell.index % 4]; }
 
@@ -93,56 +93,96 @@ template <int columns> struct Sums {
   }
 };
 
-/* The right side of a product: rows in shared memory. The padding puts 8 rows in different banks. */
-template <int width> using TileRow = uint16_t[width + 8];
+constexpr int tile_rows = 64, panel_columns = 64;
 
-/* The whole block starts to copy a matrix's rows from `first`, with zeros past its edges. */
-template <int width, int rows>
-__device__ __forceinline__ void start_fetch(TileRow<width> (&tile)[rows], Matrix from, int first) {
-  constexpr int threads_across = width / 8;
-  int column = (int)threadIdx.x % threads_across * 8;
-#pragma unroll 1 /* unrolled, it keeps every address in registers */
-  for (int done = 0; done < rows; done += block_threads / threads_across) {
-    int row = done + (int)threadIdx.x / threads_across;
-    bool present = from.has(first + row, column);
-    start_copy(&tile[row][column], present ? from.at(first + row, column) : from.data, present);
+/* The right side of a product: rows in shared memory, cut into panels. The packs of each row of a panel are
+ * permuted, which puts 8 rows in different banks. It is the layout that PTX calls the 128-byte swizzle. */
+template <int width> struct alignas(1024) Tile {
+  uint16_t panels[width / panel_columns][tile_rows][panel_columns];
+
+  __device__ uint16_t *pack_at(unsigned row, unsigned column) const {
+    return (uint16_t *)&panels[column / panel_columns][row][column % panel_columns ^ row % 8 * 8];
   }
-}
 
-/* left[16, width] times the transpose of right[count, width]. */
+  /* The whole block starts to copy a matrix's rows from `first`, with zeros past its edges. */
+  __device__ __forceinline__ void start_fetch(Matrix from, int first) {
+    constexpr int threads_across = width / 8, rows_at_once = block_threads / threads_across;
+    int row = (int)threadIdx.x / threads_across, column = (int)threadIdx.x % threads_across * 8;
+    const uint16_t *source = from.at(first + row, column);
+    uint16_t *destination = pack_at(row, column);
+#pragma unroll
+    for (int done = 0; done < tile_rows; done += rows_at_once, source += rows_at_once * from.stride)
+      start_copy(destination + done * panel_columns, source, from.has(first + row + done, column));
+  }
+};
+
+/* The threads that hold this many rows make each product together. */
+__device__ inline int rows_of_product() { return has_warpgroups() ? 4 * fragment_rows : fragment_rows; }
+
+/* Starts out = left[16, width] times the transpose of `count` of the tile's rows. */
 template <int count, int width>
-__device__ __forceinline__ Sums<count> times_transpose(const Factor<width> &left,
-                                                       const TileRow<width> *right) {
+__device__ __forceinline__ void start_times_transpose(Sums<count> &out, const Factor<width> &left,
+                                                      const Tile<width> &right, int first_row) {
+  if (has_warpgroups()) {
+    begin_products();
+#pragma unroll
+    for (int k = 0; k < width; k += 16) {
+      start_group_product<count, false>(out.cells, left.pairs[k / 16],
+                                        &right.panels[k / panel_columns][first_row][k % panel_columns],
+                                        k > 0);
+    }
+    return commit_products();
+  }
   int row = thread_in_warp() % 8 + thread_in_warp() / 16 * 8, column = thread_in_warp() / 8 % 2 * 8;
-  Sums<count> out;
+  out = {};
 #pragma unroll
   for (int k = 0; k < width / 16; k++) {
+    const uint16_t *corner = right.pack_at(row, 16 * k + column) + first_row * panel_columns;
 #pragma unroll
     for (int n = 0; n < count / 16; n++) {
       uint32_t b[4] = {};
-      load_matrices(b, &right[16 * n + row][16 * k + column]);
+      load_matrices(b, corner + 16 * n * panel_columns);
       multiply_add(out.cells[2 * n], left.pairs[k], b[0], b[1]);
       multiply_add(out.cells[2 * n + 1], left.pairs[k], b[2], b[3]);
     }
   }
-  return out;
 }
 
-/* Adds left[16, count] times right[count, width]. */
+/* Starts to add left[16, count] times `count` of the tile's rows. */
 template <int count, int width>
-__device__ __forceinline__ void add_product(Sums<width> &out, const Factor<count> &left,
-                                            const TileRow<width> *right) {
+__device__ __forceinline__ void start_adding_product(Sums<width> &out, const Factor<count> &left,
+                                                     const Tile<width> &right, int first_row) {
+  if (has_warpgroups()) {
+    each_cell<width>([&](Cell cell) { pin(out[cell]); });
+    begin_products();
+#pragma unroll
+    for (int k = 0; k < count; k += 16) {
+#pragma unroll
+      for (int n = 0; n < width; n += panel_columns) {
+        start_group_product<panel_columns, true>(out.cells + n / 8, left.pairs[k / 16],
+                                                 right.panels[n / panel_columns][first_row + k], true);
+      }
+    }
+    return commit_products();
+  }
   int row = thread_in_warp() % 16, column = thread_in_warp() / 16 * 8;
 #pragma unroll
-  for (int k = 0; k < count / 16; k++) {
+  for (int n = 0; n < width / 16; n++) {
+    const uint16_t *corner = right.pack_at(row, 16 * n + column) + first_row * panel_columns;
 #pragma unroll
-    for (int n = 0; n < width / 16; n++) {
+    for (int k = 0; k < count / 16; k++) {
       uint32_t b[4] = {};
-      load_matrices_transposed(b, &right[16 * k + row][16 * n + column]);
+      load_matrices_transposed(b, corner + 16 * k * panel_columns);
       multiply_add(out.cells[2 * n], left.pairs[k], b[0], b[1]);
       multiply_add(out.cells[2 * n + 1], left.pairs[k], b[2], b[3]);
     }
   }
+}
+
+/* Waits for the product that writes `out`, after which `later` more were started. */
+template <int later = 0, int columns> __device__ __forceinline__ void finish_product(Sums<columns> &out) {
+  wait_for_products<later>();
+  each_cell<columns>([&](Cell cell) { pin(out[cell]); });
 }
 
 } // namespace lk

@@ -11,12 +11,14 @@ namespace lk {
 
 constexpr int block_threads = 256;
 
-template <typename Kernel, typename... Arguments>
+/* Each block gets `shared_bytes` of requested_memory. */
+template <size_t shared_bytes = 0, typename Kernel, typename... Arguments>
 lk_status launch(const lk_device *device, Kernel kernel, int64_t blocks, const Arguments &...arguments) {
   LK_REQUIRE(blocks <= INT32_MAX, "the op needs %lld blocks of threads, more than %s can launch",
              (long long)blocks, device->name);
   LK_TRY(lk_cuda_select(device));
-  enqueue(kernel, (unsigned)blocks, block_threads, lk_cuda_compute_stream(device), arguments...);
+  enqueue(kernel, (unsigned)blocks, block_threads, shared_bytes, lk_cuda_compute_stream(device),
+          arguments...);
   return lk_cuda_check(device, "a kernel launch", cudaGetLastError());
 }
 

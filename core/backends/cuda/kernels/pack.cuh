@@ -28,6 +28,14 @@ template <typename T, typename Value> __device__ Pack<T> pack_of(Value value) {
   return pack;
 }
 
+template <typename T> __device__ Pack<T> operator+(const Pack<T> &a, const Pack<T> &b) {
+  return pack_of<T>([&](int lane) { return a.lane[lane] + b.lane[lane]; });
+}
+
+template <typename T> __device__ Pack<T> operator*(const Pack<T> &a, const Pack<T> &b) {
+  return pack_of<T>([&](int lane) { return a.lane[lane] * b.lane[lane]; });
+}
+
 template <typename T, typename Value> __device__ T sum_of_lanes(Value value) {
   T sum = 0;
   each_lane<T>([&](int lane) { sum += value(lane); });

@@ -1,4 +1,5 @@
 #include "backends/cuda/kernels/exponentials.cuh"
+#include "backends/cuda/kernels/held_rows.cuh"
 #include "ops/softmax_kernel.h"
 
 namespace lk {
@@ -15,6 +16,35 @@ template <typename T> __global__ void forward_kernel(lk_softmax_arguments p, lk_
                    T shifted = x.lane[lane] - terms.maximum;
                    return p.logarithm ? shifted - norm : exp(shifted) * norm;
                  }));
+  });
+}
+
+/* A row that is held needs one exponential for each element, rather than two. */
+template <int held> __global__ void held_forward_kernel(lk_softmax_arguments p, lk_dtype dtype, Teams teams) {
+  Row row = Row::of(teams, p.rows, p.columns);
+  Slots<held> slots(teams, row.count);
+  Fetched<held> input;
+  input.fetch(slots, p.input, dtype, row.first);
+  Pack<float> x[held];
+  float maximum = -INFINITY, sum = 0; /* a NaN is passed over in the first, and shows in the second */
+  slots.each([&](int slot, int) {
+    x[slot] = input[slot];
+    each_lane<float>([&](int lane) { maximum = fmaxf(maximum, x[slot].lane[lane]); });
+  });
+  maximum = teams.combine(maximum, [](float a, float b) { return fmaxf(a, b); });
+  slots.each([&](int slot, int) {
+    sum += sum_of_lanes<float>([&](int lane) {
+      float shifted = x[slot].lane[lane] - maximum, power = expf(shifted);
+      x[slot].lane[lane] = p.logarithm ? shifted : power;
+      return power;
+    });
+  });
+  sum = teams.sum(sum);
+  float factor = p.logarithm ? 1 : 1 / sum, term = p.logarithm ? -logf(sum) : 0;
+  slots.each([&](int slot, int column) {
+    (Elements<float>(p.output, dtype) + (row.first + column)).store(pack_of<float>([&](int lane) {
+      return fmaf(x[slot].lane[lane], factor, term);
+    }));
   });
 }
 
@@ -42,6 +72,9 @@ template <typename T> lk_status softmax(lk_device *device, lk_dtype dtype, const
   const auto &p = *(const lk_softmax_arguments *)arguments;
   Teams teams = teams_for_rows<T>(p.columns);
   auto kernel = p.grad ? backward_kernel<T> : forward_kernel<T>;
+  if (!p.grad && std::is_same_v<T, float> && can_hold(p.columns, {p.input, p.output}))
+    kernel =
+        holds_fewer(teams, p.columns) ? held_forward_kernel<most_held - 1> : held_forward_kernel<most_held>;
   return launch(device, kernel, teams.blocks_for(p.rows), p, dtype, teams);
 }
 LK_CUDA_PACKED_KERNEL("softmax", softmax);

@@ -6,10 +6,10 @@
 namespace lk {
 
 template <typename... Parameters, typename... Arguments>
-void enqueue(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, cudaStream_t stream,
-             const Arguments &...arguments) {
+void enqueue(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, size_t shared_bytes,
+             cudaStream_t stream, const Arguments &...arguments) {
   static_assert((sizeof(Parameters) + ...) <= 4096, "too many bytes of arguments for a kernel");
-  sim::launch(blocks, threads, stream, [=] { kernel(arguments...); });
+  sim::launch(blocks, threads, shared_bytes, stream, [=] { kernel(arguments...); });
 }
 
 } // namespace lk
