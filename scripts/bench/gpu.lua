@@ -6,7 +6,7 @@ local report = require("report")
 local sides = require("sides")
 
 local parser = argparse("gpu.lua", "Times Lockstep beside PyTorch on one GPU.")
-parser:argument("workload", "Names. Default: all but gpt2-compiled, which torch.compile is slow to prepare."):args("*")
+parser:argument("workload", "Names. Default: all but the two that wait for torch.compile."):args("*")
 parser:option("--device", "The CPU only tries the scripts.", "cuda"):choices({ "cuda", "cpu" })
 parser:option("--python", "A Python that has PyTorch.", "python3")
 parser:option("--rounds", "Jobs for each side.", "5", function(text) return tonumber(text:match("^[1-9]%d*$")) end)
@@ -51,15 +51,18 @@ local function run_round(side, program, script)
   for _, result in ipairs(results) do
     words[#words + 1] = result.workload.job
   end
-  local succeeded, output = sides.capture(words)
-  if not succeeded then
+  local count = 0
+  local succeeded, output = sides.capture(words, function(line)
+    local seconds = tonumber(line:match("^result (%S+)\n"))
+    if seconds then -- shown at once, so that a run which is cut short still tells something
+      count = count + 1
+      table.insert(results[count][side], { seconds = seconds })
+      line = ("  %-20s %-8s %s\n"):format(results[count].workload.name, side, report.duration(seconds))
+    end
+    io.stderr:write(line) -- a warning may say that a slow path was timed
+  end)
+  if not succeeded or count < #results then
     error(("this failed: %s\n%s"):format(table.concat(words, " "), output), 0)
-  end
-  -- A failed self-check means that the plain path was timed.
-  io.stderr:write((output:gsub("result %S+\n", "")))
-  local next_time = output:gmatch("result (%S+)\n")
-  for _, result in ipairs(results) do
-    table.insert(result[side], { seconds = assert(tonumber(next_time())) })
   end
 end
 

@@ -3,15 +3,19 @@
 package.path = (arg[0]:match("^(.*)/") or ".") .. "/../train/?.lua;" .. package.path
 local GPT = require("gpt.model")
 local lk = require("lockstep")
+local resnet = require("resnet")
+local time_gpt_script = require("gpt_script")
 local nn, F, optim = lk.nn, lk.nn.functional, lk.optim
 
 local BLOCKS = 5
 local WARM_UP = 3 -- a captured step is replayed from its third call
 
-local device = arg[1]
+local SIXTEENTHS = { 16, 14, 15, 11, 13, 9, 12, 10 } -- of the full length, for a step whose length varies
+
+local device, seconds = arg[1], assert(tonumber(arg[2]))
 
 --- Against torch.compile too, this side's best is to be captured.
----@param variant string "eager", "captured" or "compiled"
+---@param variant string "eager", "varying", "captured" or "compiled"
 ---@param model lk.Module
 ---@param loss_of fun(inputs: lk.Tensor, labels: lk.Tensor): lk.Tensor
 ---@param inputs lk.Tensor
@@ -24,13 +28,21 @@ local function training_step(variant, model, loss_of, inputs, labels)
     loss_of(x, y):backward()
     optimizer:step()
   end
-  local step = variant == "eager" and train or lk.capture(train)
   inputs, labels = inputs:to(device), labels:to(device)
+  if variant == "varying" then -- one of each length, so that every call does the same work
+    return function()
+      for _, sixteenths in ipairs(SIXTEENTHS) do
+        local length = inputs:size(2) * sixteenths // 16
+        train(inputs:narrow(2, 1, length), labels:narrow(2, 1, length))
+      end
+    end
+  end
+  local step = variant == "eager" and train or lk.capture(train)
   return function() step(inputs, labels) end
 end
 
---- Each builds a step from a workload's variant and sizes.
----@type table<string, fun(variant: string, ...: integer): function>
+--- Each builds a step from a workload's variant and sizes, or gives the time of one.
+---@type table<string, fun(variant: string, ...: integer): function|number>
 local kinds = {}
 
 function kinds.perceptron(variant, batch, ...)
@@ -44,8 +56,14 @@ function kinds.perceptron(variant, batch, ...)
     lk.randn({ batch, widths[1] }), lk.randint(0, widths[#widths], { batch }))
 end
 
-function kinds.gpt2(variant, batch, length, vocabulary, width, heads, blocks)
-  local model = GPT(GPT.config({
+---@param length integer
+---@param vocabulary integer
+---@param width integer
+---@param heads integer
+---@param blocks integer
+---@return GPT
+local function gpt2(length, vocabulary, width, heads, blocks)
+  return GPT(GPT.config({
     vocab_size = vocabulary,
     n_positions = length,
     n_embd = width,
@@ -55,11 +73,29 @@ function kinds.gpt2(variant, batch, length, vocabulary, width, heads, blocks)
     attn_pdrop = 0,
     resid_pdrop = 0,
   }))
+end
+
+function kinds.gpt2(variant, batch, length, vocabulary, ...)
+  local model = gpt2(length, vocabulary, ...)
   local function loss_of(ids, labels)
-    return lk.autocast("bfloat16", function() return F.cross_entropy(model(ids):flatten(1, 2), labels) end)
+    local _ <close> = lk.autocast("bfloat16")
+    return F.cross_entropy(model(ids, false, true):flatten(1, 2), labels:flatten())
   end
-  return training_step(variant, model, loss_of, lk.randint(0, vocabulary, { batch, length }),
-    lk.randint(0, vocabulary, { batch * length }))
+  local shape = { batch, length }
+  return training_step(variant, model, loss_of, lk.randint(0, vocabulary, shape), lk.randint(0, vocabulary, shape))
+end
+
+function kinds.gpt2_script(_, batch, ...)
+  return time_gpt_script(gpt2(...), batch, device, seconds)
+end
+
+function kinds.resnet(variant, batch, side, width, ...)
+  local model = resnet(width, { ... })
+  local function loss_of(images, labels)
+    local _ <close> = lk.autocast("bfloat16")
+    return F.cross_entropy(model(images), labels)
+  end
+  return training_step(variant, model, loss_of, lk.randn({ batch, 3, side, side }), lk.randint(0, 1000, { batch }))
 end
 
 ---@param dtype string
@@ -115,9 +151,8 @@ end
 
 --- The median of several blocks.
 ---@param step function
----@param seconds number
 ---@return number
-local function time_step(step, seconds)
+local function time_step(step)
   time_block(step, WARM_UP)
   local count, times = 1, {}
   while time_block(step, count) < seconds / BLOCKS / 1.5 do
@@ -135,7 +170,11 @@ for index = 3, #arg do
   for word in arg[index]:gmatch("%S+") do
     words[#words + 1] = tonumber(word) or word
   end
-  print(("result %g"):format(time_step(kinds[words[1]](table.unpack(words, 2)), assert(tonumber(arg[2])))))
+  do
+    local step = kinds[words[1]](table.unpack(words, 2))
+    print(("result %g"):format(type(step) == "function" and time_step(step) or step))
+    io.stdout:flush()
+  end
   collectgarbage()
   lk.empty_cache(device)
 end

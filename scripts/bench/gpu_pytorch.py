@@ -14,6 +14,7 @@ from torch import nn
 
 BLOCKS = 5
 WARM_UP = 3
+SIXTEENTHS = (16, 14, 15, 11, 13, 9, 12, 10)
 
 device = sys.argv[1]
 on_gpu = device == "cuda"
@@ -41,7 +42,7 @@ def capture(train, inputs, labels):
     return step
 
 
-def training_step(variant, model, loss_of, inputs, labels):
+def training_step(variant, model, loss_of, inputs, labels, clips=False):
     captures = variant == "captured" and on_gpu
     optimizer = torch.optim.AdamW(model.to(device).parameters(), lr=1e-4, fused=True, capturable=captures)
     if variant == "compiled":
@@ -50,9 +51,14 @@ def training_step(variant, model, loss_of, inputs, labels):
     def train(x, y):
         optimizer.zero_grad()
         loss_of(x, y).backward()
+        if clips:
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
 
     inputs, labels = inputs.to(device), labels.to(device)
+    if variant == "varying":
+        lengths = [inputs.size(1) * sixteenths // 16 for sixteenths in SIXTEENTHS]
+        return lambda: [train(inputs[:, :length], labels[:, :length]) for length in lengths]
     step = capture(train, inputs, labels) if captures else train
     return lambda: step(inputs, labels)
 
@@ -95,15 +101,49 @@ class GPT(nn.Module):
         return F.linear(self.blocks(x), self.tokens.weight)
 
 
-def gpt2(variant, batch, length, vocabulary, *sizes):
-    model = GPT(length, vocabulary, *sizes)
+def gpt2(variant, batch, length, vocabulary, *sizes, clips=False):
+    model = GPT(length, vocabulary + -vocabulary % 64, *sizes)  # padded for the tensor cores, as nanoGPT does
 
     def loss_of(ids, labels):
         with torch.autocast(device, torch.bfloat16):
-            return F.cross_entropy(model(ids).flatten(0, 1), labels)
+            return F.cross_entropy(model(ids).flatten(0, 1), labels.flatten())
 
-    ids, labels = torch.randint(vocabulary, (batch, length)), torch.randint(vocabulary, (batch * length,))
-    return training_step(variant, model, loss_of, ids, labels)
+    return training_step(variant, model, loss_of, *torch.randint(vocabulary, (2, batch, length)), clips)
+
+
+def gpt2_script(*description):
+    return gpt2(*description, clips=True)
+
+
+def convolution(inputs, outputs, size, stride):
+    return nn.Sequential(nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs))
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs, width, stride):
+        super().__init__()
+        first, second = convolution(inputs, width, 1, 1), convolution(width, width, 3, stride)
+        self.body = nn.Sequential(first, nn.ReLU(True), second, nn.ReLU(True), convolution(width, 4 * width, 1, 1))
+        self.shortcut = convolution(inputs, 4 * width, 1, stride) if inputs != 4 * width else nn.Identity()
+
+    def forward(self, x):
+        return (self.body(x) + self.shortcut(x)).relu_()
+
+
+def resnet(variant, batch, side, width, *stages):
+    layers, inputs = [convolution(3, width, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)], width
+    for stage, blocks in enumerate(stages):
+        for block in range(blocks):
+            layers.append(Bottleneck(inputs, width, 2 if stage > 0 and block == 0 else 1))
+            inputs = 4 * width
+        width *= 2
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000))
+
+    def loss_of(images, labels):
+        with torch.autocast(device, torch.bfloat16):
+            return F.cross_entropy(model(images), labels)
+
+    return training_step(variant, model, loss_of, torch.randn(batch, 3, side, side), torch.randint(1000, (batch,)))
 
 
 def random(dtype, *shape):
@@ -141,7 +181,9 @@ def adamw(*description):
     return torch.optim.AdamW([parameter], fused=True).step
 
 
-KINDS = {kind.__name__: kind for kind in (perceptron, gpt2, copy, add, gelu, layer_norm, softmax, adamw)}
+KINDS = {
+    kind.__name__: kind for kind in (perceptron, gpt2, gpt2_script, resnet, copy, add, gelu, layer_norm, softmax, adamw)
+}
 
 
 def time_block(step, count):

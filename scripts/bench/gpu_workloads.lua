@@ -26,10 +26,16 @@ return function(small)
     add(model[1] .. "-captured", "perceptron", "captured", sizes, { target = 1 })
   end
 
-  -- Batch, length, vocabulary, width, heads and blocks. The vocabulary is 50257 padded, which tensor cores need.
-  local gpt2 = small and { 2, 8, 32, 16, 2, 1 } or { 16, 1024, 50304, 768, 12, 12 }
-  add("gpt2", "gpt2", "eager", gpt2, { target = 1, tokens = gpt2[1] * gpt2[2] })
-  add("gpt2-compiled", "gpt2", "compiled", gpt2, { target = 1, tokens = gpt2[1] * gpt2[2], on_request = true })
+  -- Batch, length, vocabulary, width, heads and blocks.
+  local gpt2 = small and { 2, 8, 300, 16, 2, 1 } or { 16, 1024, 50257, 768, 12, 12 }
+  local tokens = gpt2[1] * gpt2[2]
+  add("gpt2", "gpt2", "eager", gpt2, { target = 1, tokens = tokens })
+  add("gpt2-varying", "gpt2", "varying", gpt2, { target = 1 })
+  add("gpt2-compiled", "gpt2", "compiled", gpt2, { target = 1, tokens = tokens, on_request = true })
+  add("gpt2-script", "gpt2_script", "compiled", gpt2, { target = 1, tokens = tokens, on_request = true })
+
+  -- Batch, side, width, and the blocks of each stage.
+  add("resnet50", "resnet", "eager", small and { 2, 16, 2, 1, 1 } or { 64, 224, 64, 3, 4, 6, 3 }, { target = 1 })
 
   -- Far larger than the GPU's cache. The copy comes first, as the measure of the rest.
   local rows, columns = small and 4 or 1 << 17, small and 16 or 1024

@@ -22,15 +22,22 @@ local sides = {}
 
 --- Returns whether the command succeeded, and all that it printed.
 ---@param words bench.Word[]
+---@param on_line? fun(line: string) sees each line as it comes
 ---@return boolean, string
-local function capture(words)
+local function capture(words, on_line)
   local quoted = {}
   for index, word in ipairs(words) do
     quoted[index] = "'" .. tostring(word):gsub("'", "'\\''") .. "'"
   end
   local pipe = assert(io.popen("exec " .. table.concat(quoted, " ") .. " 2>&1 </dev/null"))
-  local output = pipe:read("a")
-  return pipe:close() == true, output
+  local lines = {}
+  for line in pipe:lines("L") do
+    lines[#lines + 1] = line
+    if on_line then
+      on_line(line)
+    end
+  end
+  return pipe:close() == true, table.concat(lines)
 end
 sides.capture = capture
 

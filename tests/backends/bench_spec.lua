@@ -13,11 +13,18 @@ describe("the GPU benchmark #device", function()
     local result, text = run("false")
     assert.equal(0, result.status, result.output)
     expect.contains(text, "PyTorch is not measured", "the figures mean nothing")
-    for _, name in ipairs({ "mlp", "mlp-captured", "deep", "deep-captured", "gpt2", "copy", "add-float32",
+    for _, name in ipairs({ "mlp", "mlp-captured", "deep", "deep-captured", "gpt2", "gpt2-varying", "resnet50", "copy", "add-float32",
       "gelu-bfloat16", "layer_norm-float32", "softmax-bfloat16", "adamw" }) do
       assert.matches("\n| " .. name:gsub("%p", "%%%0") .. " | %d", text)
     end
-    assert.equal("Timing round 1\n", result.stderr)
+    assert.equal("Timing round 1\n", (result.stderr:gsub("  %S+ +lockstep [%d.]+ %S+\n", "")))
+    assert.matches("\n  adamw +lockstep %d", result.stderr)
+  end)
+
+  it("times the steps of the shipped GPT script", function()
+    local result, text = run("false", "gpt2-script")
+    assert.equal(0, result.status, result.output)
+    assert.matches("\n| gpt2%-script | %d", text)
   end)
 
   it("puts the peer's times beside its own, and measures a copy for any bandwidth", function()
