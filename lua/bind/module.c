@@ -1,6 +1,7 @@
 /* require "lockstep.core". Scripts use it through the library in lua/lockstep, which checks and
  * documents it. */
 #include "bind.h"
+#include "clipping.h"
 #include "means.h"
 
 __attribute__((visibility("default"))) int luaopen_lockstep_core(lua_State *L);
@@ -20,6 +21,7 @@ int luaopen_lockstep_core(lua_State *L) {
   bind_open_collectives(L);
   bind_open_reducers(L);
   bind_open_means(L);
+  bind_open_clipping(L);
   bind_open_replay(L);
   bind_open_recordings(L);
   bind_open_port(L);

@@ -93,7 +93,7 @@ local function accumulate(inputs, targets, part)
   local before = #inputs * (part - 1) // args.accumulate
   local count = #inputs * part // args.accumulate - before
   local _ <close> = lk.autocast(args.bfloat16 and "bfloat16" or false)
-  local logits = ddp(inputs:narrow(1, before + 1, count)):flatten(1, 2)
+  local logits = ddp(inputs:narrow(1, before + 1, count), false, true):flatten(1, 2)
   local sum = F.cross_entropy(logits, targets:narrow(1, before + 1, count):flatten(), { reduction = "sum" })
   local share = dist.global_mean(sum, targets:numel())
   share:backward()

@@ -23,6 +23,18 @@ local function norm_term(grad, order)
   return (order == 2 and grad * grad or grad:abs() ^ order):sum()
 end
 
+---@param grads lk.Tensor[]
+---@param order number
+---@return lk.Tensor norm in float64
+local function joint_norm(grads, order)
+  local terms = {}
+  for i, grad in ipairs(grads) do
+    terms[i] = norm_term(grad, order):to("float64", grads[1].device)
+  end
+  local joined = ops.stack(terms, 1)
+  return order == math.huge and joined:max() or joined:sum() ^ (1 / order)
+end
+
 --- Scales the gradients in place, so that their joint norm is at most `max_norm`, and returns the norm from before.
 --- It sums in the order of the list, so ranks get the same bits. Only error_if_nonfinite makes it wait for a GPU.
 ---@param parameters lk.Tensor[]|lk.Tensor
@@ -35,7 +47,7 @@ function utils.clip_grad_norm_(parameters, max_norm, options)
   check.argument(name, "the parameters", list, check.list)
   check.argument(name, "max_norm", max_norm, limit)
   local given = check.options(name, options, CLIP_OPTIONS)
-  local order, grads, terms, seen = given.norm_type or 2, {}, {}, {}
+  local order, grads, seen = given.norm_type or 2, {}, {}
   for _, parameter in ipairs(list) do
     check.argument(name, "each parameter", parameter, check.tensor)
   end
@@ -47,21 +59,24 @@ function utils.clip_grad_norm_(parameters, max_norm, options)
     local grad = not seen[parameter] and parameter.grad
     if grad and grad:numel() > 0 then
       grads[#grads + 1], seen[parameter] = grad, true
-      terms[#grads] = norm_term(grad, order):to("float64", grads[1].device)
     end
   end
   if #grads == 0 then
     return ops.zeros({})
   end
 
-  local joined = ops.stack(terms, 1)
-  local norm = order == math.huge and joined:max() or joined:sum() ^ (1 / order)
+  local squares = order == 2 and core.square_sum(grads) -- all at once, if the gradients are alike
+  local norm = squares and squares:sqrt() or joint_norm(grads, order)
   if given.error_if_nonfinite and (norm - norm):item() ~= 0 then
     errors.raise(name, "the norm of the gradients is %s, so they cannot be clipped", norm:item())
   end
   local factor = (max_norm / (norm + 1e-6)):clamp({ max = 1 })
-  for _, grad in ipairs(grads) do
-    grad:mul_(factor:to(grad.device))
+  if squares then
+    core.scale_each(grads, factor)
+  else
+    for _, grad in ipairs(grads) do
+      grad:mul_(factor:to(grad.device))
+    end
   end
   return norm:to(grads[1].dtype)
 end

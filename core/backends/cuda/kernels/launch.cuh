@@ -26,6 +26,16 @@ inline int64_t blocks_for(int64_t threads) { return LK_CEIL_DIV(threads, block_t
 
 __device__ inline int64_t thread_in_grid() { return (int64_t)blockIdx.x * block_threads + threadIdx.x; }
 
+/* The position of the last of some rising values that is at most `bound`. The first one is. */
+template <typename Value> __device__ int last_at_most(const Value *values, int count, int64_t bound) {
+  int low = 0, high = count;
+  while (high - low > 1) {
+    int middle = (low + high) / 2;
+    (values[middle] <= bound ? low : high) = middle;
+  }
+  return low;
+}
+
 /* The kernel function that calls one of (device, dtype, arguments). */
 template <auto run, lk_dtype dtype> lk_status with_dtype(lk_device *device, const void *arguments) {
   return run(device, dtype, arguments);
