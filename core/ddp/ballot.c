@@ -176,6 +176,8 @@ static void handle_fault(lk_device *device, lk_status fault) {
   lk_first_failure failure = {0};
   if (fault != LK_ERROR_AUTOGRAD) lk_first_failure_note(&failure, fault); /* this rank's own kernel */
   LK_AUTO_FREE char *plain = strdup(lk_error_message());
+  /* Once a monitor has raised the alarm, every later ballot has votes, which would say less. */
+  lk_first_failure_note(&failure, lk_monitors_report_alarm(device));
   bool outvoted = false;
   for (int pass = 0; pass < 2; pass++) {
     for (lk_reducer *reducer = LIST_FIRST(&lk_reducers), *next; reducer; reducer = next) {
@@ -190,7 +192,6 @@ static void handle_fault(lk_device *device, lk_status fault) {
       lk_reducer_release(reducer);
     }
   }
-  lk_first_failure_note(&failure, lk_monitors_report_alarm(device));
   if (lk_first_failure_end(&failure) == LK_OK && plain) lk_error_set("%s", plain);
 }
 

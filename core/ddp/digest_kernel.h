@@ -44,6 +44,10 @@ LK_SHARED lk_slot_digests *lk_slots_after(lk_digest_header *header) {
   return (lk_slot_digests *)(header + 1);
 }
 
+LK_SHARED lk_rank_digests *lk_ranks_after(lk_digest_header *header, int slots) {
+  return (lk_rank_digests *)(lk_slots_after(header) + slots);
+}
+
 /* Kernel "digest" adds the hash of each piece to a sum of its slot. */
 
 typedef struct lk_digest_piece {
@@ -92,10 +96,23 @@ LK_SHARED void lk_digest_window(const lk_digest_piece *piece, lk_digest_header *
 
 typedef struct lk_finite_piece {
   const char *data;
-  int64_t count, stride; /* it reads `count` elements, which lie `stride` apart */
-  int32_t dtype;
+  int64_t count;
+  int16_t dtype;
+  int16_t margin; /* a number counts too if doubling it this many times would overflow */
   uint32_t label;
 } lk_finite_piece;
+
+/* The bits of a dtype's exponent. */
+LK_SHARED uint64_t lk_exponent_mask(int dtype) {
+  if (dtype == LK_FLOAT64) return UINT64_C(0x7FF) << 52;
+  return dtype == LK_FLOAT32 ? 0x7F800000U : dtype == LK_FLOAT16 ? 0x7C00U : 0x7F80U;
+}
+
+/* Added to an exponent, this carries into the sign bit only for a number that counts. */
+LK_SHARED uint64_t lk_exponent_step(const lk_finite_piece *piece) {
+  uint64_t mask = lk_exponent_mask(piece->dtype);
+  return (mask & (~mask + 1)) * (uint64_t)(1 + piece->margin);
+}
 
 typedef struct lk_finite_arguments {
   const lk_finite_piece *pieces; /* in host memory */
@@ -271,7 +288,7 @@ LK_SHARED bool lk_judge_slot(const lk_judge_arguments *judge, int slot) {
 
 LK_SHARED void lk_judge_rank(const lk_judge_arguments *judge, int member) {
   lk_digest_header *header = judge->header;
-  lk_rank_digests *rank = (lk_rank_digests *)(lk_slots_after(header) + judge->layout.slots) + member;
+  lk_rank_digests *rank = lk_ranks_after(header, judge->layout.slots) + member;
   uint32_t cells = lk_read_cells(&judge->layout, lk_cells_of_rank(member), LK_RANK_CELLS);
   if (!lk_findings_are_kept(header)) rank->total = cells & ((1U << LK_DIGEST_CELLS) - 1);
   if (!header->refused) rank->streak = cells >> LK_DIGEST_CELLS ? rank->streak + 1 : 0;

@@ -98,9 +98,8 @@ bool lk_monitor_was_written(const lk_monitor *monitor, int slot) {
 }
 
 void lk_replica_notice_write(lk_replica *replica) {
-  lk_storage_stamp stamp = lk_storage_stamp_of(replica->tensor->storage);
-  if (stamp.serial == replica->stamp.serial && stamp.version == replica->stamp.version) return;
-  replica->stamp = stamp;
+  if (lk_storage_has_stamp(replica->tensor->storage, replica->stamp)) return;
+  replica->stamp = lk_storage_stamp_of(replica->tensor->storage);
   lk_replica_note_write(replica);
   replica->written_during = lk_recording_number();
 }

@@ -6,7 +6,9 @@
 #include "device/recording.h"
 #include "tensor/copy.h"
 
-enum { SCREENED = 256 /* elements of each bucket */ };
+/* Numbers that stay finite when doubled this often have a finite sum over any number of ranks. */
+enum { SUM_MARGIN = 9 };
+_Static_assert(LK_MAX_RANKS < 1 << SUM_MARGIN, "the margin must cover a sum over all ranks");
 
 static lk_kernel cast_kernel = {.name = "cast_digests"}, judge_kernel = {.name = "judge_digests"},
                  nonfinite_kernel = {.name = "find_nonfinite"};
@@ -36,14 +38,34 @@ lk_status lk_monitor_give_buffer(lk_monitor *monitor, lk_tensor *buffer, int slo
   return lk_monitor_add_piece(monitor, buffer, slot, true, &claim->now);
 }
 
+static bool screens(const lk_monitor *monitor, const lk_tensor *gradients) {
+  return monitor->members > 1 && monitor->options.refuses_nonfinite &&
+         gradients->storage->device == monitor->options.device;
+}
+
+/* float16 has so little range that a margin would take in ordinary gradients. */
+static int16_t margin_for(const lk_tensor *gradients) {
+  return gradients->dtype == LK_FLOAT16 ? 0 : SUM_MARGIN;
+}
+
+void lk_monitor_vouch(lk_monitor *monitor, const lk_tensor_list *parameters) {
+  if (!monitor->options.device->table->host_memory) return;
+  const lk_rank_digests *ranks = lk_ranks_after(lk_monitor_header(monitor), monitor->slots);
+  for (int member = 0; member < monitor->members; member++) {
+    if (ranks[member].streak > 0) return;
+  }
+  for (int64_t i = 0; i < parameters->count; i++) {
+    lk_replica *replica = lk_replica_of(parameters->items[i]);
+    const lk_tensor *grad = lk_tensor_grad(parameters->items[i]);
+    if (replica && grad && screens(monitor, grad) && margin_for(grad) > 0)
+      replica->finite_gradient = lk_storage_stamp_of(grad->storage);
+  }
+}
+
 lk_status lk_monitor_screen(lk_monitor *monitor, lk_tensor *gradients) {
-  if (monitor->members == 1 || !monitor->options.refuses_nonfinite || gradients->numel == 0 ||
-      gradients->storage->device != monitor->options.device)
-    return LK_OK;
-  /* An odd stride does not keep to one column of a matrix. */
-  int64_t stride = (gradients->numel / SCREENED) | 1;
-  lk_finite_piece piece = {lk_tensor_data(gradients), LK_CEIL_DIV(gradients->numel, stride), stride,
-                           (int32_t)gradients->dtype, 1};
+  if (!screens(monitor, gradients) || gradients->numel == 0) return LK_OK;
+  lk_finite_piece piece = {lk_tensor_data(gradients), gradients->numel, (int16_t)gradients->dtype,
+                           margin_for(gradients), 1};
   lk_finite_arguments arguments = {&piece, 1, &lk_monitor_header(monitor)->saw_nonfinite, false};
   return lk_kernel_run(&nonfinite_kernel, monitor->options.device, LK_FLOAT32, &arguments);
 }
@@ -159,10 +181,10 @@ lk_status lk_monitors_report_alarm(const lk_device *device) {
   return lk_first_failure_end(&failure);
 }
 
-/* Findings. A difference between the ranks comes first, since it may be what caused a NaN. */
+/* Findings */
 
 int lk_monitor_refused_slot(const lk_monitor *monitor) {
-  return monitor->findings && !monitor->findings->faulted_in ? (int)monitor->findings->refused - 1 : -1;
+  return monitor->findings ? (int)monitor->findings->refused - 1 : -1;
 }
 
 lk_slot_finding lk_monitor_slot_finding(const lk_monitor *monitor, int slot) {
@@ -174,7 +196,6 @@ lk_slot_finding lk_monitor_slot_finding(const lk_monitor *monitor, int slot) {
 
 lk_member_finding lk_monitor_member_finding(const lk_monitor *monitor, int member) {
   if (!monitor->findings) return (lk_member_finding){0};
-  const lk_rank_digests *ranks =
-      (const lk_rank_digests *)(lk_slots_after(monitor->findings) + monitor->slots);
+  const lk_rank_digests *ranks = lk_ranks_after(monitor->findings, monitor->slots);
   return (lk_member_finding){ranks[member].total, ranks[member].streak};
 }

@@ -13,7 +13,8 @@ typedef struct lk_replica {
   lk_tensor *tensor;
   int slot;
   uint32_t key;
-  lk_storage_stamp stamp; /* when it was last looked at */
+  lk_storage_stamp stamp;           /* when it was last looked at */
+  lk_storage_stamp finite_gradient; /* its gradient, when that was last known to be finite */
   bool is_exempt;
   bool is_excused, is_touched; /* as in a claim */
   bool has_left, was_ever_stepped;
@@ -73,6 +74,11 @@ static inline lk_digest_header *lk_monitor_header(const lk_monitor *monitor) {
   return lk_tensor_data(monitor->state);
 }
 
+static inline bool lk_storage_has_stamp(const lk_storage *storage, lk_storage_stamp stamp) {
+  lk_storage_stamp own = lk_storage_stamp_of(storage);
+  return own.serial == stamp.serial && own.version == stamp.version;
+}
+
 static inline lk_replica *lk_replica_of(const lk_tensor *parameter) {
   const lk_leaf *leaf = lk_node_leaf(lk_tensor_node(parameter));
   return leaf ? leaf->slot.replica : NULL;
@@ -98,8 +104,10 @@ void lk_monitor_clear_pieces(lk_monitor *monitor);
 
 /* The cells that it needs in the ballot. */
 int64_t lk_monitor_cell_count(const lk_monitor *monitor);
-/* Looks at a sample of this rank's own gradients, to be able to say on which rank a NaN began. */
+/* Looks at this rank's own gradients, to be able to say on which rank a NaN arose. */
 lk_status lk_monitor_screen(lk_monitor *monitor, lk_tensor *gradients);
+/* After a plain average of gradients that were all screened: spares the step from reading them again. */
+void lk_monitor_vouch(lk_monitor *monitor, const lk_tensor_list *parameters);
 lk_status lk_monitor_cast(lk_monitor *monitor, lk_tensor *cells, bool abstains);
 /* The host's part of that: it fills `claims`, and starts afresh. */
 lk_status lk_monitor_make_claims(lk_monitor *monitor, bool adds_pieces);

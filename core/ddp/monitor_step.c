@@ -89,9 +89,7 @@ static bool is_rewritten(const lk_tensor *parameter) {
   const lk_grad_slot *slot = slot_of(parameter);
   const lk_tensor *grad =
       slot && slot->unreduced && !slot->allow_unreduced ? lk_tensor_grad(parameter) : NULL;
-  if (!grad) return false;
-  lk_storage_stamp stamp = lk_storage_stamp_of(grad->storage);
-  return stamp.serial != slot->accumulated.serial || stamp.version != slot->accumulated.version;
+  return grad && !lk_storage_has_stamp(grad->storage, slot->accumulated);
 }
 
 void lk_accept_hand_averaged(const lk_tensor_list *parameters) {
@@ -159,13 +157,15 @@ static lk_status refuse_nonfinite(lk_stepper *stepper, lk_monitor *monitor) {
   for (int64_t i = 0; i < stepper->parameters.count && !found; i++) {
     if (!stepper->stepping[i]) continue;
     lk_tensor *grad = lk_tensor_grad(stepper->parameters.items[i]);
-    if (!grad || grad->numel == 0) continue;
+    if (!grad || grad->numel == 0 ||
+        lk_storage_has_stamp(grad->storage, stepper->stepping[i]->finite_gradient))
+      continue;
     if (!lk_tensor_is_contiguous(grad)) {
       if (!copies.items) LK_TRY(lk_tensor_list_new(stepper->parameters.count, &copies));
       LK_TRY(lk_tensor_dense(grad, grad->dtype, &copies.items[i]));
       grad = copies.items[i];
     }
-    stepper->pieces[count] = (lk_finite_piece){lk_tensor_data(grad), grad->numel, 1, (int32_t)grad->dtype,
+    stepper->pieces[count] = (lk_finite_piece){lk_tensor_data(grad), grad->numel, (int16_t)grad->dtype, 0,
                                                (uint32_t)stepper->stepping[i]->slot + 1};
     if (grad->storage->device == device) {
       count++;

@@ -264,6 +264,8 @@ static lk_status keep_gradients(lk_reducer *reducer, const lk_run *run) {
     lk_grad_slot *slot = lk_slot_of(&reducer->members[i]);
     if (slot->owner == reducer) slot->unreduced = slot->assigned = slot->discarded = false;
   }
+  if (reducer->options.monitor && reducer->averaging == LK_AVERAGE_EXACTLY && reducer->join.depth == 0)
+    lk_monitor_vouch(reducer->options.monitor, &reducer->parameters);
   if (run) {
     reducer->stats.backwards++;
     reducer->stats.backward_seconds += round->launched_at - round->started;

@@ -20,15 +20,15 @@ return lk.repro {
   source = "https://github.com/Lightning-AI/pytorch-lightning/issues/4956",
   symptom = [[One bad sample gives rank 1 a NaN gradient. Averaging hands it to every rank, and the step writes it into
     the weights, long before the logged loss shows it.]],
-  fix = "With check_finite, every rank raises and skips the step, and the error names the rank and the parameter.",
+  fix = "Leave check_finite out. Every rank then refuses the step, and the error names the rank and the parameter.",
   ranks = 2,
 
   faulty = function()
-    check({})
+    check({ check_finite = false })
   end,
   expect = "every rank's weight is NaN",
 
   right = function()
-    check({ check_finite = true })
+    check({})
   end,
 }

@@ -30,17 +30,12 @@ static lk_status digest(lk_device *device, const void *arguments) {
 }
 LK_KERNEL("digest", LK_FLOAT32, digest);
 
-/* Adding 1 to the exponent carries into the sign bit only if the exponent is all ones. */
-#define DEFINE_SEARCH(name, type)                                                                            \
-  LK_VECTORISED static bool name(const lk_finite_piece *piece, int64_t first, int64_t end, type exponent) {  \
-    const type *values = (const type *)piece->data, one = exponent & -exponent;                              \
-    type carries = 0;                                                                                        \
-    if (piece->stride == 1) {                                                                                \
-      _Pragma("GCC unroll 4") for (int64_t i = first; i < end; i++) carries |= (values[i] & exponent) + one; \
-    } else {                                                                                                 \
-      for (int64_t i = first; i < end; i++) carries |= (values[i * piece->stride] & exponent) + one;         \
-    }                                                                                                        \
-    return carries >> (8 * sizeof(type) - 1);                                                                \
+#define DEFINE_SEARCH(name, type)                                                                        \
+  LK_VECTORISED static bool name(const lk_finite_piece *piece, int64_t first, int64_t end) {             \
+    const type *values = (const type *)piece->data;                                                      \
+    type mask = (type)lk_exponent_mask(piece->dtype), step = (type)lk_exponent_step(piece), carries = 0; \
+    _Pragma("GCC unroll 4") for (int64_t i = first; i < end; i++) carries |= (values[i] & mask) + step;  \
+    return carries >> (8 * sizeof(type) - 1);                                                            \
   }
 DEFINE_SEARCH(search_16_bits, uint16_t)
 DEFINE_SEARCH(search_32_bits, uint32_t)
@@ -53,10 +48,9 @@ typedef struct search {
 
 static void search_range(const void *context, int64_t first, int64_t end) {
   const lk_finite_piece *piece = ((const search *)context)->piece;
-  bool found = piece->dtype == LK_FLOAT32 ? search_32_bits(piece, first, end, 0x7F800000U)
-               : piece->dtype == LK_FLOAT64
-                   ? search_64_bits(piece, first, end, UINT64_C(0x7FF) << 52)
-                   : search_16_bits(piece, first, end, piece->dtype == LK_FLOAT16 ? 0x7C00 : 0x7F80);
+  bool found = piece->dtype == LK_FLOAT32   ? search_32_bits(piece, first, end)
+               : piece->dtype == LK_FLOAT64 ? search_64_bits(piece, first, end)
+                                            : search_16_bits(piece, first, end);
   if (found) atomic_store(((const search *)context)->found, true);
 }
 

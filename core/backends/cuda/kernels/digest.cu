@@ -87,24 +87,23 @@ lk_status digest(lk_device *device, const void *arguments) {
 }
 LK_KERNEL("digest", LK_FLOAT32, digest);
 
-template <typename Bits>
-__device__ bool has_nonfinite(const lk_finite_piece &piece, const Share &share, Bits exponent) {
-  bool found = false;
+template <typename Bits> __device__ bool has_nonfinite(const lk_finite_piece &piece, const Share &share) {
+  Bits mask = (Bits)lk_exponent_mask(piece.dtype), step = (Bits)lk_exponent_step(&piece), carries = 0;
 #pragma unroll 8
   for (int64_t i = share.thread; i < piece.count; i += share.threads)
-    found |= (((const Bits *)piece.data)[i * piece.stride] & exponent) == exponent;
-  return found;
+    carries |= (((const Bits *)piece.data)[i] & mask) + step;
+  return carries >> (8 * sizeof(Bits) - 1);
 }
 
 __global__ void nonfinite_kernel(const __grid_constant__ Batch<lk_finite_piece> batch, uint32_t *found,
                                  bool raises_alarm, lk_cuda_faults faults) {
   Share share = share_of(batch);
   const lk_finite_piece piece = batch.pieces[share.piece];
-  bool is_bad = piece.dtype == LK_FLOAT32 ? has_nonfinite<uint32_t>(piece, share, 0x7F800000U)
-                : piece.dtype == LK_FLOAT64
-                    ? has_nonfinite<uint64_t>(piece, share, UINT64_C(0x7FF) << 52)
-                    : has_nonfinite<uint16_t>(piece, share, piece.dtype == LK_FLOAT16 ? 0x7C00 : 0x7F80);
-  if (!is_bad) return;
+  bool is_bad = piece.dtype == LK_FLOAT32   ? has_nonfinite<uint32_t>(piece, share)
+                : piece.dtype == LK_FLOAT64 ? has_nonfinite<uint64_t>(piece, share)
+                                            : has_nonfinite<uint16_t>(piece, share);
+  /* After an earlier fault the gradients may be garbage, and that fault is the one to report. */
+  if (!is_bad || (raises_alarm && faults.flags->claimed)) return;
   if (*found == 0) *found = piece.label; /* whichever thread wins names a true culprit */
   if (raises_alarm) raise_alarm(faults);
 }

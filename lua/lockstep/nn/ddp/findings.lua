@@ -23,7 +23,7 @@ local function explain_refusal(monitor, found, is_late)
   local step = is_late and ("an earlier step%s was not applied, nor was any since"):format(
     stepped and stepped.step.where and ", at " .. stepped.step.where .. "," or "") or "no weight has been changed"
   local origin = origins[1] and "which arose on " .. reports.ranks(origins)
-    or ("here on rank %d and wherever else it was averaged"):format(core.job_rank())
+    or ("which arose on rank %d in or after the averaging"):format(core.job_rank())
   return ("the gradient of %s holds a NaN or an infinity, %s, so %s. Look for bad rows in that batch, or for a rate "
       .. "that is too high; check_finite = true stops the backward that makes it. To skip such a batch, test the norm "
       .. "from clip_grad_norm_ before stepping. To step all the same, wrap with check_finite = false")
@@ -96,7 +96,7 @@ local function explain_fault(monitor, found, together)
     slot = slot,
     evidence = evidence,
     difference = difference,
-    setting = setting
+    setting = setting,
   })
 end
 
