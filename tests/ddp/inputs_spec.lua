@@ -79,6 +79,24 @@ describe("the ranks' Loaders #device", function()
     end)
   end)
 
+  it("are compared with no wrapper too, if the loop communicates", function()
+    for _, seeds_differ in ipairs({ false, true }) do
+      job.on_ranks(2, function(rank, _, device)
+        local ids, steps = lk.arange(0, 100, { device = device }), 0
+        for _ in rank == 0 and Loader(ids + 1):epoch() or function() end do end -- luacheck: ignore
+        local ran, failure = pcall(function()
+          for batch in Loader(ids, { shuffle = true, seed = seeds_differ and rank or 0 }):epoch() do
+            steps = steps + dist.all_reduce(batch * 0 + 1):item() // 2
+          end
+        end)
+        assert.same({ not seeds_differ, seeds_differ and 2 or 50 }, { ran, steps })
+        if seeds_differ then
+          expect.contains(failure, "inputs_spec.lua:", "rank 1 has seed = 1, and rank 0 has seed = 0")
+        end
+      end)
+    end
+  end)
+
   it("raise no alarm over what has no effect, or over what one rank does alone", function()
     job.on_ranks(2, function(rank, _, device)
       local ids, step, ddp = lk.arange(0, 8, { device = device }), trainer(device)

@@ -2,6 +2,7 @@
 local agreement = require("lockstep.data.agreement")
 local batches = require("lockstep.data.batches")
 local check = require("lockstep.check")
+local compare_unwrapped = require("lockstep.data.unwrapped")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
@@ -103,6 +104,7 @@ function Loader:epoch(...)
       end
     end
     if description and core.is_grad_enabled() then
+      compare_unwrapped(self.identity, description)
       shared = {
         loader = self.identity,
         description = description,

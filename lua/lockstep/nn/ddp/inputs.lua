@@ -9,7 +9,6 @@ local core = require("lockstep.core")
 local current = require("lockstep.capture.current")
 local digest = require("lockstep.nn.ddp.inputs_digest")
 local facts = require("lockstep.nn.ddp.facts")
-local objects = require("lockstep.dist.objects")
 local watch_loaders = require("lockstep.nn.ddp.inputs_loaders")
 
 local inputs = {}
@@ -143,10 +142,8 @@ end
 --- Collective, in a GPU's first reduction only.
 function Watch:conclude()
   if self.on_gpu and self.state.rounds == 1 and not current.recorder then
-    local all = objects.exchange("DDP", self.first or false, self.state.group, "comparing the ranks' first inputs")
-    for _, hash in ipairs(all) do
-      self.is_finished = self.is_finished or not hash or hash ~= all[1]
-    end
+    local is_equal = core.is_equal_on_all(self.state.group, self.first or core.job_rank())
+    self.is_finished = self.is_finished or not is_equal
   end
 end
 
