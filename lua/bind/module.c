@@ -1,6 +1,7 @@
 /* require "lockstep.core". Scripts use it through the library in lua/lockstep, which checks and
  * documents it. */
 #include "bind.h"
+#include "checkpoints.h"
 #include "clipping.h"
 #include "means.h"
 
@@ -28,6 +29,7 @@ int luaopen_lockstep_core(lua_State *L) {
   bind_open_prompt(L);
   bind_open_system(L);
   bind_open_files(L);
+  bind_open_checkpoints(L);
   bind_open_datasets(L);
   bind_open_json(L);
   bind_open_signals(L);

@@ -1,6 +1,5 @@
 #include "bind.h"
 
-#include "checkpoints.h"
 #include "device/recording.h"
 #include "tensor/layout.h"
 
@@ -161,5 +160,4 @@ void bind_open_optimizers(lua_State *L) {
                                        {"interrupt_for_update", interrupt_for_update},
                                        {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
-  bind_open_checkpoints(L);
 }
