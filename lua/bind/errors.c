@@ -100,6 +100,14 @@ void bind_error(lua_State *L, const char *name, const char *format, ...) {
 void bind_raise(lua_State *L, const char *name, lk_status status) {
   lk_blame_note_raise();
   if (status == LK_ERROR_CALLBACK) lua_error(L);
+  if (status == LK_ERROR_COMM) {
+    char message[LK_ERROR_CAPACITY]; /* making a string may run a finalizer, which may replace the thread's */
+    snprintf(message, sizeof message, "%s", lk_error_message());
+    luaL_checkstack(L, 4, NULL);
+    lua_pushstring(L, name);
+    lua_pushstring(L, message);
+    report(L, "raise_from_collective", 2);
+  }
   bind_error(L, name, "%s", lk_error_message());
 }
 

@@ -52,6 +52,22 @@ end
 --- The advice for a boolean that stands where a tensor should.
 errors.EQUALITY = core.equality_advice
 
+--- Set by lockstep.data: says what it knows that may have put the ranks out of step.
+---@type (fun(): string?)?
+errors.explain_ranks = nil
+
+---@param name string
+---@param message string from a collective that has failed
+function errors.raise_from_collective(name, message)
+  local explain, was_explained, explanation = errors.explain_ranks, false, nil
+  if explain then
+    errors.explain_ranks = nil -- it may itself fail in this way
+    was_explained, explanation = pcall(explain)
+    errors.explain_ranks = explain
+  end
+  errors.raise(name, "%s%s", message, was_explained and explanation and "\n" .. explanation or "")
+end
+
 ---@param format string
 function errors.warn(format, ...)
   io.stderr:write(("warning: %s\n"):format(format:format(...)))

@@ -97,6 +97,19 @@ describe("the ranks' Loaders #device", function()
     end
   end)
 
+  it("are named if one has no batch, as when only rank 0 can read the data", function()
+    local result = job.attempt(2, function(rank, _, device)
+      local step = trainer(device)
+      if rank == 1 then
+        expect.raises(function() lk.data.read_csv("/dev/stdin") end, "only one rank can read a pipe")
+      end
+      for batch in Loader(lk.ones({ rank == 0 and 8 or 0 }, { device = device })):epoch() do step(batch) end
+      dist.barrier()
+    end)
+    assert.equal(1, result.status)
+    expect.contains(result.stderr, "On rank 1, a Loader (made at tests/ddp/inputs_spec.lua:", "is 0 rows", "a pipe")
+  end)
+
   it("raise no alarm over what has no effect, or over what one rank does alone", function()
     job.on_ranks(2, function(rank, _, device)
       local ids, step, ddp = lk.arange(0, 8, { device = device }), trainer(device)

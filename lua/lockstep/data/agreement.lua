@@ -62,6 +62,8 @@ local WHOLE_DATA = "A Loader takes this rank's share itself, so give every rank 
 local SAME_STATE = "Every rank must begin the same epochs and load the same state. For a pass that one rank makes "
   .. "alone, use another Loader, with a group that holds only that rank"
 
+agreement.WHOLE_DATA = WHOLE_DATA
+
 local REMEDIES = {
   length = WHOLE_DATA,
   contents = WHOLE_DATA,

@@ -2,10 +2,10 @@
 local agreement = require("lockstep.data.agreement")
 local batches = require("lockstep.data.batches")
 local check = require("lockstep.check")
-local compare_unwrapped = require("lockstep.data.unwrapped")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
+local notices = require("lockstep.data.notices")
 local ops = require("lockstep.ops")
 
 ---@class lk.Loader
@@ -67,6 +67,9 @@ function Loader:epoch(...)
     self.epochs, self.position = self.epochs + 1, 0
   end
   self.resuming = false
+  if self.ranks > 1 and core.is_grad_enabled() then
+    notices.before_epoch(self.identity, #self.tensors[1], self.rows > 0)
+  end
   local order, epoch, position = order_of_epoch(self), self.epochs, self.position
   local about_epoch, description, shared = agreement.describe_epoch(self.options, epoch, position), nil, nil
 
@@ -104,7 +107,7 @@ function Loader:epoch(...)
       end
     end
     if description and core.is_grad_enabled() then
-      compare_unwrapped(self.identity, description)
+      notices.before_batch(self.identity, description)
       shared = {
         loader = self.identity,
         description = description,

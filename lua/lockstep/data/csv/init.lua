@@ -235,6 +235,9 @@ local function read_text(path)
   local source = text.normalise(core.read_text(NAME, path))
   if source:find("\0", 1, true) then
     errors.raise(NAME, "%s is not text: it may be a workbook, or UTF-16 with no byte-order mark", path)
+  elseif source == "" and (path == "/dev/stdin" or path:find("^/dev/fd/")) and core.job_rank() > 0 then
+    errors.raise(NAME, "%s is empty on rank %d, since only one rank can read a pipe; read it on rank 0, and send the "
+      .. "table with dist.broadcast_object", path, core.job_rank())
   end
   return source
 end

@@ -1,10 +1,16 @@
---- Compares the ranks' Loaders in a loop that communicates by itself, as when it averages gradients by hand. No
---- reduction is there to carry the comparison, and a collective could hang a rank that is alone. So each rank posts a
---- notice (core/comm/notice.h) about the first such Loader, and reads the others' as it draws its next batches. The
---- loop's own collectives put the ranks in step, so on one host they all find a difference at the third batch.
+--- What the ranks' Loaders tell each other where no reduction can carry it. A collective could hang a rank that uses a
+--- Loader alone, so each rank instead posts one notice (core/comm/notice.h), about the first of these that it meets:
+---
+--- - A loop that communicates by itself, as when it averages gradients by hand. Its collectives put the ranks in step,
+---   so on one host they all find a difference at the third batch.
+--- - A Loader that has no batch. If the other ranks' have some, their collectives fail, and the notice says why.
 local agreement = require("lockstep.data.agreement")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
+
+local notices = {}
+
+local EMPTY = "empty: "
 
 --- A rank that has posted nothing by then has no such Loader.
 local MOST_LOOKS = 64
@@ -15,6 +21,8 @@ local sent = setmetatable({}, { __mode = "k" })
 
 ---@type { loader: lk.LoaderIdentity, key: string, looks: integer }?
 local posted = nil
+
+local has_posted = false
 
 ---@param text string
 ---@return string
@@ -57,17 +65,40 @@ end
 --- Called before each shared batch is yielded.
 ---@param loader lk.LoaderIdentity
 ---@param description string
-return function(loader, description)
+function notices.before_batch(loader, description)
   if loader.is_compared then
     return
-  elseif not posted then
+  elseif not has_posted then
     local before = sent[loader]
     sent[loader] = core.shared_elements()
     if before and before ~= sent[loader] then
       posted = { loader = loader, key = hash_of(loader.where .. loader.members), looks = 0 }
+      has_posted = true
       core.post_notice(posted.key .. condense(description))
     end
-  elseif posted.looks < MOST_LOOKS then
+  elseif posted and posted.looks < MOST_LOOKS then
     posted.looks = compare_notices(posted.loader, posted.key) and MOST_LOOKS or posted.looks + 1
   end
 end
+
+--- Called as an epoch of training begins, on a Loader that several ranks share.
+---@param loader lk.LoaderIdentity
+---@param rows integer of the data
+---@param has_batches boolean
+function notices.before_epoch(loader, rows, has_batches)
+  if not has_batches and not has_posted then
+    has_posted = true
+    core.post_notice(("%s(made at %s) has no batch, since its data's length is %d rows"):format(EMPTY,
+      loader.where:sub(-300):gsub("%c", "?"), rows))
+  end
+  errors.explain_ranks = function()
+    local empty, full
+    for _, rank in ipairs(loader.group:ranks()) do
+      local said = (core.notice_of(rank) or ""):match("^" .. EMPTY .. "(.*)")
+      empty, full = empty or said and ("On rank %d, a Loader %s"):format(rank, said), full or not said and rank
+    end
+    return full and empty and ("%s, which differs from rank %d's. %s"):format(empty, full, agreement.WHOLE_DATA) or nil
+  end
+end
+
+return notices
