@@ -5,8 +5,8 @@ local function train(seed)
   local device = dist.device()
   local ddp, seen = nn.DDP(nn.Linear(1, 1):to(device)), lk.zeros({ 100 })
   for ids in lk.data.Loader(lk.arange(0, 100), { batch_size = 10, shuffle = true, seed = seed }):epoch() do
-    ddp(ids:float():unsqueeze(2):to(device)):mean():backward()
-    seen[ids] = 1
+    ddp(ids:unsqueeze(2):to("float32", device)):mean():backward()
+    seen[ids] = lk.ones({ #ids })
   end
   assert(dist.all_reduce(seen:to(device)):eq(1):all(), "an epoch did not see every row once")
 end

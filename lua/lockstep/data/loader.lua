@@ -70,7 +70,7 @@ function Loader:epoch(...)
   if self.ranks > 1 and core.is_grad_enabled() then
     notices.before_epoch(self.identity, #self.tensors[1], self.rows > 0)
   end
-  local order, epoch, position = order_of_epoch(self), self.epochs, self.position
+  local order, epoch, position = order_of_epoch(self), self.epochs, self.position or 0
   local about_epoch, description, shared = agreement.describe_epoch(self.options, epoch, position), nil, nil
 
   ---@param reached integer? nil once the epoch has ended

@@ -84,7 +84,7 @@ function Finder:add(fields, values)
   end
   self.if_last = (kind == "total" or kind == "statistic" and is_new) and label
     or is_unlabelled and self.unlabelled == 0 and has_a_sum(self, values) and "" or nil
-  if is_new then
+  if label and is_new then
     self.seen[label] = true
   end
   self.rows, self.unlabelled = self.rows + 1, self.unlabelled + (is_unlabelled and 1 or 0)

@@ -9,6 +9,7 @@ local core = require("lockstep.core")
 local current = require("lockstep.capture.current")
 local digest = require("lockstep.nn.ddp.inputs_digest")
 local facts = require("lockstep.nn.ddp.facts")
+local reports = require("lockstep.nn.ddp.reports")
 local watch_loaders = require("lockstep.nn.ddp.inputs_loaders")
 
 local inputs = {}
@@ -156,11 +157,11 @@ facts.declare({
     -- A rank with nothing to show must not abstain, or it would count as equal to the rest.
     return not watch.is_finished and watch:end_step() and ("i8i8i8"):pack(table.unpack(watch.run)) or rank, rank
   end,
-  explain = function()
-    return ("every rank has given this wrapper the same inputs, in each of %d different batches, so the ranks repeat "
+  explain = function(state)
+    return ("%s have all given this wrapper the same inputs, in each of %d different batches, so they repeat "
         .. "each other's work. Ranks that are seeded alike draw the same batches: give each its own rows, with "
         .. "lk.data.Loader or lk.manual_seed(seed + dist.rank()), or wrap with same_inputs = true if this is meant")
-      :format(STEPS)
+      :format(reports.ranks(state.group:ranks()), STEPS)
   end,
 })
 

@@ -35,8 +35,10 @@ local function hash_plain(value)
   if type(value) == "string" then
     return #value <= 7 and ("i8"):unpack(value .. "\1\0\0\0\0\0\0\0")
       or core.fingerprint(core.from_bytes(value, { #value }, "uint8"))
+  elseif type(value) == "boolean" then
+    return value and 1 or 0
   end
-  return math.type(value) == "float" and ("i8"):unpack(("d"):pack(value)) or value == true and 1 or value or 0
+  return math.tointeger(value) or (("i8"):unpack(("d"):pack(value)))
 end
 
 local PLAIN = { number = true, string = true, boolean = true }
