@@ -108,7 +108,7 @@ void lk_history_describe(char recent[LK_RECENT_CALLS][256]) {
 static bool is_pending(const lk_past_call *past, lk_event *event) {
   bool passed = true;
   lk_device *device = past->link->device;
-  return event && device->table->event_query(device, event, &passed) == LK_OK && !passed;
+  return event && device->table->event_peek(device, event, &passed) == LK_OK && !passed;
 }
 
 static bool is_unfinished(const lk_past_call *past) {

@@ -9,8 +9,8 @@ LK_BEGIN_C
 
 /* A plug-in's only export. It registers the plug-in's tables and kernels. The version in its name rises with
  * any change to those tables or to a kernel's arguments. */
-lk_status lk_plugin_start_v2(void);
-#define LK_PLUGIN_ENTRY_NAME "lk_plugin_start_v2"
+lk_status lk_plugin_start_v3(void);
+#define LK_PLUGIN_ENTRY_NAME "lk_plugin_start_v3"
 
 /* LOCKSTEP_CUDA_PLUGIN names another file to load, whether or not there is a driver. */
 lk_status lk_plugin_load_cuda(void);

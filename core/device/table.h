@@ -33,6 +33,8 @@ typedef struct lk_device_table {
   lk_status (*event_record)(lk_device *device, lk_event *event, lk_stream *stream);
   /* Never blocks. It also reports a fault that an earlier kernel found, such as an index out of range. */
   lk_status (*event_query)(lk_device *device, lk_event *event, bool *passed);
+  /* The same, but it leaves a fault for the script's own wait. */
+  lk_status (*event_peek)(lk_device *device, lk_event *event, bool *passed);
 
   /* Both are ordered on the compute stream. Once either returns, the host buffer is free to use. */
   lk_status (*upload)(lk_device *device, void *to, const void *host, size_t bytes);

@@ -106,6 +106,7 @@ void lk_cpu_register(void) {
                                         .event_destroy = event_destroy,
                                         .event_record = event_record,
                                         .event_query = event_query,
+                                        .event_peek = event_query,
                                         .upload = copy_bytes,
                                         .download = copy_bytes};
   lk_device_register(&table);

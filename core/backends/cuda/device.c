@@ -97,6 +97,10 @@ static lk_status event_record(lk_device *device, lk_event *event, lk_stream *str
   return LK_CUDA_CALL(device, cudaEventRecord, (cudaEvent_t)event, (cudaStream_t)stream);
 }
 
+static lk_status event_peek(lk_device *device, lk_event *event, bool *passed) {
+  return lk_cuda_poll(device, event, passed);
+}
+
 static lk_status event_query(lk_device *device, lk_event *event, bool *passed) {
   LK_TRY(lk_cuda_poll(device, event, passed));
   lk_cuda_context *context = lk_cuda_context_of(device);
@@ -127,6 +131,7 @@ const lk_device_table lk_cuda_table = {.type = LK_DEVICE_CUDA,
                                        .event_destroy = event_destroy,
                                        .event_record = event_record,
                                        .event_query = event_query,
+                                       .event_peek = event_peek,
                                        .upload = lk_cuda_upload,
                                        .download = lk_cuda_download,
                                        .copy_from_peer = copy_from_peer,

@@ -5,7 +5,7 @@
 
 LK_LIST(lk_kernels, lk_kernel_entry, first_kernel, end_of_kernels);
 
-lk_status lk_plugin_start_v2(void) {
+lk_status lk_plugin_start_v3(void) {
   lk_device_register(&lk_cuda_table);
   lk_kernel_register(LK_DEVICE_CUDA, first_kernel, end_of_kernels);
 #ifdef LK_HAVE_NCCL

@@ -164,7 +164,7 @@ static lk_status advance(lk_link *link, lk_transfer *transfer, lk_advance *resul
 /* The worker goes on with the last sends, and the rank outlives its peers' last calls. */
 static void disconnect(lk_link *link, bool abandon) { (void)link, (void)abandon; }
 
-lk_status lk_plugin_start_v2(void) {
+lk_status lk_plugin_start_v3(void) {
   static const lk_transport transport = {.name = "gloo",
                                          .device_type = LK_DEVICE_CPU,
                                          .connect = connect_link,

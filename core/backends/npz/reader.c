@@ -81,7 +81,7 @@ static lk_status read_arrays(const char *path, long long file_bytes, const char 
   return status;
 }
 
-lk_status lk_plugin_start_v2(void) {
+lk_status lk_plugin_start_v3(void) {
   lk_npz_register(read_arrays);
   return LK_OK;
 }
