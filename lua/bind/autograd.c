@@ -1,6 +1,6 @@
 /* Backward, and the Lua functions that it calls. Core knows those by number; a weak table finds them again,
  * and the keepsakes of handles keep them alive. */
-#include "bind.h"
+#include "interrupt.h"
 
 #include "tensor/claim.h"
 
@@ -24,7 +24,7 @@ static int backward(lua_State *L) {
   refuse_second_derivatives(L, "backward", in[3].flag);
   uint64_t claims = lk_claims_staked();
   bind_enter(L, "backward");
-  lk_status status = lk_backward(in[0].tensor, in[1].tensor, in[2].flag);
+  lk_status status = BIND_LONG(lk_backward(in[0].tensor, in[1].tensor, in[2].flag));
   if (status == LK_OK) return 0;
   /* The handle of an async call that a hook made may be lost, and its bucket must serve the next backward. */
   lk_claims_withdraw_after(claims);
@@ -35,7 +35,8 @@ static int gradients(lua_State *L) {
   BIND_ARGUMENTS(L, "grad", 1, "tensor output, tensors inputs, " BACKWARD_OPTIONS);
   refuse_second_derivatives(L, "grad", in[4].flag);
   lk_tensor_list *results = bind_new_list(L);
-  BIND_CALL(L, "grad", lk_gradients(in[0].tensor, in[2].tensor, in[3].flag, &in[1].tensors, results));
+  BIND_CALL(L, "grad",
+            BIND_LONG(lk_gradients(in[0].tensor, in[2].tensor, in[3].flag, &in[1].tensors, results)));
   bind_push_list(L, results, 0);
   return 1;
 }

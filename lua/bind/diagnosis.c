@@ -8,28 +8,26 @@
 #include <limits.h>
 
 static const double locate_seconds = 0.5;
-static lk_text *place_wanted;
-
-static void note_place(const bind_visit *visit) { bind_describe_place(visit, place_wanted); }
 
 static void locate(lk_text *place) {
-  place_wanted = place;
-  if (!bind_interrupt(note_place, locate_seconds)) lk_text_add(place, "in code that cannot be interrupted");
+  if (!bind_find_script(place, locate_seconds)) lk_text_add(place, "in code that cannot be interrupted");
 }
 
 static void stop_watching(void *object) {
   (void)object;
   lk_watch_set_locator(NULL);
-  bind_allow_interrupts(NULL);
+  bind_forbid_interrupts();
 }
 
-/* From now on, reports can say where this state's script is. It takes over SIGURG. */
+/* From now on, reports can say where this state's script is. It takes over SIGURG, and wraps some standard
+ * functions. */
 static int watch_script(lua_State *L) {
   static const bind_class class = {"lockstep.Watch", stop_watching};
   if (lua_rawgetp(L, LUA_REGISTRYINDEX, &class) != LUA_TNIL) return 0;
   bind_define_class(L, &class);
   bind_new_object(L, &class, sizeof(bind_object));
   lua_rawsetp(L, LUA_REGISTRYINDEX, &class);
+  bind_wrap_standard_library(L);
   lua_rawgeti(L, LUA_REGISTRYINDEX, LUA_RIDX_MAINTHREAD);
   bind_allow_interrupts(lua_tothread(L, -1));
   lk_watch_set_locator(locate);

@@ -39,11 +39,11 @@ void bind_locate(lua_State *L, char *text, size_t capacity) {
   }
 }
 
-void bind_describe_place(const bind_visit *visit, lk_text *text) {
+void bind_describe_place(const bind_thread_chain *threads, lk_text *text) {
   const char *callee = NULL; /* what the script called, if that is still running */
   int shown = 0;
-  for (int thread = visit->thread_count - 1; thread >= 0; thread--) {
-    lua_State *L = visit->threads[thread];
+  for (; threads; threads = threads->resumer) {
+    lua_State *L = threads->thread;
     const char *link = ", resumed from ";
     lua_Debug frame;
     for (int level = 0; shown < FRAMES_IN_A_PLACE && level < DEEPEST_SEARCH && lua_getstack(L, level, &frame);

@@ -1,5 +1,5 @@
 /* Stores, and the meeting of ranks in one. */
-#include "bind.h"
+#include "interrupt.h"
 
 #include "comm/hosts/meeting.h"
 #include "comm/hosts/placement.h"
@@ -71,7 +71,7 @@ static int ask_store(lua_State *L) {
   const char *name = verbs[request.verb];
   lk_store *store = check_store(L, name);
   lk_bytes value;
-  BIND_CALL(L, name, lk_store_ask(store, &request, &value));
+  BIND_CALL(L, name, BIND_LONG(lk_store_ask(store, &request, &value)));
   return push_value(L, value);
 }
 
@@ -81,7 +81,7 @@ static int await_store(lua_State *L) {
   lk_store *store = check_store(L, name);
   lk_bytes key = opt_bytes(L, 3), value;
   double deadline = luaL_checknumber(L, 4);
-  BIND_CALL(L, name, lk_store_await(store, key, deadline, &value));
+  BIND_CALL(L, name, BIND_LONG(lk_store_await(store, key, deadline, &value)));
   return push_value(L, value);
 }
 

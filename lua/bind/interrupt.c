@@ -1,182 +1,153 @@
-/* A signal makes the script's thread set a hook on itself, which is all that Lua allows in a handler. The
- * hook fires at the next instruction, call or return. If several more signals find that it has not, that Lua
- * thread is inside one C call, and its stack is still enough to read. Either the call resumed a coroutine,
- * which is hooked in turn, or it is simply long. */
+/* The signal, its handler, and the hook that the handler sets. interrupt.h gives the rules. */
 #include "interrupt.h"
 
 #include <errno.h>
 #include <pthread.h>
 #include <signal.h>
-#include <stdatomic.h>
 
-enum { INTERRUPT_SIGNAL = SIGURG }; /* ignored by default, so a late one is harmless */
-enum { MOST_THREADS = 200, SIGNALS_TO_BE_STILL = 3 };
-enum { EVERY_EVENT = LUA_MASKCALL | LUA_MASKRET | LUA_MASKCOUNT };
+enum { INTERRUPT_SIGNAL = SIGURG }; /* It is ignored by default, so a late one is harmless. */
 static const double signal_seconds = 2e-3;
 
+_Atomic(const bind_thread_chain *) bind_running_threads;
+_Atomic bind_search bind_search_state;
+atomic_bool bind_is_in_long_call;
+
 static pthread_t script_thread;
-static _Atomic(bind_visitor *) wanted;
-static atomic_bool visited, handling;
+static lk_text *place_wanted;
+static atomic_bool is_handling, is_restoring;
 
-/* The rest belongs to the script's thread and its signal handler. */
-static lua_State *threads[MOST_THREADS];
-static struct {
-  lua_Hook hook;
+static bool advance_search(bind_search from, bind_search to) {
+  return atomic_compare_exchange_strong(&bind_search_state, &from, to);
+}
+
+/* The script's own hooks */
+
+typedef struct script_hook {
+  lua_Hook function;
   int mask, count;
-} displaced[MOST_THREADS];
-static lua_Alloc allocator;
-static volatile sig_atomic_t hooked_count, signals_unanswered, busy;
+} script_hook;
 
-/* Lua may be moving a stack whenever it allocates. This stands in only while a hook is set. */
-static void *allocate_busily(void *data, void *block, size_t old_size, size_t new_size) {
-  busy++;
-  block = allocator(data, block, old_size, new_size);
-  busy--;
-  return block;
+static const char script_hooks_key; /* a weak table from a Lua thread to its script_hook */
+
+static void on_hook(lua_State *L, lua_Debug *event);
+
+/* Pushes the table of hooks, and then the thread. */
+static void push_hook_entry(lua_State *L, lua_State *thread) {
+  bind_push_weak_table(L, &script_hooks_key, "k");
+  if (!lua_checkstack(thread, 1)) luaL_error(L, "stack overflow");
+  lua_pushthread(thread);
+  lua_xmove(thread, L, 1);
 }
 
-static void watch_allocator(bool watch) {
-  void *data = NULL;
-  lua_Alloc current = lua_getallocf(threads[0], &data);
-  if (current != allocate_busily) allocator = current;
-  lua_setallocf(threads[0], watch ? allocate_busily : allocator, data);
+bool bind_note_script_hook(lua_State *L, lua_State *thread) {
+  script_hook hook = {NULL, lua_gethookmask(thread), lua_gethookcount(thread)};
+  hook.function =
+      lua_gethook(thread); /* It is read last, so it tells whether the other two are the script's. */
+  if (hook.function == on_hook) return false;
+  push_hook_entry(L, thread);
+  *(script_hook *)lua_newuserdatauv(L, sizeof hook, 0) = hook;
+  lua_rawset(L, -3);
+  lua_pop(L, 1);
+  return true;
 }
 
-static void visit(int thread_count, bool at_safe_point) {
-  bind_visitor *visitor = atomic_exchange(&wanted, NULL);
-  if (!visitor) return;
-  visitor(&(bind_visit){threads, thread_count, at_safe_point});
-  atomic_store(&visited, true);
+static script_hook find_script_hook(lua_State *L, lua_State *thread) {
+  push_hook_entry(L, thread);
+  script_hook hook =
+      lua_rawget(L, -2) == LUA_TUSERDATA ? *(script_hook *)lua_touserdata(L, -1) : (script_hook){0};
+  lua_pop(L, 2);
+  return hook;
 }
 
+/* A signal in the middle of this would leave a mixture of two hooks. */
+static void restore(lua_State *thread, script_hook hook) {
+  atomic_store(&is_restoring, true);
+  lua_sethook(thread, hook.function, hook.mask, hook.count);
+  atomic_store(&is_restoring, false);
+}
+
+bool bind_withdraw_interrupt(lua_State *L, lua_State *thread) {
+  if (lua_gethook(thread) != on_hook) return false;
+  restore(thread, find_script_hook(L, thread));
+  return true;
+}
+
+/* The script's thread */
+
+/* A call or a return tells the place, but the shell stops a script only between two instructions. */
 static void on_hook(lua_State *L, lua_Debug *event) {
-  (void)event;
-  busy++;
-  int level = 0;
-  while (level < hooked_count && threads[level] != L) level++;
-  bool ours = level < hooked_count; /* or else it inherited the hook from the thread that made it */
-  if (ours) {
-    lua_sethook(L, displaced[level].hook, displaced[level].mask, displaced[level].count);
-    hooked_count = level;
-    signals_unanswered = 0;
-    if (level == 0) watch_allocator(false);
-    visit(level + 1, true);
-  } else {
-    lua_sethook(L, NULL, 0, 0);
+  script_hook own = find_script_hook(L, L);
+  const bind_thread_chain *running = atomic_load(&bind_running_threads);
+  /* Any other thread has inherited the hook from the one that made it. */
+  bool is_interrupted = running && running->thread == L;
+  if (is_interrupted && advance_search(BIND_SEARCH_WANTED, BIND_SEARCH_IN_HOOK)) {
+    bind_describe_place(running, place_wanted);
+    atomic_store(&bind_search_state, BIND_SEARCH_NONE);
   }
-  busy--;
-}
-
-static void set_hook(int level) {
-  lua_State *L = threads[level];
-  if (lua_gethook(L) != on_hook) {
-    displaced[level].hook = lua_gethook(L);
-    displaced[level].mask = lua_gethookmask(L);
-    displaced[level].count = lua_gethookcount(L);
-    signals_unanswered = 0;
-  }
-  lua_sethook(L, on_hook, EVERY_EVENT, 1);
-}
-
-static bool is_active_and_new(lua_State *L) {
-  for (int level = 0; level < hooked_count; level++) {
-    if (threads[level] == L) return false;
-  }
-  lua_Debug frame;
-  return L && lua_status(L) == LUA_OK && lua_getstack(L, 0, &frame);
-}
-
-/* coroutine.resume has it as an argument, and coroutine.wrap's function as an upvalue. */
-static lua_State *resumed_by(lua_State *L) {
-  lua_Debug frame;
-  if (!lua_getstack(L, 0, &frame) || !lua_getinfo(L, "Su", &frame) || frame.what[0] != 'C') return NULL;
-  lua_State *other = lua_tothread(L, frame.nups > 0 ? lua_upvalueindex(1) : 1);
-  return is_active_and_new(other) ? other : NULL;
-}
-
-/* How Lua's private record of a call begins, in every release of 5.4. */
-typedef struct call_record {
-  uintptr_t function, top;
-  const struct call_record *previous;
-} call_record;
-
-/* Later releases turn a stack's pointers into offsets before it calls the allocator, and back afterwards.
- * On a deep stack that takes long enough to pass for a C call, and its API has no way to tell. */
-static bool is_any_stack_moving(void) {
-  enum { LARGEST_OFFSET = (LUAI_MAXSTACK + 1000) * 16 };
-  for (int level = 0; level < hooked_count; level++) {
-    lua_Debug frame;
-    if (!lua_getstack(threads[level], 0, &frame)) continue;
-    for (const call_record *call = (const void *)frame.i_ci; call; call = call->previous) {
-      if (call->function <= LARGEST_OFFSET) return true;
-    }
-  }
-  return false;
-}
-
-static void descend(void) {
-  if (hooked_count == 0) {
-    watch_allocator(true);
-    hooked_count = 1;
-  }
-  set_hook(hooked_count - 1);
-  /* Hooks are off in a finalizer, so silence there proves nothing. */
-  if (++signals_unanswered <= SIGNALS_TO_BE_STILL || lua_gc(threads[0], LUA_GCISRUNNING) < 0) return;
-  if (is_any_stack_moving()) return;
-  lua_State *inner = resumed_by(threads[hooked_count - 1]);
-  if (inner && hooked_count < MOST_THREADS) {
-    threads[hooked_count] = inner;
-    set_hook(hooked_count++);
-  } else {
-    visit(hooked_count, false);
+  if (event->event == LUA_HOOKCOUNT) {
+    restore(L, own);
+    if (is_interrupted) bind_attend(L);
+  } else if (own.mask & (event->event == LUA_HOOKRET ? LUA_MASKRET : LUA_MASKCALL)) {
+    own.function(L, event);
   }
 }
 
 static void on_signal(int number) {
   (void)number;
   int error = errno;
-  atomic_store(&handling, true);
-  if (!busy && threads[0] && atomic_load(&wanted) && pthread_equal(pthread_self(), script_thread)) descend();
-  atomic_store(&handling, false);
+  atomic_store(&is_handling, true);
+  const bind_thread_chain *running = atomic_load(&bind_running_threads);
+  if (running && pthread_equal(pthread_self(), script_thread) && !atomic_load(&is_restoring)) {
+    lua_sethook(running->thread, on_hook, LUA_MASKCALL | LUA_MASKRET | LUA_MASKCOUNT, 1);
+    if (atomic_load(&bind_is_in_long_call)) advance_search(BIND_SEARCH_WANTED, BIND_SEARCH_IN_LONG_CALL);
+  }
+  atomic_store(&is_handling, false);
   errno = error;
 }
 
+void bind_await_search(void) {
+  while (atomic_load(&bind_search_state) == BIND_SEARCH_IN_LONG_CALL) lk_clock_sleep(signal_seconds / 20);
+}
+
+static bind_thread_chain main_thread;
+
 void bind_allow_interrupts(lua_State *main) {
-  if (!main) signal(INTERRUPT_SIGNAL, SIG_DFL);
-  if (!main && hooked_count > 0) {
-    lua_sethook(threads[0], NULL, 0, 0);
-    watch_allocator(false);
-  }
-  hooked_count = 0;
-  threads[0] = main;
+  bind_note_script_hook(main, main);
+  main_thread.thread = main;
   script_thread = pthread_self();
-  if (main)
-    sigaction(INTERRUPT_SIGNAL, &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_RESTART}, NULL);
+  atomic_store(&bind_running_threads, &main_thread);
+  sigaction(INTERRUPT_SIGNAL, &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_RESTART}, NULL);
 }
 
-/* Setting a hook takes as long as the stack is deep, so signals at a fixed rate could starve the script. */
-static void let_script_run(void) {
+void bind_forbid_interrupts(void) {
+  signal(INTERRUPT_SIGNAL, SIG_DFL);
+  atomic_store(&bind_running_threads, NULL);
+  lua_sethook(main_thread.thread, NULL, 0, 0); /* This module is about to be unloaded. */
+}
+
+/* Other threads */
+
+/* Setting a hook takes as long as the stack is deep, so signals at a fixed rate could starve the script. This
+ * returns once the script has had a while without the handler. */
+void bind_interrupt(void) {
+  pthread_kill(script_thread, INTERRUPT_SIGNAL);
   for (bool was_handling = true; was_handling;) {
-    was_handling = atomic_load(&handling);
+    was_handling = atomic_load(&is_handling);
     lk_clock_sleep(signal_seconds);
-    was_handling = was_handling || atomic_load(&handling);
+    was_handling = was_handling || atomic_load(&is_handling);
   }
 }
 
-static bool interrupt(bind_visitor *visitor, double seconds) {
-  atomic_store(&visited, false);
-  atomic_store(&wanted, visitor);
-  for (double deadline = lk_clock_now() + seconds; !atomic_load(&visited); let_script_run()) {
-    if (lk_clock_now() > deadline && atomic_exchange(&wanted, NULL)) return false;
-    if (atomic_load(&wanted)) pthread_kill(script_thread, INTERRUPT_SIGNAL);
+/* The signal is repeated, since the script may enter a coroutine or a long call just after one. */
+bool bind_find_script(lk_text *place, double seconds) {
+  place_wanted = place;
+  atomic_store(&bind_search_state, BIND_SEARCH_WANTED);
+  for (double deadline = lk_clock_now() + seconds; atomic_load(&bind_search_state) != BIND_SEARCH_NONE;) {
+    if (lk_clock_now() > deadline && advance_search(BIND_SEARCH_WANTED, BIND_SEARCH_NONE)) return false;
+    bind_interrupt();
+    if (atomic_load(&bind_search_state) != BIND_SEARCH_IN_LONG_CALL) continue;
+    bind_describe_place(atomic_load(&bind_running_threads), place);
+    atomic_store(&bind_search_state, BIND_SEARCH_NONE);
   }
   return true;
-}
-
-bool bind_interrupt(bind_visitor *visitor, double seconds) {
-  static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER;
-  pthread_mutex_lock(&one_at_a_time);
-  bool has_run = interrupt(visitor, seconds);
-  pthread_mutex_unlock(&one_at_a_time);
-  return has_run;
 }

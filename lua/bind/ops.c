@@ -1,5 +1,5 @@
 /* Makes a Lua function of every declared op. */
-#include "bind.h"
+#include "interrupt.h"
 
 #include "base/trace.h"
 #include "ops/autocast.h"
@@ -88,7 +88,7 @@ static int call(lua_State *L, bool is_strict) {
 
   bind_enter(L, name);
   lk_results out = {0};
-  lk_status status = run(bound, in, &out);
+  lk_status status = BIND_LONG(run(bound, in, &out));
   if (status != LK_OK) {
     lk_results_clear(&out);
     bind_raise(L, name, status);

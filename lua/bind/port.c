@@ -5,8 +5,6 @@
 #include "comm/epoch.h"
 #include "shell/port.h"
 
-static const double summons_seconds = 0.02;
-
 /* Pushes what lockstep.shell.rank's attend returns: whether a wait should be cut short. */
 static int call_attend(lua_State *L) {
   lua_getfield(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
@@ -23,34 +21,6 @@ static lk_status attend_in_wait(void) {
   bind_call_aside(call_attend, &cut_short);
   return cut_short ? LK_FAIL(LK_ERROR_COMM, "interrupted") : LK_OK;
 }
-
-/* The visitor must be brief, so it only leaves this hook, which fires once. */
-static struct {
-  lua_State *thread;
-  lua_Hook hook;
-  int mask, count;
-} displaced;
-
-static void attend_in_hook(lua_State *L, lua_Debug *event) {
-  (void)event;
-  if (L == displaced.thread)
-    lua_sethook(L, displaced.hook, displaced.mask, displaced.count);
-  else
-    lua_sethook(L, NULL, 0, 0);
-  bind_attend(L);
-}
-
-static void leave_hook(const bind_visit *visit) {
-  lua_State *L = visit->threads[visit->thread_count - 1];
-  if (!visit->at_safe_point || lua_gethook(L) == attend_in_hook) return;
-  displaced.thread = L;
-  displaced.hook = lua_gethook(L);
-  displaced.mask = lua_gethookmask(L);
-  displaced.count = lua_gethookcount(L);
-  lua_sethook(L, attend_in_hook, LUA_MASKCOUNT, 1);
-}
-
-static void summon(void) { bind_interrupt(leave_hook, summons_seconds); }
 
 bool bind_attend(lua_State *L) {
   if (!lk_attention_is_requested() || !bind_can_enter()) return false;
@@ -73,7 +43,7 @@ static int open_port(lua_State *L) {
     lua_rawsetp(L, LUA_REGISTRYINDEX, &class);
   }
   lk_attention_set_attendant(attend_in_wait);
-  if (lk_port_open(summon) == LK_OK) {
+  if (lk_port_open(bind_interrupt) == LK_OK) {
     lua_pushinteger(L, lk_port_job());
     return 1;
   }

@@ -1,4 +1,5 @@
 /* The ways in which core comes back to Lua: callbacks, collections, and asking for the script's line. */
+#include "interrupt.h"
 #include "means.h"
 
 static lua_State *running;
@@ -36,8 +37,15 @@ void bind_forget_callback(lua_State *L, int64_t id) {
   lua_pop(L, 1);
 }
 
+/* Core is about to use Lua. Returns whether that has ended a long call, which must then begin again. */
+static bool pause_long_call(void) {
+  bool was_in_long_call = atomic_load_explicit(&bind_is_in_long_call, memory_order_relaxed);
+  bind_end_long_call(LK_OK);
+  return was_in_long_call;
+}
+
 /* After a failure the message handler stays below the error, which is how a later callback knows of it. */
-lk_status bind_call_back(lua_CFunction body, void *data) {
+static lk_status call_protected(lua_CFunction body, void *data) {
   lua_State *L = running;
   const lk_scope *scope = lk_scope_innermost();
   if (!lua_checkstack(L, LUA_MINSTACK)) return LK_FAIL(LK_ERROR_MEMORY, "the Lua stack is full");
@@ -55,27 +63,40 @@ lk_status bind_call_back(lua_CFunction body, void *data) {
   return status == LUA_OK ? LK_OK : LK_ERROR_CALLBACK;
 }
 
+lk_status bind_call_back(lua_CFunction body, void *data) {
+  bool paused = pause_long_call();
+  lk_status status = call_protected(body, data);
+  if (paused) bind_begin_long_call();
+  return status;
+}
+
 void bind_call_aside(lua_CFunction body, void *data) {
+  bool paused = pause_long_call();
   lua_State *L = running;
   int top = lua_gettop(L);
-  if (bind_call_back(body, data) != LK_OK) {
+  if (call_protected(body, data) != LK_OK) {
     lua_warning(L, "the shell failed: ", true);
     lua_warning(L, lk_error_message(), false);
   }
   lua_settop(L, top);
+  if (paused) bind_begin_long_call();
 }
 
 bool bind_can_enter(void) { return !collecting; }
 
 /* Finalizers run on a coroutine kept for the purpose, whatever state the running one's stack is in. */
 static void collect(void *thread, bool full) {
+  bool paused = pause_long_call();
   collecting = true;
   /* A step of size 0 is never a major collection, and puts off Lua's own, so old garbage would pile up. */
   lua_gc(thread, full ? LUA_GCCOLLECT : LUA_GCSTEP, lua_gc(thread, LUA_GCCOUNT) + 1);
   collecting = false;
   int kibibytes = full ? lua_gc(thread, LUA_GCCOUNT) : 0;
   if (kibibytes > 0) lk_memory_note_collector_heap((size_t)kibibytes << 10);
+  if (paused) bind_begin_long_call();
 }
+
+/* These two only read frames, which is safe beside another reader. */
 
 static void locate(lk_site *site) { bind_locate(running, site->text, sizeof site->text); }
 

@@ -1,5 +1,5 @@
 /* Time, threads, seeds, devices, memory, and facts about this process. */
-#include "bind.h"
+#include "interrupt.h"
 
 #include "device/kernel.h"
 
@@ -16,8 +16,11 @@ static int sleep_seconds(lua_State *L) {
   BIND_ARGUMENTS(L, "sleep", 1, "number seconds");
   if (!(in[0].number >= 0)) bind_error(L, "sleep", "seconds cannot be negative, got %g", in[0].number);
   /* In slices, since a sleep is a safe point. */
-  for (double end = lk_clock_now() + in[0].number; lk_clock_now() < end && !bind_attend(L);)
+  for (double end = lk_clock_now() + in[0].number; lk_clock_now() < end && !bind_attend(L);) {
+    bind_begin_long_call();
     lk_clock_sleep(LK_MAX(LK_MIN(end - lk_clock_now(), 0.02), 0));
+    bind_end_long_call(LK_OK);
+  }
   return 0;
 }
 
@@ -47,7 +50,7 @@ static int initial_seed(lua_State *L) {
 
 static int synchronize(lua_State *L) {
   BIND_ARGUMENTS(L, "synchronize", 1, "device? device");
-  BIND_CALL(L, "synchronize", lk_device_synchronize(in[0].given ? in[0].device : NULL));
+  BIND_CALL(L, "synchronize", BIND_LONG(lk_device_synchronize(in[0].given ? in[0].device : NULL)));
   return 0;
 }
 

@@ -1,5 +1,5 @@
 /* Tensors from nested Lua tables, and back. */
-#include "bind.h"
+#include "interrupt.h"
 
 #include "base/text.h"
 
@@ -152,7 +152,7 @@ int bind_tensor_to_table(lua_State *L) {
   check_listable(L, "tolist", &at.shape);
   at.element = lua_newuserdatauv(L, (size_t)lk_tensor_numel(tensor) * sizeof(double), 0);
   at.dtype = lk_tensor_dtype(tensor);
-  BIND_CALL(L, "tolist", lk_tensor_read(tensor, at.element));
+  BIND_CALL(L, "tolist", BIND_LONG(lk_tensor_read(tensor, at.element)));
   push_nested(&at, 0);
   return 1;
 }

@@ -1,5 +1,5 @@
 /* What a tensor has besides its ops: properties, sizes, and indexing. */
-#include "bind.h"
+#include "interrupt.h"
 
 #include "comm/epoch.h"
 
@@ -134,7 +134,8 @@ static int is_floating_point(lua_State *L) {
 
 static int item(lua_State *L) {
   lk_scalar value;
-  BIND_CALL(L, "item", lk_tensor_item(bind_check_tensor(L, 1, "item"), &value));
+  lk_tensor *tensor = bind_check_tensor(L, 1, "item");
+  BIND_CALL(L, "item", BIND_LONG(lk_tensor_item(tensor, &value)));
   bind_push_scalar(L, value);
   return 1;
 }
