@@ -33,80 +33,67 @@ source "$root/scripts/lib/installations.sh"
 source "$root/scripts/lib/minimal_root.sh"
 source "$root/scripts/lib/specs.sh"
 
-# build_variant NAME [CMAKE OPTION...]
-build_variant() {
-  build=$build-$1
-  configure -DLOCKSTEP_WERROR=ON -DLOCKSTEP_CUDA=OFF "${@:2}"
+build_as_configured() {
+  configure
   compile
 }
 
 build_simulator() {
-  configure -DLOCKSTEP_SIMULATOR=ON
-  builds lockstep-cuda-sim || die "the simulator needs the headers of CUDA, cuDNN and NCCL"
+  configure --preset test
+  need_simulator
   compile
 }
 
-# Each check has a tally of its own, which gives its verdict.
-start_tally() { : >"$LOCKSTEP_TALLY"; }
+# check_specs TITLE DEVICES [BUSTED OPTION...]: each run has a tally of its own, which gives its verdict.
+check_specs() {
+  : >"$LOCKSTEP_TALLY"
+  LOCKSTEP_SPEC_SECONDS=${LOCKSTEP_SPEC_SECONDS:-7200} run_specs "$@"
+  finish_tally
+}
 
 check_tsan() {
-  build_variant tsan -DLOCKSTEP_SANITIZE=thread -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG='-O1 -g1' \
-    -DCMAKE_EXE_LINKER_FLAGS="'$root/tests/support/tsan_longjmp.c'"
-  start_tally
+  build_preset tsan
   # ThreadSanitizer cannot see libgomp's barriers, so OpenMP gets one thread. 64 ranks that each have a
   # communication thread would take minutes.
   OMP_NUM_THREADS=1 OMP_THREAD_LIMIT=1 LOCKSTEP_COMM_THREAD=1 LOCKSTEP_TEST_FAULT_RUNS=${LOCKSTEP_TEST_FAULT_RUNS:-8} \
-    run_sanitized_specs ThreadSanitizer --exclude-pattern many_ranks_spec \
+    check_specs ThreadSanitizer cpu --exclude-pattern many_ranks_spec \
     tests/{checkpoint,comm,ddp,hosts,launch,shell} tests/survive/soak_spec.lua
-  finish_tally
 }
 
 check_survive() {
-  build_variant asan -DLOCKSTEP_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG='-O1 -g1'
-  start_tally
+  build_preset asan
   LOCKSTEP_SURVIVE_SECONDS=${LOCKSTEP_SURVIVE_SECONDS:-120} \
-    run_sanitized_specs "hostile input, and no memory" tests/survive/{api,memory,protocols}_spec.lua
-  finish_tally
+    check_specs "hostile input, and no memory" cpu tests/survive/{api,memory,protocols}_spec.lua
 }
 
 check_soak() {
-  configure
-  compile
-  start_tally
-  LOCKSTEP_SOAK_STEPS=${LOCKSTEP_SOAK_STEPS:-100000} run_specs "a long run" tests/survive/soak_spec.lua
-  finish_tally
+  build_as_configured
+  LOCKSTEP_SOAK_STEPS=${LOCKSTEP_SOAK_STEPS:-100000} check_specs "a long run" cpu tests/survive/soak_spec.lua
 }
 
 check_clang() {
   need_packages clang
-  build_variant clang -DCMAKE_C_COMPILER=clang -DLOCKSTEP_GLOO=OFF
-  start_tally
-  run_specs Clang
-  finish_tally
+  build_preset clang
+  check_specs Clang cpu
 }
 
 check_onednn3() {
   local onednn lua
   onednn=$(conda_prefix "onednn=3.*=omp*")
   lua=$(conda_prefix lua=5.4.8)
-  PKG_CONFIG_PATH=$lua/lib/pkgconfig build_variant onednn3 -U '*LUA*' \
-    -DDNNL_INCLUDE_DIR="$onednn/include" -DDNNL_LIBRARY="$onednn/lib/libdnnl.so"
+  ONEDNN_PREFIX=$onednn LUA_PREFIX=$lua build_preset onednn3 -U '*LUA*'
   "$build/bin/lockstep" doctor | grep -F "Lua 5.4.8, oneDNN 3." || die "$build does not run on oneDNN 3 and Lua 5.4.8"
-  start_tally
   # That Lua looks for busted in its own folders.
   LUA_PATH_5_4=$(lua5.4 -e 'print(package.path)') LUA_CPATH_5_4=$(lua5.4 -e 'print(package.cpath)') \
-    run_specs "oneDNN 3 and Lua 5.4.8"
-  finish_tally
+    check_specs "oneDNN 3 and Lua 5.4.8" cpu
 }
 
 check_schedules() {
   local schedule
   build_simulator
-  start_tally
   for schedule in lazy eager; do
-    LOCKSTEP_SIM_SCHEDULE=$schedule run_simulated_specs "simulated CUDA, $schedule"
+    LOCKSTEP_SIM_SCHEDULE=$schedule check_specs "simulated CUDA, $schedule" cuda
   done
-  finish_tally
 }
 
 check_mutants() { "$root/scripts/gpu-mutants.sh"; }
@@ -115,40 +102,28 @@ check_spills() { "$root/scripts/gpu-spills.sh"; }
 
 check_hosts() {
   need_packages dataset hosts
-  configure
-  compile
-  start_tally
-  run_specs "two hosts, and other launchers" --pattern '_check%.lua$' tests/hosts
-  finish_tally
+  build_as_configured
+  check_specs "two hosts, and other launchers" cpu --pattern '_check%.lua$' tests/hosts
 }
 
 check_spread() {
-  configure
-  compile
-  start_tally
-  LOCKSTEP_TEST_SPREAD=1 run_specs "a host for each rank" tests/comm/{collectives,gather_gradient,interleaving}_spec.lua tests/ddp
-  finish_tally
+  build_as_configured
+  LOCKSTEP_TEST_SPREAD=1 check_specs "a host for each rank" cpu \
+    tests/comm/{collectives,gather_gradient,interleaving}_spec.lua tests/ddp
 }
 
 check_faults() {
-  configure
-  compile
-  start_tally
-  LOCKSTEP_TEST_FAULT_RUNS=200 run_specs "200 random faults" tests/comm/faults_spec.lua
-  finish_tally
+  build_as_configured
+  LOCKSTEP_TEST_FAULT_RUNS=200 check_specs "200 random faults" cpu tests/comm/faults_spec.lua
 }
 
 check_models() {
-  configure
-  compile
-  start_tally
-  LOCKSTEP_PROPERTY_SEEDS=200 run_specs "800 random models" tests/ddp/property_spec.lua
-  finish_tally
+  build_as_configured
+  LOCKSTEP_PROPERTY_SEEDS=200 check_specs "800 random models" cpu tests/ddp/property_spec.lua
 }
 
 check_gpt2() {
-  configure
-  compile
+  build_as_configured
   "$root/scripts/check-gpt2.sh" "${LOCKSTEP_PYTHON:-python3}"
 }
 
@@ -165,7 +140,7 @@ check_walk() {
   awk '/^   ```[a-z]/ { file = "walk.sh"; if (!/sh$/) { getline; file = $2 }; next }
        /^   ```$/ { file = "" }
        file { print substr($0, 4) >>file }' docs/architecture.md
-  cmake -S . -B build -DLOCKSTEP_WERROR=ON -DLOCKSTEP_CUDA=OFF -DLOCKSTEP_GLOO=OFF
+  cmake --preset minimal -B build
   CMAKE_BUILD_PARALLEL_LEVEL=$parallel PYTHON=${LOCKSTEP_PYTHON:-python3} bash -ex walk.sh
   grep -q 'lk\.softsign(a)' docs/reference.md || die "the walk did not add its op"
 }
@@ -182,8 +157,7 @@ check_readme() {
 
 check_cnn() {
   need_packages dataset
-  configure
-  compile
+  build_as_configured
   "$build/bin/lockstep" run -n 2 --device cpu "$root/scripts/train/cnn.lua" | tee "$scratch/cnn"
   awk '/test accuracy/ { reached = $NF >= 0.91 } END { exit !reached }' "$scratch/cnn" || die "the accuracy is below 91%"
 }
@@ -215,7 +189,7 @@ check_bundle() {
 check_gpu_check() {
   build_simulator
   unpack_bundle "$scratch/rehearsal"
-  env -u LOCKSTEP_BUILD_DIR -u LOCKSTEP_TALLY LOCKSTEP_CUDA_PLUGIN="$(simulator)" \
+  env -u LOCKSTEP_BUILD_DIR -u LOCKSTEP_TALLY LOCKSTEP_CUDA_PLUGIN="$build/lib/liblockstep-cuda-sim.so" \
     "$scratch/rehearsal/lockstep/scripts/gpu-check.sh" --minutes 30
 }
 

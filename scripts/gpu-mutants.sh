@@ -107,8 +107,9 @@ check_pack_alignment() {
 
 offer_help "$@"
 mkdir "$copy"
-cp -R "$root"/{CMakeLists.txt,.busted,README.md,core,docs,lua,packaging,scripts,tests} "$copy"
-quietly "the copy does not configure" cmake -S "$copy" -B "$copy/build" -DLOCKSTEP_CUDA=OFF -DLOCKSTEP_SIMULATOR=ON
+cp -R "$root"/{CMakeLists.txt,CMakePresets.json,.busted,README.md,core,docs,lua,packaging,scripts,tests} "$copy"
+# A mutant may leave a variable unused.
+quietly "the copy does not configure" cmake -S "$copy" -B "$copy/build" --preset simulator -DLOCKSTEP_WERROR=OFF
 grep -q lockstep-cuda-sim "$copy/build/compile_commands.json" || die "the simulator needs the headers of CUDA and NCCL"
 run_checks "wait-before wait-after upload-guard upload-wait graph-pool graph-random graph-board in-progress barrier \
   bounds tile-wait tile-barrier tile-random pack-alignment" "$@"

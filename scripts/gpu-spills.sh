@@ -13,7 +13,7 @@ allowed_stack=40
 offer_help "$@"
 need_packages build lint
 build=$scratch/build
-configure -DLOCKSTEP_CUDA=ON -DLOCKSTEP_GLOO=OFF "-DCMAKE_CUDA_ARCHITECTURES=80-real;90a-real" -DCMAKE_CUDA_FLAGS=-Xptxas=-v
+configure --preset spills
 jq -j --arg names "$(IFS='|' && echo "${*:-.*}")" --arg logs "$scratch" '
   .[] | select(.file | test("/(\($names))$") and endswith(".cu"))
   | "cd \(.directory | @sh) && \(.command) &>\($logs + "/" + (.file | split("/") | last) + ".log" | @sh)\u0000"

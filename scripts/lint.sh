@@ -41,7 +41,9 @@ check_tidy() {
 check_luacheck() { files '*.lua' .busted .luacheckrc | xargs -0 luacheck --quiet --formatter plain --codes; }
 
 # scripts/lib/ is checked as part of each script that sources it.
-check_shellcheck() { files '*.sh' .ci/run ':!scripts/lib' | xargs -0 shellcheck --check-sourced; }
+check_shellcheck() {
+  files '*.sh' .ci/run ':!scripts/lib' | xargs -0 shellcheck --check-sourced scripts/lib/ctest.sh
+}
 
 # Checks types and format. .luarc.json, which editors read too, finds the C ops' annotations under build/.
 check_luals() {

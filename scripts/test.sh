@@ -9,13 +9,7 @@ source "$root/scripts/lib/specs.sh"
 
 offer_help "$@"
 need_packages build test
-configure -DLOCKSTEP_SIMULATOR=ON
+configure --preset test
 compile
-
-LOCKSTEP_TEST_DEVICE=cpu run_specs "CPU" "$@"
-if builds lockstep-cuda-sim; then
-  run_simulated_specs "simulated CUDA" "$@"
-else
-  skip_simulated_specs "this build lacks the CUDA toolkit, cuDNN or NCCL" "$@"
-fi
+run_specs "CPU and simulated CUDA" 'cpu|cuda' "$@"
 finish_tally

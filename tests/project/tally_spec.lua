@@ -3,16 +3,18 @@ local expect = require("support.expect")
 local process = require("support.process")
 local shell = require("project.shell")
 
---- Runs the sources as the spec files of the folder $SPECS, with two workers, by `commands` or else in one run.
---- Returns the closing line, and the whole result.
-local function tally(sources, commands)
+local BUILD = process.lockstep:match("^(.*)/bin/")
+
+--- Runs the sources as the spec files of the folder $SPECS, by `commands` or else in one run. CTest keeps its logs
+--- there too, apart from those of the run that this spec is part of. Returns the closing line, and the whole result.
+local function tally(sources, commands, tests)
   local folder <close> = process.folder()
   for index, source in ipairs(sources) do
     folder.write(index .. "_spec.lua", source)
   end
-  local build = process.lockstep:match("^(.*)/bin/")
-  local env = { LOCKSTEP_BUILD_DIR = build, CMAKE_BUILD_PARALLEL_LEVEL = 2, SPECS = folder.path }
-  local result = shell({ "specs" }, (commands or 'run_specs title "$SPECS"') .. "\nfinish_tally", { env = env })
+  folder.write("CTestTestfile.cmake", tests or ("include([==[%s/tests/specs.cmake]==])"):format(BUILD))
+  local env = { LOCKSTEP_BUILD_DIR = folder.path, CMAKE_BUILD_PARALLEL_LEVEL = 2, SPECS = folder.path }
+  local result = shell({ "specs" }, (commands or 'run_specs title cpu "$SPECS"') .. "\nfinish_tally", { env = env })
   return result.stdout:match("([^\n]*)\n$"), result
 end
 
@@ -21,7 +23,7 @@ local PASSES = 'it("passes", function() assert.is_true(true) end)\n'
 describe("the closing line of a test run", function()
   it("sums the runs, and counts a pending spec as skipped", function()
     local line, result = tally({ PASSES, PASSES .. 'it("waits", function() pending("no GPU") end)' },
-      'run_specs one "$SPECS/1_spec.lua"; run_specs two "$SPECS/2_spec.lua"')
+      'run_specs one cpu "$SPECS/1_spec.lua"; run_specs two cpu "$SPECS/2_spec.lua"')
     assert.equal("2 passed, 0 failed, 1 skipped", line)
     assert.equal(0, result.status)
     expect.contains(result.stdout, "skipped: waits (", "no GPU")
@@ -39,19 +41,50 @@ describe("the closing line of a test run", function()
     it("counts " .. fault .. " as a failure, and goes on", function()
       local line, result = tally({ source, PASSES })
       assert.equal("1 passed, 1 failed, 0 skipped", line)
-      assert.matches("failed in: %S+/1_spec.lua\n", result.stdout)
+      assert.matches("FAILED:%s+%d+ %- cpu:%S+/1_spec.lua ", result.stdout)
       assert.equal(1, result.status)
     end)
   end
 
+  it("counts a file that hangs as a failure", function()
+    local line, result = tally({ 'it("hangs", function() os.execute("sleep 100") end)' },
+      'TMPDIR=$SPECS LOCKSTEP_SPEC_SECONDS=1 run_specs title cpu "$SPECS"')
+    assert.equal("0 passed, 1 failed, 0 skipped", line)
+    expect.contains(result.stdout, "1_spec.lua (Timeout)")
+  end)
+
+  it("counts a sanitizer's report from a process that a spec expects to fail", function()
+    local line, result = tally({ [[it("expects a failure", function()
+      local compile = 'cc -fsanitize=undefined -fno-sanitize-recover -o "$SPECS/a.out" -x c -'
+      assert(os.execute('echo "int main(int n, char **words) { return 1 << 40 * n; }" | ' .. compile))
+      assert.is_nil(os.execute('"$SPECS/a.out"'))
+    end)]] })
+    assert.equal("1 passed, 1 failed, 0 skipped", line)
+    expect.contains(result.stdout, "runtime error: shift exponent")
+  end)
+
+  it("counts each device spec again on the simulator, or as skipped if there is none", function()
+    local source = PASSES .. ([[
+      it("is on a device #@", function() assert(os.getenv("LOCKSTEP_TEST_DEVICE")) end)
+      it("has its plug-in #@", function()
+        assert.equal(os.getenv("LOCKSTEP_TEST_DEVICE") == "cuda", os.getenv("LOCKSTEP_CUDA_PLUGIN") == "some.so")
+      end)
+    ]]):gsub("@", "device") -- or this file would seem to have that tag
+    local found = process.read_file(BUILD .. "/tests/specs.cmake")
+    for simulator, line in pairs({ ["some.so"] = "5 passed, 0 failed, 0", [""] = "3 passed, 0 failed, 2" }) do
+      local tests = found:gsub("set%(simulator [^\n]*", ('set(simulator "%s")'):format(simulator))
+      assert.equal(line .. " skipped", (tally({ source }, [[run_specs title 'cpu|cuda' "$SPECS"]], tests)))
+    end
+  end)
+
   it("fails when nothing ran", function()
-    local line, result = tally({ PASSES }, 'run_specs title --filter nothing "$SPECS"')
-    assert.equal("0 passed, 0 failed, 0 skipped", line)
+    local line, result = tally({ PASSES }, 'run_specs title cpu --filter nothing "$SPECS"')
+    assert.equal("0 passed, 1 failed, 0 skipped", line)
     assert.equal(1, result.status)
   end)
 
   it("counts a wrong option or path as one failure", function()
-    local commands = 'run_specs title --no-such-option "$SPECS"; run_specs title "$SPECS" "$SPECS/absent"'
+    local commands = 'run_specs title cpu --no-such-option "$SPECS"; run_specs title cpu "$SPECS" "$SPECS/absent"'
     assert.equal("0 passed, 2 failed, 0 skipped", (tally({ PASSES, PASSES }, commands)))
   end)
 end)
@@ -59,19 +92,16 @@ end)
 describe("the files of a test run", function()
   it("are chosen and filtered by busted's options", function()
     local tagged = 'it("is chosen #this", function() end) it("is not", error)'
-    local commands = 'run_specs title --tags this --exclude-pattern ^3 "$SPECS"'
+    local commands = [[run_specs title cpu --tags this --filter-out "; ['] x" --exclude-pattern ^3 "$SPECS"]]
     assert.equal("2 passed, 0 failed, 0 skipped", (tally({ tagged, tagged, "it(", PASSES }, commands)))
   end)
 
-  it("run side by side, and each one's output stays whole", function()
+  it("run side by side", function()
     local MEETS = [[it("meets the other", function()
-      io.write("first half of @, "):flush()
       assert(os.execute('touch "$SPECS/@"; until test -e "$SPECS/a" -a -e "$SPECS/b"; do sleep 0.01; done'))
-      io.write("second half of @\n"):flush()
     end)]]
-    local line, result = tally({ (MEETS:gsub("@", "a")), (MEETS:gsub("@", "b")) })
+    local line = tally({ (MEETS:gsub("@", "a")), (MEETS:gsub("@", "b")) })
     assert.equal("2 passed, 0 failed, 0 skipped", line)
-    expect.contains(result.stdout, "first half of a, second half of a\n", "first half of b, second half of b\n")
   end)
 
   for schedule, others in pairs({ alone = "long", timed = "timed" }) do
@@ -82,7 +112,7 @@ describe("the files of a test run", function()
     end)
   end
 
-  it("can be interrupted, although they run in the background", function()
+  it("can be interrupted", function()
     local source = [[it("has SIGINT", function() assert.equal("signal", select(2, os.execute("kill -INT $$"))) end)]]
     assert.equal("1 passed, 0 failed, 0 skipped", (tally({ source })))
   end)

@@ -1,4 +1,4 @@
--- Lets scripts/lib/specs.sh share out a run's files, while busted alone reads the options that choose them.
+-- Lets CTest share out a run's files, while busted alone reads the options that choose them.
 -- With `--helper support.one_file` it prints those files and loads none; with `-Xhelper FILE` too, it loads only that.
 local loader = require("busted.modules.files.lua")
 
