@@ -26,8 +26,8 @@ source "$root/scripts/lib/specs.sh"
 lockstep=$build/bin/lockstep
 plugin=${LOCKSTEP_CUDA_PLUGIN:-$build/lib/liblockstep-cuda.so}
 
-# A step's output is its log, and its status is its verdict. It may leave a few words for the table.
-SKIPPED=77
+# A step's output is its log, and its status is its verdict, which may be $SKIPPED.
+# It may leave a few words for the table.
 note() { echo "$*" >"$scratch/note"; }
 
 skip() {
@@ -86,7 +86,7 @@ device_specs() {
     mapfile -t spec_wrapper < <(time_limit)
     spec_wrapper+=("${checker[@]}")
     (
-      output=$(run_specs "$file" --tags device --exclude-tags simulator "$file" 2>&1 </dev/null)
+      output=$(run_spec_file "$file" --tags device --exclude-tags simulator "$file" 2>&1) || true
       echo "$output"
     ) &
   done

@@ -1,5 +1,5 @@
 /* IDX, .npy and token files from core/io, and the means to compare the ranks' data. */
-#include "bind.h"
+#include "interrupt.h"
 
 #include "comm/notice.h"
 #include "io/idx.h"
@@ -9,14 +9,14 @@
 static int read_idx(lua_State *L) {
   BIND_ARGUMENTS(L, "read_idx", 1, "string path");
   lk_tensor **tensor = bind_new_handle(L);
-  BIND_CALL(L, "read_idx", lk_idx_read(in[0].string, tensor));
+  BIND_CALL(L, "read_idx", BIND_LONG(lk_idx_read(in[0].string, tensor)));
   return 1;
 }
 
 static int read_npy(lua_State *L) {
   BIND_ARGUMENTS(L, "read_npy", 1, "string path");
   lk_tensor **tensor = bind_new_handle(L);
-  BIND_CALL(L, "read_npy", lk_npy_read(in[0].string, tensor));
+  BIND_CALL(L, "read_npy", BIND_LONG(lk_npy_read(in[0].string, tensor)));
   return 1;
 }
 
@@ -53,7 +53,7 @@ static int token_windows(lua_State *L) {
   lk_tensor **tokens = bind_new_handle(L);
   lk_token_file *file = *check_tokens(L);
   if (!file) bind_error(L, "TokenFile", "it has been closed");
-  BIND_CALL(L, "TokenFile", lk_token_file_windows(file, in[0].tensor, in[1].integer, tokens));
+  BIND_CALL(L, "TokenFile", BIND_LONG(lk_token_file_windows(file, in[0].tensor, in[1].integer, tokens)));
   return 1;
 }
 

@@ -1,5 +1,5 @@
 /* core/io: safetensors and .npz, and what Lua's io library lacks. */
-#include "bind.h"
+#include "interrupt.h"
 
 #include "io/elements.h"
 #include "io/npz.h"
@@ -66,7 +66,7 @@ static int save(lua_State *L) {
   archive->checksummed = checksummed;
   add_tensors(L, 2, archive);
   add_notes(L, 3, archive);
-  BIND_CALL(L, checksummed ? "save_checkpoint" : "save", lk_safetensors_save(path, archive));
+  BIND_CALL(L, checksummed ? "save_checkpoint" : "save", BIND_LONG(lk_safetensors_save(path, archive)));
   lk_archive_clear(archive);
   return 0;
 }
@@ -83,8 +83,9 @@ static void push_tensors(lua_State *L, lk_archive *archive) {
 static int load(lua_State *L) {
   BIND_ARGUMENTS(L, "load", 1, "string path, device? device");
   lk_archive *archive = push_archive(L);
-  BIND_CALL(L, "load",
-            lk_safetensors_load(in[0].string, in[1].given ? in[1].device : lk_device_cpu(), archive));
+  BIND_CALL(
+      L, "load",
+      BIND_LONG(lk_safetensors_load(in[0].string, in[1].given ? in[1].device : lk_device_cpu(), archive)));
   push_tensors(L, archive);
   lua_newtable(L);
   for (size_t i = 0; i < archive->note_count; i++) {
@@ -99,7 +100,8 @@ static int load(lua_State *L) {
 static int read_npz(lua_State *L) {
   BIND_ARGUMENTS(L, "read_npz", 1, "string caller, string path, string? only");
   lk_archive *archive = push_archive(L);
-  BIND_CALL(L, in[0].string, lk_npz_read(in[1].string, in[2].given ? in[2].string : NULL, archive));
+  BIND_CALL(L, in[0].string,
+            BIND_LONG(lk_npz_read(in[1].string, in[2].given ? in[2].string : NULL, archive)));
   push_tensors(L, archive);
   lk_archive_clear(archive);
   return 1;
@@ -160,7 +162,7 @@ static int read_text(lua_State *L) {
   BIND_ARGUMENTS(L, "read_text", 1, "string caller, string path");
   text_holder *holder = bind_new_object(L, &text_class, sizeof *holder);
   size_t length = 0;
-  BIND_CALL(L, in[0].string, lk_text_file_read(in[1].string, &holder->text, &length));
+  BIND_CALL(L, in[0].string, BIND_LONG(lk_text_file_read(in[1].string, &holder->text, &length)));
   lua_pushlstring(L, holder->text, length);
   free_text(holder);
   return 1;
