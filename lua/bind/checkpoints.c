@@ -1,7 +1,7 @@
 /* The file of a checkpoint, a piece at a time. */
 #include "checkpoints.h"
 
-#include "bind.h"
+#include "interrupt.h"
 #include "io/safetensors_stream.h"
 #include "tensor/layout.h"
 
@@ -76,7 +76,7 @@ static int write_checkpoint(lua_State *L) {
         lk_archive_add_note(&file->outline, lua_tostring(L, -2), lua_tostring(L, -1), lua_rawlen(L, -1)));
   }
   file->outline.checksummed = true;
-  BIND_CALL(L, name, lk_safetensors_save_from(path, &file->outline, pour_pieces, &callback));
+  BIND_CALL(L, name, BIND_LONG(lk_safetensors_save_from(path, &file->outline, pour_pieces, &callback)));
   release(file);
   return 0;
 }
@@ -91,7 +91,7 @@ static int open_checkpoint(lua_State *L) {
   BIND_ARGUMENTS(L, reading, 1, "string path");
   file_object *file = bind_new_object(L, &file_class, sizeof *file);
   lk_archive *outline = &file->outline;
-  BIND_CALL(L, reading, lk_safetensors_open(in[0].string, outline, &file->reader));
+  BIND_CALL(L, reading, BIND_LONG(lk_safetensors_open(in[0].string, outline, &file->reader)));
   lua_newtable(L);
   for (size_t i = 0; i < outline->note_count; i++) {
     lua_pushlstring(L, outline->notes[i].text, outline->notes[i].length);
@@ -114,7 +114,8 @@ static int read_piece(lua_State *L) {
   const file_object *file = bind_check_object(L, 1, &file_class, reading);
   BIND_ARGUMENTS(L, reading, 2, "index entry, integer offset, tensor piece");
   if (!file->reader) bind_error(L, reading, "the file is closed");
-  BIND_CALL(L, reading, lk_safetensors_read(file->reader, (size_t)in[0].index, in[1].integer, in[2].tensor));
+  BIND_CALL(L, reading,
+            BIND_LONG(lk_safetensors_read(file->reader, (size_t)in[0].index, in[1].integer, in[2].tensor)));
   return 0;
 }
 
