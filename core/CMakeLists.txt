@@ -26,6 +26,7 @@ target_link_libraries(lockstep PRIVATE lockstep_options ${DNNL_LIBRARY} PkgConfi
                                        PkgConfig::NETTLE Threads::Threads ${CMAKE_DL_LIBS} m)
 # Its threads outlive any dlclose.
 target_link_options(lockstep PRIVATE LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
+include(api/library.cmake)
 
 # Kernels are plain C over an element type T, compiled once for each dtype. The flags let loops be vectorised and
 # integers wrap; none of them changes a floating-point result.

@@ -1,4 +1,4 @@
-#include "lockstep.h"
+#include "runtime.h"
 
 #include <dnnl.h>
 #include <gnu/libc-version.h>

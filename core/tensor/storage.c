@@ -29,6 +29,18 @@ lk_status lk_storage_new(lk_device *device, size_t bytes, lk_storage **out) {
   return LK_OK;
 }
 
+lk_status lk_storage_wrap(lk_device *device, void *data, size_t bytes, lk_memory_owner owner,
+                          lk_storage **out) {
+  LK_TRY(new_header(out));
+  **out = (lk_storage){.references = 1,
+                       .device = device,
+                       .data = data,
+                       .bytes = bytes,
+                       .owner = owner,
+                       .serial = next_serial++};
+  return LK_OK;
+}
+
 lk_status lk_storage_borrow(lk_storage *lender, size_t offset, size_t bytes, lk_storage **out) {
   LK_TRY(new_header(out));
   **out = (lk_storage){.references = 1,
@@ -75,6 +87,7 @@ void lk_storage_release(lk_storage *storage) {
   while (storage && --storage->references == 0) {
     lk_storage *lender = storage->lender;
     lk_block_release(storage->device, storage->block);
+    if (storage->owner.give_back) storage->owner.give_back(storage->owner.context);
     lk_pool_give(&headers, storage);
     storage = lender;
   }

@@ -7,6 +7,12 @@
 
 LK_BEGIN_C
 
+/* Whoever lent memory that the allocator did not give. */
+typedef struct lk_memory_owner {
+  void (*give_back)(void *context);
+  void *context;
+} lk_memory_owner;
+
 typedef struct lk_storage {
   long references;
   lk_device *device;
@@ -14,6 +20,7 @@ typedef struct lk_storage {
   size_t bytes;
   lk_block *block;           /* its own memory, or NULL while it borrows */
   struct lk_storage *lender; /* the storage it borrows a slice of */
+  lk_memory_owner owner;     /* of memory from outside the runtime; otherwise its function is NULL */
   uint64_t serial;           /* rises with each storage that is made */
   long savers;               /* the tensors on it that are kept for a backward */
   uint64_t version;          /* counts writes, so that backward notices a changed saved tensor */
@@ -32,6 +39,9 @@ static inline lk_storage_stamp lk_storage_stamp_of(const lk_storage *storage) {
 }
 
 lk_status lk_storage_new(lk_device *device, size_t bytes, lk_storage **out);
+/* Memory from outside the runtime. The owner's function is called when the storage is freed. */
+lk_status lk_storage_wrap(lk_device *device, void *data, size_t bytes, lk_memory_owner owner,
+                          lk_storage **out);
 /* A slice of another storage with counts of its own, as a gradient is of its bucket. */
 lk_status lk_storage_borrow(lk_storage *lender, size_t offset, size_t bytes, lk_storage **out);
 /* Moves a borrowed slice, and so every tensor that views it, into memory of its own. */

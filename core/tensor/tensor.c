@@ -86,8 +86,9 @@ bool lk_tensor_is_contiguous(const lk_tensor *tensor) {
 
 bool lk_tensor_is_exclusive(const lk_tensor *tensor) {
   const lk_storage *storage = tensor->storage;
-  return tensor->references == 1 && storage->references == 1 && !storage->lender && !tensor->history.node &&
-         storage->bytes == lk_tensor_bytes(tensor) && lk_tensor_is_contiguous(tensor);
+  return tensor->references == 1 && storage->references == 1 && !storage->lender &&
+         !storage->owner.give_back && !tensor->history.node && storage->bytes == lk_tensor_bytes(tensor) &&
+         lk_tensor_is_contiguous(tensor);
 }
 
 lk_status lk_tensor_check_writable(const lk_tensor *tensor) {

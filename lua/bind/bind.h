@@ -7,7 +7,7 @@
 #include "autograd/segment.h"
 #include "comm/fault.h"
 #include "comm/job.h"
-#include "lockstep.h"
+#include "runtime.h"
 
 #include <lauxlib.h>
 #include <lua.h>

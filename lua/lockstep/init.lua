@@ -63,6 +63,15 @@ function lk.capture(fn, ...)
   return require("lockstep.capture")(fn)
 end
 
+--- Loads a shared library that defines ops through the C API. Each becomes a function of lk, and a method if its
+--- first parameter is a tensor. Loading the same file again changes nothing.
+---@param path string
+---@return table<string, function> ops by name
+function lk.load_plugin(path, ...)
+  check.nothing("load_plugin", ...)
+  return require("lockstep.plugins")(lk, path)
+end
+
 --- Describes a bug for `lockstep repro`. A reproduction's file returns the result.
 ---@param fields lk.Repro
 ---@return lk.Repro

@@ -33,7 +33,7 @@ static lk_status train(void) {
   lk_reducer_release(reducer);
   LK_TRY(lk_tensor_item(w, &value));
   printf("%g\n", value.as.real);
-  return lk_matmul(w, w, &w);
+  return LK_APPLY(matmul, &w, LK_TENSOR(w), LK_TENSOR(w));
 }
 
 int main(void) { return train() == LK_ERROR_ARGUMENT ? puts(lk_error_message()) < 0 : 1; }
@@ -101,7 +101,7 @@ describe("lockstep.h", function()
   it("lets a C program train, and read its errors, with no Lua", function()
     local folder <close> = process.folder()
     local program = build("cc -std=c11", folder.write("train.c", PROGRAM), folder)
-    local expected = "1.75\nshapes [] and [] cannot be multiplied: a scalar is no matrix\n"
+    local expected = "1.75\nmatmul: shapes [] and [] cannot be multiplied: a scalar is no matrix\n"
     assert.equal(expected, process.run({ program }).output)
     assert.no.matches("liblua", process.run({ "ldd", program }).output)
   end)

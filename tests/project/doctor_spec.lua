@@ -31,7 +31,7 @@ describe("lockstep doctor", function()
   end)
 
   it("names a library that the runtime cannot find, and its package", function()
-    local status, text, other_command = examine("sed -i 's/libuv\\.so\\.1/libuv.so.9/' lib/liblockstep.so")
+    local status, text, other_command = examine("sed -i 's/libuv\\.so\\.1/libuv.so.9/' lib/liblockstep-runtime.so")
     assert.equal(1, status)
     expect.contains(text, "FAILED runtime", "libuv.so.9", "To fix: install libuv (libuv1)")
     expect.contains(other_command, "`lockstep doctor` says what is missing")

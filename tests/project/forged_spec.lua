@@ -46,7 +46,7 @@ describe("a damaged message from another host", function()
     end
     crowd.succeed({ process.run({ "cc", "-shared", "-fPIC", "-Icore", "-o", module,
       folder.write("forge.c", (SOURCE:gsub("CASES", table.concat(cases, "\n")))),
-      (process.lockstep:gsub("bin/lockstep$", "lib/liblockstep.so")) }) })
+      (process.lockstep:gsub("bin/lockstep$", "lib/liblockstep-runtime.so")) }) })
     local function run(forgery)
       return crowd.on_hosts(2, 1, ([[
         dist.barrier()

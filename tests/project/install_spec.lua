@@ -67,9 +67,11 @@ describe("an installation, staged under DESTDIR and then moved to a path with sp
       print(io.open("/proc/self/maps"):read("a"))
     ]]) })
     assert.equal(0, result.status, result.stderr)
-    expect.contains(result.stdout, prefix .. "/lib/liblockstep.so", prefix .. "/share/lua/5.4/lockstep/dist/init.lua")
+    expect.contains(result.stdout, prefix .. "/lib/liblockstep-runtime.so",
+      prefix .. "/share/lua/5.4/lockstep/dist/init.lua")
     assert.is_nil(result.stdout:find(installed.build .. "/", 1, true))
-    assert.equal("", run({ "find", prefix, "-type", "l" }).output)
+    assert.equal("lib/liblockstep.so -> liblockstep.so.1\n",
+      run({ "find", prefix, "-type", "l", "-printf", "%P -> %l\n" }).output)
   end)
 
   it("opens the shell, and lists and runs reproductions", function()

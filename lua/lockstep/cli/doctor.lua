@@ -68,7 +68,7 @@ end
 ---@param name string
 ---@return string?
 local function find_plugin(name)
-  local path = ("%s/liblockstep-%s.so"):format((loaded_file("liblockstep") or ""):match("^(.*)/"), name)
+  local path = ("%s/liblockstep-%s.so"):format((loaded_file("liblockstep%-runtime") or ""):match("^(.*)/"), name)
   return installation.exists(path) and path or nil
 end
 

@@ -12,6 +12,8 @@ local TAKES_NO_VALUE = {
   ["--"] = true,
   ["--different-scripts"] = true,
   ["--standalone"] = true,
+  ["--no-python"] = true,
+  ["--no_python"] = true,
 }
 
 ---@param text string
@@ -93,6 +95,9 @@ local function make_parser(is_shell)
     .. "delay:rank=1,seconds=2."):argname("FAULT"):count("0-" .. core.max_faults):overwrite(false)
   parser:flag("--share-gpu", "Let several ranks use one GPU. Slow; for debugging.")
   parser:flag("--post-mortem", "Open a prompt where a rank raises an error.")
+  if not is_shell then
+    parser:flag("--no-python --no_python", "The script is a program that uses the C API. It is looked for on PATH.")
+  end
   hosts.add_options(parser)
   parser:argument("script", "The Lua script."):args(is_shell and "?" or 1)
   parser:argument("arg", "Passed to the script."):args("*")
@@ -154,7 +159,10 @@ local function find_problem(options, is_shell)
     return "a shell is not restarted, so it takes no --max-restarts"
   elseif (is_shell or options.post_mortem) and options.nnodes > 1 and (os.getenv("LOCKSTEP_TOKEN") or "") == "" then
     return "a prompt sends code to the other hosts, so it needs the same secret in LOCKSTEP_TOKEN on each"
-  elseif not options.script then
+  elseif options.no_python and (options.post_mortem or options.check_replicas) then
+    return ("%s needs a Lua script, so it cannot go with --no-python")
+      :format(options.post_mortem and "--post-mortem" or "--check-replicas")
+  elseif not options.script or options.no_python then
     return nil
   end
   local problem = usage.script_problem(options.script)
@@ -179,7 +187,7 @@ local function commands(script, is_shell, options)
   local prompt = { core.program_path(), "attach", "--for", is_shell and "shell" or "stop", tostring(status:read("n")) }
   prompt.is_shell = is_shell
   table.move(script, 1, is_shell and #script or 0, #prompt + 1, prompt)
-  return table.move(script, 1, #script, #rank + 1, rank), prompt
+  return options.no_python and script or table.move(script, 1, #script, #rank + 1, rank), prompt
 end
 
 ---@param words string[]

@@ -38,7 +38,7 @@ static void damage(char *bytes, size_t count) {
 
 static bool is_lockstep(const void *code) {
   Dl_info place;
-  return dladdr(code, &place) && strstr(place.dli_fname, "/liblockstep.so");
+  return dladdr(code, &place) && strstr(place.dli_fname, "/liblockstep-runtime.so");
 }
 
 static bool is_tcp(int fd) {

@@ -1,0 +1,4 @@
+---@meta
+
+---@class lk.Core
+---@field load_plugin fun(path: string): lk.Op[]
