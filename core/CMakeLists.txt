@@ -18,7 +18,7 @@ target_include_directories(lockstep_options SYSTEM INTERFACE ${DNNL_INCLUDE_DIR}
 target_compile_options(lockstep_options INTERFACE -fno-semantic-interposition)
 target_link_libraries(lockstep_options INTERFACE OpenMP::OpenMP_C)
 
-file(GLOB sources CONFIGURE_DEPENDS *.c */*.c comm/*/*.c backends/cpu/*.c backends/shm/*.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c */*.c backends/cpu/*.c backends/shm/*.c)
 add_library(lockstep SHARED ${sources})
 target_include_directories(lockstep PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(lockstep PRIVATE LK_VERSION="${PROJECT_VERSION}")

@@ -10,6 +10,7 @@
 #include "base/random.h"
 #include "base/threads.h"
 #include "comm/collective.h"
+#include "comm/gradient.h"
 #include "ddp/reducer.h"
 #include "device/device.h"
 #include "io/idx.h"
@@ -48,6 +49,7 @@
 #include "ops/view.h"
 #include "optim/optimizer.h"
 #include "tensor/tensor.h"
+#include "world/world.h"
 
 LK_BEGIN_C
 

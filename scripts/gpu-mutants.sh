@@ -40,7 +40,7 @@ mutate() {
 }
 
 check_wait_before() {
-  mutate core/comm/collective.c 'lk_stream_follow(device, work->link->stream, device, device->compute)' LK_OK \
+  mutate core/comm/prepare.c 'lk_stream_follow(device, work->communicator->stream, device, device->compute)' LK_OK \
     nccl_spec.lua 'reduces a bucket'
 }
 
@@ -87,7 +87,8 @@ check_bounds() {
 }
 
 check_tile_wait() {
-  mutate core/backends/cuda/kernels/attention.cuh 'finish_copies();' '' attention_spec.lua 'edges of its tiles'
+  mutate core/backends/cuda/kernels/attention.cuh 'finish_copies<stage_count - 2>();' '' attention_spec.lua \
+    'edges of its tiles'
 }
 
 check_tile_barrier() {

@@ -2,8 +2,9 @@
  *
  * Public names and internal ones overlap, as lk_tensor_new does. The build therefore makes a copy of
  * lockstep.h in which lk_ is lk_api_ and LK_ is LK_API_, and this folder implements that copy. Only the
- * opaque types lk_tensor, lk_device, lk_group and lk_work keep their names, because they are the runtime's
- * own. The public library, public/exports.c, gives each function its public name again.
+ * opaque types lk_tensor, lk_device, lk_group and lk_work keep their names. The first three are the runtime's
+ * own, and jobs.c says what the last is. The public library, public/exports.c, gives each function its public
+ * name again.
  *
  * No public struct is laid out by an internal header, so the runtime can change without breaking the ABI.
  * Where this layer passes a number or a shape straight through, a static assertion says so.

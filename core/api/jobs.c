@@ -1,8 +1,10 @@
 /* Launching a job, a rank's part in it, and collectives. */
 #include "api/replicas.h"
 
-#include "comm/collective.h"
+#include "base/heap.h"
+#include "comm/gradient.h"
 #include "launch/launch.h"
+#include "world/world.h"
 
 static const double default_timeout = 600;
 
@@ -37,7 +39,7 @@ int lk_api_job_rank(void) {
 int lk_api_job_size(void) {
   LK_ENTER_OR(-1);
   lk_group *world = NULL;
-  /* Ranks that another launcher has started learn their number when they meet. */
+  /* Ranks that another launcher has started learn their number at the rendezvous. */
   return lk_group_world(&world) == LK_OK ? lk_group_size(world) : -1;
 }
 
@@ -124,9 +126,10 @@ lk_api_status lk_api_collective(lk_group *group, const lk_api_request *request, 
   LK_REQUIRE_GIVEN(request);
   lk_request own;
   LK_TRY(import_request(request, &own));
-  return lk_collective(group, &own, result);
+  return lk_differentiable_collective(group, &own, result);
 }
 
+/* The opaque lk_work that a program holds is an lk_differentiable on the heap. */
 lk_api_status lk_api_collective_start(lk_group *group, const lk_api_request *request, lk_work **out) {
   LK_ENTER();
   LK_REQUIRE_GIVEN(group);
@@ -135,15 +138,23 @@ lk_api_status lk_api_collective_start(lk_group *group, const lk_api_request *req
   lk_request own;
   LK_TRY(import_request(request, &own));
   own.async = true;
-  return lk_collective_start(group, &own, out);
+  LK_AUTO_FREE lk_differentiable *call = NULL;
+  LK_TRY(LK_NEW(call, 1));
+  LK_TRY(lk_differentiable_start(group, &own, call));
+  *out = (lk_work *)call;
+  call = NULL;
+  return LK_OK;
 }
 
 lk_api_status lk_api_work_wait(lk_work *work, lk_tensor **result) {
   LK_ENTER();
   LK_REQUIRE_GIVEN(work);
-  return lk_work_wait(work, result);
+  return lk_differentiable_wait((lk_differentiable *)work, result);
 }
 
-static void release_work(void *work) { lk_work_release(work); }
+static void release_work(void *work) {
+  if (work) lk_differentiable_release(work);
+  free(work);
+}
 
 void lk_api_work_release(lk_work *work) { lk_gate_release(release_work, work); }

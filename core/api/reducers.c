@@ -1,6 +1,7 @@
 #include "api/replicas.h"
 
 #include "autograd/autograd.h"
+#include "world/world.h"
 
 enum { DEFAULT_BUCKET_BYTES = 25 << 20 };
 

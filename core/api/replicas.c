@@ -2,7 +2,7 @@
 
 #include "base/hash.h"
 #include "base/text.h"
-#include "comm/farewell.h"
+#include "world/farewell.h"
 
 #include <string.h>
 

@@ -1,25 +1,11 @@
 #include "comm/board.h"
 
-#include "comm/hosts/bridge.h"
-#include "comm/job.h"
-#include "device/table.h"
+#include "comm/observer.h"
+#include "job/futex.h"
+#include "job/job.h"
 
 #include <stdio.h>
 #include <string.h>
-
-#define NAME(value, name) name,
-static const char *const kind_names[] = {LK_COLLECTIVES(NAME)}, *const op_names[] = {LK_REDUCE_OPS(NAME)};
-
-const char *lk_collective_name(lk_collective_kind kind) { return kind_names[kind]; }
-
-bool lk_collective_reduces(lk_collective_kind kind) {
-  return kind == LK_ALL_REDUCE || kind == LK_REDUCE || kind == LK_REDUCE_SCATTER;
-}
-
-const char *lk_collective_peer_role(lk_collective_kind kind) {
-  if (kind == LK_BROADCAST || kind == LK_SCATTER || kind == LK_RECV) return "src";
-  return kind == LK_REDUCE || kind == LK_GATHER || kind == LK_SEND ? "dst" : NULL;
-}
 
 bool lk_board_has_room(const lk_board *board, uint64_t sequence) {
   for (int member = 0; member < board->size; member++) {
@@ -36,32 +22,32 @@ bool lk_board_may_overwrite(const lk_board *board, uint64_t sequence) {
   return true;
 }
 
-void lk_board_ring(const lk_board *board) {
-  for (int member = 0; member < board->size; member++) lk_bell_ring(&lk_job()->ranks[board->ranks[member]]);
+void lk_board_wake(const lk_board *board) {
+  for (int member = 0; member < board->size; member++) lk_futex_wake(&lk_job()->ranks[board->ranks[member]]);
+}
+
+static void report_change(const lk_board *board, lk_row_change change, uint64_t number) {
+  if (lk_job_spans_hosts()) lk_comm_observer->row_changed(board, change, number);
 }
 
 void lk_board_post(const lk_board *board, uint64_t sequence, const lk_descriptor *call) {
   lk_board_row *row = &board->rows[board->index];
   row->ring[sequence % LK_BOARD_DEPTH] = *call;
   atomic_store(&row->posted, sequence + 1);
-  if (lk_job_spans_hosts()) {
-    lk_post_update update = {board->name, sequence, *call, lk_post_seal(call)};
-    lk_bridge_send(board, LK_POST, LK_BYTES_OF(update));
-  }
-  /* Waking everyone on every arrival would cost the square of the number of ranks. */
-  lk_verdict verdict = lk_board_compare(board, sequence);
-  if (verdict.complete || verdict.mismatched) lk_board_ring(board);
+  report_change(board, LK_ROW_POSTED, sequence);
+  /* Members are woken only when there is a result. Waking all of them on every post would cost the square of
+   * their number. */
+  lk_comparison comparison = lk_board_compare(board, sequence);
+  if (comparison.complete || comparison.mismatched) lk_board_wake(board);
 }
 
 void lk_board_mark_verified(const lk_board *board, uint64_t count) {
   uint64_t before = atomic_exchange(&board->rows[board->index].verified, count);
-  if (count % (LK_BOARD_DEPTH / 4) == 0) { /* often enough to keep the ring from filling */
-    lk_verified_update update = {board->name, count};
-    lk_bridge_send(board, LK_VERIFIED, LK_BYTES_OF(update));
-  }
+  /* Other hosts need to hear of this only often enough to keep their copy of the ring from filling. */
+  if (count % (LK_BOARD_DEPTH / 4) == 0) report_change(board, LK_ROW_VERIFIED, count);
   for (int member = 0; member < board->size; member++) {
     bool may_lack_room = atomic_load(&board->rows[member].posted) >= before + LK_BOARD_DEPTH;
-    if (may_lack_room) lk_bell_ring(&lk_job()->ranks[board->ranks[member]]);
+    if (may_lack_room) lk_futex_wake(&lk_job()->ranks[board->ranks[member]]);
   }
 }
 
@@ -69,8 +55,7 @@ void lk_board_leave_note(const lk_board *board, const lk_note *note) {
   lk_board_row *row = &board->rows[board->index];
   row->note = *note;
   atomic_store(&row->has_note, true);
-  lk_note_update update = {board->name, *note};
-  lk_bridge_send(board, LK_NOTE, LK_BYTES_OF(update));
+  report_change(board, LK_ROW_NOTE, 0);
 }
 
 const lk_note *lk_board_note(const lk_board *board, int member) {
@@ -83,9 +68,8 @@ void lk_board_drop_out(const lk_board *board, const char *reason) {
   if (headline > 0 && reason[headline - 1] == ':') headline--;
   snprintf(row->dropout.text, sizeof row->dropout.text, "%.*s", headline, reason);
   atomic_store(&row->has_dropped_out, true);
-  lk_dropout_update update = {board->name, row->dropout};
-  lk_bridge_send(board, LK_DROPOUT, LK_BYTES_OF(update));
-  lk_board_ring(board);
+  report_change(board, LK_ROW_DROPOUT, 0);
+  lk_board_wake(board);
 }
 
 const char *lk_board_dropout_reason(const lk_board *board, int member) {
@@ -111,9 +95,10 @@ static bool purposes_agree(const char *a, const char *b) {
   return *a == *b;
 }
 
-/* Lines and a gather's row counts are reported, not compared. */
+/* Sites, and the row counts of a gather, may differ between ranks, so they are not compared. */
 static bool agree(const lk_descriptor *a, const lk_descriptor *b) {
-  bool paired = a->kind == LK_SEND || a->kind == LK_RECV; /* a pair's board holds nothing else */
+  /* A channel between two ranks holds only sends and their recvs. */
+  bool paired = a->kind == LK_SEND || a->kind == LK_RECV;
   if (!paired && (a->kind != b->kind || a->op != b->op || a->peer != b->peer)) return false;
   if (!purposes_agree(a->purpose, b->purpose) || a->recorded_as != b->recorded_as) return false;
   if (a->kind == LK_SCATTER)
@@ -126,33 +111,20 @@ static bool agree(const lk_descriptor *a, const lk_descriptor *b) {
   return true;
 }
 
-lk_verdict lk_board_compare(const lk_board *board, uint64_t sequence) {
+lk_comparison lk_board_compare(const lk_board *board, uint64_t sequence) {
   const lk_descriptor *reference = lk_board_entry(board, board->index, sequence);
-  lk_verdict verdict = {.complete = true};
+  lk_comparison comparison = {.complete = true};
   for (int member = 0; member < board->size; member++) {
     const lk_descriptor *call = lk_board_entry(board, member, sequence);
-    verdict.complete = verdict.complete && call;
+    comparison.complete = comparison.complete && call;
     if (!call) continue;
-    verdict.any_eager = verdict.any_eager || call->eager;
-    verdict.mismatched = verdict.mismatched || !agree(reference, call);
-    if (reference->device_type < 0) reference = call; /* a scatter with no tensor agrees with too much */
+    comparison.any_eager = comparison.any_eager || call->eager;
+    comparison.mismatched = comparison.mismatched || !agree(reference, call);
+    /* A scatter with no tensor agrees with any device, so the others are compared with one that has a
+     * tensor. */
+    if (reference->device_type < 0) reference = call;
   }
-  return verdict;
-}
-
-void lk_descriptor_describe(const lk_descriptor *call, lk_text *text) {
-  const char *role = lk_collective_peer_role(call->kind);
-  bool has_tensor = call->device_type >= 0;
-  lk_text_add(text, "%s(", kind_names[call->kind]);
-  if (has_tensor) lk_text_add(text, "%s %s", lk_dtype_name(call->dtype), LK_SHAPE_TEXT(&call->shape));
-  if (call->device_type > LK_DEVICE_CPU)
-    lk_text_add(text, " on %s", lk_device_type_name((lk_device_type)call->device_type));
-  if (lk_collective_reduces(call->kind)) lk_text_add(text, ", op = %s", op_names[call->op]);
-  if (role) lk_text_add(text, "%s%s = %d", has_tensor ? ", " : "", role, call->peer);
-  lk_text_add(text, ")");
-  if (call->purpose[0]) lk_text_add(text, " for %s", call->purpose);
-  if (call->site.text[0]) lk_text_add(text, " at %s", call->site.text);
-  if (call->recorded_as) lk_text_add(text, " (captured as call %llu)", (unsigned long long)call->recorded_as);
+  return comparison;
 }
 
 typedef struct line {

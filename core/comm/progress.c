@@ -1,12 +1,13 @@
 #include "comm/progress.h"
 
 #include "base/threads.h"
-#include "comm/attention.h"
-#include "comm/control.h"
-#include "comm/epoch.h"
-#include "comm/history.h"
-#include "comm/lane.h"
-#include "comm/stall.h"
+#include "comm/channel.h"
+#include "comm/flight_recorder.h"
+#include "comm/generation.h"
+#include "comm/observer.h"
+#include "comm/wait.h"
+#include "job/futex.h"
+#include "job/safepoint.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -19,9 +20,9 @@ static const double sleep_seconds = 0.05, queued_sleep_seconds = 100e-6;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool script_wants_lock;
-static lk_lane *lanes;
+static lk_channel *channels;
 
-/* A mutex is not fair, so the communication thread stands back for this. */
+/* A mutex is not fair, so the script's thread sets a flag that makes the communication thread stand back. */
 static void lock_for_script(void) {
   if (pthread_mutex_trylock(&lock) == 0) return;
   atomic_store(&script_wants_lock, true);
@@ -29,7 +30,7 @@ static void lock_for_script(void) {
   atomic_store(&script_wants_lock, false);
 }
 
-/* Spinning would keep the core from the very rank that is awaited. */
+/* On a shared core, spinning would keep the core from the very rank that is awaited. */
 static bool core_is_shared(void) {
   static int cores;
   if (cores == 0) cores = lk_core_count();
@@ -45,7 +46,7 @@ static void relax(void) {
 #endif
 }
 
-/* Allocating may run the collector, which must find no lock held. */
+/* An allocation may run the garbage collector, which must find no lock held. */
 static void prepare_unlocked(lk_work *work) {
   pthread_mutex_unlock(&lock);
   lk_status status = lk_work_prepare(work);
@@ -53,16 +54,17 @@ static void prepare_unlocked(lk_work *work) {
   work->prepared = status == LK_OK;
   if (work->prepared) return;
   lk_work_fail(work, status);
-  if (work->lane->board.size > 1) lk_lane_drop_out(work->lane); /* the peers are already under way */
+  /* The peers have already started the call, so they must be told. */
+  if (work->channel->board.size > 1) lk_channel_drop_out(work->channel);
 }
 
 static bool advance_for_script(void) {
   bool changed = false;
   lock_for_script();
-  for (lk_lane *lane = lanes; lane; lane = lane->next) {
-    if (lk_lane_is_idle(lane) && !lane->broken) continue;
-    changed = lk_lane_advance(lane, true) || changed;
-    lk_work *unprepared = lk_lane_unprepared(lane);
+  for (lk_channel *channel = channels; channel; channel = channel->next) {
+    if (lk_channel_is_idle(channel) && !channel->broken) continue;
+    changed = lk_channel_advance(channel, true) || changed;
+    lk_work *unprepared = lk_channel_unprepared(channel);
     if (unprepared) prepare_unlocked(unprepared);
     changed = changed || unprepared;
   }
@@ -75,8 +77,8 @@ static bool advance_in_background(void *unused) {
   while (atomic_load(&script_wants_lock)) sched_yield();
   bool changed = false;
   pthread_mutex_lock(&lock);
-  for (lk_lane *lane = lanes; lane; lane = lane->next)
-    changed = (lane->first && lk_lane_advance(lane, false)) || changed;
+  for (lk_channel *channel = channels; channel; channel = channel->next)
+    changed = (channel->first && lk_channel_advance(channel, false)) || changed;
   pthread_mutex_unlock(&lock);
   return changed;
 }
@@ -88,7 +90,7 @@ static void *communicate(void *unused) {
     else if (lk_clock_now() - idle_since < background_spin_seconds)
       relax();
     else
-      lk_bell_sleep(1, advance_in_background, NULL);
+      lk_futex_wait(lk_job_own_status(), 1, advance_in_background, NULL);
   }
   return NULL;
 }
@@ -99,7 +101,7 @@ static lk_status start_thread_if_a_core_is_free(void) {
   if (decided) return LK_OK;
   decided = true;
   const char *choice = getenv("LOCKSTEP_COMM_THREAD");
-  bool mostly_sleeps = lk_job_spans_hosts(); /* it only hands calls over to Gloo */
+  bool mostly_sleeps = lk_job_spans_hosts(); /* Across hosts, the thread only hands calls over to Gloo. */
   bool free_core = lk_job_size() > 1 && lk_job_size() * (lk_thread_count() + 1) <= lk_core_count();
   return (choice ? strcmp(choice, "0") != 0 : free_core || mostly_sleeps)
              ? lk_thread_start("lk-comm", communicate, NULL)
@@ -107,42 +109,42 @@ static lk_status start_thread_if_a_core_is_free(void) {
 }
 
 typedef struct waiting {
-  lk_lane *lane;
-  lk_work *work;     /* NULL to wait until the lane is idle */
-  double idle_since; /* or 0 just after progress */
+  lk_channel *channel;
+  lk_work *work;     /* It is NULL in a wait until the channel is idle. */
+  double idle_since; /* It is 0 just after progress. */
 } waiting;
 
 static bool is_over(const waiting *wait) {
   if (wait->work) return atomic_load(&wait->work->finished);
   lock_for_script();
-  bool over = lk_lane_is_idle(wait->lane);
+  bool over = lk_channel_is_idle(wait->channel);
   pthread_mutex_unlock(&lock);
   return over;
 }
 
-/* The wait inside which the embedder is running. One for a device has no lane. */
-static const waiting *attended;
-static uint32_t attended_epoch;
+/* This is the wait whose safepoint is running the embedder, or NULL. A device wait has no channel. */
+static const waiting *paused_wait;
+static uint32_t paused_generation;
 
-static lk_status attend(const waiting *wait) {
-  const waiting *outer = attended;
-  uint32_t outer_epoch = attended_epoch;
+static lk_status run_safepoint(const waiting *wait) {
+  const waiting *outer = paused_wait;
+  uint32_t outer_generation = paused_generation;
   double start = lk_clock_now();
-  attended = wait;
-  attended_epoch = wait->lane ? wait->lane->board.name.epoch : lk_job_epoch();
-  lk_status status = lk_attention_give();
-  attended = outer;
-  attended_epoch = outer_epoch;
-  if (lk_clock_now() > start + sleep_seconds) lk_stall_excuse();
+  paused_wait = wait;
+  paused_generation = wait->channel ? wait->channel->board.name.generation : lk_generation();
+  lk_status status = lk_safepoint_run();
+  paused_wait = outer;
+  paused_generation = outer_generation;
+  if (lk_clock_now() > start + sleep_seconds) lk_comm_observer->wait_resumed();
   return status;
 }
 
-bool lk_job_current_wait(lk_wait *wait, uint32_t *epoch) {
-  if (!attended) return false;
+bool lk_progress_current_wait(lk_wait *wait, uint32_t *generation) {
+  if (!paused_wait) return false;
   *wait = (lk_wait){0};
-  *epoch = attended_epoch;
+  *generation = paused_generation;
   lock_for_script();
-  lk_stall_describe(attended->lane, attended->work, wait);
+  lk_wait_describe(paused_wait->channel, paused_wait->work, wait);
   pthread_mutex_unlock(&lock);
   return true;
 }
@@ -150,11 +152,12 @@ bool lk_job_current_wait(lk_wait *wait, uint32_t *epoch) {
 static bool has_news(void *data) {
   waiting *wait = data;
   if (advance_for_script()) wait->idle_since = 0;
-  return wait->idle_since == 0 || is_over(wait) || lk_attention_is_requested();
+  return wait->idle_since == 0 || is_over(wait) || lk_safepoint_is_requested();
 }
 
 static void await(waiting wait) {
-  bool polls = wait.work && wait.work->transport && wait.work->transport->queued; /* a device rings no bell */
+  /* A device cannot wake the futex, so a wait for one must poll. */
+  bool polls = wait.work && wait.work->transport && wait.work->transport->queued;
 
   while (!is_over(&wait)) {
     if (advance_for_script()) {
@@ -164,29 +167,29 @@ static void await(waiting wait) {
     double now = lk_clock_now();
     if (wait.idle_since == 0) {
       wait.idle_since = now;
-      lk_stall_end();
+      lk_comm_observer->wait_ended();
     }
     double idle = now - wait.idle_since;
-    if (lk_attention_is_requested()) {
-      attend(&wait);
+    if (lk_safepoint_is_requested()) {
+      run_safepoint(&wait);
     } else if (idle < spin_seconds && !core_is_shared()) {
       relax();
     } else {
       lock_for_script();
-      if (!lk_stall_is_deadlock()) lk_lane_check_peers(wait.lane);
-      lk_stall_on_host(wait.lane, wait.work, idle);
+      if (!lk_comm_observer->is_deadlocked()) lk_channel_check_peers(wait.channel);
+      lk_comm_observer->stalled_on_host(wait.channel, wait.work, idle);
       pthread_mutex_unlock(&lock);
-      lk_bell_sleep(polls ? queued_sleep_seconds : sleep_seconds, has_news, &wait);
+      lk_futex_wait(lk_job_own_status(), polls ? queued_sleep_seconds : sleep_seconds, has_news, &wait);
     }
   }
-  lk_stall_end();
-  if (polls) advance_for_script(); /* aborts the communicator, if the wait broke its lane */
+  lk_comm_observer->wait_ended();
+  if (polls) advance_for_script(); /* This aborts the communicator if the wait broke its channel. */
 }
 
 void lk_progress_await(lk_work *work) {
   if (atomic_load(&work->finished)) return;
   LK_TRACE("wait", "wait");
-  await((waiting){.lane = work->lane, .work = work});
+  await((waiting){.channel = work->channel, .work = work});
 }
 
 void lk_progress_poll(void) {
@@ -194,29 +197,43 @@ void lk_progress_poll(void) {
   }
 }
 
-bool lk_job_progress(void) {
+bool lk_progress_poll_is_busy(void) {
   lk_progress_poll();
   bool is_busy = false;
   lock_for_script();
-  for (const lk_lane *lane = lanes; lane; lane = lane->next)
-    is_busy = is_busy || (lane->first && lane->first->agreed);
+  for (const lk_channel *channel = channels; channel; channel = channel->next)
+    is_busy = is_busy || (channel->first && channel->first->agreed);
   pthread_mutex_unlock(&lock);
   return is_busy;
 }
 
-void lk_progress_break_epoch(uint32_t epoch) {
+lk_status lk_progress_check_may_start(void) {
+  LK_TRY(lk_generation_check_cancelled());
+  lk_wait wait;
+  uint32_t waiting_in = 0;
+  if (!lk_generation_is_typed() || !lk_progress_current_wait(&wait, &waiting_in) ||
+      waiting_in != lk_generation())
+    return LK_OK;
+  lk_job_count_failure();
+  return LK_FAIL(LK_ERROR_COMM, "this rank is still waiting in %s, so it cannot start another call",
+                 wait.call);
+}
+
+void lk_progress_cancel(uint32_t generation, const char *reason) {
+  lk_generation_mark_cancelled(generation, reason);
+  lk_error_set("%s", reason);
   lock_for_script();
-  for (lk_lane *lane = lanes; lane; lane = lane->next) {
-    if (lane->board.name.epoch != epoch) continue;
-    lk_lane_break(lane);
-    lk_lane_disconnect(lane);
+  for (lk_channel *channel = channels; channel; channel = channel->next) {
+    if (channel->board.name.generation != generation) continue;
+    lk_channel_break(channel);
+    lk_channel_disconnect(channel);
   }
   pthread_mutex_unlock(&lock);
 }
 
-static bool has_queued_link(const lk_lane *lane) {
+static bool has_queued_communicator(const lk_channel *channel) {
   for (int type = 0; type < LK_DEVICE_TYPE_COUNT; type++) {
-    if (lane->links[type].device && lk_transport_for((lk_device_type)type)->queued) return true;
+    if (channel->communicators[type].device && lk_transport_for((lk_device_type)type)->queued) return true;
   }
   return false;
 }
@@ -225,115 +242,119 @@ lk_status lk_progress_check_device_is_free(void) {
   lk_progress_poll();
   bool is_free = true;
   lock_for_script();
-  for (const lk_lane *lane = lanes; lane; lane = lane->next)
-    is_free = is_free && (lane->is_typed || !has_queued_link(lane) || lk_lane_is_idle(lane));
+  for (const lk_channel *channel = channels; channel; channel = channel->next)
+    is_free =
+        is_free && (channel->is_typed || !has_queued_communicator(channel) || lk_channel_is_idle(channel));
   pthread_mutex_unlock(&lock);
   if (is_free) return LK_OK;
   lk_job_count_failure();
   return LK_FAIL(LK_ERROR_COMM, "this rank's GPU is waiting in a collective of the paused script");
 }
 
-static lk_status check_queued_lanes(bool peers_too) {
-  for (lk_lane *lane = lanes; lane; lane = lane->next) {
-    if (!has_queued_link(lane) || lane->board.name.epoch != lk_job_epoch()) continue;
-    if (peers_too) lk_lane_check_peers(lane);
-    lk_lane_advance(lane, true);
-    LK_TRY(lk_lane_status(lane));
+static lk_status check_queued_channels(bool peers_too) {
+  for (lk_channel *channel = channels; channel; channel = channel->next) {
+    if (!has_queued_communicator(channel) || channel->board.name.generation != lk_generation()) continue;
+    if (peers_too) lk_channel_check_peers(channel);
+    lk_channel_advance(channel, true);
+    LK_TRY(lk_channel_status(channel));
   }
   return LK_OK;
 }
 
-/* One that lacks a peer's call, if there is any. */
-static lk_lane *likeliest_queued_lane(void) {
-  lk_lane *found = NULL;
-  for (lk_lane *lane = lanes; lane; lane = lane->next) {
-    if (has_queued_link(lane) && !lane->broken && (!found || lane->verified < lane->posted)) found = lane;
+/* Returns a channel that uses a device, and prefers one that lacks a peer's call. */
+static lk_channel *likeliest_queued_channel(void) {
+  lk_channel *found = NULL;
+  for (lk_channel *channel = channels; channel; channel = channel->next) {
+    if (has_queued_communicator(channel) && !channel->broken &&
+        (!found || channel->verified < channel->posted))
+      found = channel;
   }
   return found;
 }
 
 /* Runs while the host waits for a device, which may be stuck behind a collective. */
-static lk_status watchdog(double seconds_waited) {
+static lk_status during_device_wait(double seconds_waited) {
   bool stalled = seconds_waited > spin_seconds;
   lock_for_script();
-  if (!stalled) lk_stall_confirm_deadlock();
-  lk_status status = check_queued_lanes(stalled && !lk_stall_is_deadlock());
-  lk_lane *suspect = status == LK_OK && stalled ? likeliest_queued_lane() : NULL;
+  if (!stalled) lk_comm_observer->confirm_deadlock();
+  lk_status status = check_queued_channels(stalled && !lk_comm_observer->is_deadlocked());
+  lk_channel *suspect = status == LK_OK && stalled ? likeliest_queued_channel() : NULL;
   if (suspect) {
-    lk_stall_on_device(suspect, seconds_waited);
-    status = check_queued_lanes(false);
+    lk_comm_observer->stalled_on_device(suspect, seconds_waited);
+    status = check_queued_channels(false);
   }
   pthread_mutex_unlock(&lock);
-  if (status == LK_OK && seconds_waited > sleep_seconds && lk_attention_is_requested())
-    status = attend(&(waiting){0});
-  if (status == LK_OK && stalled) status = lk_job_check_cancelled();
-  if (status != LK_OK || !stalled) lk_stall_end();
+  if (status == LK_OK && seconds_waited > sleep_seconds && lk_safepoint_is_requested())
+    status = run_safepoint(&(waiting){0});
+  if (status == LK_OK && stalled) status = lk_generation_check_cancelled();
+  if (status != LK_OK || !stalled) lk_comm_observer->wait_ended();
   return status;
 }
 
 void lk_progress_check_deserted(void) {
   if (pthread_mutex_trylock(&lock) != 0) return;
-  for (lk_lane *lane = lanes; lane && !lk_lane_check_deserted(lane);) lane = lane->next;
+  for (lk_channel *channel = channels; channel && !lk_channel_check_deserted(channel);)
+    channel = channel->next;
   pthread_mutex_unlock(&lock);
 }
 
-void lk_progress_watch(lk_lane *lane) {
+void lk_progress_watch(lk_channel *channel) {
   lock_for_script();
-  lane->next = lanes;
-  lanes = lane;
+  channel->next = channels;
+  channels = channel;
   pthread_mutex_unlock(&lock);
-  lk_device_set_watchdog(watchdog);
+  lk_device_set_watchdog(during_device_wait);
 }
 
 lk_status lk_progress_submit(lk_work *work, bool async) {
-  lk_lane *lane = work->lane;
-  if (lane->board.size > 1) LK_TRY(lk_control_start_alone());
+  lk_channel *channel = work->channel;
   if (async && work->transport && !work->transport->queued) LK_TRY(start_thread_if_a_core_is_free());
   lk_job_note_core();
   lock_for_script();
-  lk_status status = lk_lane_submit(lane, work);
+  lk_status status = lk_channel_submit(channel, work);
   pthread_mutex_unlock(&lock);
-  if (async) lk_bell_ring(&lk_job()->ranks[lk_job_rank()]); /* for the communication thread */
-  /* Whatever can go without the peers goes now: a small send, or a launch on a GPU. */
+  if (async) lk_futex_wake(lk_job_own_status()); /* This wakes the communication thread. */
+  /* Whatever needs no peer starts now, such as a small send or a launch on a GPU. */
   if (status == LK_OK && work->call.eager) advance_for_script();
   return status;
 }
 
-/* A send or a launch on a GPU did not wait for the peers' calls, which must now be seen to match. */
+/* Eager calls did not wait for the peers' descriptors, so they must be verified before the rank exits. */
 static lk_status verify_all(void) {
-  atomic_store(&lk_job()->ranks[lk_job_rank()].finishing, true);
-  for (lk_lane *lane = lanes; lane; lane = lane->next) lk_board_ring(&lane->board);
-  for (lk_lane *lane = lanes; lane; lane = lane->next) {
-    if (is_over(&(waiting){.lane = lane})) continue;
-    await((waiting){.lane = lane});
-    LK_TRY(lk_lane_status(lane));
+  atomic_store(&lk_job_own_status()->finishing, true);
+  for (lk_channel *channel = channels; channel; channel = channel->next) lk_board_wake(&channel->board);
+  for (lk_channel *channel = channels; channel; channel = channel->next) {
+    if (is_over(&(waiting){.channel = channel})) continue;
+    await((waiting){.channel = channel});
+    LK_TRY(lk_channel_status(channel));
   }
   return LK_OK;
 }
 
 static void disconnect_all(bool abandon) {
   lock_for_script();
-  for (lk_lane *lane = lanes; lane; lane = lane->next) {
-    if (abandon) lk_lane_break(lane);
-    lk_lane_disconnect(lane);
+  for (lk_channel *channel = channels; channel; channel = channel->next) {
+    if (abandon) lk_channel_break(channel);
+    lk_channel_disconnect(channel);
   }
   pthread_mutex_unlock(&lock);
-  lk_history_release_events();
+  lk_flight_recorder_release_events();
 }
 
 lk_status lk_progress_finish(void) {
   lk_status status = verify_all();
-  for (lk_lane *lane = lanes; lane && status == LK_OK; lane = lane->next) {
-    for (int type = 0; type < LK_DEVICE_TYPE_COUNT && status == LK_OK && has_queued_link(lane); type++) {
-      lk_link *link = &lane->links[type];
-      if (link->state) status = lk_device_synchronize(link->device);
+  for (lk_channel *channel = channels; channel && status == LK_OK; channel = channel->next) {
+    for (int type = 0; type < LK_DEVICE_TYPE_COUNT && status == LK_OK && has_queued_communicator(channel);
+         type++) {
+      lk_communicator *communicator = &channel->communicators[type];
+      if (communicator->state) status = lk_device_synchronize(communicator->device);
     }
   }
   disconnect_all(status != LK_OK);
   return status;
 }
 
-void lk_job_abort(void) {
+void lk_progress_abort(void) {
   lk_error_set("this rank is exiting");
   disconnect_all(true);
 }

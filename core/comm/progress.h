@@ -1,22 +1,31 @@
-/* Drives every outstanding call without blocking on any, so that calls in different lanes cannot deadlock on
- * their order. The script's thread does this whenever it waits; with a core to spare, a second thread does it
- * meanwhile. */
+/* Progress advances every outstanding call without blocking on any. The script's thread makes progress
+ * whenever it waits. If a core is free, a communication thread does so in between. One mutex, the progress
+ * lock, guards all channels, and these functions take it themselves. */
 #pragma once
 
 #include "comm/work.h"
 
-void lk_progress_watch(lk_lane *lane);
-/* Posts the call and queues it in its lane. */
+/* Adds a new channel to those that progress advances. */
+void lk_progress_watch(lk_channel *channel);
+/* Fails if this rank may not start a call in the current generation. */
+lk_status lk_progress_check_may_start(void);
+/* Queues the call in its channel, and posts it. */
 lk_status lk_progress_submit(lk_work *work, bool async);
 /* Does whatever can be done without waiting. */
 void lk_progress_poll(void);
-/* Returns once the work has finished, well or badly. */
+/* Polls, and returns whether a call that all members agree on is still unfinished. */
+bool lk_progress_poll_is_busy(void);
+/* Returns once the work has finished or failed. This wait is a safepoint. */
 void lk_progress_await(lk_work *work);
-/* Fails the epoch's calls with the thread's message, and closes its links. */
-void lk_progress_break_epoch(uint32_t epoch);
+/* Describes the innermost wait that is running the safepoint handler. It returns false if there is none. */
+bool lk_progress_current_wait(lk_wait *wait, uint32_t *generation);
+/* Fails this rank's calls in a generation, present and future, and closes its communicators. */
+void lk_progress_cancel(uint32_t generation, const char *reason);
 /* Fails if the script has launched a call on a GPU that some rank has yet to make. */
 lk_status lk_progress_check_device_is_free(void);
-/* For the control thread: ends the job if a call is waiting for a rank that has finished. */
+/* Ends the job if a call is waiting for a rank that has finished. The control thread calls this. */
 void lk_progress_check_deserted(void);
-/* Waits for the peers' last calls and for the devices, and closes their links. */
+/* Waits for the peers' last calls and for the devices, and closes all communicators. */
 lk_status lk_progress_finish(void);
+/* Breaks every channel, and aborts whatever is queued on GPUs. */
+void lk_progress_abort(void);

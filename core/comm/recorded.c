@@ -1,6 +1,7 @@
 #include "comm/recorded.h"
 
-#include "comm/epoch.h"
+#include "comm/generation.h"
+#include "comm/observer.h"
 #include "comm/progress.h"
 
 #include <stdio.h>
@@ -45,11 +46,11 @@ lk_status lk_party_agree(const lk_party *party, uint8_t *values, int count) {
 
 typedef struct recorded_call {
   lk_group *group;
-  lk_lane *lane;
+  lk_channel *channel;
   lk_descriptor call;
   int root;
-  bool asked;         /* see lk_request's is_unasked */
-  lk_descriptor next; /* as the coming replay will post it */
+  bool asked;         /* This is the opposite of lk_request's `is_unasked`. */
+  lk_descriptor next; /* The coming replay will post this descriptor. */
 } recorded_call;
 
 typedef struct recorded_calls {
@@ -61,7 +62,7 @@ static recorded_calls *replaying;
 
 static lk_status close_calls(void *state) {
   (void)state;
-  const lk_work *work = lk_works_find_unsettled(lk_recording_number());
+  const lk_work *work = lk_works_find_undelivered(lk_recording_number());
   LK_REQUIRE(!work, "a captured function must wait for its async calls, but did not for the %s at %s",
              lk_collective_name(work->call.kind), work->call.site.text);
   return LK_OK;
@@ -70,7 +71,7 @@ static lk_status close_calls(void *state) {
 static lk_fit fit_calls(const void *state) {
   const recorded_calls *all = state;
   for (size_t i = 0; i < all->count; i++) {
-    if (all->items[i].lane->board.name.epoch != lk_job_epoch()) return LK_UNFIT;
+    if (all->items[i].channel->board.name.generation != lk_generation()) return LK_UNFIT;
   }
   return LK_FITS;
 }
@@ -89,18 +90,18 @@ void lk_recorded_call_rename(const char *recorded_purpose, const char *purpose) 
   }
 }
 
-/* A work with no transport, since the graph moves the data. The sizes of a gather are those that the ranks
- * recorded together, so it need not wait for them. */
+/* Posts a captured call again. The work has no transport, since the graph moves the data. A gather has the
+ * sizes that the ranks captured together, so it need not wait for their descriptors. */
 static lk_status post_again(const recorded_call *entry, lk_work *work) {
   work->group = entry->group;
-  work->lane = entry->lane;
+  work->channel = entry->channel;
   work->call = entry->next;
-  work->call.eager = !entry->lane->is_typed;
+  work->call.eager = !entry->channel->is_typed;
   work->transfer.root = entry->root;
   work->prepared = true;
   LK_TRY(LK_NEW(work->rows, entry->group->size));
-  LK_TRY(lk_job_check_epoch());
-  if (entry->asked) lk_faults_meet(work->call.kind, &work->call.site);
+  LK_TRY(lk_progress_check_may_start());
+  if (entry->asked) lk_comm_observer->before_call(work->call.kind, &work->call.site);
   LK_TRY(lk_progress_submit(work, false));
   if (entry->asked) lk_job_count_collective();
   lk_progress_await(work);
@@ -125,7 +126,8 @@ static void free_calls(void *state) { free(((recorded_calls *)state)->items); }
 static const lk_part_type type = {sizeof(recorded_calls), close_calls,    fit_calls,
                                   begin_replay,           announce_calls, free_calls};
 
-/* The step's first call would otherwise meet those that were never waited for. */
+/* This delivers the abandoned works now, because the step's first call would otherwise do so inside the
+ * capture. */
 lk_status lk_calls_prepare_recording(void) { return lk_works_tidy(NULL); }
 
 lk_status lk_recording_watch_calls(void) {
@@ -133,13 +135,13 @@ lk_status lk_recording_watch_calls(void) {
   return lk_recording_add_part(&type, &all);
 }
 
-/* Inside a wait, NCCL may still be adding to the graph, which must then go on. */
+/* Inside a wait, NCCL may still be adding to the graph, so the capture cannot be ended there. */
 void lk_recording_make_way(void) {
   static const char reason[] = "a prompt ran inside it";
   lk_wait wait;
-  uint32_t epoch = 0;
+  uint32_t generation = 0;
   lk_recording_spoil(reason);
-  if (lk_active_recording && !lk_job_current_wait(&wait, &epoch)) lk_recording_interrupt(reason);
+  if (lk_active_recording && !lk_progress_current_wait(&wait, &generation)) lk_recording_interrupt(reason);
 }
 
 lk_status lk_recorded_call_admit(lk_work *work) {
@@ -151,24 +153,24 @@ lk_status lk_recorded_call_admit(lk_work *work) {
   LK_REQUIRE(is_on_gpu,
              "a captured function cannot make a call on the CPU (%s%s%s), which a replay would leave out",
              lk_collective_name(kind), work->call.purpose[0] ? " for " : "", work->call.purpose);
-  lk_link *link = &work->lane->links[work->call.device_type];
-  if (!link->device) return lk_recording_interrupt("it made the first call in a group");
+  lk_communicator *communicator = &work->channel->communicators[work->call.device_type];
+  if (!communicator->device) return lk_recording_interrupt("it made the first call in a group");
 
   recorded_calls *all = NULL;
   LK_TRY(lk_recording_get_part(&type, &all));
   LK_TRY(LK_RESERVE(all->items, all->capacity, all->count + 1));
-  LK_TRY(lk_recording_note_link(link));
+  LK_TRY(lk_recording_note_communicator(communicator));
   work->recording = lk_recording_number();
-  work->call.recorded_as = work->lane->submitted + 1;
+  work->call.recorded_as = work->channel->submitted + 1;
   return LK_OK;
 }
 
-/* Admitting it made room. */
+/* lk_recorded_call_admit has reserved room for the entry. */
 void lk_recorded_call_add(const lk_work *work, bool asked) {
   recorded_calls *all = NULL;
   if (!lk_active_recording || lk_recording_get_part(&type, &all) != LK_OK) return;
   all->items[all->count++] = (recorded_call){.group = work->group,
-                                             .lane = work->lane,
+                                             .channel = work->channel,
                                              .call = work->call,
                                              .root = work->transfer.root,
                                              .asked = asked};

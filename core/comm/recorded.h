@@ -1,4 +1,5 @@
-/* Collectives in a recorded step (device/recording.h). Each replay posts them on the board again. */
+/* Collectives in a captured step (device/recording.h). Each replay posts them on the board again. The rest of
+ * comm/ calls this file only through the observer. */
 #pragma once
 
 #include "comm/collective.h"
@@ -6,29 +7,34 @@
 
 LK_BEGIN_C
 
-/* NCCL lets a rank replay a collective only if all the others replay it too, from the same recording. A party
- * holds the groups in which a function has made calls on a GPU, so that their ranks can settle on that. */
+/* NCCL lets a rank replay a collective only if all the others replay it too, from the same capture. A party
+ * holds the groups in which a function has made calls on a GPU, so that their ranks can agree on whether to
+ * replay. */
 typedef struct lk_party {
   lk_group **groups;
   size_t count, capacity;
 } lk_party;
 
-/* Adds the groups of later calls to the party. NULL ends that. */
+/* Adds the groups of later calls to the party, until this is called with NULL. */
 void lk_party_watch(lk_party *party);
-/* Collective over its groups: each value becomes the least that any rank gave. */
+/* Replaces each value with the least that any rank gave. This is a collective in each of the party's
+ * groups. */
 lk_status lk_party_agree(const lk_party *party, uint8_t *values, int count);
 void lk_party_clear(lk_party *party);
 
-/* Just before a step is recorded. */
+/* Call this just before a step is captured. */
 lk_status lk_calls_prepare_recording(void);
-/* In a recorded step, before any part that renames a call. */
+/* Call this in a captured step, before adding any replay hook that renames a call. */
 lk_status lk_recording_watch_calls(void);
-/* Before a prompt runs, since what is typed must stay out of any replay. A failure is left to the step. */
+/* Call this before a prompt runs, since typed lines must stay out of any replay. The step reports any
+ * failure. */
 void lk_recording_make_way(void);
-/* For a part's `repeat`: gives this replay's purpose to the call that was recorded with the other. */
+/* Gives a new purpose, in this replay, to the call that was captured with `recorded_purpose`. Call it from a
+ * replay hook's `repeat`. */
 void lk_recorded_call_rename(const char *recorded_purpose, const char *purpose);
 
-/* For collective.c: before a call is connected, and once it has been submitted. */
+/* These are members of the observer. The first runs before a call is connected, and the second once it has
+ * been submitted. */
 lk_status lk_recorded_call_admit(lk_work *work);
 void lk_recorded_call_add(const lk_work *work, bool asked);
 

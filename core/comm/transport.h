@@ -1,5 +1,5 @@
-/* What a group back end implements: moving bytes between the members of a link. Agreement, deadlines, dead
- * peers and the ordering of streams are all dealt with before and after it is called. */
+/* A transport moves bytes between the members of a communicator. Its caller deals with agreement, deadlines,
+ * dead peers and the order of streams. */
 #pragma once
 
 #include "comm/collective.h"
@@ -7,26 +7,29 @@
 
 LK_BEGIN_C
 
-/* A connection among a group's members, or from one rank (member 0) to another (member 1). */
-typedef struct lk_link {
+/* A communicator connects a group's members, or one sender (member 0) to one receiver (member 1). */
+typedef struct lk_communicator {
   int size, index;
   lk_device *device;
   lk_stream *stream;
-  void *shared;       /* zeroed at first, and mapped by every member: the table's shared_bytes */
-  void *state;        /* the transport's own; `check` and `disconnect` are called only while it is not NULL */
-  bool wakes_members; /* `advance` sets it when it has done something that they may be sleeping on */
-} lk_link;
+  void *shared; /* Every member maps these bytes, which start as zeros. `shared_bytes` says how many. */
+  void *state;  /* The transport owns this. `check` and `disconnect` are called only while it is not NULL. */
+  bool wakes_members; /* `advance` sets this when it has done something that sleeping members may wait for. */
+} lk_communicator;
 
-/* Counts and offsets are in elements, and any may be 0. Member m's part of a joined buffer runs from
- * offsets[m] to offsets[m + 1]. A send and its recv arrive as a broadcast from member 0, and a barrier never
- * arrives.
+/* A transfer is the data movement of one call. Counts and offsets are in elements, and any may be 0. A joined
+ * buffer holds a part for each member, and that of member m runs from offsets[m] to offsets[m + 1].
  *
- *   all_reduce, broadcast, reduce   input == output, `count` long; reduce leaves all but the root's unchanged
- *   all_gather, gather              input is this member's part; output is joined (gather: NULL but on the
- * root) scatter, reduce_scatter         input is joined (scatter: NULL but on the root); output is this
- * member's part all_to_all                      both are joined, in equal parts
+ * - In all_reduce, broadcast and reduce, `input` equals `output` and is `count` long. A reduce changes only
+ * the root's.
+ * - In all_gather and gather, `input` is this member's part and `output` is joined. Only the root of a gather
+ *   has an output.
+ * - In scatter and reduce_scatter, `input` is joined and `output` is this member's part. Only the root of a
+ *   scatter has an input.
+ * - In all_to_all, both are joined, in equal parts.
  *
- * bool arrives as uint8, with max or min. A queued transport is never asked to average 16-bit floats. */
+ * A send and its recv arrive as a broadcast from member 0, and a barrier never arrives. Booleans arrive as
+ * uint8, with max or min. A queued transport is never asked to average 16-bit floats. */
 typedef struct lk_transfer {
   lk_collective_kind kind;
   lk_reduce_op op;
@@ -36,32 +39,40 @@ typedef struct lk_transfer {
   void *output;
   int64_t count;
   const int64_t *offsets;
-  int64_t cursor[2]; /* the transport's own, zero at first */
+  int64_t cursor[2]; /* The transport keeps its position here. It starts as zeros. */
 } lk_transfer;
 
 typedef enum lk_advance { LK_STALLED, LK_MOVED, LK_FINISHED } lk_advance;
 
-typedef struct lk_token {
+/* All members of a communicator present one unique id to find each other, as NCCL requires. */
+typedef struct lk_unique_id {
   char bytes[128];
-} lk_token;
+} lk_unique_id;
 
-/* No function may block: the caller polls, and watches the clock and the peers meanwhile. */
+/* No function may block, because the caller polls, and watches the clock and the peers meanwhile. Only
+ * `connect` and `advance` are required. */
 typedef struct lk_transport {
   const char *name;
   lk_device_type device_type;
-  /* Finished means queued on the link's stream. Such a transport is called from the script's thread only. */
+  /* A queued transport finishes a transfer by queueing it on the communicator's stream. Only the script's
+   * thread calls such a transport. */
   bool queued;
 
-  size_t (*shared_bytes)(int size);         /* may be NULL */
-  lk_status (*make_token)(lk_token *token); /* may be NULL; member 0 calls it, and all get it in `connect` */
-  lk_status (*connect)(lk_link *link, const lk_token *token);
-  /* Called for one transfer at a time, in the same order on every member, until that has finished. */
-  lk_status (*advance)(lk_link *link, lk_transfer *transfer, lk_advance *advance);
-  lk_status (*check)(lk_link *link); /* may be NULL; reports a failure of queued work */
-  /* May be NULL. With `abandon`, queued work is stopped; without, the stream is already idle. */
-  void (*disconnect)(lk_link *link, bool abandon);
+  size_t (*shared_bytes)(int size);
+  /* Member 0 calls this, and every member gets the result in `connect`. */
+  lk_status (*make_unique_id)(lk_unique_id *unique_id);
+  lk_status (*connect)(lk_communicator *communicator, const lk_unique_id *unique_id);
+  /* This is called repeatedly for one transfer until that has finished. Every member has the same order. */
+  lk_status (*advance)(lk_communicator *communicator, lk_transfer *transfer, lk_advance *advance);
+  /* This reports a failure of queued work. */
+  lk_status (*check)(lk_communicator *communicator);
+  /* With `abandon`, this stops queued work. Without it, the stream is already idle. A transport that sets
+   * `state` must have this function. */
+  void (*disconnect)(lk_communicator *communicator, bool abandon);
 } lk_transport;
 
 void lk_transport_register(const lk_transport *transport);
+/* Returns NULL if no transport serves that type of device. */
+const lk_transport *lk_transport_for(lk_device_type type);
 
 LK_END_C

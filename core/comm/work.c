@@ -1,6 +1,7 @@
-/* The end of a collective: delivering its result, whether or not the script waits for it. */
-#include "comm/epoch.h"
-#include "comm/history.h"
+/* Delivers the result of a call, whether or not the script waits for it. */
+#include "autograd/autograd.h"
+#include "comm/flight_recorder.h"
+#include "comm/generation.h"
 #include "comm/progress.h"
 #include "device/recording.h"
 #include "ops/elementwise.h"
@@ -8,26 +9,27 @@
 
 TAILQ_HEAD(work_list, lk_work);
 
-/* The works that are not settled: all of them, those that write back to a target, and those that nobody
+/* These list the undelivered works: all of them, those that write back to a target, and those that nobody
  * holds. */
-static struct work_list unsettled = TAILQ_HEAD_INITIALIZER(unsettled),
+static struct work_list undelivered = TAILQ_HEAD_INITIALIZER(undelivered),
                         writing_back = TAILQ_HEAD_INITIALIZER(writing_back),
                         abandoned = TAILQ_HEAD_INITIALIZER(abandoned);
 
 const int64_t *lk_work_rows(const lk_work *work) { return work->rows; }
 
 void lk_work_track(lk_work *work) {
-  TAILQ_INSERT_TAIL(&unsettled, work, in_unsettled);
+  TAILQ_INSERT_TAIL(&undelivered, work, in_undelivered);
   if (work->target) TAILQ_INSERT_TAIL(&writing_back, work, in_writing_back);
 }
 
-const lk_work *lk_works_find_unsettled(uint64_t recording) {
-  const lk_work *work = TAILQ_FIRST(&unsettled);
-  while (work && work->recording != recording) work = TAILQ_NEXT(work, in_unsettled);
+const lk_work *lk_works_find_undelivered(uint64_t recording) {
+  const lk_work *work = TAILQ_FIRST(&undelivered);
+  while (work && work->recording != recording) work = TAILQ_NEXT(work, in_undelivered);
   return work;
 }
 
-/* NULL if that fails, which costs only a sharper report. */
+/* Records an event on the compute stream. It returns NULL if that fails, which only makes a later report less
+ * exact. */
 static lk_event *mark_compute_stream(lk_device *device) {
   lk_event *event = NULL;
   if (device->table->event_create(device, &event) != LK_OK) return NULL;
@@ -41,14 +43,16 @@ static lk_status deliver(lk_work *work) {
   lk_event *reached = NULL;
   if (work->recording != lk_recording_number())
     ordered = lk_recording_interrupt("it waited for a collective that was started outside it");
-  /* A graph that has been launched lies whole on the compute stream, and its events mean nothing outside. */
+  /* A launched graph lies wholly on the compute stream, so it is already in order, and its events mean
+   * nothing outside it. */
   bool is_in_order = work->recording && !lk_active_recording;
-  if (work->queued && !is_in_order && ordered == LK_OK) { /* on failure too: the buffers will be released */
-    lk_device *device = work->link->device;
+  if (work->queued && !is_in_order && ordered == LK_OK) {
+    /* The stream waits even after a failure, because the buffers are about to be released. */
+    lk_device *device = work->communicator->device;
     if (!work->recording) reached = mark_compute_stream(device);
     ordered = device->table->stream_wait(device, device->compute, work->queued);
   }
-  lk_history_note_delivery(work, reached);
+  lk_flight_recorder_note_delivery(work, reached);
   if (work->status != LK_OK) return work->status;
   LK_TRY(ordered);
   LK_NO_GRAD();
@@ -59,17 +63,17 @@ static lk_status deliver(lk_work *work) {
   }
   if (work->target) LK_TRY(lk_tensor_copy(work->target, result));
   if (result && work->changes_input) (work->target ? work->target : result)->storage->version++;
-  return work->node && work->output ? lk_work_attach(work) : LK_OK;
+  return LK_OK;
 }
 
-static void settle(lk_work *work) {
+static void complete(lk_work *work) {
   work->is_awaited = true;
   lk_progress_await(work);
   lk_claim_withdraw(&work->claim);
   lk_status status = deliver(work);
   if (status != LK_OK) lk_work_fail(work, status);
-  work->settled = true;
-  TAILQ_REMOVE(&unsettled, work, in_unsettled);
+  work->delivered = true;
+  TAILQ_REMOVE(&undelivered, work, in_undelivered);
   if (work->target) TAILQ_REMOVE(&writing_back, work, in_writing_back);
   if (work->released) TAILQ_REMOVE(&abandoned, work, in_abandoned);
   lk_tensor_clear(&work->input);
@@ -77,19 +81,19 @@ static void settle(lk_work *work) {
 }
 
 lk_status lk_work_wait(lk_work *work, lk_tensor **result) {
-  LK_REQUIRE(work->settled || !work->is_awaited, "the script is already waiting for this call");
-  if (!work->settled) settle(work);
+  LK_REQUIRE(work->delivered || !work->is_awaited, "the script is already waiting for this call");
+  if (!work->delivered) complete(work);
   if (work->status != LK_OK)
     return LK_FAIL(work->status, "%s", work->failure ? work->failure : "a collective failed");
   return result ? lk_tensor_share(work->output, result) : LK_OK;
 }
 
 void lk_work_destroy(lk_work *work) {
-  if (work->queued) work->link->device->table->event_destroy(work->link->device, work->queued);
+  if (work->queued)
+    work->communicator->device->table->event_destroy(work->communicator->device, work->queued);
   lk_tensor_release(work->input);
   lk_tensor_release(work->output);
   lk_tensor_release(work->target);
-  lk_node_release(work->node);
   free(work->rows);
   free(work->failure);
   free(work);
@@ -99,35 +103,39 @@ void lk_work_destroy(lk_work *work) {
 void lk_work_release(lk_work *work) {
   if (!work) return;
   work->released = true;
-  if (work->settled)
+  if (work->delivered)
     lk_work_destroy(work);
   else
     TAILQ_INSERT_TAIL(&abandoned, work, in_abandoned);
 }
 
-static bool is_of_this_epoch(const lk_work *work) { return work->lane->board.name.epoch == lk_job_epoch(); }
+static bool is_of_this_generation(const lk_work *work) {
+  return work->channel->board.name.generation == lk_generation();
+}
 
-/* A cancelled call claims nothing, and what is typed may look at the tensors of a paused script. */
+/* A claim holds only in its own generation. A cancelled call claims nothing, and a typed line may look at the
+ * tensors of a paused script. */
 static bool is_in_force(const lk_claim *claim) {
-  return is_of_this_epoch((const lk_work *)((const char *)claim - offsetof(lk_work, claim)));
+  return is_of_this_generation((const lk_work *)((const char *)claim - offsetof(lk_work, claim)));
 }
 
 void lk_work_claim(lk_work *work, const lk_tensor *tensor) {
   const lk_tensor *alias = work->target ? work->target : work->input;
-  if (alias->storage != tensor->storage) return; /* the call only reads, and has a copy */
+  if (alias->storage != tensor->storage) return; /* The call only reads the tensor, and has a copy of it. */
   work->claim = (lk_claim){.tensor = alias,
                            .writes = work->changes_input,
-                           .queue = work->lane,
+                           .queue = work->channel,
                            .call = lk_collective_name(work->call.kind),
                            .site = work->call.site.text,
                            .is_in_force = is_in_force};
   lk_claim_stake(&work->claim);
 }
 
-/* One of an earlier epoch was cancelled, which the user knows. */
-static lk_status settle_unasked(lk_work *work) {
+/* Completes a work that the script never waited for. One from an earlier generation was cancelled, which the
+ * user already knows, so its failure is not reported. */
+static lk_status complete_unasked(lk_work *work) {
   lk_status status = lk_work_wait(work, NULL);
-  if (!is_of_this_epoch(work)) status = LK_OK;
+  if (!is_of_this_generation(work)) status = LK_OK;
   if (status != LK_OK) {
     lk_error_prefix("the async %s at %s was never waited for, and failed",
                     lk_collective_name(work->call.kind), work->call.site.text);
@@ -136,32 +144,30 @@ static lk_status settle_unasked(lk_work *work) {
   return status;
 }
 
-/* What is typed leaves the script's calls, and their failures, to the script. */
+/* A typed line leaves the script's calls, and their failures, to the script. */
 static bool may_tidy(const lk_work *work) {
-  return !work->is_awaited && (work->lane->is_typed || !lk_job_is_typed());
+  return !work->is_awaited && (work->channel->is_typed || !lk_generation_is_typed());
 }
 
-/* Settling a work that has finished does not wait, so no prompt can change the list during that walk. */
+/* Completing a finished work does not wait, so no prompt can change the list during the first loop. */
 lk_status lk_works_tidy(const lk_tensor *next_input) {
   if (!TAILQ_EMPTY(&abandoned)) lk_progress_poll();
   for (lk_work *work = TAILQ_FIRST(&abandoned), *next; work; work = next) {
     next = TAILQ_NEXT(work, in_abandoned);
-    if (atomic_load(&work->finished) && may_tidy(work)) LK_TRY(settle_unasked(work));
+    if (atomic_load(&work->finished) && may_tidy(work)) LK_TRY(complete_unasked(work));
   }
   for (lk_work *work = TAILQ_FIRST(&writing_back); work && next_input;) {
     bool is_due = work->target->storage == next_input->storage && may_tidy(work);
-    if (is_due) LK_TRY(settle_unasked(work));
+    if (is_due) LK_TRY(complete_unasked(work));
     work = is_due ? TAILQ_FIRST(&writing_back) : TAILQ_NEXT(work, in_writing_back);
   }
   return LK_OK;
 }
 
-lk_status lk_job_finish(void) {
-  LK_TRY(lk_recording_interrupt("the script ended"));
-  lk_faults_finish();
-  for (lk_work *work = TAILQ_FIRST(&unsettled); work; work = TAILQ_FIRST(&unsettled)) {
+lk_status lk_works_finish(void) {
+  for (lk_work *work = TAILQ_FIRST(&undelivered); work; work = TAILQ_FIRST(&undelivered)) {
     LK_REQUIRE(!work->is_awaited, "the script is still waiting in a collective");
-    LK_TRY(settle_unasked(work));
+    LK_TRY(complete_unasked(work));
   }
-  return lk_progress_finish();
+  return LK_OK;
 }

@@ -1,7 +1,9 @@
-/* A collective in flight. */
+/* A work is a call in flight. It is submitted to its channel, and finishes when the transport is done with
+ * it. The script's thread then delivers its result. It is destroyed once it is both delivered and released.
+ */
 #pragma once
 
-#include "autograd/graph.h"
+#include "base/heap.h"
 #include "base/trace.h"
 #include "comm/group.h"
 #include "tensor/claim.h"
@@ -10,61 +12,60 @@
 
 struct lk_work {
   lk_group *group;
-  lk_lane *lane;
+  lk_channel *channel;
   lk_descriptor call;
-  uint64_t sequence, serial; /* in its lane, and among all of this rank's calls */
+  uint64_t sequence, serial; /* These number the call in its channel, and among all calls of this rank. */
   lk_span span;
-  bool connects;                 /* the first call of a link, which needs every member to start it */
-  const lk_transport *transport; /* NULL when nothing moves */
-  lk_link *link;
+  bool connects;                 /* It is a communicator's first call, which needs every member to start. */
+  const lk_transport *transport; /* It is NULL if the call moves no data. */
+  lk_communicator *communicator;
   lk_transfer transfer;
-  int64_t *rows, *offsets; /* by member */
-  lk_descriptor source;    /* a scatter's, as its source posted it */
+  int64_t *rows, *offsets; /* These are indexed by member. */
+  lk_descriptor source;    /* For a scatter, this is the descriptor that its source posted. */
 
-  /* These belong to the script's thread. The tensors are aliases, so their memory stays whatever the script
-   * does. */
+  /* These belong to the script's thread. The tensors are aliases, so their memory stays valid whatever the
+   * script does. */
   lk_tensor *input, *output;
-  lk_tensor *target; /* where an in-place result goes, when `input` had to be a copy */
-  lk_node *node;     /* the result's, if it is in a graph */
-  lk_claim claim;    /* on the tensor of an async call, until it is settled */
+  lk_tensor *target; /* If `input` had to be a copy, an in-place result is written back here. */
+  lk_claim claim;    /* An async call claims its tensor until it is delivered. */
   lk_event *queued;
-  uint64_t recording; /* the number of the recording that it is in, or 0 */
-  bool divides;       /* an average that the transport only sums */
+  uint64_t recording; /* This is the number of the graph capture that holds the call, or 0. */
+  bool divides;       /* The call is an average, of which the transport takes only the sum. */
   bool changes_input;
-  bool is_awaited;        /* a prompt may run inside that wait */
-  bool settled, released; /* its result has been delivered; its owner has let go of it */
-  TAILQ_ENTRY(lk_work) in_unsettled, in_writing_back, in_abandoned;
+  bool is_awaited; /* A wait for it has begun, and a prompt may be running inside that wait. */
+  bool delivered, released;
+  TAILQ_ENTRY(lk_work) in_undelivered, in_writing_back, in_abandoned;
 
-  /* These are guarded by the progress lock until `finished`. */
+  /* The progress lock guards these until `finished` is set. */
   bool agreed;
-  bool prepared; /* `transfer` is complete */
+  bool prepared; /* `transfer` is complete. */
   lk_status status;
   char *failure;
-  lk_work *next_in_lane;
+  lk_work *next_in_channel;
   atomic_bool finished;
 };
 
-/* Keeps the thread's message as the work's failure, unless it has one. */
+static inline bool lk_work_is_root(const lk_work *work) {
+  return work->transfer.root == work->channel->board.index;
+}
+
+/* Keeps the thread's message as the work's failure, unless it already has one. */
 void lk_work_fail(lk_work *work, lk_status status);
-/* For a work that has been submitted. It is destroyed once it is both settled and released. */
+/* Lists a work that has been submitted as undelivered. */
 void lk_work_track(lk_work *work);
-/* For one that has not. */
+/* Frees a work that is not tracked. */
 void lk_work_destroy(lk_work *work);
-/* Forbids, until the work is settled, the uses of its tensor that would race with it. */
+/* Forbids the uses of the tensor that would race with the work, until the work is delivered. */
 void lk_work_claim(lk_work *work, const lk_tensor *tensor);
-/* Before a new call: frees finished works that nobody holds, reporting any that failed, and delivers the
- * results that are still to be written to the memory of `next_input`, which may be NULL. */
-lk_status lk_works_tidy(const lk_tensor *next_input);
-
-/* One of that recording's, or NULL. */
-const lk_work *lk_works_find_unsettled(uint64_t recording);
-void lk_job_count_collective(void);
-
-/* Allocates the result and completes `transfer`. A gather or scatter must wait for agreement, which tells the
- * sizes. Called on the script's thread, without the lock. */
+/* Allocates the result and completes `transfer`. A gather or a scatter must first be agreed, because the
+ * other descriptors give its sizes. Call it on the script's thread, without the progress lock. */
 lk_status lk_work_prepare(lk_work *work);
 
-/* Gives a new result a node, where its input requires a gradient. Only all_gather's has a backward; the
- * others' raise, rather than drop a gradient in silence. */
-lk_status lk_work_record(lk_work *work, lk_tensor *input);
-lk_status lk_work_attach(lk_work *work);
+/* Call this before a new call. It frees the finished works that nobody holds, and reports any that failed. It
+ * also delivers the results that are still to be written to the memory of `next_input`, which may be NULL. */
+lk_status lk_works_tidy(const lk_tensor *next_input);
+/* Waits for every undelivered work, once the script has ended. */
+lk_status lk_works_finish(void);
+/* Returns an undelivered work of that graph capture, or NULL. */
+const lk_work *lk_works_find_undelivered(uint64_t recording);
+void lk_job_count_collective(void);

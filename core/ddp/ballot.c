@@ -5,9 +5,9 @@
 
 #include "base/first_failure.h"
 #include "base/text.h"
-#include "comm/activity.h"
 #include "ddp/means.h"
 #include "device/alarm.h"
+#include "job/blame.h"
 #include "tensor/copy.h"
 
 #include <math.h>

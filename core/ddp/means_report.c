@@ -2,7 +2,7 @@
 #include "ddp/means_state.h"
 
 #include "base/text.h"
-#include "comm/activity.h"
+#include "job/blame.h"
 #include "tensor/copy.h"
 
 static const lk_known_term *find_known(const lk_means *means, uint32_t key) {

@@ -2,8 +2,8 @@
 #include "ddp/monitor_state.h"
 
 #include "base/first_failure.h"
-#include "comm/activity.h"
 #include "device/recording.h"
+#include "job/blame.h"
 #include "tensor/copy.h"
 
 /* Numbers that stay finite when doubled this often have a finite sum over any number of ranks. */

@@ -1,8 +1,8 @@
 /* A reducer's life, and what it can be asked. */
 #include "ddp/state.h"
 
-#include "comm/job.h"
 #include "ddp/means.h"
+#include "job/job.h"
 
 struct lk_reducer_list lk_reducers = LIST_HEAD_INITIALIZER(lk_reducers);
 

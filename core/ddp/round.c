@@ -8,7 +8,7 @@
 #include "base/series.h"
 #include "base/threads.h"
 #include "base/trace.h"
-#include "comm/epoch.h"
+#include "comm/generation.h"
 #include "device/recording.h"
 #include "ops/elementwise.h"
 #include "tensor/reduce.h"
@@ -16,11 +16,11 @@
 #include <math.h>
 #include <stdio.h>
 
-/* Counted apart in each epoch, since a backward that was typed on some ranks and cancelled must leave no
+/* Counted apart in each generation, since a backward that was typed on some ranks and cancelled must leave no
  * mark. */
 static int64_t next_number(lk_reducer *reducer) {
-  lk_round_count *rounds = &reducer->rounds[lk_job_is_typed()];
-  if (rounds->epoch != lk_job_epoch()) *rounds = (lk_round_count){lk_job_epoch(), 0};
+  lk_round_count *rounds = &reducer->rounds[lk_generation_is_typed()];
+  if (rounds->generation != lk_generation()) *rounds = (lk_round_count){lk_generation(), 0};
   return ++rounds->count;
 }
 
@@ -279,7 +279,7 @@ lk_status lk_round_end(lk_reducer *reducer, const lk_run *run, bool succeeded) {
   if (!succeeded || status != LK_OK || reducer->round.is_shadow) lk_reducer_discard_gradients(reducer);
   /* After a mismatch the peers may never have begun this round, so it does not count. */
   if (!succeeded && lk_job_failure_count() > reducer->round.failures_before) {
-    reducer->rounds[lk_job_is_typed()].count = reducer->round.label.number - 1;
+    reducer->rounds[lk_generation_is_typed()].count = reducer->round.label.number - 1;
     if (reducer->options.monitor) lk_monitor_note_reported(reducer->options.monitor);
   }
   free(reducer->round.reason);

@@ -57,7 +57,7 @@ typedef struct lk_round {
 } lk_round;
 
 typedef struct lk_round_count {
-  uint32_t epoch;
+  uint32_t generation;
   int64_t count; /* so far, failed or not */
 } lk_round_count;
 

@@ -1,4 +1,4 @@
-/* Back ends that are loaded on first use. They lie beside liblockstep.so and link it. */
+/* Back ends that are loaded on first use. They lie beside liblockstep-runtime.so and link it. */
 #pragma once
 
 #include "base/status.h"

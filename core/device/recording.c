@@ -100,7 +100,7 @@ void lk_recording_free(lk_recording *recording) {
   lk_pages_free(recording);
   lk_block_pool_dissolve(recording->device, recording->pool);
   free(recording->parts);
-  free(recording->links);
+  free(recording->communicators);
   free(recording);
 }
 
@@ -118,7 +118,7 @@ static lk_status launch(lk_recording *recording, bool is_replay) {
   if (!recording->graph) return LK_FAIL(LK_ERROR_COMM, "the step's collectives have been cancelled");
   /* The graph's collectives run on no stream of ours, so nothing else keeps them behind an async one. */
   lk_device *device = recording->device;
-  if (recording->link_count > 0)
+  if (recording->communicator_count > 0)
     LK_TRY(lk_stream_follow(device, device->compute, device, device->communication));
   return device->table->graph_launch(device, recording->graph);
 }
@@ -201,22 +201,23 @@ lk_status lk_record(lk_device *device, lk_status (*step)(void *), void *data, lk
 
 /* Communicators */
 
-static bool uses_link(const lk_recording *recording, const void *link) {
-  for (size_t i = 0; i < recording->link_count; i++) {
-    if (recording->links[i] == link) return true;
+static bool uses_communicator(const lk_recording *recording, const void *communicator) {
+  for (size_t i = 0; i < recording->communicator_count; i++) {
+    if (recording->communicators[i] == communicator) return true;
   }
   return false;
 }
 
-lk_status lk_recording_note_link(const void *link) {
+lk_status lk_recording_note_communicator(const void *communicator) {
   lk_recording *recording = lk_active_recording;
-  if (uses_link(recording, link)) return LK_OK;
-  LK_TRY(LK_RESERVE(recording->links, recording->link_capacity, recording->link_count + 1));
-  recording->links[recording->link_count++] = link;
+  if (uses_communicator(recording, communicator)) return LK_OK;
+  LK_TRY(LK_RESERVE(recording->communicators, recording->communicator_capacity,
+                    recording->communicator_count + 1));
+  recording->communicators[recording->communicator_count++] = communicator;
   return LK_OK;
 }
 
-void lk_recordings_release_link(const void *link) {
+void lk_recordings_release_communicator(const void *communicator) {
   lk_recording *recording = lk_active_recording;
   if (recording) {
     lk_recording_spoil("a collective failed");
@@ -224,6 +225,6 @@ void lk_recordings_release_link(const void *link) {
     stop(recording, NULL);
   }
   LIST_FOREACH(recording, &alive, in_list) {
-    if (uses_link(recording, link)) destroy_graph(recording);
+    if (uses_communicator(recording, communicator)) destroy_graph(recording);
   }
 }

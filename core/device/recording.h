@@ -73,8 +73,8 @@ uint64_t lk_recording_number(void);
 /* The recording whose launch is being prepared, or NULL. */
 lk_recording *lk_recording_in_launch(void);
 /* With an active recording: its graph will hold on to a communicator. */
-lk_status lk_recording_note_link(const void *link);
+lk_status lk_recording_note_communicator(const void *communicator);
 /* Destroys the graphs that do, the unfinished one too, since it cannot be closed while they exist. */
-void lk_recordings_release_link(const void *link);
+void lk_recordings_release_communicator(const void *communicator);
 
 LK_END_C

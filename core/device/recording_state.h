@@ -32,8 +32,8 @@ struct lk_recording {
   size_t part_count, part_capacity;
   lk_page *pages;
   size_t page_count, page_capacity;
-  const void **links;
-  size_t link_count, link_capacity;
+  const void **communicators;
+  size_t communicator_count, communicator_capacity;
   LIST_ENTRY(lk_recording) in_list;
 };
 

@@ -16,7 +16,7 @@ static bool streams_meet(void) {
          out.st_ino == err.st_ino;
 }
 
-/* A failure shows when a file is opened there. */
+/* Errors are ignored here, because they show when a file is opened in the folder. */
 static void make_folders(char *path) {
   for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
     *slash = '\0';
@@ -26,7 +26,7 @@ static void make_folders(char *path) {
 }
 
 static lk_status open_log(lk_console *console, int rank) {
-  char path[PATH_MAX + 1]; /* so that open refuses one that was cut */
+  char path[PATH_MAX + 1]; /* The extra byte makes open refuse a path that was cut short. */
   snprintf(path, sizeof path, "%s/rank-%d.log", console->log_dir, rank);
   make_folders(path);
   console->logs[rank] = lk_open_keeping_old(path, "");
@@ -102,5 +102,5 @@ void lk_console_log(lk_console *console, int rank, const char *bytes, size_t cou
                  strerror(errno));
   close(*log);
   *log = -1;
-  if (output_is_discarded()) console->has_lost_output = true; /* the log was the only copy */
+  if (output_is_discarded()) console->has_lost_output = true; /* The log was the only copy of the output. */
 }

@@ -1,30 +1,30 @@
-/* Where the launcher's output goes: its two streams, and a log for each rank. */
+/* The console is where the launcher's output goes: its two streams, and a log for each rank. */
 #pragma once
 
-#include "comm/collective.h"
+#include "job/rank.h"
 #include "launch/relay.h"
 
 enum { LK_STDOUT, LK_STDERR, LK_STREAM_COUNT };
 
 typedef struct lk_console {
-  lk_screen
-      *screens[LK_STREAM_COUNT]; /* one screen twice if both streams lead to one place, to keep their order */
+  /* Both point to one screen if the streams lead to one place, which keeps their order. */
+  lk_screen *screens[LK_STREAM_COUNT];
   lk_screen own[LK_STREAM_COUNT];
   const char *log_dir;
-  int logs[LK_MAX_RANKS]; /* by rank, or -1 */
+  int logs[LK_MAX_RANKS]; /* Each rank has a descriptor here, or -1. */
   bool has_lost_output;
 } lk_console;
 
 /* `log_dir` may be NULL. Close the console even if this fails. */
 lk_status lk_console_open(lk_console *console, const char *log_dir, int first_rank, int rank_count);
 void lk_console_close(lk_console *console);
-/* Whether the readers took everything in that time. */
+/* Returns whether the readers took everything in that time. */
 bool lk_console_flush(lk_console *console, double seconds);
 
-/* The launcher's own words, as whole lines. */
+/* Writes the launcher's own text, which must be whole lines. */
 void lk_console_write(lk_console *console, const char *text, size_t length);
-/* Adds the program's name and a newline. */
+/* Writes a line that begins with the program's name. */
 void lk_console_say(lk_console *console, const char *format, ...) LK_PRINTF(2, 3);
-/* Says so, once, if a stream has refused some output. */
+/* Tells the user, once, if a stream has refused some output. */
 void lk_console_report_loss(lk_console *console);
 void lk_console_log(lk_console *console, int rank, const char *bytes, size_t count);

@@ -1,4 +1,5 @@
-/* How a job ends. The graces are short enough for a failure to end it within 2 s. */
+/* Ends a job. A grace is the time that ranks get before the next signal. The graces are short enough for a
+ * failure to end the job within 2 s. */
 #include "launch/supervisor.h"
 
 #include "base/threads.h"
@@ -6,8 +7,8 @@
 #include <string.h>
 
 enum {
-  FAILURE_GRACE_MS = 700, /* the others may reach their own error or their last print */
-  BLAME_GRACE_MS = 1200,  /* a rank that is blamed has yet to say what happened to it */
+  FAILURE_GRACE_MS = 700, /* The other ranks may reach their own error or their last print. */
+  BLAME_GRACE_MS = 1200,  /* A rank that is blamed has yet to say what happened to it. */
   TERM_GRACE_MS = 400,
   SIGNAL_GRACE_MS = 1500,
   HOSTS_POLL_MS = 50,
@@ -39,7 +40,7 @@ static void on_failure_deadline(uv_timer_t *timer) {
   ask_to_stop(job, SIGTERM, TERM_GRACE_MS);
 }
 
-/* What scripts that save on a signal have asked for. */
+/* Returns the longest grace that any script has asked for in order to save on a signal. */
 static int longest_grace_ms(const lk_supervisor *job) {
   int longest = 0;
   for (int rank = job->first_rank; rank < job->first_rank + job->process_count; rank++)
@@ -80,7 +81,7 @@ void lk_supervisor_note_signal(lk_supervisor *job, int signal) {
     ask_to_stop(job, signal, (uint64_t)LK_MAX(wanted_ms, SIGNAL_GRACE_MS));
 }
 
-/* A rank that has saved exits as if by the signal. After any other end no checkpoint can follow. */
+/* A rank that has saved exits as if by the signal. After any other kind of exit, no checkpoint can follow. */
 static bool spoils_saving(const lk_attempt *attempt, const lk_outcome *outcome) {
   return attempt->saving && (outcome->report || !can_be_put_off(outcome->exit_code - 128));
 }
@@ -104,7 +105,7 @@ static bool is_own(const lk_supervisor *job, int rank) {
   return rank >= job->first_rank && rank < job->first_rank + job->process_count;
 }
 
-/* The cause names a rank of this host when it is the other host that has lost touch. */
+/* The cause may name a rank of this host, if another host has lost its link to that rank. */
 void lk_supervisor_note_other_hosts(lk_supervisor *job) {
   lk_attempt *attempt = job->attempt;
   for (int rank = 0; rank < job->options->ranks; rank++) {
@@ -125,7 +126,8 @@ void lk_supervisor_watch_other_hosts(lk_supervisor *job) {
 }
 
 void lk_supervisor_note_failure(lk_supervisor *job, int rank) {
-  lk_supervisor_note_other_hosts(job); /* that came first */
+  /* A failure on another host that is already known came before this one. */
+  lk_supervisor_note_other_hosts(job);
   record_failure(job, rank, atomic_load(&job->attempt->head->ranks[rank].blames) - 1);
 }
 

@@ -29,7 +29,7 @@ static bool set_aside(const char *path) {
 
 int lk_open_keeping_old(const char *path, const char *signature) {
   struct stat old;
-  char target[PATH_MAX]; /* a symbolic link stays, and leads to the new file */
+  char target[PATH_MAX]; /* A symbolic link stays in place, and leads to the new file. */
   if (stat(path, &old) == 0 && S_ISREG(old.st_mode) && old.st_size > 0) {
     if (!realpath(path, target)) return -1;
     path = target;

@@ -1,4 +1,4 @@
-/* Opening a file for output without losing what an earlier job left there. */
+/* Opens a file for output without losing what an earlier job left there. */
 #pragma once
 
 /* Opens `path` for writing, and returns the descriptor, or -1 with errno set. A regular file that is not

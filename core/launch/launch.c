@@ -14,8 +14,8 @@ static const char *const pod_variables[] = {"PET_NNODES", "PET_NPROC_PER_NODE", 
                                             "PET_LOG_DIR"};
 static const double reader_seconds_after_signal = 1.5;
 
-/* Ranks share the cores. Given enough, each leaves one for its communication thread. None is pinned: a
- * launcher cannot know which cores other jobs have, and the kernel can. */
+/* Ranks share the cores. If there are enough, each rank leaves one for its communication thread. No rank is
+ * pinned, because the kernel knows which cores other jobs use, and a launcher does not. */
 static int threads_for_each(int ranks) {
   if (getenv("OMP_NUM_THREADS")) return 0;
   int share = LK_MAX(lk_core_count() / ranks, 1);
@@ -44,7 +44,7 @@ static lk_job_settings settings_for(const lk_supervisor *job, int restarts) {
 static void log_outcomes(lk_supervisor *job, char *buffer, size_t capacity) {
   for (int rank = job->first_rank; rank < job->first_rank + job->process_count; rank++) {
     lk_text text = lk_text_over(buffer, capacity);
-    lk_verdict_write_own(&job->attempt->outcomes[rank], rank, &text);
+    lk_cause_describe_own_end(&job->attempt->outcomes[rank], rank, &text);
     lk_console_log(&job->console, rank, buffer, text.length);
   }
 }
@@ -59,7 +59,7 @@ static lk_status announce_failure(lk_supervisor *job) {
   LK_TRY(LK_NEW(buffer, capacity));
   log_outcomes(job, buffer, capacity);
   lk_text text = lk_text_over(buffer, capacity);
-  lk_verdict_write(outcomes, job->options->ranks, &text);
+  lk_cause_report(outcomes, job->options->ranks, &text);
   lk_console_write(&job->console, buffer, text.length);
   return LK_OK;
 }
@@ -162,7 +162,8 @@ static void open_handles(lk_supervisor *job) {
     job->signals[i].data = job;
     struct sigaction inherited;
     sigaction(watched_signals[i], NULL, &inherited);
-    bool may_be_ignored = watched_signals[i] == SIGHUP || watched_signals[i] == SIGTSTP; /* as under nohup */
+    /* These stay ignored if they were, as under nohup. */
+    bool may_be_ignored = watched_signals[i] == SIGHUP || watched_signals[i] == SIGTSTP;
     if (!may_be_ignored || inherited.sa_handler != SIG_IGN)
       uv_signal_start(&job->signals[i], on_signal, watched_signals[i]);
   }
@@ -199,7 +200,7 @@ lk_status lk_launch(const lk_launch_options *options, int *exit_status) {
   *exit_status = job->received_signal ? 128 + job->received_signal : failed;
 
   uv_walk(&job->loop, close_handle, NULL);
-  lk_launch_prepare(); /* libuv has restored the default */
+  lk_launch_prepare(); /* libuv has restored the default action of SIGUSR1. */
   while (uv_loop_close(&job->loop) != 0) uv_run(&job->loop, UV_RUN_NOWAIT);
   return status;
 }

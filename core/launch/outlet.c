@@ -23,7 +23,7 @@ struct lk_outlet {
   pthread_cond_t changed;
   buffer queued, writing;
   int error;
-  bool closed; /* the thread frees the outlet */
+  bool closed; /* Once this is set, the thread frees the outlet. */
 };
 
 bool lk_write_fully(int fd, const char *bytes, size_t count) {
@@ -93,7 +93,7 @@ void lk_outlet_write(lk_outlet *outlet, const char *bytes, size_t count) {
     memcpy(queued->bytes + queued->length, bytes, count);
     queued->length += count;
     pthread_cond_broadcast(&outlet->changed);
-  } else { /* out of memory, blocking is better than losing output */
+  } else { /* There is no memory for the queue, and blocking is better than losing output. */
     while (!is_empty(outlet)) pthread_cond_wait(&outlet->changed, &outlet->lock);
     if (!lk_write_fully(outlet->fd, bytes, count)) note_error(outlet, errno);
   }

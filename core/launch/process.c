@@ -1,8 +1,8 @@
-/* One rank's process, and its pipes. */
+/* Starts one rank's process, and reads its pipes. */
 #include "launch/supervisor.h"
 
 #include "base/heap.h"
-#include "comm/control.h"
+#include "job/messages.h"
 
 #include <string.h>
 #include <sys/ioctl.h>
@@ -22,11 +22,11 @@ void lk_processes_order(lk_supervisor *job, char order) {
 
 /* Reading */
 
-static void handle_message(lk_process *process, lk_news kind, const char *text) {
+static void handle_message(lk_process *process, lk_message_kind kind, const char *text) {
   lk_supervisor *job = process->job;
-  if (kind == LK_NEWS_NOTICE) lk_console_say(&job->console, "%s", text);
-  if (kind == LK_NEWS_STOP && !job->options->is_shell) lk_prompt_start(job);
-  if (kind != LK_NEWS_FAILURE) return;
+  if (kind == LK_MESSAGE_NOTICE) lk_console_say(&job->console, "%s", text);
+  if (kind == LK_MESSAGE_STOP && !job->options->is_shell) lk_prompt_start(job);
+  if (kind != LK_MESSAGE_FAILURE) return;
   lk_outcome *outcome = &job->attempt->outcomes[process->rank];
   free(outcome->report);
   outcome->report = strdup(text);
@@ -37,7 +37,7 @@ static void receive_messages(lk_process *process, const char *bytes, size_t coun
   for (size_t i = 0; i < count; i++) {
     size_t length = process->message_length;
     if (bytes[i] == '\0') {
-      if (length > 0) handle_message(process, (lk_news)process->message[0], process->message + 1);
+      if (length > 0) handle_message(process, (lk_message_kind)process->message[0], process->message + 1);
       process->message_length = 0;
     } else if (length < LK_MAX_REPORT_BYTES &&
                LK_RESERVE(process->message, process->message_capacity, length + 2) == LK_OK) {
@@ -95,15 +95,15 @@ static void follow_reader(uv_timer_t *timer) {
     is_held = is_held || full;
   }
   if (is_held == was_held) return;
-  lk_processes_order(job, is_held ? LK_ORDER_EXCUSE : LK_ORDER_RESUME);
+  lk_processes_order(job, is_held ? LK_ORDER_PAUSE_TIMEOUTS : LK_ORDER_RESUME_TIMEOUTS);
   if (is_held)
     uv_timer_start(timer, follow_reader, READER_POLL_MS, READER_POLL_MS);
   else
     uv_timer_stop(timer);
 }
 
-/* All that the rank wrote is in its pipes by now. Waiting for their end could mean waiting for a stray
- * daemon. */
+/* Reads what is in a pipe, which by now is all that the rank wrote. Waiting for the pipe to close could mean
+ * waiting for a stray daemon. */
 static void drain(lk_process *process, int pipe) {
   uv_os_fd_t fd;
   int left = 0;
@@ -118,7 +118,7 @@ static void drain(lk_process *process, int pipe) {
 static void on_exit_of_rank(uv_process_t *handle, int64_t exit_code, int signal) {
   lk_process *process = handle->data;
   process->running = false;
-  kill(-handle->pid, SIGKILL); /* whatever it left in its process group */
+  kill(-handle->pid, SIGKILL); /* This kills whatever the rank left in its process group. */
   for (int pipe = 0; pipe < LK_PIPE_COUNT; pipe++) drain(process, pipe);
   for (int stream = 0; stream < LK_STREAM_COUNT; stream++) lk_relay_close(&process->relays[stream]);
   lk_supervisor_note_exit(process->job, process->rank, (int)exit_code, signal);
@@ -180,7 +180,8 @@ static int spawn(lk_process *process, const int *ends) {
   uv_process_options_t options = {.exit_cb = on_exit_of_rank,
                                   .file = job->options->command[0],
                                   .args = (char **)job->options->command,
-                                  .flags = UV_PROCESS_DETACHED, /* a process group of its own */
+                                  /* This gives the rank a process group of its own. */
+                                  .flags = UV_PROCESS_DETACHED,
                                   .stdio_count = LK_LENGTH(files),
                                   .stdio = files};
   char number[16];

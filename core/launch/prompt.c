@@ -1,17 +1,17 @@
-/* The job's prompt, which is a child that shares the launcher's terminal and talks to the ranks by itself. A
+/* Runs the job's prompt, a child that shares the launcher's terminal and talks to the ranks by itself. A
  * shell has one from the start. Any other job gets one whenever a rank stops for it. */
 #include "launch/supervisor.h"
 
 #include <unistd.h>
 
-enum { FAREWELL_MS = 1500 };
+enum { LINGER_MS = 1500 };
 
 static bool any_rank(lk_supervisor *job, bool wants_prompt) {
-  lk_survey *survey = &job->attempt->survey;
-  lk_survey_refresh(survey, job->attempt->head);
-  for (int rank = 0; rank < survey->size; rank++) {
-    const lk_shell_facts *facts = &survey->ranks[rank].shell;
-    if (survey->states[rank] == LK_RANK_RUNNING && (wants_prompt ? facts->wants_prompt : facts->held))
+  lk_snapshot *snapshot = &job->attempt->snapshot;
+  lk_snapshot_refresh(snapshot, job->attempt->head);
+  for (int rank = 0; rank < snapshot->size; rank++) {
+    const lk_shell_activity *activity = &snapshot->ranks[rank].shell;
+    if (snapshot->states[rank] == LK_RANK_RUNNING && (wants_prompt ? activity->wants_prompt : activity->held))
       return true;
   }
   return false;
@@ -21,15 +21,16 @@ bool lk_prompt_holds_job(lk_supervisor *job) {
   return !job->received_signal && ((job->options->is_shell && job->prompt.running) || any_rank(job, false));
 }
 
-static void on_farewell_deadline(uv_timer_t *timer) { lk_supervisor_signal_ranks(timer->data, SIGKILL); }
+static void on_linger_deadline(uv_timer_t *timer) { lk_supervisor_signal_ranks(timer->data, SIGKILL); }
 
 static void on_closed(uv_handle_t *handle) {
   lk_supervisor *job = handle->data;
   job->prompt.running = false;
   if (!job->attempt || job->attempt->running == 0 || job->attempt->stopping) return;
-  if (job->options->is_shell)
-    uv_timer_start(&job->deadline, on_farewell_deadline, FAREWELL_MS, 0); /* for a rank that cannot hear */
-  else if (job->prompt.exit_status == 0 && any_rank(job, true)) /* any other status: it found no input */
+  if (job->options->is_shell) /* The timer kills a rank that cannot hear that the shell has ended. */
+    uv_timer_start(&job->deadline, on_linger_deadline, LINGER_MS, 0);
+  else if (job->prompt.exit_status == 0 && any_rank(job, true))
+    /* Any other exit status means that the prompt found no input. */
     lk_prompt_start(job);
 }
 
@@ -40,7 +41,8 @@ static void note_killing(lk_supervisor *job, int signal) {
                    (int)getpid());
   else if (signal != SIGINT)
     lk_console_say(&job->console, "the prompt was killed by signal %d", signal);
-  else if (job->options->is_shell) /* it had yet to catch Ctrl-C */
+  else if (job->options->is_shell)
+    /* The prompt had not yet begun to catch Ctrl-C, so the signal is meant for the job. */
     lk_supervisor_note_signal(job, SIGINT);
 }
 
@@ -55,7 +57,7 @@ void lk_prompt_start(lk_supervisor *job) {
   const lk_launch_options *options = job->options;
   if (job->prompt.running || job->first_rank != 0 || !options->prompt_command || job->attempt->stopping)
     return;
-  lk_console_flush(&job->console, 0.2); /* what the ranks have printed comes before the prompt */
+  lk_console_flush(&job->console, 0.2); /* What the ranks have printed must come before the prompt. */
   uv_stdio_container_t files[3];
   for (int fd = 0; fd < LK_LENGTH(files); fd++)
     files[fd] = (uv_stdio_container_t){UV_INHERIT_FD, .data.fd = fd};
@@ -89,7 +91,7 @@ static void on_close_deadline(uv_timer_t *timer) {
 /* A prompt leaves by itself once its ranks have gone, unless it never reached them. */
 void lk_prompt_await(lk_supervisor *job) {
   bool may_have_more_to_say = job->options->is_shell && !job->received_signal;
-  uv_timer_start(&job->deadline, on_close_deadline, may_have_more_to_say ? FAREWELL_MS : 100, 0);
+  uv_timer_start(&job->deadline, on_close_deadline, may_have_more_to_say ? LINGER_MS : 100, 0);
   while (job->prompt.running) uv_run(&job->loop, UV_RUN_ONCE);
   uv_timer_stop(&job->deadline);
 }

@@ -4,9 +4,9 @@
 
 #include <string.h>
 
-enum { LONGEST_LINE = 16 << 20 }; /* a longer one is relayed in pieces */
+enum { LONGEST_LINE = 16 << 20 }; /* A longer line is relayed in pieces. */
 
-/* Gathers the lines of one read, so that they cost one write. */
+/* A batch gathers the lines of one read, so that they cost one write. */
 typedef struct batch {
   lk_outlet *outlet;
   size_t length;

@@ -1,19 +1,19 @@
-/* Copies one rank's stream to the launcher's own, a whole line at a time, so that ranks never split each
- * other's. */
+/* A relay copies one rank's stream to the launcher's own, a whole line at a time, so that ranks never split
+ * each other's lines. */
 #pragma once
 
 #include "launch/outlet.h"
 
-/* Where lines go. */
+/* A screen is a destination for lines. */
 typedef struct lk_screen {
   lk_outlet *outlet;
   bool is_terminal;
-  bool has_transient; /* the last thing written was a progress line, which the next write replaces */
+  bool has_transient; /* The last thing written was a progress line, which the next write replaces. */
 } lk_screen;
 
 typedef struct lk_relay {
   lk_screen *screen;
-  char prefix[16]; /* empty passes bytes through as they come */
+  char prefix[16]; /* With an empty prefix, bytes pass through as they come. */
   char *pending;
   size_t length, capacity;
 } lk_relay;

@@ -30,7 +30,7 @@ static pid_t start(const char *const *command, int pipes[STREAM_COUNT][2]) {
   _exit(CANNOT_START);
 }
 
-/* False at the end of the stream. */
+/* Returns false at the end of the stream. */
 static bool read_more(int fd, lk_subprocess_text *text) {
   if (text->length == LK_SUBPROCESS_BYTES) {
     text->length /= 2;
@@ -41,7 +41,7 @@ static bool read_more(int fd, lk_subprocess_text *text) {
   return count > 0 || (count < 0 && errno == EINTR);
 }
 
-/* False if the deadline came before both streams had ended. */
+/* Returns false if the deadline came before both streams had ended. */
 static bool read_until(double deadline, int pipes[STREAM_COUNT][2], lk_subprocess *out) {
   struct pollfd streams[] = {{pipes[OUTPUT][READING], POLLIN}, {pipes[ERRORS][READING], POLLIN}};
   lk_subprocess_text *texts[] = {&out->output, &out->errors};

@@ -10,14 +10,14 @@ LK_BEGIN_C
 
 enum { LK_SUBPROCESS_BYTES = 1 << 20 };
 
-/* Of more than fits, the end is kept. */
+/* If more is written than fits, the end is kept. */
 typedef struct lk_subprocess_text {
   size_t length;
   char bytes[LK_SUBPROCESS_BYTES];
 } lk_subprocess_text;
 
 typedef struct lk_subprocess {
-  int status; /* as a shell gives it: 128 + n after signal n */
+  int status; /* As in a shell, it is 128 + n after signal n. */
   bool timed_out;
   lk_subprocess_text output, errors;
 } lk_subprocess;

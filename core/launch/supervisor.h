@@ -1,11 +1,11 @@
-/* What the launcher's files share. It runs one event loop, which never blocks on its output. */
+/* The supervisor is the state that the launcher's files share. launch.h defines the terms. */
 #pragma once
 
-#include "comm/survey.h"
+#include "job/snapshot.h"
 #include "launch/console.h"
 #include "launch/launch.h"
 #include "launch/trace_file.h"
-#include "launch/verdict.h"
+#include "watchdog/cause.h"
 
 #include <uv.h>
 
@@ -22,25 +22,25 @@ typedef struct lk_process {
   uv_process_t handle;
   uv_pipe_t pipes[LK_PIPE_COUNT];
   lk_relay relays[LK_STREAM_COUNT];
-  char *message; /* from the control socket, so far */
+  char *message; /* This holds the part of a message that has arrived on the control socket. */
   size_t message_length, message_capacity;
 } lk_process;
 
-/* One run of the ranks. A restart makes another. */
 typedef struct lk_attempt {
   lk_job_head *head;
   int memory_fd, running, failures;
-  bool stopping;              /* the ranks have been told to end, so their ends are no news */
-  bool saving;                /* unless they have been given time to save, and fail at that */
-  bool held[LK_STREAM_COUNT]; /* that stream of the ranks is not being read */
+  bool stopping; /* The ranks have been told to end, so their exits are not failures. */
+  /* They have been given time to save, so an exit without saving is a failure after all. */
+  bool saving;
+  bool held[LK_STREAM_COUNT]; /* That stream of the ranks is not being read. */
   lk_outcome outcomes[LK_MAX_RANKS];
   lk_process processes[LK_MAX_RANKS];
-  lk_survey survey;
+  lk_snapshot snapshot;
 } lk_attempt;
 
 struct lk_supervisor {
   const lk_launch_options *options;
-  int first_rank, process_count; /* the ranks that this launcher starts */
+  int first_rank, process_count; /* This launcher starts these ranks. */
   int received_signal;
   double received_at;
   uv_loop_t loop;
@@ -53,14 +53,14 @@ struct lk_supervisor {
   } prompt;
   lk_console console;
   lk_trace_file trace;
-  lk_attempt *attempt; /* NULL between two */
+  lk_attempt *attempt; /* It is NULL between attempts. */
   char input[1 << 16];
 };
 
 /* process.c */
 
 lk_status lk_process_start(lk_supervisor *job, lk_process *process, int rank);
-/* For a process that is not running. The loop must then run until it has no `open_handles`. */
+/* Closes a process that is not running. The loop must then run until it has no `open_handles`. */
 void lk_process_close(lk_process *process);
 /* Sends an lk_order to every running rank. */
 void lk_processes_order(lk_supervisor *job, char order);
@@ -68,7 +68,7 @@ void lk_processes_order(lk_supervisor *job, char order);
 /* ending.c */
 
 void lk_supervisor_note_failure(lk_supervisor *job, int rank);
-/* Takes in what the ranks have heard from other hosts. */
+/* Updates the outcomes with what the host leader has heard from other hosts. */
 void lk_supervisor_note_other_hosts(lk_supervisor *job);
 void lk_supervisor_watch_other_hosts(lk_supervisor *job);
 void lk_supervisor_note_exit(lk_supervisor *job, int rank, int exit_code, int signal);
@@ -84,13 +84,13 @@ void lk_supervisor_suspend(lk_supervisor *job);
 
 /* prompt.c */
 
-/* Does nothing if there is one, or if this is not the first host. */
+/* Starts a prompt, unless there is one already or this is not the first host. */
 void lk_prompt_start(lk_supervisor *job);
-/* Whether someone is looking at the ranks, so that a failure must not end them yet. */
+/* Returns whether someone is looking at the ranks, so that a failure must not end them yet. */
 bool lk_prompt_holds_job(lk_supervisor *job);
-/* Whether a SIGINT is meant for the prompt. If so, it gets it. */
+/* Passes a SIGINT on if it is meant for the prompt, and returns whether it was. */
 bool lk_prompt_takes_interrupt(lk_supervisor *job);
-/* Once the ranks have ended. */
+/* Waits for the prompt to exit, once the ranks have ended. */
 void lk_prompt_await(lk_supervisor *job);
 
 /* status.c */

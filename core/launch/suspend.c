@@ -1,5 +1,5 @@
-/* Ctrl-Z. Each rank has a session of its own, so the terminal stops only the launcher, which passes that on.
- */
+/* Handles Ctrl-Z. Each rank has a session of its own, so the terminal stops only the launcher, which passes
+ * that on. */
 #include "launch/supervisor.h"
 
 #include "base/threads.h"

@@ -1,7 +1,7 @@
 #include "launch/trace_file.h"
 
 #include "base/threads.h"
-#include "comm/shared_memory.h"
+#include "job/shared_memory.h"
 #include "launch/keep.h"
 
 #include <errno.h>
@@ -19,7 +19,7 @@ static lk_status cannot_write(const lk_trace_file *trace) {
   return LK_FAIL(LK_ERROR_IO, "cannot write the trace %s: %s", trace->path, strerror(errno));
 }
 
-/* Untouched pages cost nothing. */
+/* A log is large, but its untouched pages cost nothing. */
 static lk_status add_log(lk_trace_file *trace) {
   LK_TRY(lk_shared_memory_check(sizeof(lk_trace_log)));
   int fd = memfd_create("lockstep-trace", MFD_CLOEXEC);

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "base/trace.h"
-#include "comm/collective.h"
+#include "job/rank.h"
 
 #include <stdio.h>
 
-/* Zeroed, it traces nothing. */
+/* A zeroed one traces nothing. */
 typedef struct lk_trace_file {
   const char *path;
   FILE *file;
@@ -18,9 +18,9 @@ typedef struct lk_trace_file {
 
 /* `path` may be NULL. Close it even if this fails. */
 lk_status lk_trace_file_open(lk_trace_file *trace, const char *path, int first_rank, int rank_count);
-/* The descriptor for a rank to inherit, or -1. */
+/* Returns the descriptor for a rank to inherit, or -1. */
 int lk_trace_file_log(const lk_trace_file *trace, int rank);
-/* Once the ranks have gone: ends the spans that they left open. */
+/* Ends the spans that the ranks left open. Call it once they have exited. */
 void lk_trace_file_cut_short(lk_trace_file *trace);
 /* Writes the file. */
 lk_status lk_trace_file_close(lk_trace_file *trace);

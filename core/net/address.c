@@ -9,7 +9,8 @@
 #include <string.h>
 #include <sys/un.h>
 
-/* Linux's IFF_LOWER_UP, whose header clashes with the C library's. IFF_RUNNING follows it up to 1 s later. */
+/* This is Linux's IFF_LOWER_UP, whose header clashes with the C library's. IFF_RUNNING follows it up to 1 s
+ * later. */
 enum { HAS_CARRIER = 1 << 16 };
 
 static lk_address copy_of(const struct sockaddr *address) {

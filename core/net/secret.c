@@ -31,7 +31,7 @@ static bool write_random_line(int fd) {
   if (getrandom(bytes, sizeof bytes, 0) != sizeof bytes) return false;
   base16_encode_update(line, sizeof bytes, bytes);
   line[sizeof line - 1] = '\n';
-  errno = ENOSPC; /* which a short write does not set */
+  errno = ENOSPC; /* A short write sets no errno. */
   return write(fd, line, sizeof line) == sizeof line && fsync(fd) == 0;
 }
 
@@ -43,7 +43,7 @@ static lk_status make_file(const char *home, const char *path) {
   int fd = -1;
   if (mkdir(temporary, 0700) == 0 || errno == EEXIST) {
     snprintf(temporary, sizeof temporary, "%s.XXXXXX", path);
-    fd = mkostemp(temporary, O_CLOEXEC); /* with mode 0600 */
+    fd = mkostemp(temporary, O_CLOEXEC); /* mkostemp gives the file mode 0600. */
   }
   bool made = fd >= 0 && write_random_line(fd) && (link(temporary, path) == 0 || errno == EEXIST);
   int error = errno;

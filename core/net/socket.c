@@ -39,7 +39,7 @@ static int finish_opening(int fd) {
     set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
     return fd;
   }
-  /* A socket that has no file has no permissions either. */
+  /* An abstract Unix socket has no file permissions, so the peer's user is checked here. */
   struct ucred peer;
   bool known = getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0;
   return known && peer.uid == geteuid() ? fd : give_up(fd, EACCES);
@@ -48,7 +48,8 @@ static int finish_opening(int fd) {
 int lk_socket_listen(const lk_address *address) {
   int fd = open_for(address);
   if (fd < 0) return -1;
-  set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1); /* or the port would stay busy for a minute after a job */
+  /* Without this, the port would stay busy for a minute after a job. */
+  set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
   bool listening = bind(fd, (const struct sockaddr *)&address->storage, address->length) == 0 &&
                    listen(fd, SOMAXCONN) == 0;
   return listening ? fd : give_up(fd, errno);
@@ -89,7 +90,7 @@ void lk_socket_probe_peer(int fd) {
   set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
-/* One byte, with room for one file beside it. */
+/* This is a message of one byte, with room for one file descriptor beside it. */
 typedef struct parcel {
   struct msghdr message;
   struct iovec content;

@@ -13,18 +13,19 @@ typedef struct lk_address {
 } lk_address;
 
 typedef struct lk_address_text {
-  char host[108]; /* in digits, or a local socket's name */
+  char host[108]; /* This is a numeric address, or a local socket's name. */
   char whole[128];
 } lk_address_text;
 
 lk_status lk_address_resolve(const char *host, int port, lk_address *out);
-/* A Unix socket that has no file, and so goes with its process. */
+/* Returns the address of an abstract Unix socket, which has no file and so disappears with its process. */
 lk_address lk_address_local(const char *name);
-/* Of the named network interface or, given NULL, of the first that is running and is no loopback. */
+/* Gives the address of the named network interface or, given NULL, of the first that is running and is no
+ * loopback. */
 lk_status lk_address_of_interface(const char *name, lk_address *out);
-/* This end of a socket. */
+/* Returns the address of this end of a socket. */
 lk_address lk_address_of_socket(int fd);
-/* The same port on every interface. */
+/* Returns the same port on every interface. */
 lk_address lk_address_widened(const lk_address *address);
 bool lk_address_is_local(const lk_address *address);
 bool lk_address_is_loopback(const lk_address *address);
@@ -40,7 +41,7 @@ int lk_socket_listen(const lk_address *address);
 int lk_socket_accept(int listener);
 int lk_socket_connect(const lk_address *address, double deadline);
 
-/* Whether one of poll's `events`, or an error, came in time. */
+/* Returns whether one of poll's `events`, or an error, came in time. */
 bool lk_socket_await(int fd, short events, double deadline);
 /* Makes a read fail once the other host has been out of reach for 15 s. Its kernel answers the probes, so a
  * process that is only busy or stopped is not taken for dead. */

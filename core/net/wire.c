@@ -26,7 +26,7 @@ char *lk_make_printable(char *text, size_t capacity) {
   return text;
 }
 
-/* Where `count` more bytes can go. */
+/* Returns a place for `count` more bytes, or NULL if there is no memory. */
 static char *make_room(lk_wire *wire, lk_queue *queue, size_t count) {
   if (queue->start > 0) memmove(queue->data, queue->data + queue->start, queue->end - queue->start);
   queue->end -= queue->start;

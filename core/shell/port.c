@@ -2,12 +2,12 @@
 
 #include "base/heap.h"
 #include "base/threads.h"
-#include "comm/attention.h"
-#include "comm/control.h"
-#include "comm/hosts/meeting.h"
-#include "comm/watch.h"
-#include "shell/doors.h"
-#include "shell/tap.h"
+#include "job/messages.h"
+#include "job/safepoint.h"
+#include "rendezvous/rendezvous.h"
+#include "shell/listeners.h"
+#include "shell/redirect.h"
+#include "watchdog/watchdog.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -17,31 +17,31 @@
 #include <sys/queue.h>
 #include <unistd.h>
 
-enum { TICK_MS = 100, SUMMONS_MS = 2, MOST_UNSENT = 1 << 20 };
+enum { TICK_MS = 100, INTERRUPT_MS = 2, MOST_UNSENT = 1 << 20 };
 static const double send_seconds = 5;
 
-typedef struct letter {
+typedef struct message {
   char *bytes;
   size_t length;
-  STAILQ_ENTRY(letter) in_mail;
-} letter;
+  STAILQ_ENTRY(message) in_inbox;
+} message;
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER, summoning = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t mail_has_come = PTHREAD_COND_INITIALIZER;
-static STAILQ_HEAD(, letter) mail = STAILQ_HEAD_INITIALIZER(mail);
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER, interrupting = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t has_message = PTHREAD_COND_INITIALIZER;
+static STAILQ_HEAD(, message) inbox = STAILQ_HEAD_INITIALIZER(inbox);
 static lk_wire prompt = {.fd = -1};
-static lk_survey survey;
-static double reminder; /* or 0 */
-static bool script_awaits_mail;
+static lk_snapshot snapshot;
+static double reminder; /* A safepoint is requested at this time, unless it is 0. */
+static bool script_is_receiving;
 static int wakeup = -1;
-static void (*summoner)(void);
+static void (*interrupter)(void);
 
 static void wake_thread(void) { eventfd_write(wakeup, 1); }
 
-/* The rest of this section holds the lock. */
+/* The functions of this section are called with the lock held. */
 
 static void post(lk_bytes bytes) {
-  letter *fresh = NULL;
+  message *fresh = NULL;
   if (LK_NEW(fresh, 1) != LK_OK || LK_NEW(fresh->bytes, bytes.length + 1) != LK_OK) {
     free(fresh);
     prompt.error = ENOMEM;
@@ -49,17 +49,17 @@ static void post(lk_bytes bytes) {
   }
   if (bytes.length > 0) memcpy(fresh->bytes, bytes.data, bytes.length);
   fresh->length = bytes.length;
-  STAILQ_INSERT_TAIL(&mail, fresh, in_mail);
-  pthread_cond_signal(&mail_has_come);
-  if (!script_awaits_mail) lk_attention_request();
+  STAILQ_INSERT_TAIL(&inbox, fresh, in_inbox);
+  pthread_cond_signal(&has_message);
+  if (!script_is_receiving) lk_safepoint_request();
 }
 
 static size_t unsent(void) { return prompt.out.end - prompt.out.start; }
 
 static void forward_output(size_t most_unsent) {
-  for (lk_bytes output; unsent() < most_unsent && (output = lk_tap_read()).length > 0;) {
+  for (lk_bytes output; unsent() < most_unsent && (output = lk_redirect_read()).length > 0;) {
     if (prompt.fd < 0 || prompt.error) {
-      lk_tap_pass_on(output);
+      lk_redirect_pass_on(output);
       return;
     }
     lk_wire_send(&prompt, LK_PORT_OUTPUT, output);
@@ -67,9 +67,9 @@ static void forward_output(size_t most_unsent) {
 }
 
 static bool anyone_wants_prompt(void) {
-  lk_survey_refresh(&survey, lk_job());
-  for (int rank = 0; rank < survey.size; rank++) {
-    if (survey.states[rank] == LK_RANK_RUNNING && survey.ranks[rank].shell.wants_prompt) return true;
+  lk_snapshot_refresh(&snapshot, lk_job());
+  for (int rank = 0; rank < snapshot.size; rank++) {
+    if (snapshot.states[rank] == LK_RANK_RUNNING && snapshot.ranks[rank].shell.wants_prompt) return true;
   }
   return false;
 }
@@ -78,38 +78,39 @@ static void notice_stops(void) {
   static uint32_t known;
   bool wanted = anyone_wants_prompt();
   uint32_t stops = 0;
-  for (int rank = 0; rank < survey.size; rank++) stops += survey.ranks[rank].shell.stops;
+  for (int rank = 0; rank < snapshot.size; rank++) stops += snapshot.ranks[rank].shell.stops;
   if (stops != known && wanted) {
-    lk_attention_request();
-    lk_control_ask_for_prompt();
+    lk_safepoint_request();
+    lk_launcher_request_prompt();
   }
   known = stops;
 }
 
 static void admit(void) {
-  for (lk_wire visitor; lk_doors_admit(&visitor);) {
+  for (lk_wire client; lk_shell_listeners_accept(&client);) {
     if (prompt.fd < 0) {
-      prompt = visitor;
+      prompt = client;
       prompt.limit = LK_PORT_MAX_FRAME;
     } else {
-      static lk_wire refused = {
-          .fd = -1}; /* left open, or its first write would fail before it had read this */
+      /* The latest refused wire stays open, or the prompt's first write would fail before it had read the
+       * refusal. */
+      static lk_wire refused = {.fd = -1};
       lk_wire_close(&refused);
-      refused = visitor;
+      refused = client;
       lk_wire_send(&refused, LK_PORT_BUSY, (lk_bytes){0});
     }
   }
 }
 
 static void answer(lk_port_frame type) {
-  static char buffer[LK_MAX_RANKS * (LK_DOOR_TEXT + 16)];
+  static char buffer[LK_MAX_RANKS * (LK_LISTENER_TEXT + 16)];
   lk_text text = lk_text_over(buffer, sizeof buffer);
-  if (type == LK_PORT_DOORS) {
-    lk_survey_refresh(&survey, lk_job());
-    lk_doors_describe(&survey, &text);
+  if (type == LK_PORT_LISTENERS) {
+    lk_snapshot_refresh(&snapshot, lk_job());
+    lk_shell_listeners_describe(&snapshot, &text);
   } else {
-    pthread_mutex_unlock(&lock); /* the script may need it before it can be reached */
-    lk_watch_locate_script(&text);
+    pthread_mutex_unlock(&lock); /* The script may need the lock before it can be located. */
+    lk_watchdog_locate_script(&text);
     pthread_mutex_lock(&lock);
   }
   lk_wire_send(&prompt, type, (lk_bytes){buffer, text.length});
@@ -120,7 +121,7 @@ static void read_prompt(void) {
   for (lk_frame frame; lk_wire_peek(&prompt, &frame);) {
     if (frame.type == LK_PORT_MESSAGE && frame.body.length > 0) post(frame.body);
     lk_wire_drop(&prompt, &frame);
-    if (frame.type == LK_PORT_DOORS || frame.type == LK_PORT_PLACE) answer((lk_port_frame)frame.type);
+    if (frame.type == LK_PORT_LISTENERS || frame.type == LK_PORT_PLACE) answer((lk_port_frame)frame.type);
   }
   lk_wire_flush(&prompt);
   if (!prompt.error) return;
@@ -131,63 +132,64 @@ static void read_prompt(void) {
 static int watch(struct pollfd *sockets) {
   sockets[0] = (struct pollfd){wakeup, POLLIN};
   sockets[1] = (struct pollfd){prompt.fd, unsent() > 0 ? POLLIN | POLLOUT : POLLIN};
-  sockets[2] = (struct pollfd){unsent() < MOST_UNSENT ? lk_tap_fd() : -1, POLLIN};
-  return 3 + lk_doors_watch(sockets + 3);
+  sockets[2] = (struct pollfd){unsent() < MOST_UNSENT ? lk_redirect_fd() : -1, POLLIN};
+  return 3 + lk_shell_listeners_watch(sockets + 3);
 }
 
 /* The thread */
 
-static void summon_script(void) {
-  pthread_mutex_lock(&summoning);
-  if (summoner) summoner();
-  pthread_mutex_unlock(&summoning);
+static void interrupt_script(void) {
+  pthread_mutex_lock(&interrupting);
+  if (interrupter) interrupter();
+  pthread_mutex_unlock(&interrupting);
 }
 
-/* A script that is in a wait attends by itself, so it is given a moment before it is interrupted. */
+/* A script that is in a wait reaches a safepoint by itself, so it is given a moment before it is
+ * interrupted. */
 static void *serve(void *unused) {
   (void)unused;
   for (;;) {
     struct pollfd sockets[3 + LK_SHELL_SOCKETS];
-    lk_meeting_hold_off();
+    lk_rendezvous_lock();
     pthread_mutex_lock(&lock);
     notice_stops();
-    lk_doors_announce(&survey);
+    lk_shell_listeners_announce(&snapshot);
     read_prompt();
     admit();
     forward_output(MOST_UNSENT);
     double until_reminder = reminder > 0 ? reminder - lk_clock_now() : TICK_MS * 1e-3;
     if (until_reminder <= 0) {
       reminder = 0;
-      lk_attention_request();
+      lk_safepoint_request();
     }
     int count = watch(sockets);
-    bool is_due = lk_attention_is_requested() && !script_awaits_mail;
+    bool is_due = lk_safepoint_is_requested() && !script_is_receiving;
     pthread_mutex_unlock(&lock);
-    lk_meeting_allow();
+    lk_rendezvous_unlock();
 
-    int milliseconds = is_due ? SUMMONS_MS : (int)LK_MIN(LK_MAX(until_reminder * 1e3, 0) + 1, TICK_MS);
+    int milliseconds = is_due ? INTERRUPT_MS : (int)LK_MIN(LK_MAX(until_reminder * 1e3, 0) + 1, TICK_MS);
     int ready = poll(sockets, (nfds_t)count, milliseconds);
     if (ready > 0 && sockets[0].revents) eventfd_read(wakeup, &(eventfd_t){0});
-    if (is_due && lk_attention_is_requested()) summon_script();
+    if (is_due && lk_safepoint_is_requested()) interrupt_script();
   }
   return NULL;
 }
 
 /* The script's side */
 
-lk_status lk_port_open(void (*summon)(void)) {
+lk_status lk_port_open(void (*interrupt)(void)) {
   if (wakeup >= 0) return LK_OK;
-  LK_TRY(lk_doors_open());
+  LK_TRY(lk_shell_listeners_open());
   wakeup = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
   if (wakeup < 0) return LK_FAIL(LK_ERROR_IO, "cannot make an eventfd: %s", strerror(errno));
-  summoner = summon;
+  interrupter = interrupt;
   return lk_thread_start("lk-shell", serve, NULL);
 }
 
-void lk_port_stop_summoning(void) {
-  pthread_mutex_lock(&summoning);
-  summoner = NULL;
-  pthread_mutex_unlock(&summoning);
+void lk_port_stop_interrupting(void) {
+  pthread_mutex_lock(&interrupting);
+  interrupter = NULL;
+  pthread_mutex_unlock(&interrupting);
 }
 
 bool lk_port_is_attached(void) {
@@ -202,32 +204,33 @@ bool lk_port_is_orphaned(void) {
 }
 
 lk_bytes lk_port_take(double seconds) {
-  static letter *oldest;
+  static message *oldest;
   if (oldest) free(oldest->bytes);
   free(oldest);
   struct timespec deadline = lk_clock_timespec(lk_clock_now() + seconds);
 
   pthread_mutex_lock(&lock);
-  lk_attention_clear();
-  script_awaits_mail = true;
-  if (STAILQ_EMPTY(&mail) && seconds > 0)
-    pthread_cond_clockwait(&mail_has_come, &lock, CLOCK_MONOTONIC, &deadline);
-  script_awaits_mail = false;
-  oldest = STAILQ_FIRST(&mail);
-  if (oldest) STAILQ_REMOVE_HEAD(&mail, in_mail);
-  if (!STAILQ_EMPTY(&mail)) { /* what this one starts may take long, and the next may be there to stop it */
-    lk_attention_request();
+  lk_safepoint_clear();
+  script_is_receiving = true;
+  if (STAILQ_EMPTY(&inbox) && seconds > 0)
+    pthread_cond_clockwait(&has_message, &lock, CLOCK_MONOTONIC, &deadline);
+  script_is_receiving = false;
+  oldest = STAILQ_FIRST(&inbox);
+  if (oldest) STAILQ_REMOVE_HEAD(&inbox, in_inbox);
+  if (!STAILQ_EMPTY(&inbox)) {
+    /* This message may start something long, and the next one may be there to stop it. */
+    lk_safepoint_request();
     wake_thread();
   }
   pthread_mutex_unlock(&lock);
   return oldest ? (lk_bytes){oldest->bytes, oldest->length} : (lk_bytes){0};
 }
 
-void lk_port_send(lk_bytes message) {
+void lk_port_send(lk_bytes bytes) {
   fflush(stdout);
   pthread_mutex_lock(&lock);
   forward_output((size_t)4 * MOST_UNSENT);
-  if (prompt.fd >= 0) lk_wire_send(&prompt, LK_PORT_MESSAGE, message);
+  if (prompt.fd >= 0) lk_wire_send(&prompt, LK_PORT_MESSAGE, bytes);
   /* The process may be about to exit. A prompt that is too slow for this gets the rest from the thread. */
   for (double deadline = lk_clock_now() + send_seconds; prompt.fd >= 0 && !lk_wire_flush(&prompt);) {
     if (prompt.error || !lk_socket_await(prompt.fd, POLLOUT, deadline)) break;
@@ -243,17 +246,17 @@ void lk_port_remind(double seconds) {
   wake_thread();
 }
 
-lk_status lk_port_capture(bool on) {
+lk_status lk_port_redirect(bool on) {
   fflush(stdout);
   pthread_mutex_lock(&lock);
-  lk_status status = lk_tap_set(on);
+  lk_status status = lk_redirect_set(on);
   pthread_mutex_unlock(&lock);
   wake_thread();
   return status;
 }
 
 void lk_port_hold(bool held, bool wants_prompt) {
-  lk_shell_facts *own = &lk_activity_edit()->shell;
+  lk_shell_activity *own = &lk_activity_edit()->shell;
   own->stops += wants_prompt && !own->wants_prompt;
   own->held = held;
   own->wants_prompt = wants_prompt;

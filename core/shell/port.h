@@ -1,6 +1,16 @@
-/* A rank's end of the shell: a thread that admits one prompt at a time, and passes its messages to the
- * script. A prompt of the same user on this host comes by a Unix socket. One on another host comes by TCP,
- * where the rank listens only if the job spans hosts and has a token. */
+/* The port is a rank's end of the shell.
+ *
+ * Terms
+ *   prompt   The process that reads typed lines. It has a wire to every rank.
+ *   port     A thread in each rank that accepts the prompt, and queues its messages for the script.
+ *   held     A held rank has paused its script for a prompt.
+ *
+ * Invariants
+ *   - A rank accepts one prompt at a time. One of the same user on this host connects by a Unix socket. One
+ * on another host connects by TCP, where the rank listens only if the job spans hosts and has a token.
+ *   - The port's thread never runs script code. It requests a safepoint (job/safepoint.h), at which the
+ *     script's own thread takes the message.
+ *   - While any rank is held, no wait of the job times out or counts as a deadlock. */
 #pragma once
 
 #include "net/wire.h"
@@ -9,39 +19,40 @@
 
 enum { LK_PORT_MAX_FRAME = 16 << 20 };
 
-/* The prompt sends the first three, and the rank answers in kind. The thread answers two of them itself, so
- * they work even if the script is deep in a C call. */
-#define LK_PORT_FRAMES(X)                                                               \
-  X(LK_PORT_MESSAGE, "message") /* for the script, or from it */                        \
-  X(LK_PORT_DOORS, "doors")     /* this rank, then a line for each: where it listens */ \
-  X(LK_PORT_PLACE, "place")     /* where the script is */                               \
-  X(LK_PORT_OUTPUT, "output")   /* what the rank has printed */                         \
-  X(LK_PORT_BUSY, "busy")       /* another prompt is attached */
+/* The prompt sends the first three kinds of frame, and the rank answers with the same kind. The port's thread
+ * answers the second and third itself, so they work even if the script is deep in a C call. */
+#define LK_PORT_FRAMES(X)                                                     \
+  X(LK_PORT_MESSAGE, "message")     /* It is for the script, or from it. */   \
+  X(LK_PORT_LISTENERS, "listeners") /* It says where each rank listens. */    \
+  X(LK_PORT_PLACE, "place")         /* It says where the script is. */        \
+  X(LK_PORT_OUTPUT, "output")       /* It holds what the rank has printed. */ \
+  X(LK_PORT_BUSY, "busy")           /* Another prompt is attached. */
 
 #define LK_PORT_ENUMERATOR(value, name) value,
 typedef enum lk_port_frame { LK_PORT_FRAMES(LK_PORT_ENUMERATOR) } lk_port_frame;
 
-/* The script attends at safe points: in a wait, or after the port's thread has called `summon`. */
-lk_status lk_port_open(void (*summon)(void));
-/* No more calls of `summon`. */
-void lk_port_stop_summoning(void);
-/* The number by which `lockstep attach` knows this job. */
+/* Starts the port's thread. If the script does not reach a requested safepoint by itself, the thread calls
+ * `interrupt`, which must bring it to one. */
+lk_status lk_port_open(void (*interrupt)(void));
+/* After this returns, `interrupt` is never called again. */
+void lk_port_stop_interrupting(void);
+/* Returns the number by which `lockstep attach` knows this job. */
 int lk_port_job(void);
 bool lk_port_is_attached(void);
-/* Whether the host that has the job's prompt is another, and has failed. */
+/* Returns whether the job's prompt is on another host, which has failed. */
 bool lk_port_is_orphaned(void);
 
-/* The oldest message, which lasts until the next call. Its data is NULL if none comes in time. An empty one
- * says that the prompt has left. */
+/* Returns the oldest message, which lasts until the next call. Its data is NULL if none comes in time. An
+ * empty message says that the prompt has left. */
 lk_bytes lk_port_take(double seconds);
-/* It follows all that the rank has printed. */
-void lk_port_send(lk_bytes message);
-/* Asks for the script's attention after that long. */
+/* Sends a message to the prompt, after all that the rank has printed. */
+void lk_port_send(lk_bytes bytes);
+/* Requests a safepoint after that long. */
 void lk_port_remind(double seconds);
 /* While this is on, the standard output and error of the process go to the prompt. */
-lk_status lk_port_capture(bool on);
+lk_status lk_port_redirect(bool on);
 
-/* A held rank pauses every timeout of the job, and keeps it alive if another rank fails. One that wants a
- * prompt makes the other ranks attend, and the launcher offer one. */
+/* A held rank pauses every timeout of the job, and keeps the job alive if another rank fails. If it wants a
+ * prompt, the other ranks stop at a safepoint, and the launcher starts a prompt. */
 void lk_port_hold(bool held, bool wants_prompt);
 bool lk_port_anyone_wants_prompt(void);

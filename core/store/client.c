@@ -1,4 +1,4 @@
-/* A store that is reached by socket. The process that serves it is a client too. */
+/* Implements a store that is reached by socket. The process that serves it is a client too. */
 #include "base/heap.h"
 #include "base/threads.h"
 #include "store/server.h"
@@ -43,7 +43,7 @@ static lk_status reach(client *self, lk_address address, double timeout) {
     if (!local) lk_address_set_port(&address, lk_address_port(&bound));
   }
   snprintf(store->name, sizeof store->name, "the store at %s", lk_address_describe(&address).whole);
-  LK_TRY(lk_door_knock(&address, lk_clock_now() + timeout, true, &self->wire));
+  LK_TRY(lk_listener_connect(&address, lk_clock_now() + timeout, true, &self->wire));
   self->wire.limit = LK_STORE_MAX_VALUE;
   if (local) return LK_OK;
   store->place = address;

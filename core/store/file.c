@@ -1,6 +1,7 @@
-/* A store in a file: a signature, then a log of the requests that changed something, which each process
- * replays into a table of its own. Two bytes serve as locks, which the kernel releases when a process dies:
- * one is held for the length of a request, and the other is shared by all who have the file open. */
+/* Implements a store in a file. The file holds a signature, and then a log of the requests that changed
+ * something, which each process replays into a table of its own. Two bytes serve as locks, which the kernel
+ * releases when a process dies. One is held for the length of a request, and the other is shared by all who
+ * have the file open. */
 #include "store/table.h"
 
 #include "base/heap.h"
@@ -23,7 +24,7 @@ static const double turn_seconds = 60, pause_seconds = 500e-6;
 typedef struct file_store {
   lk_store store;
   int fd;
-  char *path; /* absolute, since it is removed much later */
+  char *path; /* The path is absolute, since the file is removed much later. */
   off_t replayed;
   lk_table table;
   LIST_ENTRY(file_store) in_use;
@@ -81,14 +82,14 @@ static lk_status apply_and_log(file_store *file, lk_bytes encoded, lk_bytes *val
   if (!changed) return LK_OK;
   uint32_t length = (uint32_t)encoded.length;
   struct iovec record[] = {{&length, sizeof length}, {(void *)encoded.data, length}};
-  errno = ENOSPC; /* the reason for a short write */
+  errno = ENOSPC; /* A short write sets no errno. */
   if (pwritev(file->fd, record, 2, file->replayed) == (ssize_t)(sizeof length + length)) {
     file->replayed += (off_t)(sizeof length + length);
     return LK_OK;
   }
   lk_status status = fail(file, "write");
   if (ftruncate(file->fd, file->replayed) != 0) status = fail(file, "repair");
-  forget(file); /* the table has what the log has not */
+  forget(file); /* The table now holds a change that the log lacks. */
   return status;
 }
 
@@ -122,7 +123,7 @@ static void close_store(lk_store *store) {
   destroy(file);
 }
 
-/* A script that calls os.exit closes nothing. */
+/* A script that calls os.exit closes nothing, so the stores are closed as the process exits. */
 __attribute__((destructor)) static void close_all(void) {
   for (file_store *file = LIST_FIRST(&in_use), *next; file; file = next) {
     next = LIST_NEXT(file, in_use);
@@ -130,7 +131,8 @@ __attribute__((destructor)) static void close_all(void) {
   }
 }
 
-/* The last user of an earlier job may remove the file between the opening and the turn. */
+/* The last user of an earlier job may remove the file after this process opens it and before it gets the
+ * lock. */
 static lk_status open_and_take_turn(file_store *file, const char *path) {
   do {
     if (file->fd >= 0) close(file->fd);

@@ -9,17 +9,18 @@
 
 enum { MAX_CLIENTS = 1024, TICK_MS = 50 };
 
-/* So that a last value, or the reason why a meeting failed, still reaches those who poll for it. */
-static const double farewell_seconds = 1;
+/* The server lingers so that a last value, or the reason why a rendezvous failed, still reaches the clients
+ * that poll for it. */
+static const double linger_seconds = 1;
 
 struct lk_server {
-  lk_door *door;
+  lk_listener *listener;
   lk_table table;
-  _Atomic double closing_time; /* 0 while it serves */
+  _Atomic double closing_time; /* It is 0 while the server is running. */
   atomic_bool stopped;
   int count;
   lk_wire clients[MAX_CLIENTS];
-  struct pollfd sockets[MAX_CLIENTS + LK_DOOR_SOCKETS];
+  struct pollfd sockets[MAX_CLIENTS + LK_LISTENER_SOCKETS];
 };
 
 /* A client that does not read its answers gets no more of them. */
@@ -40,15 +41,15 @@ static void serve_once(lk_server *server) {
     const lk_wire *client = &server->clients[i];
     server->sockets[i] = (struct pollfd){client->fd, client->out.start < client->out.end ? POLLOUT : POLLIN};
   }
-  int at_door = lk_door_watch(server->door, server->sockets + server->count);
-  poll(server->sockets, (nfds_t)server->count + (nfds_t)at_door, TICK_MS);
+  int at_listener = lk_listener_watch(server->listener, server->sockets + server->count);
+  poll(server->sockets, (nfds_t)server->count + (nfds_t)at_listener, TICK_MS);
   for (int i = server->count - 1; i >= 0; i--) {
     if (server->sockets[i].revents) answer(server, &server->clients[i]);
     if (!server->clients[i].error) continue;
     lk_wire_close(&server->clients[i]);
     server->clients[i] = server->clients[--server->count];
   }
-  for (lk_wire client; lk_door_admit(server->door, &client);) {
+  for (lk_wire client; lk_listener_accept(server->listener, &client);) {
     client.limit = LK_MAX_REQUEST_BYTES;
     if (server->count < MAX_CLIENTS)
       server->clients[server->count++] = client;
@@ -65,7 +66,7 @@ static bool is_over(const lk_server *server) {
 static void *serve(void *data) {
   lk_server *server = data;
   while (!is_over(server)) serve_once(server);
-  lk_door_close(server->door);
+  lk_listener_close(server->listener);
   for (int i = 0; i < server->count; i++) lk_wire_close(&server->clients[i]);
   lk_table_clear(&server->table);
   atomic_store(&server->stopped, true);
@@ -75,10 +76,10 @@ static void *serve(void *data) {
 lk_status lk_server_start(lk_address *address, lk_server **out) {
   LK_AUTO_FREE lk_server *server = NULL;
   LK_TRY(LK_NEW(server, 1));
-  LK_TRY(lk_door_open(address, &server->door));
+  LK_TRY(lk_listener_open(address, &server->listener));
   lk_status status = lk_thread_start("lk-store", serve, server);
   if (status != LK_OK) {
-    lk_door_close(server->door);
+    lk_listener_close(server->listener);
     return status;
   }
   *out = server;
@@ -88,7 +89,7 @@ lk_status lk_server_start(lk_address *address, lk_server **out) {
 
 void lk_server_stop(lk_server *server) {
   if (!server) return;
-  atomic_store(&server->closing_time, lk_clock_now() + farewell_seconds);
+  atomic_store(&server->closing_time, lk_clock_now() + linger_seconds);
   while (!atomic_load(&server->stopped)) lk_clock_sleep(1e-3);
   free(server);
 }

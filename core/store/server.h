@@ -1,9 +1,9 @@
-/* The thread that holds the keys of a store that is reached by socket. */
+/* The server is the thread that holds the keys of a store that is reached by socket. */
 #pragma once
 
-#include "net/door.h"
+#include "net/listener.h"
 
-/* A client sends a request, and waits for one of the others. */
+/* A client sends a frame of the first type, and waits for one of the others. */
 enum { LK_STORE_REQUEST, LK_STORE_PRESENT, LK_STORE_ABSENT, LK_STORE_REJECTED };
 
 typedef struct lk_server lk_server;

@@ -9,13 +9,13 @@
 
 enum { MAX_TABLE_BYTES = 256 << 20 };
 
-/* The key, the value and the expected value follow it. */
+/* The key, the value and the expected value follow this head. */
 typedef struct request_head {
   uint32_t verb, key, value, expected;
 } request_head;
 
 typedef struct lk_entry {
-  lk_bytes key, value; /* both in `bytes` */
+  lk_bytes key, value; /* Both point into `bytes`. */
   char bytes[];
 } lk_entry;
 

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "autograd/segment.h"
-#include "comm/fault.h"
-#include "comm/job.h"
+#include "job/job.h"
+#include "job/settings.h"
 #include "runtime.h"
 
 #include <lauxlib.h>
@@ -145,8 +145,8 @@ void bind_note_change(lua_State *L, int target, int argument_count);
 
 /* port.c */
 
-/* A safe point: lets the shell run, if it has asked to. True if a wait should be cut short. */
-bool bind_attend(lua_State *L);
+/* A safepoint: lets the shell run, if it has asked to. True if a wait should be cut short. */
+bool bind_safepoint(lua_State *L);
 
 /* replay.c */
 

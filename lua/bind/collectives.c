@@ -7,12 +7,12 @@ typedef struct group_object {
 
 typedef struct work_object {
   bind_object object;
-  lk_work *work;
+  lk_differentiable call;
   lk_collective_kind kind;
   int group_size;
 } work_object;
 
-static void release_work(void *object) { lk_work_release(((work_object *)object)->work); }
+static void release_work(void *object) { lk_differentiable_release(&((work_object *)object)->call); }
 
 static const bind_class group_class = {"lockstep.Group", NULL}, work_class = {"lockstep.Work", release_work};
 
@@ -74,7 +74,7 @@ static int start(lua_State *L) {
   work_object *made = bind_new_object(L, &work_class, sizeof *made);
   made->kind = request.kind;
   made->group_size = lk_group_size(group);
-  BIND_CALL(L, name, lk_collective_start(group, &request, &made->work));
+  BIND_CALL(L, name, lk_differentiable_start(group, &request, &made->call));
   return 1;
 }
 
@@ -84,17 +84,16 @@ static int wait(lua_State *L) {
   work_object *object = bind_check_object(L, 2, &work_class, "wait");
   const char *name = kind_names[object->kind];
   bool gathers = object->kind == LK_ALL_GATHER || object->kind == LK_GATHER;
-  if (!object->work) bind_error(L, name, "the work has ended");
+  if (!object->call.work) bind_error(L, name, "the work has ended");
   lua_settop(L, 3);
   lk_tensor **result = bind_new_handle(L);
   if (gathers && lua_toboolean(L, 3)) lua_createtable(L, object->group_size, 0);
-  BIND_CALL(L, name, lk_work_wait(object->work, result));
+  BIND_CALL(L, name, lk_differentiable_wait(&object->call, result));
   for (int member = 0; member < object->group_size && lua_gettop(L) == 5; member++) {
-    lua_pushinteger(L, lk_work_rows(object->work)[member]);
+    lua_pushinteger(L, lk_work_rows(object->call.work)[member]);
     lua_rawseti(L, 5, member + 1);
   }
-  lk_work_release(object->work);
-  object->work = NULL;
+  lk_differentiable_release(&object->call);
   if (*result) {
     bind_finish_result(L, 4, 1);
   } else {

@@ -1,10 +1,10 @@
 /* IDX, .npy and token files from core/io, and the means to compare the ranks' data. */
 #include "interrupt.h"
 
-#include "comm/notice.h"
 #include "io/idx.h"
 #include "io/npy.h"
 #include "io/tokens.h"
+#include "world/notice.h"
 
 static int read_idx(lua_State *L) {
   BIND_ARGUMENTS(L, "read_idx", 1, "string path");

@@ -2,8 +2,8 @@
 #include "bind.h"
 #include "interrupt.h"
 
-#include "comm/trail.h"
-#include "comm/watch.h"
+#include "watchdog/fault.h"
+#include "watchdog/watchdog.h"
 
 #include <limits.h>
 
@@ -15,7 +15,7 @@ static void locate(lk_text *place) {
 
 static void stop_watching(void *object) {
   (void)object;
-  lk_watch_set_locator(NULL);
+  lk_watchdog_set_locator(NULL);
   bind_forbid_interrupts();
 }
 
@@ -30,7 +30,7 @@ static int watch_script(lua_State *L) {
   bind_wrap_standard_library(L);
   lua_rawgeti(L, LUA_REGISTRYINDEX, LUA_RIDX_MAINTHREAD);
   bind_allow_interrupts(lua_tothread(L, -1));
-  lk_watch_set_locator(locate);
+  lk_watchdog_set_locator(locate);
   return 0;
 }
 

@@ -1,7 +1,7 @@
 /* Errors that point at the script's own line. */
 #include "interrupt.h"
 
-#include "comm/blame.h"
+#include "job/blame.h"
 
 #include <stdarg.h>
 #include <stdio.h>

@@ -1,10 +1,10 @@
-/* Stores, and the meeting of ranks in one. */
+/* Stores, and the rendezvous of ranks in one. */
 #include "interrupt.h"
 
-#include "comm/hosts/meeting.h"
-#include "comm/hosts/placement.h"
-#include "comm/hosts/sources.h"
-#include "comm/job.h"
+#include "job/job.h"
+#include "job/placement.h"
+#include "rendezvous/rendezvous.h"
+#include "rendezvous/sources.h"
 
 #include <limits.h>
 
@@ -85,15 +85,15 @@ static int await_store(lua_State *L) {
   return push_value(L, value);
 }
 
-/* meet(store, rank, size), any of which may be nil. */
-static int meet(lua_State *L) {
+/* rendezvous(store, rank, size), any of which may be nil. */
+static int rendezvous(lua_State *L) {
   lk_store *store = lua_isnoneornil(L, 1) ? NULL : check_store(L, "init");
   int rank = opt_int(L, 2), size = opt_int(L, 3);
   if (store) { /* the collector must not close it under the job */
     lua_pushvalue(L, 1);
     lua_rawsetp(L, LUA_REGISTRYINDEX, store);
   }
-  BIND_CALL(L, "init", lk_job_meet(store, rank, size));
+  BIND_CALL(L, "init", lk_rendezvous(store, rank, size));
   return 0;
 }
 
@@ -140,18 +140,11 @@ static int first_cause(lua_State *L) {
 }
 
 void bind_open_hosts(lua_State *L) {
-  static const luaL_Reg functions[] = {{"open_file_store", open_file_store},
-                                       {"open_tcp_store", open_tcp_store},
-                                       {"ask_store", ask_store},
-                                       {"await_store", await_store},
-                                       {"meet", meet},
-                                       {"note_script", note_script},
-                                       {"note_module", note_module},
-                                       {"outer_launcher", outer_launcher},
-                                       {"local_rank", local_rank},
-                                       {"spans_hosts", spans_hosts},
-                                       {"first_cause", first_cause},
-                                       {NULL, NULL}};
+  static const luaL_Reg functions[] = {
+      {"open_file_store", open_file_store}, {"open_tcp_store", open_tcp_store}, {"ask_store", ask_store},
+      {"await_store", await_store},         {"rendezvous", rendezvous},         {"note_script", note_script},
+      {"note_module", note_module},         {"outer_launcher", outer_launcher}, {"local_rank", local_rank},
+      {"spans_hosts", spans_hosts},         {"first_cause", first_cause},       {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
   bind_define_class(L, &store_class);
   lua_pop(L, 1);

@@ -86,7 +86,7 @@ static void on_hook(lua_State *L, lua_Debug *event) {
   }
   if (event->event == LUA_HOOKCOUNT) {
     restore(L, own);
-    if (is_interrupted) bind_attend(L);
+    if (is_interrupted) bind_safepoint(L);
   } else if (own.mask & (event->event == LUA_HOOKRET ? LUA_MASKRET : LUA_MASKCALL)) {
     own.function(L, event);
   }

@@ -27,7 +27,7 @@ typedef struct bind_thread_chain {
 void bind_allow_interrupts(lua_State *main);
 void bind_forbid_interrupts(void);
 
-/* From another thread. Has the script call bind_attend before its next Lua instruction. */
+/* From another thread. Has the script call bind_safepoint before its next Lua instruction. */
 void bind_interrupt(void);
 /* From another thread, one at a time. Adds where the script is, or returns false if it was not reached in
  * time. */

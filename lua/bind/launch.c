@@ -1,7 +1,7 @@
 /* core/launch: starting a job's ranks, and running one program to its end. */
 #include "bind.h"
 
-#include "comm/job.h"
+#include "job/job.h"
 #include "launch/subprocess.h"
 
 #include <errno.h>

@@ -4,7 +4,7 @@
 
 #include "autograd/leaf.h"
 #include "base/hash.h"
-#include "comm/farewell.h"
+#include "world/farewell.h"
 
 static const char name[] = "DDP";
 

@@ -1,37 +1,39 @@
-/* A rank's end of the shell. lockstep.shell.rank is called at safe points, and is loaded by the first. */
+/* A rank's end of the shell. lockstep.shell.rank is called at safepoints, and is loaded by the first. */
 #include "interrupt.h"
 
-#include "comm/attention.h"
-#include "comm/epoch.h"
+#include "comm/flight_recorder.h"
+#include "comm/generation.h"
+#include "comm/progress.h"
+#include "job/safepoint.h"
 #include "shell/port.h"
 
-/* Pushes what lockstep.shell.rank's attend returns: whether a wait should be cut short. */
-static int call_attend(lua_State *L) {
+/* Pushes what lockstep.shell.rank's on_safepoint returns: whether a wait should be cut short. */
+static int call_on_safepoint(lua_State *L) {
   lua_getfield(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
   lua_getfield(L, -1, "lockstep.shell.entry");
-  lua_getfield(L, -1, "attend");
+  lua_getfield(L, -1, "on_safepoint");
   lua_call(L, 0, 1);
   bool *cut_short = lua_touserdata(L, 1);
   *cut_short = lua_toboolean(L, -1);
   return 0;
 }
 
-static lk_status attend_in_wait(void) {
+static lk_status safepoint_in_wait(void) {
   bool cut_short = false;
-  bind_call_aside(call_attend, &cut_short);
+  bind_call_aside(call_on_safepoint, &cut_short);
   return cut_short ? LK_FAIL(LK_ERROR_COMM, "interrupted") : LK_OK;
 }
 
-bool bind_attend(lua_State *L) {
-  if (!lk_attention_is_requested() || !bind_can_enter()) return false;
+bool bind_safepoint(lua_State *L) {
+  if (!lk_safepoint_is_requested() || !bind_can_enter()) return false;
   bind_enter(L, "shell");
-  return lk_attention_give() != LK_OK;
+  return lk_safepoint_run() != LK_OK;
 }
 
 static void close_port(void *object) {
   (void)object;
-  lk_port_stop_summoning();
-  lk_attention_set_attendant(NULL);
+  lk_port_stop_interrupting();
+  lk_safepoint_set_handler(NULL);
 }
 
 /* Returns the job's number, or nil and why no prompt can come. */
@@ -42,7 +44,7 @@ static int open_port(lua_State *L) {
     bind_new_object(L, &class, sizeof(bind_object));
     lua_rawsetp(L, LUA_REGISTRYINDEX, &class);
   }
-  lk_attention_set_attendant(attend_in_wait);
+  lk_safepoint_set_handler(safepoint_in_wait);
   if (lk_port_open(bind_interrupt) == LK_OK) {
     lua_pushinteger(L, lk_port_job());
     return 1;
@@ -56,7 +58,7 @@ static int open_port(lua_State *L) {
 static int take(lua_State *L) {
   double seconds = luaL_checknumber(L, 1);
   bind_enter(L, "shell");
-  if (seconds > 0 && lk_job_progress()) seconds = LK_MIN(seconds, 1e-3);
+  if (seconds > 0 && lk_progress_poll_is_busy()) seconds = LK_MIN(seconds, 1e-3);
   lk_bytes message = lk_port_take(LK_MIN(seconds, 1));
   if (!message.data) return 0;
   lua_pushlstring(L, message.data, message.length);
@@ -77,8 +79,8 @@ static int remind(lua_State *L) {
   return 0;
 }
 
-static int capture(lua_State *L) {
-  BIND_CALL(L, "shell", lk_port_capture(lua_toboolean(L, 1)));
+static int redirect(lua_State *L) {
+  BIND_CALL(L, "shell", lk_port_redirect(lua_toboolean(L, 1)));
   return 0;
 }
 
@@ -97,41 +99,42 @@ static int state(lua_State *L) {
   return 4;
 }
 
-static uint32_t check_epoch(lua_State *L) {
-  lua_Integer epoch = luaL_checkinteger(L, 1);
-  if (epoch < 0 || epoch >= LK_MAX_EPOCHS)
-    bind_error(L, "shell", "this job has had too many cancelled calls: the limit is %d", LK_MAX_EPOCHS - 1);
-  return (uint32_t)epoch;
+static uint32_t check_generation(lua_State *L) {
+  lua_Integer generation = luaL_checkinteger(L, 1);
+  if (generation < 0 || generation >= LK_MAX_GENERATIONS)
+    bind_error(L, "shell", "this job has had too many cancelled calls: the limit is %d",
+               LK_MAX_GENERATIONS - 1);
+  return (uint32_t)generation;
 }
 
-/* set_epoch(epoch, is_typed) */
-static int set_epoch(lua_State *L) {
-  lk_job_set_epoch(check_epoch(L), lua_toboolean(L, 2));
+/* set_generation(generation, is_typed) */
+static int set_generation(lua_State *L) {
+  lk_generation_set(check_generation(L), lua_toboolean(L, 2));
   return 0;
 }
 
 static int cancel(lua_State *L) {
   bind_enter(L, "cancel");
-  lk_job_cancel(check_epoch(L), luaL_checkstring(L, 2));
+  lk_progress_cancel(check_generation(L), luaL_checkstring(L, 2));
   return 0;
 }
 
-/* The number of calls that have failed, the last of this rank's calls, and the epoch. */
+/* The number of calls that have failed, the last of this rank's calls, and the generation. */
 static int call_record(lua_State *L) {
   char last[256];
   lk_text text = lk_text_over(last, sizeof last);
-  lk_job_describe_last_call(&text);
+  lk_flight_recorder_describe_last(&text);
   lua_pushinteger(L, (lua_Integer)lk_job_failure_count());
   lua_pushlstring(L, last, text.length);
-  lua_pushinteger(L, lk_job_epoch());
+  lua_pushinteger(L, lk_generation());
   return 3;
 }
 
-/* The innermost wait's call, the ranks that have yet to make it, and its epoch; or nothing. */
+/* The innermost wait's call, the ranks that have yet to make it, and its generation; or nothing. */
 static int current_wait(lua_State *L) {
   lk_wait wait = {0};
-  uint32_t epoch = 0;
-  if (!lk_job_current_wait(&wait, &epoch)) return 0;
+  uint32_t generation = 0;
+  if (!lk_progress_current_wait(&wait, &generation)) return 0;
   lua_pushstring(L, wait.call);
   lua_newtable(L);
   for (int rank = 0; rank < lk_job_size() && !wait.all_arrived; rank++) {
@@ -139,16 +142,16 @@ static int current_wait(lua_State *L) {
     lua_pushinteger(L, rank);
     lua_rawseti(L, -2, (lua_Integer)lua_rawlen(L, -2) + 1);
   }
-  lua_pushinteger(L, epoch);
+  lua_pushinteger(L, generation);
   return 3;
 }
 
 void bind_open_port(lua_State *L) {
   static const luaL_Reg functions[] = {{"open_port", open_port},       {"port_take", take},
                                        {"port_send", send_message},    {"port_remind", remind},
-                                       {"port_capture", capture},      {"port_hold", hold},
-                                       {"port_state", state},          {"set_epoch", set_epoch},
-                                       {"cancel_epoch", cancel},       {"call_record", call_record},
+                                       {"port_redirect", redirect},    {"port_hold", hold},
+                                       {"port_state", state},          {"set_generation", set_generation},
+                                       {"cancel_generation", cancel},  {"call_record", call_record},
                                        {"current_wait", current_wait}, {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
 }

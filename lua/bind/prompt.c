@@ -1,7 +1,7 @@
 /* The prompt's end of the shell: its wires to the ranks, its input, and Ctrl-C. */
 #include "bind.h"
 
-#include "net/door.h"
+#include "net/listener.h"
 #include "shell/port.h"
 
 #include <errno.h>
@@ -28,15 +28,15 @@ static lk_wire *check_wire(lua_State *L, int index) {
   return &((wire_object *)bind_check_object(L, index, &wire_class, "shell"))->wire;
 }
 
-/* knock(name) or knock(host, port) returns a wire, or nil and why not. */
-static int knock(lua_State *L) {
+/* connect(name) or connect(host, port) returns a wire, or nil and why not. */
+static int connect_to_rank(lua_State *L) {
   const char *name = luaL_checkstring(L, 1);
   int port = (int)LK_MIN(luaL_optinteger(L, 2, 0), UINT16_MAX);
   wire_object *made = bind_new_object(L, &wire_class, sizeof *made);
   made->wire = LK_NO_WIRE;
   lk_address address = lk_address_local(name);
   lk_status status = port > 0 ? lk_address_resolve(name, port, &address) : LK_OK;
-  if (status == LK_OK) status = lk_door_knock(&address, lk_clock_now() + 5, false, &made->wire);
+  if (status == LK_OK) status = lk_listener_connect(&address, lk_clock_now() + 5, false, &made->wire);
   if (status != LK_OK) {
     lua_pushnil(L);
     lua_pushstring(L, lk_error_message());
@@ -165,14 +165,11 @@ static int spawn_prompt(lua_State *L) {
 void bind_open_prompt(lua_State *L) {
   static const luaL_Reg methods[] = {
       {"send", send_frame}, {"receive", receive_frame}, {"close", close_wire}, {NULL, NULL}};
-  static const luaL_Reg functions[] = {{"knock", knock},
-                                       {"await_wires", await_wires},
-                                       {"read_input", read_input},
-                                       {"terminals", terminals},
-                                       {"was_interrupted", was_interrupted},
-                                       {"end_with_parent", end_with_parent},
-                                       {"spawn_prompt", spawn_prompt},
-                                       {NULL, NULL}};
+  static const luaL_Reg functions[] = {
+      {"connect", connect_to_rank},         {"await_wires", await_wires},
+      {"read_input", read_input},           {"terminals", terminals},
+      {"was_interrupted", was_interrupted}, {"end_with_parent", end_with_parent},
+      {"spawn_prompt", spawn_prompt},       {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
   lua_pushfstring(L, LK_PORT_PREFIX "/%I/", (lua_Integer)getuid());
   lua_setfield(L, -2, "port_prefix");

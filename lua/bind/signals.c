@@ -2,7 +2,7 @@
 #include "bind.h"
 
 #include "base/threads.h"
-#include "comm/job.h"
+#include "job/job.h"
 
 #include <signal.h>
 

@@ -15,8 +15,8 @@ static int now(lua_State *L) {
 static int sleep_seconds(lua_State *L) {
   BIND_ARGUMENTS(L, "sleep", 1, "number seconds");
   if (!(in[0].number >= 0)) bind_error(L, "sleep", "seconds cannot be negative, got %g", in[0].number);
-  /* In slices, since a sleep is a safe point. */
-  for (double end = lk_clock_now() + in[0].number; lk_clock_now() < end && !bind_attend(L);) {
+  /* In slices, since a sleep is a safepoint. */
+  for (double end = lk_clock_now() + in[0].number; lk_clock_now() < end && !bind_safepoint(L);) {
     bind_begin_long_call();
     lk_clock_sleep(LK_MAX(LK_MIN(end - lk_clock_now(), 0.02), 0));
     bind_end_long_call(LK_OK);

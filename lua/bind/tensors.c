@@ -1,7 +1,7 @@
 /* What a tensor has besides its ops: properties, sizes, and indexing. */
 #include "interrupt.h"
 
-#include "comm/epoch.h"
+#include "comm/progress.h"
 
 #include <string.h>
 
@@ -144,7 +144,8 @@ static int item(lua_State *L) {
 static int free_tensor(lua_State *L) {
   bind_handle *handle = bind_check_object(L, 1, &bind_tensor_class, "free");
   handle->freed = true;
-  bool is_inside_wait = lk_job_current_wait(&(lk_wait){0}, &(uint32_t){0}); /* whose call may be using it */
+  bool is_inside_wait =
+      lk_progress_current_wait(&(lk_wait){0}, &(uint32_t){0}); /* whose call may be using it */
   if (lua_gc(L, LUA_GCISRUNNING) >= 0 && !is_inside_wait) lk_tensor_clear(&handle->tensor);
   return 0;
 }

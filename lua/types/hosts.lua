@@ -5,7 +5,7 @@
 ---@field open_tcp_store fun(host: string, port: integer, serves: boolean, timeout: number): userdata, integer
 ---@field ask_store fun(store: userdata, verb: string, key?: string, value?: string, expected?: string): string?
 ---@field await_store fun(store: userdata, name: string, key: string, deadline: number): string?
----@field meet fun(store?: userdata, rank?: integer, size?: integer)
+---@field rendezvous fun(store?: userdata, rank?: integer, size?: integer)
 ---@field note_script fun(path: string)
 ---@field note_module fun(name: string, path: string)
 ---@field outer_launcher fun(): string?, string?, integer?

@@ -2,7 +2,7 @@
 -- What lua/bind/port.c and prompt.c add to the C module.
 
 ---@class lk.Wire
----@field send fun(self: lk.Wire, type: "message"|"doors"|"place", body?: string)
+---@field send fun(self: lk.Wire, type: "message"|"listeners"|"place", body?: string)
 ---@field receive fun(self: lk.Wire): string?, string
 ---@field close fun(self: lk.Wire)
 
@@ -11,16 +11,16 @@
 ---@field port_take fun(seconds: number): string?
 ---@field port_send fun(message: string)
 ---@field port_remind fun(seconds: number)
----@field port_capture fun(on: boolean)
+---@field port_redirect fun(on: boolean)
 ---@field port_hold fun(held: boolean, wants_prompt: boolean)
 ---@field port_state fun(): boolean, boolean, integer, boolean
----@field set_epoch fun(epoch: integer, is_typed: boolean)
----@field cancel_epoch fun(epoch: integer, reason: string)
+---@field set_generation fun(generation: integer, is_typed: boolean)
+---@field cancel_generation fun(generation: integer, reason: string)
 ---@field call_record fun(): integer, string, integer
 ---@field current_wait fun(): string?, integer[], integer
 ---
 ---@field port_prefix string
----@field knock fun(name: string, port?: integer): lk.Wire?, string?
+---@field connect fun(name: string, port?: integer): lk.Wire?, string?
 ---@field await_wires fun(wires: lk.Wire[], seconds: number, input_too?: boolean): boolean
 ---@field read_input fun(): string?
 ---@field terminals fun(): boolean, boolean, boolean

@@ -10,7 +10,7 @@ local FORGERIES = {
   "post.call.dtype = -7",
   "flaw_in_seal = 1",
   "post.sequence = 1 << 30",
-  "post.lane.lane = 1 << 30",
+  "post.channel.channel = 1 << 30",
   "bytes.length = 3",
   "type = 77",
   "type = LK_NOTE, bytes = LK_BYTES_OF(note), note.note.length = -1",
@@ -19,7 +19,7 @@ local FORGERIES = {
 }
 
 local SOURCE = [[
-#include "comm/hosts/bridge.h"
+#include "rendezvous/bridge.h"
 #include <stdlib.h>
 static lk_note_update note;
 static char oversized[LK_MAX_UPDATE_BYTES + 1];

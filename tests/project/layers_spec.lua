@@ -1,5 +1,6 @@
--- The runtime's structure, read from its sources.
+-- The runtime's structure, read from its sources and its object files.
 local dir = require("pl.dir")
+local json = require("lockstep.json")
 local process = require("support.process")
 
 -- A folder of core/ includes only itself and the layers on earlier lines.
@@ -10,14 +11,22 @@ local LAYERS = {
   { "autograd" },
   { "ops" },
   { "optim", "io", "store" },
+  { "job" },
   { "comm" },
+  { "rendezvous" },
+  { "watchdog" },
+  { "world" },
   { "ddp", "shell" },
   { "launch" },
   { "backends" },
+  { "api" },
 }
 
 -- These report to the caller instead: the runtime lives inside other people's processes.
 local FORBIDDEN_CALLS = { "exit", "quick_exit", "abort", "assert", "longjmp", "siglongjmp", "_longjmp" }
+
+-- A few files may call each other, as the parts of one module. A larger cycle cannot be read one file at a time.
+local MOST_FILES_IN_A_CYCLE = 3
 
 local SOURCE_EXTENSIONS = { c = true, h = true, def = true, cu = true, cuh = true, cpp = true, hpp = true }
 
@@ -31,10 +40,13 @@ end
 --- Why a file in core/ may not include the header, if it may not. Both are named from core/.
 local function include_fault(path, header, quoted)
   local from, to = path:match("^([^/]+)/"), header:match("^([^/]+)/")
+  local is_top_header = header == "lockstep.h" or header == "runtime.h"
   if header:match("%f[%w]lua%.hp?p?$") or header:match("lauxlib%.h$") or header:match("lualib%.h$") then
     return "core/ knows nothing of Lua"
-  elseif not from or not (quoted or height[to] or header == "lockstep.h") then
+  elseif not from or not (quoted or height[to] or is_top_header) then
     return nil -- the top of core/ sees every layer, and every layer sees the system
+  elseif from == "api" and is_top_header then
+    return nil
   elseif not height[to] or header:find("..", 1, true) then
     return "name a header from core/, starting with its layer"
   elseif to ~= from and height[to] >= height[from] then
@@ -79,7 +91,95 @@ local function faults_of(path, text)
   return faults
 end
 
+--- The sources of core/ that this build has compiled, by the path of each object file. Nil outside a build tree.
+local function compiled_sources()
+  local commands = process.lockstep:gsub("bin/lockstep$", "compile_commands.json")
+  if not require("pl.path").isfile(commands) then
+    return nil
+  end
+  local sources = {}
+  for _, entry in ipairs(json.decode(process.read_file(commands))) do
+    local object = entry.directory .. "/" .. entry.command:match(" %-o (%S+)")
+    local file <close> = io.open(object) -- An optional target may not have been built.
+    -- The public library reuses the runtime's names for its own functions, and nothing in core/ links to it.
+    sources[object] = file and not entry.file:find("/core/api/public/") and entry.file:match(".*/core/(.*)") or nil
+  end
+  return sources
+end
+
+--- Reads the output of `nm -APg`. In the result, uses[a][b] is a function or variable of source b that source a uses.
+local function use_graph(listing, sources)
+  local definers, needs, uses = {}, {}, {}
+  for object, symbol, kind in listing:gmatch("([^\n]+): (%S+) (%a)") do
+    local source = sources[object]
+    uses[source] = uses[source] or {}
+    if kind == "U" then
+      needs[#needs + 1] = { source, symbol }
+    elseif kind:find("[BCDRTi]") then
+      definers[symbol] = definers[symbol] or {}
+      definers[symbol][source] = true
+    end
+  end
+  for _, need in ipairs(needs) do
+    local source, symbol = table.unpack(need)
+    for definer in pairs(definers[symbol] or {}) do
+      uses[source][definer] = symbol
+    end
+  end
+  return uses
+end
+
+--- Describes each set of too many files that all reach each other, with a line for each use within the set.
+local function large_cycles(uses)
+  local reached, is_told, reports = {}, {}, {}
+  local function visit(start, file)
+    for used in pairs(uses[file]) do
+      if not reached[start][used] then
+        reached[start][used] = true
+        visit(start, used)
+      end
+    end
+  end
+  for file in pairs(uses) do
+    reached[file] = {}
+    visit(file, file)
+  end
+  for file in pairs(uses) do
+    local members, lines = {}, {}
+    for other in pairs(is_told[file] and {} or reached[file]) do
+      members[#members + 1] = reached[other][file] and other or nil
+    end
+    for _, user in ipairs(members) do
+      is_told[user] = true
+      for _, used in ipairs(members) do
+        lines[#lines + 1] = uses[user][used] and ("  %s uses %s of %s"):format(user, uses[user][used], used)
+      end
+    end
+    if #members > MOST_FILES_IN_A_CYCLE then
+      table.sort(lines)
+      reports[#reports + 1] = ("%d files form a cycle:\n%s"):format(#members, table.concat(lines, "\n"))
+    end
+  end
+  return table.concat(reports, "\n")
+end
+
 describe("core/", function()
+  it("has no call cycle of more than a few files", function()
+    local sources, command = compiled_sources(), { "nm", "-APg" }
+    if not sources then
+      return pending("this needs the object files of a build")
+    end
+    for object, source in pairs(sources) do
+      local is_distributed = (height[source:match("^[^/]*")] or 0) >= height.job and not source:find("^ddp/")
+      command[#command + 1] = is_distributed and object or nil
+    end
+    local listing = process.run(command)
+    assert.equal(0, listing.status, listing.stderr)
+    local uses = use_graph(listing.stdout, sources)
+    assert.is_not_nil(uses["comm/channel.c"]["comm/board.c"])
+    assert.equal("", large_cycles(uses))
+  end)
+
   it("keeps its layers in order, knows nothing of Lua, and leaves control with its caller", function()
     local faults, layers_seen = {}, {}
     for _, file in ipairs(dir.getallfiles("core")) do
@@ -121,7 +221,9 @@ describe("the check of core/", function()
     { "optim/a.c", '#include "io/idx.h"', "io/ is not below optim/" },
     { "io/a.c", '#include "optim/optimizer.h"', "optim/ is not below io/" },
     { "ops/a.c", '#include "lockstep.h"', "starting with its layer" },
-    { "ops/a.c", '#include "base/../comm/job.h"', "starting with its layer" },
+    { "launch/a.c", "#include <runtime.h>", "starting with its layer" },
+    { "comm/a.c", '#include "watchdog/stall.h"', "watchdog/ is not below comm/" },
+    { "ops/a.c", '#include "base/../job/job.h"', "starting with its layer" },
     { "init.c", "#include <lua5.4/lua.h>", "nothing of Lua" },
     { "extras/a.c", "", "no place in the order" },
     { "base/a.c", 'puts("\\""); exit(1);', "calls exit" },
@@ -133,6 +235,20 @@ describe("the check of core/", function()
       assert.matches(fault, table.concat(faults_of(path, text)), 1, true)
     end)
   end
+
+  it("refuses a ring of four files, and accepts one of three", function()
+    local function ring_of(count)
+      local lines, sources = { "outside.o: f1 U" }, { ["outside.o"] = "outside.c" }
+      for i = 1, count do
+        sources[i .. ".o"] = i .. ".c"
+        lines[#lines + 1] = ("%d.o: f%d T 0 8\n%d.o: f%d U\n%d.o: malloc U"):format(i, i, i, i % count + 1, i)
+      end
+      return large_cycles(use_graph(table.concat(lines, "\n"), sources))
+    end
+    assert.equal("", ring_of(3))
+    assert.equal("4 files form a cycle:\n  1.c uses f2 of 2.c\n  2.c uses f3 of 3.c\n  3.c uses f4 of 4.c\n"
+      .. "  4.c uses f1 of 1.c", ring_of(4))
+  end)
 
   it("accepts lower layers, the system's headers, and words that are not calls", function()
     local text = '#include "base/text.h"\n#include <sys/mman.h>\n/* exit(1) */ on_exit("exit(1)"); group->abort();'

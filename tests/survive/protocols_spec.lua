@@ -118,9 +118,9 @@ describe("damaged messages to a rank's shell socket", function()
 
   --- Sends many, and waits for the answer to one that is sound. False if the rank has not seen the last prompt leave.
   local function visit(name, known)
-    local wire, deadline = assert(core.knock(name)), core.time() + 60
+    local wire, deadline = assert(core.connect(name)), core.time() + 60
     for _ = 1, 60 do
-      wire:send(math.random(30) == 1 and pick({ "doors", "place", "output", "busy" }) or "message", message(known))
+      wire:send(math.random(30) == 1 and pick({ "listeners", "place", "output", "busy" }) or "message", message(known))
     end
     wire:send("message", serialise.encode({ verb = "status", id = 77 }))
     local kind, body

@@ -1,7 +1,7 @@
 #include "backends/cuda/context.h"
 
-#include "comm/collective.h"
 #include "device/recording.h"
+#include "job/rank.h"
 
 lk_status lk_cuda_select(const lk_device *device) {
   LK_TRY(lk_recording_note_device(device));

@@ -1,7 +1,7 @@
 #include "backends/cuda/fault.h"
 
 #include "backends/cuda/context.h"
-#include "comm/collective.h"
+#include "job/rank.h"
 #include "ops/index_kernel.h"
 #include "ops/loss_kernel.h"
 

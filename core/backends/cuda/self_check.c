@@ -2,8 +2,8 @@
 
 #include "backends/cuda/context.h"
 #include "base/random.h"
-#include "comm/collective.h"
 #include "device/recording.h"
+#include "job/rank.h"
 #include "tensor/copy.h"
 
 #include <math.h>

@@ -17,7 +17,7 @@
 
 namespace {
 
-/* Deadlines are the caller's business. */
+/* The caller enforces deadlines, so Gloo's own timeout is set to one that never comes. */
 constexpr std::chrono::hours forever{24 * 365};
 
 std::atomic<const char *> fault;
@@ -57,7 +57,7 @@ const std::shared_ptr<gloo::transport::Device> &device_at(const char *host) {
   return *device;
 }
 
-/* Gloo's own rendezvous wants a store, but the addresses travel on the board. */
+/* Gloo's own rendezvous needs a store. This context takes the addresses from the board instead. */
 class Context : public gloo::Context {
 public:
   Context(const char *host, int index, int members) : gloo::Context(index, members) {

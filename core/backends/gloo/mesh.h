@@ -1,5 +1,6 @@
-/* Gloo, for C: a connection between every two members, and three ways of moving bytes over them. These calls
- * block until the peers have made theirs and cannot be woken, and Gloo aborts the process if sizes differ. */
+/* A mesh is Gloo's connection between every two members. This header gives C three ways of moving bytes over
+ * one. These calls block until the peers have made theirs and cannot be woken, and Gloo aborts the process if
+ * sizes differ. */
 #pragma once
 
 #include "base/status.h"
@@ -11,13 +12,13 @@ LK_BEGIN_C
 
 typedef struct lk_mesh lk_mesh;
 
-/* NULL, or why Gloo has stopped for good. No call on any mesh will return then. */
+/* Returns why Gloo has stopped for good, or NULL. Once it has, no call on any mesh will return. */
 const char *lk_mesh_fault(void);
 
 /* Listens at `host` for each other member, and writes an address for each member, all of one length. */
 lk_status lk_mesh_open(const char *host, int index, int size, char *addresses, size_t capacity,
                        size_t *length, lk_mesh **out);
-/* Takes the addresses that the member wrote. Every member connects to the others in their order. */
+/* Connects to a member at the addresses that it wrote. Every member connects to the others in their order. */
 lk_status lk_mesh_connect(lk_mesh *mesh, int member, const char *addresses, size_t length);
 
 /* Lengths are in bytes, with one for each member. */

@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-/* Below this in all, one exchange in which everyone sums everything is faster. */
+/* Below this total size, one exchange in which every member sums everything is faster. */
 enum { SMALL_BYTES = 64 << 10 };
 
 typedef struct lengths {
@@ -15,7 +15,7 @@ typedef struct lengths {
 } lengths;
 
 static lk_status allocate(int64_t bytes, char **out) {
-  *out = malloc((size_t)bytes + 1); /* Gloo takes no NULL */
+  *out = malloc((size_t)bytes + 1); /* The extra byte avoids NULL, which Gloo refuses. */
   return *out ? LK_OK : LK_FAIL(LK_ERROR_MEMORY, "out of memory for a copy of %lld bytes", (long long)bytes);
 }
 
@@ -44,11 +44,11 @@ void lk_parcel_free(lk_parcel *parcel) {
   free(parcel);
 }
 
-lk_status lk_parcel_pack(const lk_link *link, const lk_transfer *transfer, lk_parcel **out) {
+lk_status lk_parcel_pack(const lk_communicator *communicator, const lk_transfer *transfer, lk_parcel **out) {
   lk_parcel *parcel = NULL;
   LK_TRY(LK_NEW(parcel, 1));
-  *parcel =
-      (lk_parcel){transfer->kind, transfer->op, transfer->dtype, transfer->root, link->index, link->size};
+  *parcel = (lk_parcel){transfer->kind, transfer->op,        transfer->dtype,
+                        transfer->root, communicator->index, communicator->size};
   measure(parcel, transfer);
   if (allocate(parcel->input_bytes, &parcel->input) != LK_OK ||
       allocate(parcel->output_bytes, &parcel->output) != LK_OK) {
@@ -102,7 +102,7 @@ lk_status lk_parcel_carry(lk_parcel *parcel, lk_mesh *mesh) {
   lk_collective_kind kind = parcel->kind;
   if (kind == LK_ALL_REDUCE && parcel->input_bytes * parcel->size <= SMALL_BYTES)
     return reduce_whole(parcel, mesh);
-  if (kind == LK_ALL_REDUCE || kind == LK_REDUCE) /* what is left is to gather the reduced parts */
+  if (kind == LK_ALL_REDUCE || kind == LK_REDUCE) /* The reduced parts are still to be gathered. */
     LK_TRY(reduce_parts(parcel, mesh, parcel->input, parcel->parts, parcel->input));
   switch (kind) {
   case LK_ALL_REDUCE:

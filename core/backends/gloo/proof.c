@@ -10,7 +10,7 @@
 static lk_proof prove(const char *secret, const lk_board *board, int prover, int verifier,
                       lk_proof challenge) {
   struct {
-    lk_lane_name lane;
+    lk_channel_name channel;
     int32_t prover, verifier;
     lk_proof challenge;
   } claim = {board->name, prover, verifier, challenge};

@@ -5,5 +5,5 @@
 #include "backends/gloo/mesh.h"
 #include "comm/board.h"
 
-/* Every member calls it, once the mesh is connected. */
+/* Every member must call this once the mesh is connected. */
 lk_status lk_mesh_exchange_proofs(lk_mesh *mesh, const lk_board *board, const char *secret);

@@ -1,36 +1,39 @@
-/* CPU tensors between hosts. Gloo blocks, so each link has a worker that takes its parcels in order. Only
- * calls that all members agree on reach Gloo, except for a send, which waits there until its recv does. */
+/* This transport moves CPU tensors between hosts. Gloo blocks, so each communicator has a worker thread that
+ * takes its parcels in order. Only calls that all members agree on reach Gloo, except for a send, which waits
+ * there for its recv. */
 #include "backends/gloo/parcel.h"
 #include "backends/gloo/proof.h"
 #include "base/heap.h"
 #include "base/threads.h"
 #include "comm/group.h"
-#include "comm/hosts/bridge.h"
 #include "device/plugin.h"
+#include "job/futex.h"
 #include "net/secret.h"
+#include "rendezvous/bridge.h"
 
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 
-/* A send returns before its receiver has come while no more than this waits, as on shared memory. */
+/* As on shared memory, a send returns before its receiver has arrived, unless more than this is queued. */
 enum { BACKLOG_BYTES = 512 << 10 };
 
-/* When a peer dies, Gloo notices first, but the job's own links can say which rank it was and why. */
+/* Gloo is the first to notice that a peer has died, but the host leader can say which rank it was and why. A
+ * failure is therefore held back for `diagnosis_seconds`. */
 static const double diagnosis_seconds = 1, longest_pause_seconds = 0.01;
 
-/* It lasts as long as the process, since its worker may never return from Gloo. */
+/* A connection lasts as long as the process, since its worker may never return from Gloo. */
 typedef struct connection {
   const lk_board *board;
-  const char *secret; /* read on the script's thread, since it may come from the environment */
+  const char *secret; /* The script's thread reads the secret, since it may come from the environment. */
   lk_mesh *mesh;
-  lk_parcel *current; /* of the transfer at the head of the lane */
+  lk_parcel *current; /* This parcel holds the transfer at the head of the channel. */
 
   pthread_mutex_t lock;
   pthread_cond_t has_parcel;
-  lk_parcel *first, *last; /* those that are not done */
+  lk_parcel *first, *last; /* These are the parcels that are not done. */
   int64_t backlog;
-  double failed_at; /* or 0 */
+  double failed_at; /* It is 0 until a failure. */
   char failure[1024];
   struct connection *next;
 } connection;
@@ -74,11 +77,11 @@ static lk_status carry_next(connection *self) {
   parcel->done = true;
   if (!parcel->awaited) lk_parcel_free(parcel);
   pthread_mutex_unlock(&self->lock);
-  lk_bell_ring(&lk_job()->ranks[lk_job_rank()]);
+  lk_futex_wake(lk_job_own_status());
   return LK_OK;
 }
 
-/* Needs the lock. */
+/* The caller holds the lock. */
 static void note_failure(connection *self, const char *reason) {
   if (self->failed_at > 0) return;
   snprintf(self->failure, sizeof self->failure, "%s", reason);
@@ -94,10 +97,11 @@ static void *work(void *data) {
   return NULL;
 }
 
-static lk_status connect_link(lk_link *link, const lk_token *token) {
-  (void)token;
-  if (link->size == 1) return LK_OK;
-  static char *secret; /* so that every link has the same, and no listener opens without it */
+static lk_status connect_communicator(lk_communicator *communicator, const lk_unique_id *unique_id) {
+  (void)unique_id;
+  if (communicator->size == 1) return LK_OK;
+  /* It is read once, so that every communicator has the same one, and no listener opens without it. */
+  static char *secret;
   lk_address own = lk_bridge_address();
   if (!secret) LK_TRY(lk_secret_for(&own, &secret));
   connection *self = NULL;
@@ -106,12 +110,12 @@ static lk_status connect_link(lk_link *link, const lk_token *token) {
   pthread_mutex_init(&self->lock, NULL);
   pthread_cond_init(&self->has_parcel, NULL);
   self->next = connections;
-  link->state = connections = self;
+  communicator->state = connections = self;
   return LK_OK;
 }
 
-static lk_status check(lk_link *link) {
-  connection *self = link->state;
+static lk_status check(lk_communicator *communicator) {
+  connection *self = communicator->state;
   pthread_mutex_lock(&self->lock);
   if (lk_mesh_fault()) note_failure(self, lk_mesh_fault());
   bool failed = self->failed_at > 0 && lk_clock_now() > self->failed_at + diagnosis_seconds;
@@ -119,13 +123,13 @@ static lk_status check(lk_link *link) {
   return failed ? LK_FAIL(LK_ERROR_COMM, "%s", self->failure) : LK_OK;
 }
 
-static lk_status submit(lk_link *link, const lk_transfer *transfer) {
-  connection *self = link->state;
+static lk_status submit(lk_communicator *communicator, const lk_transfer *transfer) {
+  connection *self = communicator->state;
   if (!self->board) {
-    self->board = lk_link_board(link);
+    self->board = lk_communicator_board(communicator);
     LK_TRY(lk_thread_start("lk-gloo", work, self));
   }
-  LK_TRY(lk_parcel_pack(link, transfer, &self->current));
+  LK_TRY(lk_parcel_pack(communicator, transfer, &self->current));
   self->current->awaited = true;
   pthread_mutex_lock(&self->lock);
   *(self->first ? &self->last->next : &self->first) = self->current;
@@ -136,18 +140,18 @@ static lk_status submit(lk_link *link, const lk_transfer *transfer) {
   return LK_OK;
 }
 
-static lk_status advance(lk_link *link, lk_transfer *transfer, lk_advance *result) {
-  connection *self = link->state;
+static lk_status advance(lk_communicator *communicator, lk_transfer *transfer, lk_advance *result) {
+  connection *self = communicator->state;
   *result = LK_FINISHED;
-  if (link->size == 1) {
+  if (communicator->size == 1) {
     if (transfer->count && transfer->input != transfer->output)
       memcpy(transfer->output, transfer->input, (size_t)(transfer->count * lk_dtype_size(transfer->dtype)));
     return LK_OK;
   }
-  LK_TRY(check(link));
-  if (!self->current) LK_TRY(submit(link, transfer));
+  LK_TRY(check(communicator));
+  if (!self->current) LK_TRY(submit(communicator, transfer));
   lk_parcel *parcel = self->current;
-  bool only_sends = parcel->kind == LK_BROADCAST && parcel->root == link->index;
+  bool only_sends = parcel->kind == LK_BROADCAST && parcel->root == communicator->index;
   pthread_mutex_lock(&self->lock);
   bool done = parcel->done, leaves_it = !done && only_sends && self->backlog <= BACKLOG_BYTES;
   if (leaves_it) parcel->awaited = false;
@@ -161,13 +165,14 @@ static lk_status advance(lk_link *link, lk_transfer *transfer, lk_advance *resul
   return LK_OK;
 }
 
-/* The worker goes on with the last sends, and the rank outlives its peers' last calls. */
-static void disconnect(lk_link *link, bool abandon) { (void)link, (void)abandon; }
+/* There is nothing to close. The worker goes on with the last sends, and the rank outlives its peers' last
+ * calls. */
+static void disconnect(lk_communicator *communicator, bool abandon) { (void)communicator, (void)abandon; }
 
 lk_status lk_plugin_start_v3(void) {
   static const lk_transport transport = {.name = "gloo",
                                          .device_type = LK_DEVICE_CPU,
-                                         .connect = connect_link,
+                                         .connect = connect_communicator,
                                          .advance = advance,
                                          .check = check,
                                          .disconnect = disconnect};

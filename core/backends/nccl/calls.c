@@ -19,20 +19,20 @@ static void *part_of(const void *joined, const lk_transfer *transfer, int member
   return (char *)joined + transfer->offsets[member] * lk_dtype_size(transfer->dtype);
 }
 
-static bool has_equal_parts(const lk_link *link, const lk_transfer *transfer) {
-  for (int member = 1; member < link->size; member++) {
+static bool has_equal_parts(const lk_communicator *communicator, const lk_transfer *transfer) {
+  for (int member = 1; member < communicator->size; member++) {
     if (part_count(transfer, member) != part_count(transfer, 0)) return false;
   }
   return true;
 }
 
-/* This rank's share in moving one member's part, which is not empty. */
-static ncclResult_t issue_part(const lk_link *link, const lk_transfer *t, int member) {
-  ncclComm_t comm = link->state;
-  cudaStream_t stream = (cudaStream_t)link->stream;
+/* Issues this rank's share in moving one member's part, which must not be empty. */
+static ncclResult_t issue_part(const lk_communicator *communicator, const lk_transfer *t, int member) {
+  ncclComm_t comm = communicator->state;
+  cudaStream_t stream = (cudaStream_t)communicator->stream;
   ncclDataType_t type = data_types[t->dtype];
   size_t count = part_count(t, member);
-  bool own = member == link->index, on_root = link->index == t->root;
+  bool own = member == communicator->index, on_root = communicator->index == t->root;
   ncclResult_t sent = ncclSuccess;
   switch (t->kind) {
   case LK_ALL_GATHER: {
@@ -58,30 +58,30 @@ static ncclResult_t issue_part(const lk_link *link, const lk_transfer *t, int me
 }
 
 /* NCCL has no collective with unequal parts, but runs a group of calls as one. */
-static ncclResult_t issue_by_parts(const lk_link *link, const lk_transfer *transfer) {
+static ncclResult_t issue_by_parts(const lk_communicator *communicator, const lk_transfer *transfer) {
   ncclResult_t result = ncclGroupStart();
   if (lk_nccl_failed(result)) return result;
-  for (int member = 0; member < link->size && !lk_nccl_failed(result); member++) {
-    if (part_count(transfer, member) > 0) result = issue_part(link, transfer, member);
+  for (int member = 0; member < communicator->size && !lk_nccl_failed(result); member++) {
+    if (part_count(transfer, member) > 0) result = issue_part(communicator, transfer, member);
   }
   ncclResult_t ended = ncclGroupEnd();
   return lk_nccl_failed(result) ? result : ended;
 }
 
-ncclResult_t lk_nccl_issue(const lk_link *link, const lk_transfer *t) {
-  ncclComm_t comm = link->state;
-  cudaStream_t stream = (cudaStream_t)link->stream;
+ncclResult_t lk_nccl_issue(const lk_communicator *communicator, const lk_transfer *t) {
+  ncclComm_t comm = communicator->state;
+  cudaStream_t stream = (cudaStream_t)communicator->stream;
   ncclDataType_t type = data_types[t->dtype];
   ncclRedOp_t op = reduce_ops[t->op];
   size_t count = (size_t)t->count;
   if (t->kind == LK_ALL_REDUCE) return ncclAllReduce(t->input, t->output, count, type, op, comm, stream);
   if (t->kind == LK_BROADCAST) return ncclBroadcast(t->input, t->output, count, type, t->root, comm, stream);
   if (t->kind == LK_REDUCE) return ncclReduce(t->input, t->output, count, type, op, t->root, comm, stream);
-  if (t->kind == LK_ALL_GATHER && has_equal_parts(link, t)) {
+  if (t->kind == LK_ALL_GATHER && has_equal_parts(communicator, t)) {
     return ncclAllGather(t->input, t->output, part_count(t, 0), type, comm, stream);
   }
-  if (t->kind == LK_REDUCE_SCATTER && has_equal_parts(link, t)) {
+  if (t->kind == LK_REDUCE_SCATTER && has_equal_parts(communicator, t)) {
     return ncclReduceScatter(t->input, t->output, part_count(t, 0), type, op, comm, stream);
   }
-  return issue_by_parts(link, t);
+  return issue_by_parts(communicator, t);
 }

@@ -1,6 +1,6 @@
-/* The life of a communicator. It is non-blocking, because only such a one can be aborted while its peers are
- * stuck or dead. The price is that any call may be left in progress, and must be polled before anything else
- * is done. */
+/* Opens, drives and closes NCCL communicators. They are non-blocking, because only such a one can be aborted
+ * while its peers are stuck or dead. The price is that any call may be left in progress, and must be polled
+ * before anything else is done. */
 #include "backends/nccl/transport.h"
 
 #include "backends/cuda/context.h"
@@ -10,7 +10,7 @@
 #include <stdio.h>
 #include <string.h>
 
-_Static_assert(sizeof(ncclUniqueId) <= sizeof(lk_token), "a token holds NCCL's id");
+_Static_assert(sizeof(ncclUniqueId) <= sizeof(lk_unique_id), "a unique_id holds NCCL's id");
 
 static const double flush_seconds = 10, nap_seconds = 100e-6;
 
@@ -24,28 +24,28 @@ static lk_status check(const lk_device *device, const char *call, ncclResult_t r
   return LK_ERROR_COMM;
 }
 
-static lk_status make_token(lk_token *token) {
+static lk_status make_unique_id(lk_unique_id *unique_id) {
   ncclUniqueId id;
   ncclResult_t result = ncclGetUniqueId(&id);
   if (lk_nccl_failed(result)) {
     return LK_FAIL(LK_ERROR_COMM, "ncclGetUniqueId failed on rank %d: %s", lk_job_rank(),
                    ncclGetErrorString(result));
   }
-  memcpy(token->bytes, &id, sizeof id);
+  memcpy(unique_id->bytes, &id, sizeof id);
   return LK_OK;
 }
 
-/* Only begins connecting. The first transfer polls for the rest. */
-static lk_status connect_link(lk_link *link, const lk_token *token) {
+/* This only begins to connect. The first transfer polls until that is complete. */
+static lk_status connect_communicator(lk_communicator *communicator, const lk_unique_id *unique_id) {
   ncclUniqueId id;
-  memcpy(&id, token->bytes, sizeof id);
+  memcpy(&id, unique_id->bytes, sizeof id);
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   ncclComm_t comm = NULL;
-  LK_TRY(lk_cuda_select(link->device));
-  LK_TRY(check(link->device, "ncclCommInitRankConfig",
-               ncclCommInitRankConfig(&comm, link->size, id, link->index, &config)));
-  link->state = comm;
+  LK_TRY(lk_cuda_select(communicator->device));
+  LK_TRY(check(communicator->device, "ncclCommInitRankConfig",
+               ncclCommInitRankConfig(&comm, communicator->size, id, communicator->index, &config)));
+  communicator->state = comm;
   return LK_OK;
 }
 
@@ -54,30 +54,30 @@ static ncclResult_t state_of(ncclComm_t comm) {
   return asked == ncclSuccess ? state : asked;
 }
 
-static lk_status poll_link(const lk_link *link, bool *in_progress) {
-  ncclResult_t state = state_of(link->state);
+static lk_status poll_communicator(const lk_communicator *communicator, bool *in_progress) {
+  ncclResult_t state = state_of(communicator->state);
   *in_progress = state == ncclInProgress;
-  return check(link->device, "an NCCL communicator", state);
+  return check(communicator->device, "an NCCL communicator", state);
 }
 
-static lk_status check_link(lk_link *link) {
+static lk_status check_communicator(lk_communicator *communicator) {
   bool in_progress = false;
-  return poll_link(link, &in_progress);
+  return poll_communicator(communicator, &in_progress);
 }
 
-static lk_status advance(lk_link *link, lk_transfer *transfer, lk_advance *result) {
+static lk_status advance(lk_communicator *communicator, lk_transfer *transfer, lk_advance *result) {
   int64_t *issued = &transfer->cursor[0];
   bool in_progress = false;
   *result = LK_STALLED;
   if (!*issued) {
-    LK_TRY(poll_link(link, &in_progress));
+    LK_TRY(poll_communicator(communicator, &in_progress));
     if (in_progress) return LK_OK;
-    LK_TRY(lk_cuda_select(link->device));
-    LK_TRY(check(link->device, "an NCCL collective", lk_nccl_issue(link, transfer)));
+    LK_TRY(lk_cuda_select(communicator->device));
+    LK_TRY(check(communicator->device, "an NCCL collective", lk_nccl_issue(communicator, transfer)));
     *issued = true;
   }
   /* Until the call is on the stream, an event recorded there would pass before it. */
-  LK_TRY(poll_link(link, &in_progress));
+  LK_TRY(poll_communicator(communicator, &in_progress));
   if (!in_progress) *result = LK_FINISHED;
   return LK_OK;
 }
@@ -90,19 +90,19 @@ static bool flush(ncclComm_t comm) {
   return state_of(comm) == ncclSuccess;
 }
 
-static void disconnect(lk_link *link, bool abandon) {
-  if (abandon) lk_cuda_faults_halt(link->device);
-  if (!abandon && flush(link->state))
-    ncclCommDestroy(link->state);
+static void disconnect(lk_communicator *communicator, bool abandon) {
+  if (abandon) lk_cuda_faults_halt(communicator->device);
+  if (!abandon && flush(communicator->state))
+    ncclCommDestroy(communicator->state);
   else
-    ncclCommAbort(link->state);
+    ncclCommAbort(communicator->state);
 }
 
 const lk_transport lk_nccl_transport = {.name = "nccl",
                                         .device_type = LK_DEVICE_CUDA,
                                         .queued = true,
-                                        .make_token = make_token,
-                                        .connect = connect_link,
+                                        .make_unique_id = make_unique_id,
+                                        .connect = connect_communicator,
                                         .advance = advance,
-                                        .check = check_link,
+                                        .check = check_communicator,
                                         .disconnect = disconnect};

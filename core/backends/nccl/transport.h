@@ -1,4 +1,4 @@
-/* Collectives between GPUs. This is part of the CUDA plug-in, when NCCL was found. */
+/* This transport runs collectives between GPUs. It is part of the CUDA plug-in, if NCCL was found. */
 #pragma once
 
 #include "comm/transport.h"

@@ -1,4 +1,4 @@
-/* The group back end for the CPU ranks of one host. */
+/* This transport moves data between the CPU ranks of one host, through the job memory. */
 #pragma once
 
 #include "comm/transport.h"

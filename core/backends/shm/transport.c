@@ -4,15 +4,16 @@
  * rank gets the same bits. */
 #include "backends/shm/shm.h"
 
-#include "comm/job.h"
+#include "job/job.h"
 #include "tensor/dtype.h"
 
 #include <string.h>
 
 enum {
   BUFFERS = 4,
-  BUFFER_BYTES = 128 << 10, /* small enough to stay in the cache between its two uses */
-  SMALL_BYTES = 32 << 10,   /* below this, one round in which everyone sums everything beats two */
+  BUFFER_BYTES = 128 << 10, /* A buffer is small enough to stay in the cache between its two uses. */
+  /* Below this size, one round in which every member sums everything is faster than two. */
+  SMALL_BYTES = 32 << 10,
 };
 
 typedef struct member {
@@ -21,7 +22,7 @@ typedef struct member {
   _Alignas(4096) char buffers[BUFFERS][BUFFER_BYTES];
 } member;
 
-/* One round of a transfer, seen from this member. Positions and lengths are in bytes. */
+/* This is one round of a transfer, as this member sees it. Positions and lengths are in bytes. */
 typedef struct round {
   const lk_transfer *transfer;
   member *members;
@@ -46,7 +47,8 @@ static piece piece_of(int64_t start, int64_t end, int64_t step, int64_t number) 
 
 static int64_t total_bytes(const round *now) { return now->transfer->count * now->element; }
 
-/* Where a member's part starts in a joined buffer. A large all-reduce divides its tensor in the same way. */
+/* Returns where a member's part starts in a joined buffer. A large all-reduce divides its tensor in the same
+ * way. */
 static int64_t part_start(const round *now, int64_t index) {
   const lk_transfer *transfer = now->transfer;
   if (transfer->offsets) return transfer->offsets[index] * now->element;
@@ -224,7 +226,7 @@ static bool can_collect(const round *now, uint64_t turn) {
   return collects(now) ? all_have_staged(now, turn + 1) : atomic_load(&now->members[now->self].staged) > turn;
 }
 
-/* Whether a member has run so far ahead that it needs this turn's buffer again. */
+/* Returns whether a member has run so far ahead that it needs this turn's buffer again. */
 static bool any_lacks_buffer(const round *now, uint64_t turn) {
   for (int index = 0; index < now->size; index++) {
     if (atomic_load(&now->members[index].staged) >= turn + BUFFERS) return true;
@@ -232,21 +234,21 @@ static bool any_lacks_buffer(const round *now, uint64_t turn) {
   return false;
 }
 
-static lk_status advance(lk_link *link, lk_transfer *transfer, lk_advance *result) {
-  member *self = (member *)link->shared + link->index;
-  /* It counts the rounds of all transfers so far. */
+static lk_status advance(lk_communicator *communicator, lk_transfer *transfer, lk_advance *result) {
+  member *self = (member *)communicator->shared + communicator->index;
+  /* A turn counts the rounds of all transfers so far. */
   uint64_t turn = atomic_load_explicit(&self->collected, memory_order_relaxed);
   round now = {transfer,
-               link->shared,
-               link->size,
-               link->index,
+               communicator->shared,
+               communicator->size,
+               communicator->index,
                (int64_t)(turn % BUFFERS),
                lk_dtype_size(transfer->dtype),
                transfer->cursor[0],
                transfer->input,
                transfer->output};
   const pattern *steps = pattern_of(&now);
-  int64_t rounds = link->size == 1 && transfer->input == transfer->output ? 0 : steps->rounds(&now);
+  int64_t rounds = communicator->size == 1 && transfer->input == transfer->output ? 0 : steps->rounds(&now);
   *result = rounds == 0 ? LK_FINISHED : LK_STALLED;
   if (rounds == 0) return LK_OK;
 
@@ -261,22 +263,22 @@ static lk_status advance(lk_link *link, lk_transfer *transfer, lk_advance *resul
     if (staged >= BUFFERS && !all_have_collected(&now, staged - BUFFERS + 1)) return LK_OK;
     steps->stage(&next);
     atomic_store(&self->staged, staged + 1);
-    link->wakes_members = all_have_staged(&now, staged + 1);
+    communicator->wakes_members = all_have_staged(&now, staged + 1);
     *result = LK_MOVED;
     if (!can_collect(&now, turn)) return LK_OK;
   }
   if (collects(&now)) steps->collect(&now);
   atomic_store(&self->collected, turn + 1);
-  link->wakes_members =
-      link->wakes_members || (any_lacks_buffer(&now, turn) && all_have_collected(&now, turn + 1));
+  communicator->wakes_members =
+      communicator->wakes_members || (any_lacks_buffer(&now, turn) && all_have_collected(&now, turn + 1));
   *result = ++transfer->cursor[0] == rounds ? LK_FINISHED : LK_MOVED;
   return LK_OK;
 }
 
 static size_t shared_bytes(int size) { return (size_t)size * sizeof(member); }
 
-static lk_status connect(lk_link *link, const lk_token *token) {
-  (void)link, (void)token;
+static lk_status connect(lk_communicator *communicator, const lk_unique_id *unique_id) {
+  (void)communicator, (void)unique_id;
   return LK_OK;
 }
 

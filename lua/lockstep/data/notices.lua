@@ -1,5 +1,5 @@
 --- What the ranks' Loaders tell each other where no reduction can carry it. A collective could hang a rank that uses a
---- Loader alone, so each rank instead posts one notice (core/comm/notice.h), about the first of these that it meets:
+--- Loader alone, so each rank instead posts one notice (core/world/notice.h), about the first of these that it meets:
 ---
 --- - A loop that communicates by itself, as when it averages gradients by hand. Its collectives put the ranks in step,
 ---   so on one host they all find a difference at the third batch.

@@ -77,7 +77,7 @@ local INIT_OPTIONS = {
 ---@field store? lk.Store where ranks that no launcher joins can meet
 ---@field rank? integer
 ---@field world_size? integer
----@field timeout? number in seconds, for the meeting and for each collective
+---@field timeout? number in seconds, for the rendezvous and for each collective
 
 --- Joins the job, or checks that the one which a launcher made is what the script expects. Only a store needs it.
 ---@param options? lk.InitOptions
@@ -95,7 +95,7 @@ function dist.init(options)
     core.set_timeout(given.timeout)
   end
 
-  core.meet(store and store.handle, given.rank, size)
+  core.rendezvous(store and store.handle, given.rank, size)
   if core.initial_seed() ~= seed then
     random.seed_math(core.initial_seed())
   end

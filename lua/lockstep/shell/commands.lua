@@ -26,7 +26,7 @@ end
 ---@param ranks integer[]
 ---@param verb string
 ---@param describe fun(answer: table, rank: integer): string
-local function survey(session, ranks, verb, describe)
+local function ask_each(session, ranks, verb, describe)
   local link, texts, silent = session.link, {}, {}
   local answers = link:ask_all(ranks, { verb = verb }, 1)
   for _, rank in ipairs(ranks) do
@@ -49,7 +49,7 @@ end)
 
 command("ranks", "each rank's state, device, memory and last collective", function(prompt, _, ranks)
   local session = prompt.session
-  survey(session, ranks, "status", function(status, rank)
+  ask_each(session, ranks, "status", function(status, rank)
     local stop = session.link.stops[rank]
     local state = news.describe_wait(status.wait) or not stop and "running"
       or stop.reason == "end" and "at the prompt" or news.describe_stop(stop)
@@ -59,7 +59,7 @@ command("ranks", "each rank's state, device, memory and last collective", functi
 end)
 
 command("where", "each rank's Lua stack", function(prompt, _, ranks)
-  survey(prompt.session, ranks, "where", function(answer)
+  ask_each(prompt.session, ranks, "where", function(answer)
     local wait = news.describe_wait(answer.wait)
     return (wait and wait .. "\n" or "") .. (answer.stack ~= "" and answer.stack or "at the prompt")
   end)

@@ -37,11 +37,11 @@ local function plan_pause(session)
     step, call = math.max(step, answer.steps + 1), math.max(call, answer.calls)
     pace = math.max(pace, answer.step_seconds or 0)
     is_awaited = is_awaited or answer.reason == "breakpoint" or answer.reason == "error"
-    session.last_epoch = math.max(session.last_epoch, answer.last_epoch)
-    session.script_epoch = answer.script_epoch
+    session.last_generation = math.max(session.last_generation, answer.last_generation)
+    session.script_generation = answer.script_generation
   end
-  session.last_epoch = session.last_epoch + 1
-  session.epoch = session.last_epoch
+  session.last_generation = session.last_generation + 1
+  session.generation = session.last_generation
   local seconds = is_awaited and HOLD_SECONDS or STEP_SECONDS + 3 * pace
   hold(session, is_awaited and { seconds = seconds, in_wait = true }
     or { seconds = seconds, step = step, call = step == 1 and call or nil })
@@ -114,7 +114,7 @@ end
 ---@param request { detaches?: boolean, typed_only?: boolean, is_final?: boolean, [string]: any }
 function control.resume(session, request)
   if not request.typed_only and #session:busy_ranks(true) > 0 then
-    session:cancel_epoch("cancelled, since the script goes on", true)
+    session:cancel_generation("cancelled, since the script goes on", true)
     session:settle()
   end
   local link, ranks = session.link, session.link:ranks()
@@ -122,8 +122,8 @@ function control.resume(session, request)
     stop.depth = stop.depth - (request.typed_only and stop.depth == 1 and 0 or 1)
     link.stops[rank] = request.typed_only and stop or nil
   end
-  request.verb, request.epoch = "continue", session.script_epoch
-  session.is_upset = session.is_upset or not request.typed_only -- the ranks close the epoch as they go on
+  request.verb, request.generation = "continue", session.script_generation
+  session.is_upset = session.is_upset or not request.typed_only -- the ranks close the generation as they go on
   link:ask_all(ranks, request, 1)
 end
 

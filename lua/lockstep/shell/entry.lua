@@ -58,14 +58,14 @@ local function is_bad_moment()
   return entry.own_threads[coroutine.running()] == true
 end
 
---- Core calls this at a safe point.
+--- Core calls this at a safepoint.
 ---@return boolean cuts_wait_short
-function entry.attend()
+function entry.on_safepoint()
   if is_bad_moment() then
     core.port_remind(0.002)
     return false
   end
-  return require("lockstep.shell.rank").attend()
+  return require("lockstep.shell.rank").on_safepoint()
 end
 
 return entry

@@ -5,7 +5,7 @@ local jobs = {}
 
 ---@class lk.RunningJob
 ---@field number integer its launcher's process id or, with no launcher, its own
----@field doors string[]
+---@field listeners string[]
 ---@field processes table<integer, true>
 
 ---@param path string
@@ -36,15 +36,15 @@ end
 function jobs.list()
   local list, by_number = {}, {}
   local pattern = "@(" .. core.port_prefix:gsub("%p", "%%%0") .. "(%d+)/(%d+))"
-  for door, number, process in read("/proc/net/unix"):gmatch(pattern) do
+  for listener, number, process in read("/proc/net/unix"):gmatch(pattern) do
     number, process = math.tointeger(number), math.tointeger(process)
     if number and not by_number[number] then
-      by_number[number] = { number = number, doors = {}, processes = {} }
+      by_number[number] = { number = number, listeners = {}, processes = {} }
       list[#list + 1] = by_number[number]
     end
     if number and process and not by_number[number].processes[process] then
       by_number[number].processes[process] = true
-      table.insert(by_number[number].doors, door)
+      table.insert(by_number[number].listeners, listener)
     end
   end
   table.sort(list, function(a, b)

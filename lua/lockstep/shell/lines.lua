@@ -11,7 +11,7 @@ local lines = {}
 --- Until it is seeded, rank r's prompt draws from this seed plus r.
 lines.SEED = 1000
 --- Of the latest line.
-lines.epoch = 0
+lines.generation = 0
 
 --- An interrupt waits for the script's own code, since the library may be in the middle of a clean-up. If the line
 --- catches it and goes on, it is raised at every instruction.
@@ -46,7 +46,7 @@ local function raise_interrupt()
   end
 end
 
---- At a safe point of the running line.
+--- At a safepoint of the running line.
 ---@return boolean
 function lines.interrupt_if_asked()
   if not interrupted_at then
@@ -57,9 +57,9 @@ function lines.interrupt_if_asked()
   return true
 end
 
----@param request { epoch: integer, reason: string, interrupts?: boolean }
+---@param request { generation: integer, reason: string, interrupts?: boolean }
 function lines.cancel(request)
-  core.cancel_epoch(request.epoch, request.reason)
+  core.cancel_generation(request.generation, request.reason)
   interrupted_at = request.interrupts and running > 0 and (interrupted_at or core.time()) or nil
 end
 
@@ -97,7 +97,7 @@ local function call_alone(fn)
 end
 
 --- Compiles a line, runs it, and gives its values to `finish`.
----@param request { source: string, epoch: integer }
+---@param request { source: string, generation: integer }
 ---@param finish fun(...: any): table
 ---@return table
 function lines.evaluate(request, finish)
@@ -106,8 +106,8 @@ function lines.evaluate(request, finish)
     return { text = problem, failed = true }
   end
   if running == 0 then
-    core.set_epoch(request.epoch, true)
-    lines.epoch = request.epoch
+    core.set_generation(request.generation, true)
+    lines.generation = request.generation
   end
   local failures = core.call_record()
   running = running + 1
@@ -124,7 +124,7 @@ function lines.evaluate(request, finish)
   return answer
 end
 
----@param request { source: string, epoch: integer }
+---@param request { source: string, generation: integer }
 ---@return lk.Answer
 function lines.run(request)
   return lines.evaluate(request, function(...)

@@ -72,21 +72,21 @@ function Link:take_message(rank, message)
   end
 end
 
----@param body string of a frame of doors
----@return string[] doors of every rank
-local function split_doors(body)
-  local doors = {}
+---@param body string of a frame of listeners
+---@return string[] listeners of every rank
+local function split_listeners(body)
+  local listeners = {}
   for line in body:gmatch("\n([^\n]+)") do
-    doors[#doors + 1] = line
+    listeners[#listeners + 1] = line
   end
-  return doors
+  return listeners
 end
 
 ---@package
----@param doors string[]
-function Link:note_endings(doors)
-  for index, door in ipairs(doors) do
-    self.endings[index - 1] = self.endings[index - 1] or door:match("^ended (.+)")
+---@param listeners string[]
+function Link:note_endings(listeners)
+  for index, listener in ipairs(listeners) do
+    self.endings[index - 1] = self.endings[index - 1] or listener:match("^ended (.+)")
   end
 end
 
@@ -110,8 +110,8 @@ function Link:pump(seconds, input_too)
         screen.take_output(rank, body)
       elseif kind == "place" then
         self.places[rank] = body
-      elseif kind == "doors" then
-        self:note_endings(split_doors(body))
+      elseif kind == "listeners" then
+        self:note_endings(split_listeners(body))
       elseif kind == "busy" then
         error("another prompt is attached to this job", 0)
       elseif kind == "closed" then
@@ -178,7 +178,7 @@ function Link:learn_endings(ranks)
   for _, rank in ipairs(ranks) do
     while not self.endings[rank] and next(self.wires) and core.time() < deadline do
       for _, wire in next, self.wires do
-        wire:send("doors")
+        wire:send("listeners")
       end
       core.sleep(0.01)
       self:pump(0)
@@ -194,14 +194,14 @@ end
 
 ---@param wire lk.Wire
 ---@return integer? rank of the one that answers
----@return string[] doors of every rank
-local function read_doors(wire)
-  wire:send("doors")
+---@return string[] listeners of every rank
+local function read_listeners(wire)
+  wire:send("listeners")
   local deadline = core.time() + PATIENCE_SECONDS
   while core.time() < deadline do
     local kind, body = wire:receive()
-    if kind == "doors" then
-      return math.tointeger(body:match("^%d+")), split_doors(body)
+    if kind == "listeners" then
+      return math.tointeger(body:match("^%d+")), split_listeners(body)
     elseif kind == "busy" then
       error("another prompt is attached to this job", 0)
     elseif kind == "closed" then
@@ -215,15 +215,15 @@ end
 
 ---@package
 ---@param rank integer
----@param door string
+---@param listener string
 ---@return boolean is_settled
-function Link:connect(rank, door)
-  local kind, name, port = door:match("^(%a+) ?(%S*) ?(%d*)")
+function Link:connect(rank, listener)
+  local kind, name, port = listener:match("^(%a+) ?(%S*) ?(%d*)")
   if kind == "closed" or kind == "remote" and (os.getenv("LOCKSTEP_TOKEN") or "") == "" then
     error(("rank %d is on another host, and a prompt reaches other hosts only with LOCKSTEP_TOKEN set, for the job and "
       .. "for the prompt"):format(rank), 0)
   elseif kind == "local" or kind == "remote" then
-    local wire, problem = core.knock(name, math.tointeger(port))
+    local wire, problem = core.connect(name, math.tointeger(port))
     self.wires[rank], self.is_remote = wire, self.is_remote or kind == "remote"
     if problem and problem:find("TOKEN") then
       error(problem, 0)
@@ -240,9 +240,9 @@ end
 ---@return lk.Link?
 return function(job, seconds)
   local entrance, problem
-  for _, door in ipairs(job.doors) do
+  for _, listener in ipairs(job.listeners) do
     if not entrance then
-      entrance, problem = core.knock(door)
+      entrance, problem = core.connect(listener)
     end
   end
   if not entrance then
@@ -261,15 +261,15 @@ return function(job, seconds)
   }, Link)
   local settled, deadline = {}, core.time() + seconds
   while true do
-    local own, doors = read_doors(entrance)
+    local own, listeners = read_listeners(entrance)
     if not own then
       return nil
     end
-    self.size, self.wires[own], settled[own] = #doors, entrance, true
-    self:note_endings(doors)
+    self.size, self.wires[own], settled[own] = #listeners, entrance, true
+    self:note_endings(listeners)
     local missing = {}
     for rank = 0, self.size - 1 do
-      settled[rank] = settled[rank] or self:connect(rank, doors[rank + 1])
+      settled[rank] = settled[rank] or self:connect(rank, listeners[rank + 1])
       missing[#missing + 1] = not settled[rank] and rank or nil
     end
     if #missing == 0 then

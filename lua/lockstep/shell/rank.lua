@@ -40,7 +40,7 @@ local stops = {}
 ---@type { deadline: number, step?: integer, call?: integer, in_wait?: boolean, is_provisional?: boolean }?
 local plan
 
-local is_attached, script_epoch, prompt_random_state = false, 0, nil
+local is_attached, script_generation, prompt_random_state = false, 0, nil
 local main_thread = debug.getregistry()[1]
 
 ---@param message table
@@ -70,7 +70,7 @@ local function publish()
     wants_prompt = wants_prompt or not stop.is_over and is_own(stop.reason)
   end
   core.port_hold(#stops > 0 or plan ~= nil, wants_prompt and not is_attached)
-  core.port_capture(#stops > 0 and is_attached)
+  core.port_redirect(#stops > 0 and is_attached)
 end
 
 --- A request to hold may cross the news that this rank has stopped.
@@ -124,8 +124,8 @@ function handlers.prepare()
     calls = calls_made,
     step_seconds = is_stepping and seconds or nil,
     reason = stops[1] and stops[1].reason,
-    last_epoch = math.max(script_epoch, lines.epoch),
-    script_epoch = script_epoch,
+    last_generation = math.max(script_generation, lines.generation),
+    script_generation = script_generation,
   }
 end
 
@@ -145,7 +145,7 @@ function handlers.hold(request)
 end
 
 function handlers.continue(request)
-  script_epoch, is_attached = request.epoch or script_epoch, not request.detaches
+  script_generation, is_attached = request.generation or script_generation, not request.detaches
   entry.is_failing = request.is_final
   forget_announcements()
   for index = #stops, request.detaches and 1 or math.max(#stops, 1), -1 do
@@ -159,7 +159,7 @@ function handlers.exit(request)
   if is_last_stop and not lines.is_running() and not request.report then
     return handlers.continue({ detaches = true, is_final = true }) -- it is about to end by itself
   end
-  core.port_capture(false)
+  core.port_redirect(false)
   if request.report and not core.report_failure(request.report) then
     io.stderr:write(("lockstep: %s\n"):format(request.report))
   end
@@ -196,7 +196,7 @@ local function lose_prompt()
   is_attached = false
   forget_announcements()
   if lines.is_running() then
-    lines.cancel({ epoch = lines.epoch, interrupts = true, reason = "the prompt has gone" })
+    lines.cancel({ generation = lines.generation, interrupts = true, reason = "the prompt has gone" })
   end
   set_plan(nil)
 end
@@ -214,7 +214,7 @@ local function handle(bytes)
   send({ id = request.id, answer = ok and answer or not ok and { text = tostring(answer), failed = true } or {} })
 end
 
---- Whatever is typed has its own epoch and its own random numbers, so the script cannot tell that it was stopped.
+--- Whatever is typed has its own generation and its own random numbers, so the script cannot tell that it was stopped.
 ---@return fun() restore
 local function set_script_aside()
   local script_random_state, recorder = random.state(), current_capture.recorder
@@ -229,10 +229,10 @@ local function set_script_aside()
     prompt_random_state = random.state()
     random.set_state(script_random_state)
     current_capture.recorder = recorder
-    if lines.epoch > 0 then
-      core.cancel_epoch(lines.epoch, "cancelled, since the script went on")
+    if lines.generation > 0 then
+      core.cancel_generation(lines.generation, "cancelled, since the script went on")
     end
-    core.set_epoch(script_epoch, false)
+    core.set_generation(script_generation, false)
   end
 end
 
@@ -322,7 +322,7 @@ function rank.reach_call()
 end
 
 ---@return boolean cuts_wait_short
-function rank.attend()
+function rank.on_safepoint()
   for bytes in core.port_take, 0 do
     handle(bytes)
   end

@@ -15,9 +15,9 @@ local screen = require("lockstep.shell.screen")
 ---@field targets integer[] of a line that names none
 ---@field has_failed boolean
 ---@field package tasks lk.Task[] those whose answers have not been shown, oldest first
----@field epoch integer
----@field last_epoch integer
----@field script_epoch integer
+---@field generation integer
+---@field last_generation integer
+---@field script_generation integer
 ---@field is_upset boolean? the typed calls may be out of step
 ---@field package told string? the waits that the user knows of
 local Session = {}
@@ -80,7 +80,8 @@ function Session:find_waits(ranks)
   local waits, texts, signature = self.link:ask_all(ranks, { verb = "wait" }, 0.1), {}, {}
   for i, rank in ipairs(ranks) do
     local text = waits[rank] and news.describe_wait(waits[rank])
-    if not text or self.link.stops[rank] and waits[rank].epoch ~= self.epoch then -- the script's wait, around a line
+    -- A wait in another generation is the script's own, inside which the line is running.
+    if not text or self.link.stops[rank] and waits[rank].generation ~= self.generation then
       return nil
     end
     texts[rank], signature[i] = { text = text }, ("%d %d %s"):format(rank, waits[rank].calls, text)
@@ -131,12 +132,12 @@ function Session:has_unfinished_inner_task()
   return false
 end
 
---- Fails the typed calls on every rank. Later lines get a fresh epoch.
+--- Fails the typed calls on every rank. Later lines get a fresh generation.
 ---@param reason string
 ---@param interrupts? boolean
-function Session:cancel_epoch(reason, interrupts)
+function Session:cancel_generation(reason, interrupts)
   for _, rank in ipairs(self:stopped_ranks()) do
-    self.link:ask(rank, { verb = "cancel", epoch = self.epoch, reason = reason, interrupts = interrupts })
+    self.link:ask(rank, { verb = "cancel", generation = self.generation, reason = reason, interrupts = interrupts })
   end
   self.is_upset = true
 end
@@ -149,7 +150,7 @@ function Session:settle()
   end, function()
     if core.was_interrupted() and not interrupted_at then
       interrupted_at = core.time()
-      self:cancel_epoch("interrupted", true)
+      self:cancel_generation("interrupted", true)
     elseif interrupted_at and core.time() > interrupted_at + SILENCE_SECONDS then
       screen.labelled(self:busy_ranks(), "is in a C call that cannot be interrupted, and will answer after it", "note")
       for _, task in ipairs(self.tasks) do
@@ -174,15 +175,15 @@ end
 ---@return lk.Task[]
 function Session:run(ranks, verb, source, is_quiet)
   if self.is_upset and #self:busy_ranks() == 0 then
-    self:cancel_epoch("an earlier collective failed")
-    self.last_epoch, self.is_upset = self.last_epoch + 1, false
-    self.epoch = self.last_epoch
+    self:cancel_generation("an earlier collective failed")
+    self.last_generation, self.is_upset = self.last_generation + 1, false
+    self.generation = self.last_generation
   end
   local tasks, absent = {}, {}
   for _, rank in ipairs(ranks) do
     local stop = self.link.stops[rank]
     if stop then
-      local task = self.link:ask(rank, { verb = verb, source = source, epoch = self.epoch }) --[[@as lk.Task]]
+      local task = self.link:ask(rank, { verb = verb, source = source, generation = self.generation }) --[[@as lk.Task]]
       task.depth, task.is_quiet = stop.depth, is_quiet
       tasks[#tasks + 1], self.tasks[#self.tasks + 1] = task, task
     else
@@ -201,7 +202,7 @@ end
 --- For Ctrl-C at the prompt itself, where earlier lines may still be waiting.
 function Session:interrupt_waits()
   if #self:busy_ranks() > 0 then
-    self:cancel_epoch("interrupted", true)
+    self:cancel_generation("interrupted", true)
     self:settle()
   end
 end
@@ -209,20 +210,21 @@ end
 --- Makes the waiting calls raise: the typed ones or, if there are none, the script's.
 function Session:cancel()
   if #self:busy_ranks(true) > 0 then
-    self:cancel_epoch("cancelled")
+    self:cancel_generation("cancelled")
     return self:settle()
   end
-  self:cancel_epoch("cancelled") -- for async calls, in which nobody waits
+  self:cancel_generation("cancelled") -- for async calls, in which nobody waits
   local waiting = {}
   for rank, wait in next, self.link:ask_all(self:stopped_ranks(), { verb = "wait" }) do
-    waiting[rank] = wait.epoch == self.script_epoch and news.describe_wait(wait) and true or nil
+    waiting[rank] = wait.generation == self.script_generation and news.describe_wait(wait) and true or nil
   end
   if not next(waiting) then
     return screen.note("No rank is waiting.")
   end
-  self.link:ask_all(self:stopped_ranks(), { verb = "cancel", epoch = self.script_epoch, reason = "cancelled" })
-  self.last_epoch = self.last_epoch + 1
-  self.script_epoch = self.last_epoch
+  self.link:ask_all(self:stopped_ranks(),
+    { verb = "cancel", generation = self.script_generation, reason = "cancelled" })
+  self.last_generation = self.last_generation + 1
+  self.script_generation = self.last_generation
   screen.labelled(ranges.sorted(waiting), "the script's call will raise when it continues", "note")
 end
 
@@ -234,9 +236,9 @@ local function new(link)
     targets = ranges.parse("all", link.size),
     tasks = {},
     has_failed = false,
-    epoch = 1,
-    last_epoch = 1,
-    script_epoch = 0,
+    generation = 1,
+    last_generation = 1,
+    script_generation = 0,
   }, Session)
 end
 

@@ -1,6 +1,6 @@
 #include "settings.hpp"
 
-#include "comm/collective.h"
+#include "job/rank.h"
 
 #include <cstdarg>
 #include <cstdio>

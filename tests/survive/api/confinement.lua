@@ -15,8 +15,8 @@ function core.open_tcp_store(_, _, serves)
   return open_tcp_store("127.0.0.1", serves and 0 or own_port, serves, 60)
 end
 
-function core.knock()
-  return nil, "the fuzzer knocks nowhere"
+function core.connect()
+  return nil, "the fuzzer connects nowhere"
 end
 
 function core.await_store(store, name, key)

@@ -51,7 +51,7 @@ end
 
 local function shake_hands_badly(round)
   tap.garble(seed * 100003 + round, 2)
-  local wire = core.knock(HOST, store.port)
+  local wire = core.connect(HOST, store.port)
   tap.garble(0, 0)
   return wire and wire:close()
 end
@@ -75,7 +75,7 @@ end
 math.randomseed(seed)
 for round = 1, rounds do
   trail("round " .. round)
-  local wire = assert(core.knock(HOST, store.port))
+  local wire = assert(core.connect(HOST, store.port))
   send_requests(wire)
   send_frames()
   shake_hands_badly(round)

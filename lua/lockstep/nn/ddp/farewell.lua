@@ -1,5 +1,5 @@
 --- The comparison at exit, for what no later ballot could carry. Each rank leaves its monitors' last digests as its
---- farewell (core/comm/farewell.h), and whichever finishes last compares them. A parameter that a rank has written
+--- farewell (core/world/farewell.h), and whichever finishes last compares them. A parameter that a rank has written
 --- since its last step may differ, as for evaluation or export, provided that the step itself left it equal.
 local core = require("lockstep.core")
 local monitors = require("lockstep.nn.ddp.monitors")

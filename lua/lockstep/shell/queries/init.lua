@@ -13,13 +13,13 @@ local queries = {
 ---@class lk.WaitAnswer
 ---@field call? string
 ---@field awaited integer[] those who have yet to make it
----@field epoch? integer
+---@field generation? integer
 ---@field calls integer that the rank has started
 
 ---@return lk.WaitAnswer
 function queries.wait()
-  local call, awaited, epoch = core.current_wait()
-  return { call = call, awaited = awaited or {}, epoch = epoch, calls = core.collective_count() }
+  local call, awaited, generation = core.current_wait()
+  return { call = call, awaited = awaited or {}, generation = generation, calls = core.collective_count() }
 end
 
 function queries.status()

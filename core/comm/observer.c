@@ -1,0 +1,3 @@
+#include "comm/observer.h"
+
+const lk_comm_observer_table *lk_comm_observer;

@@ -1,0 +1,11 @@
+/* Each rank has a control thread, which runs lk_watchdog_tick ten times a second and obeys the launcher's
+ * orders. It works from C state alone, so it answers while the script is busy or blocked. */
+#pragma once
+
+#include "base/status.h"
+
+/* Starts the thread of a rank that has a launcher, and applies the launcher's faults and tracing. If the
+ * launcher dies, the thread kills the rank and whatever it has started. */
+lk_status lk_control_start(int fd);
+/* Starts the thread with no launcher, unless it is already running. */
+lk_status lk_control_start_alone(void);

@@ -1,0 +1,102 @@
+#include "watchdog/watchdog.h"
+
+#include "base/threads.h"
+#include "comm/flight_recorder.h"
+#include "comm/progress.h"
+#include "job/messages.h"
+#include "job/snapshot.h"
+#include "watchdog/report.h"
+#include "watchdog/slow.h"
+
+#include <pthread.h>
+#include <string.h>
+
+static const double default_slow_after = 30, timeout_memory_seconds = 2;
+
+static lk_snapshot snapshot;
+static pthread_mutex_t locating = PTHREAD_MUTEX_INITIALIZER;
+static void (*locator)(lk_text *place);
+
+void lk_watchdog_set_locator(void (*locate)(lk_text *place)) {
+  pthread_mutex_lock(&locating);
+  locator = locate;
+  pthread_mutex_unlock(&locating);
+}
+
+void lk_watchdog_ask(void) {
+  lk_activity_edit()->questions++;
+  lk_activity_publish();
+}
+
+void lk_watchdog_locate_script(lk_text *place) {
+  pthread_mutex_lock(&locating);
+  if (locator) locator(place);
+  pthread_mutex_unlock(&locating);
+  if (place->length == 0) lk_text_add(place, "running");
+}
+
+static void locate(lk_text *place) {
+  if (lk_snapshot_is_waiting(&snapshot, lk_job_rank()))
+    lk_text_add(place, "in %s", snapshot.ranks[lk_job_rank()].wait.call);
+  else if (snapshot.ranks[lk_job_rank()].shell.held)
+    lk_text_add(place, "held for a prompt");
+  else
+    lk_watchdog_locate_script(place);
+}
+
+static void answer_questions(void) {
+  static uint32_t answered;
+  uint32_t asked = 0;
+  for (int rank = 0; rank < snapshot.size; rank++) asked += snapshot.ranks[rank].questions;
+  if (asked == answered) return;
+  answered = asked;
+
+  lk_activity fresh = {0};
+  lk_text place = lk_text_over(fresh.place, sizeof fresh.place);
+  locate(&place);
+  lk_flight_recorder_describe(fresh.recent);
+  lk_activity *own = lk_activity_edit();
+  memcpy(own->place, fresh.place, sizeof own->place);
+  memcpy(own->recent, fresh.recent, sizeof own->recent);
+  if (own->wait.timed_out && lk_clock_now() > own->wait.since + timeout_memory_seconds)
+    own->wait = (lk_wait){0};
+  own->answers++;
+  lk_activity_publish();
+}
+
+static void set_slow(lk_slow_stage slow) {
+  lk_wait *own = &lk_activity_edit()->wait;
+  if (own->number != 0) own->slow = slow;
+  lk_activity_publish();
+}
+
+static void report_slow_wait(void) {
+  double given = lk_job()->settings.diagnosis.slow_after, slow_after = given > 0 ? given : default_slow_after;
+  lk_slow_action action = lk_slow_decide(&snapshot, lk_job_rank(), slow_after);
+  if (action == LK_SLOW_NOTHING) return;
+  set_slow(action == LK_SLOW_ASK ? LK_SLOW_REPORTING : LK_SLOW_REPORTED);
+  if (action == LK_SLOW_ASK) {
+    lk_snapshot_expect_answers(&snapshot);
+    lk_watchdog_ask();
+  } else if (action == LK_SLOW_PRINT) {
+    char report[LK_ERROR_CAPACITY];
+    lk_text text = lk_text_over(report, sizeof report);
+    lk_report_slow_wait(&snapshot, lk_job_rank(), slow_after, lk_job_timeout(), &text);
+    lk_launcher_print("%s", report);
+  }
+}
+
+static bool any_has_finished(void) {
+  for (int rank = 0; rank < snapshot.size; rank++) {
+    if (snapshot.states[rank] == LK_RANK_FINISHED) return true;
+  }
+  return false;
+}
+
+void lk_watchdog_tick(void) {
+  lk_snapshot_refresh(&snapshot, lk_job());
+  answer_questions();
+  report_slow_wait();
+  bool deadlocked = snapshot.ranks[lk_job_rank()].wait.cycle == LK_CYCLE_CERTAIN;
+  if (any_has_finished() && !deadlocked) lk_progress_check_deserted();
+}
