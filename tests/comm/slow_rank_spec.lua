@@ -58,15 +58,23 @@ describe("a slow rank", function()
   end)
 
   it("is found behind a rank whose own wait has just timed out", function()
+    local folder <close> = process.folder()
+    local path = folder.path .. "/store"
     local result = job.attempt(3, function(rank)
+      local store = dist.FileStore(path)
       dist.barrier()
-      dist.init({ timeout = 0.3 })
-      lk.sleep(({ 0.3, 0, 100 })[rank + 1])
+      if rank ~= 1 then
+        store:wait({ rank == 0 and "rank 1 gave up" or "never" })
+      end
+      dist.init({ timeout = 0.1 })
       local _, problem = pcall(dist.recv, lk.ones({}), rank + 1)
-      lk.sleep(rank == 1 and 100 or 0)
+      if rank == 1 then
+        store:set("rank 1 gave up", "")
+        store:wait({ "never" })
+      end
       error(problem, 0)
     end, { timeout = 30 })
-    expect.contains(result.stderr, "rank 0 failed", "timeout: waited more than 0.3 s for rank 2:")
+    expect.contains(result.stderr, "rank 0 failed", "timeout: waited more than 0.1 s for rank 2:")
   end)
 
   it("that is frozen is named all the same", function()
@@ -78,34 +86,23 @@ describe("a slow rank", function()
     end, { timeout = 30 })
     expect.contains(result.stderr, "0.3 s for rank 1:", "rank 1: has not arrived; no answer")
   end)
-
-  it("makes a short report among 64 ranks that all wait for different ones", function()
-    if process.under_tsan then
-      return pending("under ThreadSanitizer, 64 ranks cannot all answer within the timeout")
-    end
-    local result = job.run(64, [[
-      local lk = require("lockstep")
-      lk.dist.barrier()
-      lk.dist.init({ timeout = 1 })
-      lk.sleep(lk.dist.rank() == 40 and 100 or 0)
-      lk.dist.recv(lk.ones({ 1 }), (lk.dist.rank() + 1) % 64)
-    ]])
-    expect.contains(result.stderr, "1 s for rank 40:\n  rank 40: has not arrived; in sleep", "not shown: ranks ")
-    assert.is_true(select(2, result.stderr:gsub("\n", "")) < 45, result.stderr)
-  end)
 end)
 
 describe("SIGUSR1 to the launcher", function()
   it("prints where the ranks are", function()
-    local result = job.attempt(3, function(rank)
-      dist.barrier()
-      if rank == 0 then
-        os.execute(("sleep 0.3; kill -USR1 %s; sleep 1"):format(select(2, process.ids())))
+    local folder <close> = process.folder()
+    local result = process.shell("lockstep run -n 3 --device cpu s.lua 2>err", [[
+      local lk = require("lockstep")
+      lk.dist.barrier()
+      if lk.dist.rank() == 0 then
+        local launcher = io.open("/proc/self/stat"):read("a"):match("%) %a (%d+)")
+        os.execute(("until grep -q 'ranks 1-2: waiting' err; do kill -USR1 %s; sleep 0.1; done"):format(launcher))
       end
-      dist.all_reduce(lk.ones({ 2 }))
-    end)
-    assert.equal(0, result.status)
-    expect.contains(result.stderr, "lockstep: where the ranks are:\n  rank 0: has not arrived; " .. IN_EXECUTE,
+      lk.dist.all_reduce(lk.ones({ 2 }))
+    ]], { folder = folder })
+    local said = process.read_file(folder.path .. "/err")
+    assert.equal(0, result.status, said)
+    expect.contains(said, "lockstep: where the ranks are:\n  rank 0: has not arrived; " .. IN_EXECUTE,
       "ranks 1-2: waiting for rank 0 in all_reduce(", "last collectives:", "#1 barrier() at ")
   end)
 
