@@ -96,6 +96,7 @@ lk_status lk_leaf_fill_slot(lk_node *node) {
     if (!*grad || lk_tensor_is_exclusive(*grad)) lk_tensor_share(lk_node_leaf(node)->slot.view, grad);
   }
   (*grad)->storage->version++;
+  lk_node_leaf(node)->slot.averaged = lk_storage_stamp_of((*grad)->storage);
   return LK_OK;
 }
 

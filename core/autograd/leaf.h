@@ -18,6 +18,7 @@ typedef struct lk_grad_slot {
   bool allow_unreduced;      /* an optimizer may step on it all the same */
   bool keeps_carried;        /* in a join */
   lk_tensor *carried;        /* then: the reduced gradient to which the unreduced part was added, or NULL */
+  lk_storage_stamp averaged; /* the gradient, as it last went into its bucket */
   lk_storage_stamp captured; /* this rank's own gradient, as lk_gradients last gave it */
   uint64_t steps;            /* optimizer steps so far, on which ranks must agree */
 

@@ -62,6 +62,7 @@ void lk_monitor_prune(lk_monitor *monitor) {
 lk_status lk_monitor_adopt(lk_monitor *monitor, lk_tensor *loose_parameter, int slot, uint32_t key) {
   LK_REQUIRE(slot >= LK_FIRST_LOOSE_SLOT && slot < LK_FIRST_BUFFER_SLOT, "slot %d is not a loose parameter's",
              slot);
+  if (monitor->casts == 0 && !monitor->is_sealed) lk_monitor_prune(monitor); /* it may never see a ballot */
   return monitor->is_sealed ? LK_OK : add_replica(monitor, loose_parameter, slot, key);
 }
 
@@ -197,8 +198,9 @@ lk_status lk_monitor_add_piece(lk_monitor *monitor, lk_tensor *tensor, int slot,
   if (tensor->numel == 0) return LK_OK;
   if (tensor->storage->device != monitor->options.device) return digest_apart(tensor, whole, apart);
   size_t place = monitor->piece_count;
-  LK_TRY(LK_RESERVE(monitor->held, monitor->held_capacity, place + 1));
-  LK_TRY(LK_RESERVE(monitor->pieces, monitor->piece_capacity, place + 1));
+  if (place == monitor->held_capacity) LK_TRY(LK_RESERVE(monitor->held, monitor->held_capacity, place + 1));
+  if (place == monitor->piece_capacity)
+    LK_TRY(LK_RESERVE(monitor->pieces, monitor->piece_capacity, place + 1));
   if (lk_active_recording) LK_TRY(lk_recording_note_tensor(tensor));
   lk_tensor *dense = NULL;
   LK_TRY(lk_tensor_dense(tensor, tensor->dtype, &dense));

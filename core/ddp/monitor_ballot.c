@@ -38,32 +38,26 @@ lk_status lk_monitor_give_buffer(lk_monitor *monitor, lk_tensor *buffer, int slo
   return lk_monitor_add_piece(monitor, buffer, slot, true, &claim->now);
 }
 
-static bool screens(const lk_monitor *monitor, const lk_tensor *gradients) {
-  return monitor->members > 1 && monitor->options.refuses_nonfinite &&
-         gradients->storage->device == monitor->options.device;
-}
-
 /* float16 has so little range that a margin would take in ordinary gradients. */
 static int16_t margin_for(const lk_tensor *gradients) {
   return gradients->dtype == LK_FLOAT16 ? 0 : SUM_MARGIN;
 }
 
-void lk_monitor_vouch(lk_monitor *monitor, const lk_tensor_list *parameters) {
-  if (!monitor->options.device->table->host_memory) return;
+void lk_monitor_vouch(lk_monitor *monitor) {
+  if (!monitor->options.device->table->host_memory || !monitor->state) return;
   const lk_rank_digests *ranks = lk_ranks_after(lk_monitor_header(monitor), monitor->slots);
   for (int member = 0; member < monitor->members; member++) {
     if (ranks[member].streak > 0) return;
   }
-  for (int64_t i = 0; i < parameters->count; i++) {
-    lk_replica *replica = lk_replica_of(parameters->items[i]);
-    const lk_tensor *grad = lk_tensor_grad(parameters->items[i]);
-    if (replica && grad && screens(monitor, grad) && margin_for(grad) > 0)
-      replica->finite_gradient = lk_storage_stamp_of(grad->storage);
-  }
+  monitor->vouches = monitor->screened_all;
 }
 
-lk_status lk_monitor_screen(lk_monitor *monitor, lk_tensor *gradients) {
-  if (!screens(monitor, gradients) || gradients->numel == 0) return LK_OK;
+lk_status lk_monitor_screen(lk_monitor *monitor, lk_tensor *gradients, bool is_first) {
+  bool screens = monitor->members > 1 && monitor->state && monitor->options.refuses_nonfinite &&
+                 gradients->storage->device == monitor->options.device;
+  monitor->screened_all = (is_first || monitor->screened_all) && screens && margin_for(gradients) > 0;
+  monitor->vouches = false;
+  if (!screens || gradients->numel == 0) return LK_OK;
   lk_finite_piece piece = {lk_tensor_data(gradients), gradients->numel, (int16_t)gradients->dtype,
                            margin_for(gradients), 1};
   lk_finite_arguments arguments = {&piece, 1, &lk_monitor_header(monitor)->saw_nonfinite, false};
@@ -73,12 +67,20 @@ lk_status lk_monitor_screen(lk_monitor *monitor, lk_tensor *gradients) {
 static lk_status add_claim(lk_replica *replica, bool adds_piece) {
   lk_monitor *monitor = replica->monitor;
   lk_claim *claim = &monitor->claims[replica->slot];
-  claim->flags |= LK_CLAIM_NOW | (replica->has_left ? LK_CLAIM_LEFT : 0) |
+  claim->flags |= LK_CLAIM_NOW | (replica->steps ? LK_CLAIM_LEFT : 0) |
                   (replica->is_excused ? LK_CLAIM_EXCUSED : 0) | (replica->is_touched ? LK_CLAIM_TOUCHED : 0);
   claim->key += replica->key;
   claim->left += replica->left;
-  replica->has_left = replica->is_touched = false;
+  bool is_as_left = replica->steps == 1 && !replica->is_excused && replica->slot >= monitor->first_hint;
+  replica->is_touched = false;
+  replica->steps = 0;
   replica->left = 0;
+  if (is_as_left && replica->is_near && monitor->options.device->table->host_memory) {
+    /* Hashing it again would give the same. */
+    lk_slot_digests *digests = &lk_slots_after(lk_monitor_header(monitor))[replica->slot];
+    lk_monitor_header(monitor)->total += digests->now = digests->left;
+    return LK_OK;
+  }
   if (!adds_piece && replica->tensor->storage->device == monitor->options.device) return LK_OK;
   return lk_monitor_add_piece(monitor, replica->tensor, replica->slot, false, &claim->now);
 }
@@ -121,7 +123,7 @@ static lk_status nearby(const lk_monitor *monitor, lk_tensor *cells, lk_tensor *
 }
 
 lk_status lk_monitor_cast(lk_monitor *monitor, lk_tensor *cells, bool abstains) {
-  if (monitor->members == 1) return LK_OK;
+  if (monitor->members == 1 || !monitor->state) return LK_OK;
   LK_AUTO lk_tensor *near = NULL;
   lk_status status = nearby(monitor, cells, &near);
   if (status == LK_OK) status = cast(monitor, near, abstains);
@@ -132,7 +134,7 @@ lk_status lk_monitor_cast(lk_monitor *monitor, lk_tensor *cells, bool abstains) 
 /* Judging */
 
 lk_status lk_monitor_judge(lk_monitor *monitor, lk_tensor *cells, bool raises_alarm) {
-  if (monitor->members == 1) return LK_OK;
+  if (monitor->members == 1 || !monitor->state) return LK_OK;
   LK_AUTO lk_tensor *near = NULL;
   LK_TRY(nearby(monitor, cells, &near));
   monitor->may_have_alarm = monitor->may_have_alarm || raises_alarm;
@@ -148,12 +150,14 @@ static lk_status clear_field(const lk_monitor *monitor, size_t offset) {
 }
 
 lk_status lk_monitor_dismiss(lk_monitor *monitor) {
+  if (!monitor->state) return LK_OK;
   return clear_field(monitor, offsetof(lk_digest_header, faulted_in));
 }
 
 static bool has_findings(const lk_digest_header *header) { return header->faulted_in || header->refused; }
 
 lk_status lk_monitor_report(lk_monitor *monitor, bool together, bool is_late) {
+  if (!monitor->state) return LK_OK;
   if (monitor->options.device->table->host_memory && !has_findings(lk_monitor_header(monitor))) return LK_OK;
   LK_AUTO lk_tensor *copy = NULL;
   LK_TRY(lk_tensor_duplicate(monitor->state, LK_INT32, lk_device_cpu(), &copy));

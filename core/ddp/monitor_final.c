@@ -20,7 +20,7 @@ static lk_status describe(lk_monitor *monitor, lk_final_slot *slots) {
     lk_final_slot *slot = &slots[replica->slot];
     if (replica->is_exempt) continue;
     slot->is_present = true;
-    slot->has_left |= replica->has_left;
+    slot->has_left |= replica->steps > 0;
     slot->is_excused |= replica->is_excused;
     slot->was_ever_stepped |= replica->was_ever_stepped;
     slot->was_written |= lk_replica_was_written(replica);
@@ -45,6 +45,24 @@ static bool is_simple_to_hash(const lk_monitor *monitor) {
   return !lk_active_recording;
 }
 
+/* Completes `final` with the device's sums, which are then no longer needed. */
+static void collect(lk_monitor *monitor, lk_digest_header *header) {
+  const lk_slot_digests *digests = lk_slots_after(header);
+  bool differed = false;
+  for (int i = 0; i < monitor->slots && monitor->final; i++) {
+    lk_final_slot *slot = &monitor->final[i];
+    slot->whole += digests[i].now;
+    slot->left += digests[i].left;
+    bool differs = slot->is_present && (digests[i].latest & LK_FOUND_NOW_DIFFERS);
+    slot->is_doubtful |= differs;
+    differed |= differs;
+  }
+  /* A later ballot in which the replicas were equal shows that the script has put the difference right. */
+  if (!differed && monitor->casts >= monitor->reported_after) monitor->reported_after = 0;
+  monitor->may_have_alarm = false;
+  lk_tensor_clear(&monitor->state);
+}
+
 static lk_status seal(lk_monitor *monitor) {
   lk_status status = LK_OK;
   monitor->is_sealed = true;
@@ -56,6 +74,7 @@ static lk_status seal(lk_monitor *monitor) {
   }
   lk_monitor_clear_pieces(monitor);
   lk_monitor_drop_replicas(monitor);
+  if (monitor->options.device->table->host_memory) collect(monitor, lk_monitor_header(monitor));
   return status;
 }
 
@@ -84,26 +103,20 @@ lk_status lk_monitor_conclude(lk_monitor *monitor, lk_final_slot *slots, bool *w
   memset(slots, 0, (size_t)monitor->slots * sizeof *slots);
   if (!monitor->is_sealed) LK_TRY(seal(monitor));
   if (!monitor->final) return LK_OK;
-  LK_AUTO lk_tensor *copy = NULL;
-  LK_TRY(lk_tensor_duplicate(monitor->state, LK_INT32, lk_device_cpu(), &copy));
-  const lk_slot_digests *digests = lk_slots_after(lk_tensor_data(copy));
-  bool differed = false;
-  for (int i = 0; i < monitor->slots; i++) {
-    slots[i] = monitor->final[i];
-    slots[i].whole += digests[i].now;
-    slots[i].left += digests[i].left;
-    bool differs = slots[i].is_present && (digests[i].latest & LK_FOUND_NOW_DIFFERS);
-    slots[i].is_doubtful |= differs;
-    differed |= differs;
+  if (monitor->state) {
+    LK_AUTO lk_tensor *copy = NULL;
+    LK_TRY(lk_tensor_duplicate(monitor->state, LK_INT32, lk_device_cpu(), &copy));
+    collect(monitor, lk_tensor_data(copy));
   }
-  /* A later ballot in which the replicas were equal shows that the script has put the difference right. */
-  *was_reported = monitor->reported_after > 0 && (differed || monitor->casts < monitor->reported_after);
+  memcpy(slots, monitor->final, (size_t)monitor->slots * sizeof *slots);
+  *was_reported = monitor->reported_after > 0;
   return LK_OK;
 }
 
 lk_status lk_monitor_forget_steps(lk_monitor *monitor) {
+  if (!monitor->state) return LK_OK;
   for (size_t i = 0; i < monitor->count; i++) {
-    monitor->replicas[i]->has_left = false;
+    monitor->replicas[i]->steps = 0;
     monitor->replicas[i]->left = 0;
   }
   memset(monitor->given, 0, (size_t)monitor->slots * sizeof *monitor->given);

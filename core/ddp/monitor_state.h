@@ -13,11 +13,12 @@ typedef struct lk_replica {
   lk_tensor *tensor;
   int slot;
   uint32_t key;
-  lk_storage_stamp stamp;           /* when it was last looked at */
-  lk_storage_stamp finite_gradient; /* its gradient, when that was last known to be finite */
+  lk_storage_stamp stamp; /* when it was last looked at */
   bool is_exempt;
   bool is_excused, is_touched; /* as in a claim */
-  bool has_left, was_ever_stepped;
+  bool was_ever_stepped;
+  bool is_near;            /* it was on the monitor's device at its last step */
+  int64_t steps;           /* since the last ballot */
   uint32_t left;           /* the part that the host knows, such as the settings */
   uint64_t written_before; /* 1 + the monitor's steps when it was last written, or 0 */
   uint64_t written_during; /* the last recording in which it was seen to have been written */
@@ -31,7 +32,7 @@ struct lk_monitor {
   lk_replica **replicas;
   size_t count, capacity;
   uint64_t generation;        /* rises when those change */
-  lk_tensor *state;           /* on the device, from an lk_digest_header on */
+  lk_tensor *state;           /* on the device, from an lk_digest_header on. NULL once `final` is complete */
   lk_digest_header *findings; /* a copy of that, during `explain` */
 
   lk_claim *given;  /* by slot, for the coming ballot: facts, buffers and hints */
@@ -46,6 +47,8 @@ struct lk_monitor {
   uint64_t casts, steps;   /* only the first step after each ballot counts */
   uint64_t reported_after; /* 1 + the casts before the last report, or 0 */
   bool has_stepped;        /* since the last ballot */
+  bool screened_all;       /* of this round's buckets so far */
+  bool vouches;            /* the gradients that the last round averaged are finite */
   bool may_have_alarm;
   int users;         /* steps and recordings that need its replicas */
   bool is_abandoned; /* it is to be sealed as soon as it can be */
@@ -105,9 +108,9 @@ void lk_monitor_clear_pieces(lk_monitor *monitor);
 /* The cells that it needs in the ballot. */
 int64_t lk_monitor_cell_count(const lk_monitor *monitor);
 /* Looks at this rank's own gradients, to be able to say on which rank a NaN arose. */
-lk_status lk_monitor_screen(lk_monitor *monitor, lk_tensor *gradients);
+lk_status lk_monitor_screen(lk_monitor *monitor, lk_tensor *gradients, bool is_first);
 /* After a plain average of gradients that were all screened: spares the step from reading them again. */
-void lk_monitor_vouch(lk_monitor *monitor, const lk_tensor_list *parameters);
+void lk_monitor_vouch(lk_monitor *monitor);
 lk_status lk_monitor_cast(lk_monitor *monitor, lk_tensor *cells, bool abstains);
 /* The host's part of that: it fills `claims`, and starts afresh. */
 lk_status lk_monitor_make_claims(lk_monitor *monitor, bool adds_pieces);

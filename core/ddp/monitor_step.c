@@ -157,8 +157,9 @@ static lk_status refuse_nonfinite(lk_stepper *stepper, lk_monitor *monitor) {
   for (int64_t i = 0; i < stepper->parameters.count && !found; i++) {
     if (!stepper->stepping[i]) continue;
     lk_tensor *grad = lk_tensor_grad(stepper->parameters.items[i]);
-    if (!grad || grad->numel == 0 ||
-        lk_storage_has_stamp(grad->storage, stepper->stepping[i]->finite_gradient))
+    if (!grad || grad->numel == 0) continue;
+    if (monitor->vouches &&
+        lk_storage_has_stamp(grad->storage, slot_of(stepper->parameters.items[i])->averaged))
       continue;
     if (!lk_tensor_is_contiguous(grad)) {
       if (!copies.items) LK_TRY(lk_tensor_list_new(stepper->parameters.count, &copies));
@@ -197,9 +198,10 @@ lk_status lk_stepper_begin(lk_stepper *stepper) { return visit_monitors(stepper,
 static lk_status leave(lk_replica *replica, uint32_t settings, bool adds_piece) {
   replica->is_excused = false;
   if (replica->is_exempt) return LK_OK;
-  replica->has_left = true;
+  replica->steps++;
+  replica->is_near = replica->tensor->storage->device == replica->monitor->options.device;
   replica->left += settings;
-  if (!adds_piece && replica->tensor->storage->device == replica->monitor->options.device) return LK_OK;
+  if (!adds_piece && replica->is_near) return LK_OK;
   return lk_monitor_add_piece(replica->monitor, replica->tensor, replica->slot, false, &replica->left);
 }
 
@@ -224,8 +226,7 @@ lk_status lk_stepper_note(lk_stepper *stepper, lk_replica *const *stepping, lk_m
     lk_replica *replica = monitor->replicas[i];
     if (adds_pieces) lk_replica_notice_write(replica);
     replica->is_excused = false;
-    if (!replica->has_left && !lk_tensor_requires_grad(replica->tensor))
-      LK_TRY(leave(replica, 0, adds_pieces));
+    if (!replica->steps && !lk_tensor_requires_grad(replica->tensor)) LK_TRY(leave(replica, 0, adds_pieces));
   }
   monitor->steps++;
   return LK_OK;

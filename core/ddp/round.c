@@ -101,7 +101,8 @@ static lk_status fill(lk_reducer *reducer, const lk_bucket *bucket) {
       member->used = lk_slot_of(member)->unreduced;
     LK_TRY(member->used ? lk_leaf_fill_slot(member->leaf) : lk_leaf_fill_slot_apart(member->leaf));
   }
-  if (reducer->options.monitor) LK_TRY(lk_monitor_screen(reducer->options.monitor, bucket->gradients));
+  if (reducer->options.monitor)
+    LK_TRY(lk_monitor_screen(reducer->options.monitor, bucket->gradients, reducer->round.launched == 0));
   return reducer->options.check_finite ? vote_on_finiteness(reducer, bucket) : LK_OK;
 }
 
@@ -265,7 +266,7 @@ static lk_status keep_gradients(lk_reducer *reducer, const lk_run *run) {
     if (slot->owner == reducer) slot->unreduced = slot->assigned = slot->discarded = false;
   }
   if (reducer->options.monitor && reducer->averaging == LK_AVERAGE_EXACTLY && reducer->join.depth == 0)
-    lk_monitor_vouch(reducer->options.monitor, &reducer->parameters);
+    lk_monitor_vouch(reducer->options.monitor);
   if (run) {
     reducer->stats.backwards++;
     reducer->stats.backward_seconds += round->launched_at - round->started;

@@ -3,7 +3,7 @@
 /* Claims are found by the serial number of their storage, which a borrowed slice shares with its lender. */
 enum { BUCKETS = 1024 };
 static LIST_HEAD(claim_list, lk_claim) buckets[BUCKETS];
-static uint64_t staked;
+static uint64_t staked, standing; /* ever, and now: with none, a check need not touch its tensor */
 
 static struct claim_list *bucket_of(const lk_tensor *tensor) {
   return &buckets[tensor->storage->serial % BUCKETS];
@@ -11,11 +11,14 @@ static struct claim_list *bucket_of(const lk_tensor *tensor) {
 
 void lk_claim_stake(lk_claim *claim) {
   claim->number = ++staked;
+  standing++;
   LIST_INSERT_HEAD(bucket_of(claim->tensor), claim, in_bucket);
 }
 
 void lk_claim_withdraw(lk_claim *claim) {
-  if (claim->tensor) LIST_REMOVE(claim, in_bucket);
+  if (!claim->tensor) return;
+  LIST_REMOVE(claim, in_bucket);
+  standing--;
   claim->tensor = NULL;
 }
 
@@ -82,6 +85,7 @@ static bool share_elements(const lk_tensor *a, const lk_tensor *b) {
 }
 
 lk_status lk_claims_check_queued(const lk_tensor *tensor, bool writes, const void *queue) {
+  if (standing == 0) return LK_OK;
   for (const lk_claim *claim = tensor ? LIST_FIRST(bucket_of(tensor)) : NULL; claim;
        claim = LIST_NEXT(claim, in_bucket)) {
     if (!(writes || claim->writes) || (queue && claim->queue == queue)) continue;

@@ -1,7 +1,5 @@
 #include "monitors.h"
 
-#include "base/series.h"
-
 typedef struct reducer_object {
   bind_object object;
   lk_reducer *reducer;
@@ -221,13 +219,6 @@ static int replica_check_interval(lua_State *L) {
   return 1;
 }
 
-/* After a mismatch that every rank has seen, the rest of the backward may communicate again. */
-static int leave_series(lua_State *L) {
-  (void)L;
-  lk_series_leave(&(int64_t){0});
-  return 0;
-}
-
 static int fingerprint(lua_State *L) {
   uint64_t value = 0;
   BIND_CALL(L, "fingerprint", lk_tensor_fingerprint(bind_check_tensor(L, 1, "fingerprint"), &value));
@@ -253,7 +244,6 @@ void bind_open_reducers(lua_State *L) {
   static const luaL_Reg functions[] = {{"reducer", create},
                                        {"replica_check_interval", replica_check_interval},
                                        {"fingerprint", fingerprint},
-                                       {"leave_series", leave_series},
                                        {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
   bind_open_monitors(L);

@@ -44,4 +44,3 @@
 ---@field shared_elements fun(): integer
 ---@field leave_farewell fun(bytes: string)
 ---@field farewell_of fun(rank: integer): string?
----@field leave_series fun()

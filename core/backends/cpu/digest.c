@@ -81,7 +81,7 @@ static lk_status cast_digests(lk_device *device, const void *arguments) {
 }
 LK_KERNEL("cast_digests", LK_FLOAT32, cast_digests);
 
-LK_VECTORISED static void judge_slots(lk_judge_arguments job) {
+__attribute__((flatten)) LK_VECTORISED static void judge_slots(lk_judge_arguments job) {
   for (int slot = 0; slot < job.layout.slots; slot++) lk_judge_slot(&job, slot);
 }
 

@@ -8,6 +8,10 @@ local stepped = require("lockstep.optim.stepped")
 
 local groups = {}
 
+--- For each algorithm, the value that each setting last had when it was checked. Every step checks, and few change any.
+---@type table<lk.Algorithm, table<string, any>>
+local accepted = setmetatable({}, { __mode = "k" })
+
 --- Loading replaces these, so that a failed load can put the old ones back.
 ---@class lk.HeldGroup
 ---@field params lk.Tensor[]
@@ -26,8 +30,14 @@ end
 ---@param algorithm lk.Algorithm
 ---@param group table
 function groups.check_settings(algorithm, group)
+  local known = accepted[algorithm] or {}
+  accepted[algorithm] = known
   for key, kind in next, algorithm.kinds do
-    check.argument(algorithm.name, key, group[key], kind)
+    local value = group[key]
+    if value == nil or value ~= known[key] then
+      check.argument(algorithm.name, key, value, kind)
+      known[key] = type(value) ~= "table" and value or nil -- a list may be changed in place
+    end
   end
   local problem = algorithm.validate and algorithm.validate(group)
   if problem then

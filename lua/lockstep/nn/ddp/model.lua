@@ -14,6 +14,7 @@ local registry = require("lockstep.nn.registry")
 ---@field names string[] of those
 ---@field package frozen lk.Entry[] those that have none
 ---@field package watched lk.Entry[] what must stay in its place
+---@field package places any[] the holder, key and value of each of those, end to end
 ---@field package buffer_fields lk.BufferField[] a forward may fill or replace any of them
 ---@field package current_names table<lk.Tensor, string> of what it held in `names_generation`
 ---@field package names_generation integer?
@@ -74,10 +75,10 @@ function Model:search()
 end
 
 function Model:check_unchanged()
-  local watched = self.watched
-  for i = 1, #watched do -- it runs at every forward, so it calls nothing
-    local entry = watched[i]
-    if entry.holder[entry.key] ~= entry.value then
+  local places = self.places
+  for i = 1, #places, 3 do -- it runs at every forward, so it calls nothing, and reads one dense array
+    if places[i][places[i + 1]] ~= places[i + 2] then
+      local entry = self.watched[i // 3 + 1]
       errors.raise("DDP", "%s %s was replaced after the model was wrapped; wrap it again", entry.kind, entry.name)
     end
   end
@@ -150,6 +151,10 @@ return function(module, settings, group)
         self.frozen[#self.frozen + 1] = entry
       end
     end
+  end
+  self.places = {}
+  for _, entry in ipairs(self.watched) do
+    table.move({ entry.holder, entry.key, entry.value }, 1, 3, #self.places + 1, self.places)
   end
   check_ranks_agree(entries, settings, group)
   if #self.trainable == 0 then

@@ -52,7 +52,6 @@ local function name_unequal_buffer(model, group)
   for name, buffer in model.module:named_buffers() do
     own[name] = ("%s [%s]"):format(buffer.dtype, table.concat(buffer.shape, ", "))
   end
-  core.leave_series()
   local has_answers, all = pcall(objects.exchange, "DDP", own, group, "finding the buffer that differs")
   for member, other in ipairs(has_answers and all or {}) do
     for _, names in ipairs({ all[1], other }) do

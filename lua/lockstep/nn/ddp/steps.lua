@@ -9,6 +9,9 @@ local settings = require("lockstep.nn.ddp.settings")
 
 local steps = {}
 
+--- Finding the script's line costs more than the rest of this file, and a loop keeps to one line.
+local LOCATED_EVERY = 32
+
 --- What is worked out once for an optimizer, and again if its groups change or a model is wrapped.
 ---@class lk.StepPlan
 ---@field stepper lk.Stepper
@@ -16,6 +19,7 @@ local steps = {}
 ---@field groups lk.SteppedGroup[]
 ---@field per_rank (boolean?)[] by group
 ---@field step lk.LastStep
+---@field count integer of its steps
 ---@field generation integer the monitors'
 
 --- How far some counts had got when an optimizer was made or last stepped.
@@ -36,9 +40,8 @@ local max_norm = nil
 
 ---@param optimizer lk.Optimizer
 local function mark(optimizer)
-  local own = marks[optimizer] or {}
+  local own = marks[optimizer]
   own.batches, own.reductions, own.shared_elements = batches.count, monitors.reductions, core.shared_elements()
-  marks[optimizer] = own
 end
 
 --- Called when an optimizer gains a group, by its constructor too.
@@ -50,6 +53,7 @@ function steps.add_group(optimizer, group)
   end
   plans[optimizer] = nil
   if not marks[optimizer] then
+    marks[optimizer] = { batches = 0, reductions = 0, shared_elements = 0 }
     mark(optimizer)
   end
 end
@@ -71,7 +75,7 @@ end
 ---@return lk.StepPlan
 local function make_plan(optimizer)
   local algorithm, parameters, owners = optimizer.algorithm, {}, {}
-  local plan = { keys = {}, groups = {}, per_rank = {}, generation = monitors.generation }
+  local plan = { keys = {}, groups = {}, per_rank = {}, count = 0, generation = monitors.generation }
   plan.step = { name = algorithm.name }
   for key in next, algorithm.kinds do
     plan.keys[#plan.keys + 1] = key
@@ -165,7 +169,10 @@ function steps.run(optimizer, update)
   if max_norm ~= step.max_norm then
     stepper:set(0, settings.hint_of("max_norm"), max_norm and settings.text_of(max_norm))
   end
-  step.where, step.max_norm, max_norm = core.where(), max_norm, nil
+  step.max_norm, max_norm, plan.count = max_norm, nil, plan.count + 1
+  if plan.count <= LOCATED_EVERY or plan.count % LOCATED_EVERY == 0 then
+    step.where = core.where()
+  end
   note_settings(optimizer, plan)
   if current.recorder then
     current.recorder:on_replay(function()
