@@ -129,7 +129,8 @@ enum {
   LK_KEY_BITS = 27,
   LK_KEY_CELLS = 32,
   LK_RANK_CELLS = LK_DIGEST_CELLS + 1,
-  LK_SLOT_CELLS = 2 * LK_DIGEST_CELLS + 3
+  LK_FIRST_FLAG_CELL = 2 * LK_DIGEST_CELLS, /* of a slot, after its two digests */
+  LK_SLOT_CELLS = LK_FIRST_FLAG_CELL + 3
 };
 
 typedef struct lk_cell_layout {
@@ -221,7 +222,7 @@ LK_SHARED void lk_cast_slot(const lk_cast_arguments *cast, int slot, lk_claim cl
   uint32_t words = (flags & LK_CLAIM_NOW ? lk_code_word(now, salt, LK_DIGEST_BITS) : 0) |
                    (flags & LK_CLAIM_LEFT ? lk_code_word(left, salt, LK_DIGEST_BITS) << LK_DIGEST_CELLS : 0);
   lk_write_cells(layout, lk_cells_of_slot(layout, slot), 2 * LK_DIGEST_CELLS, words);
-  lk_write_cells(layout, lk_cells_of_slot(layout, slot) + 2 * LK_DIGEST_CELLS, 3, flags);
+  lk_write_cells(layout, lk_cells_of_slot(layout, slot) + LK_FIRST_FLAG_CELL, 3, flags);
   if (slot < layout->keyed) {
     uint32_t key = flags & (LK_CLAIM_NOW | LK_CLAIM_LEFT) ? lk_code_word(claim.key, 0, LK_KEY_BITS) : 0;
     lk_write_cells(layout, lk_cells_of_key(layout, slot), LK_KEY_CELLS, key);
@@ -263,7 +264,7 @@ LK_SHARED bool lk_findings_are_kept(const lk_digest_header *header) {
 LK_SHARED bool lk_judge_slot(const lk_judge_arguments *judge, int slot) {
   const lk_cell_layout *layout = &judge->layout;
   uint32_t words = lk_read_cells(layout, lk_cells_of_slot(layout, slot), 2 * LK_DIGEST_CELLS);
-  uint32_t flags = lk_read_cells(layout, lk_cells_of_slot(layout, slot) + 2 * LK_DIGEST_CELLS, 3);
+  uint32_t flags = lk_read_cells(layout, lk_cells_of_slot(layout, slot) + LK_FIRST_FLAG_CELL, 3);
   bool now = lk_code_words_differ(words & ((1U << LK_DIGEST_CELLS) - 1), LK_DIGEST_BITS);
   bool left = lk_code_words_differ(words >> LK_DIGEST_CELLS, LK_DIGEST_BITS);
   if (now || left) {
