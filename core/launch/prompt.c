@@ -34,8 +34,10 @@ static void on_closed(uv_handle_t *handle) {
     lk_prompt_start(job);
 }
 
+/* A shell's ranks leave as soon as their prompt has gone, and their exits may be heard of before its own. */
 static void note_killing(lk_supervisor *job, int signal) {
-  if (job->received_signal || !job->attempt || job->attempt->running == 0 || signal == SIGPIPE) return;
+  if (job->received_signal || !job->attempt || job->prompt.was_dismissed || signal == SIGPIPE) return;
+  if (!job->options->is_shell && job->attempt->running == 0) return;
   if (!job->options->is_shell && signal != SIGINT)
     lk_console_say(&job->console, "the prompt was killed. To open another: lockstep attach %d",
                    (int)getpid());
@@ -69,6 +71,7 @@ void lk_prompt_start(lk_supervisor *job) {
   int error = uv_spawn(&job->loop, &job->prompt.handle, &spawn);
   job->prompt.handle.data = job;
   job->prompt.running = true;
+  job->prompt.was_dismissed = false;
   if (!error) return;
   lk_console_say(&job->console, "cannot start the prompt: %s", uv_strerror(error));
   on_exit_of_prompt(&job->prompt.handle, 1, 0);
@@ -84,8 +87,9 @@ bool lk_prompt_takes_interrupt(lk_supervisor *job) {
 
 static void on_close_deadline(uv_timer_t *timer) {
   lk_supervisor *job = timer->data;
-  if (job->prompt.running && uv_is_active((uv_handle_t *)&job->prompt.handle))
-    uv_process_kill(&job->prompt.handle, SIGTERM);
+  if (!job->prompt.running || !uv_is_active((uv_handle_t *)&job->prompt.handle)) return;
+  job->prompt.was_dismissed = true;
+  uv_process_kill(&job->prompt.handle, SIGTERM);
 }
 
 /* A prompt leaves by itself once its ranks have gone, unless it never reached them. */

@@ -49,6 +49,7 @@ struct lk_supervisor {
   struct {
     uv_process_t handle;
     bool running;
+    bool was_dismissed; /* by the launcher, once the ranks had gone */
     int exit_status;
   } prompt;
   lk_console console;
