@@ -125,7 +125,7 @@ static bool needs_gradient(const lk_api_value *in, int count) {
   return false;
 }
 
-static bool lacks_history(const lk_tensor *result) { return !result || !lk_tensor_requires_grad(result); }
+static bool has_history(const lk_tensor *result) { return result && lk_tensor_requires_grad(result); }
 
 static lk_status call_defined(const lk_op_entry *entry, const lk_value *arguments, lk_results *out) {
   const defined_op *defined = (const defined_op *)entry;
@@ -159,7 +159,7 @@ static lk_status call_defined(const lk_op_entry *entry, const lk_value *argument
   if (defined->definition.backward) return record(defined, in, inputs, &out->tensor);
   /* A kernel's result has no history, so its part of the gradient would be dropped in silence. */
   LK_REQUIRE(
-      !lk_dtype_is_floating(out->tensor->dtype) || !lacks_history(out->tensor) || !lacks_history(out->second),
+      !lk_dtype_is_floating(out->tensor->dtype) || has_history(out->tensor) || has_history(out->second),
       "it has no backward, but an argument requires a gradient; detach that argument, or define a backward");
   return LK_OK;
 }

@@ -43,6 +43,19 @@ void lk_api_optimizer_free(lk_api_optimizer *optimizer) { lk_gate_release(destro
 
 enum { SGD = 1, ADAM };
 
+/* The runtime's message gives the remedies that a Lua script has. */
+static lk_status check_gradients(const lk_api_optimizer *optimizer) {
+  const lk_tensor_list *parameters = lk_stepper_parameters(optimizer->stepper);
+  for (int64_t i = 0; i < parameters->count; i++) {
+    lk_status status = lk_parameter_check_reduced(parameters->items[i]);
+    if (status == LK_OK) continue;
+    return LK_FAIL(status,
+                   "%s. In C, pass the model's output through lk_reducer_tag, or call lk_reducer_sync",
+                   lk_error_message());
+  }
+  return lk_optimizer_check(optimizer->inner);
+}
+
 static lk_status begin_step(lk_api_optimizer *optimizer, const double settings[LK_SETTING_COUNT]) {
 #define NAME(name) #name,
   static const char *const names[] = {LK_STEP_SETTINGS(NAME)};
@@ -54,7 +67,7 @@ static lk_status begin_step(lk_api_optimizer *optimizer, const double settings[L
                    (uint32_t)(lk_hash_add(LK_HASH_START, &value, sizeof value) >> 32));
   }
   lk_accept_hand_averaged(lk_stepper_parameters(optimizer->stepper));
-  LK_TRY(lk_optimizer_check(optimizer->inner));
+  LK_TRY(check_gradients(optimizer));
   return lk_stepper_begin(optimizer->stepper);
 }
 

@@ -50,12 +50,9 @@ static lk_status parse_results(const char *text, lk_result_kind *out) {
   static const struct {
     const char *text;
     lk_result_kind kind;
-  } forms[] = {{"tensor", LK_RESULT_TENSOR},
-               {"tensor, tensor", LK_RESULT_PAIR},
-               {"tensor, tensor?", LK_RESULT_PAIR},
-               {"tensor|bool", LK_RESULT_TENSOR},
-               {"tensors", LK_RESULT_LIST},
-               {"bool", LK_RESULT_TRUTH}};
+  } forms[] = {{"tensor", LK_RESULT_TENSOR},        {"tensor, tensor", LK_RESULT_PAIR},
+               {"tensor, tensor?", LK_RESULT_PAIR}, {"tensor|bool", LK_RESULT_TENSOR},
+               {"tensors", LK_RESULT_LIST},         {"bool", LK_RESULT_TRUTH}};
   for (int i = 0; i < LK_LENGTH(forms); i++) {
     if (strcmp(text, forms[i].text) != 0) continue;
     *out = forms[i].kind;

@@ -1,6 +1,28 @@
--- Runs the examples in the manual. A Lua block that begins "-- name.lua" is a file for the console blocks after it;
--- any other runs by itself.
+-- Runs the examples in the manual. A block that begins with a comment such as "-- name.lua" or "/* name.c */" is a file
+-- for the console blocks after it; any other Lua block runs by itself.
 local process = require("support.process")
+
+local PREFIX = require("lockstep.installation").prefix
+
+-- What docs/c-api.md tells its reader to export.
+local VARIABLES = {
+  prefix = PREFIX,
+  PKG_CONFIG_PATH = PREFIX .. "/lib/pkgconfig",
+  GUILE_EXTENSIONS_PATH = PREFIX .. "/lib",
+  GUILE_LOAD_PATH = PREFIX .. "/share/lockstep/examples/guile",
+  GUILE_AUTO_COMPILE = "0",
+}
+
+local FILE_NAMES = { lua = "^%-%- (%S+%.lua)\n", c = "^/%* (%S+%.c) %*/\n", scheme = "^;; (%S+%.scm)\n" }
+
+--- Why a block's commands cannot run here, if they cannot.
+local function obstacle(block)
+  local needs_guile = block:find(" guile ")
+  if process.is_sanitized and (needs_guile or block:find("%$ cc ")) then
+    return "its program would need the same sanitizer"
+  end
+  return needs_guile and process.run({ "sh", "-c", "command -v guile" }).status ~= 0 and "Guile is not installed"
+end
 
 local function pages()
   local found = { "README.md" }
@@ -30,7 +52,7 @@ local function run_console(block, files)
   for example in block:sub(3):gsub("\n%$ ", "\n\0"):gmatch("[^\0]+") do
     local command, expected = example:match("^([^\n]*)\n(.*)$")
     local line = 'PATH="${0%/*}:$PATH"; ' .. command:gsub("lockstep run ", "%0--device cpu ")
-    local result = process.run({ "sh", "-c", line, process.lockstep }, { cwd = folder.path })
+    local result = process.run({ "sh", "-c", line, process.lockstep }, { cwd = folder.path, env = VARIABLES })
     assert.same(sorted_lines(expected), sorted_lines(result.output))
   end
 end
@@ -65,10 +87,12 @@ for _, page in ipairs(pages()) do
   describe(page, function()
     local text, files, count = process.read_file(page), {}, 0
     for language, block in text:gmatch("\n```(%a+)\n(.-\n)```") do
-      local name = language == "lua" and block:match("^%-%- (%S+%.lua)\n")
+      local name = FILE_NAMES[language] and block:match(FILE_NAMES[language])
       count = count + 1
       if name then
         files[name] = block
+      elseif language == "console" and obstacle(block) then
+        pending(("runs example %d (%s)"):format(count, obstacle(block)))
       elseif language == "console" or language == "lua" then
         it(("runs example %d"):format(count), function()
           (language == "lua" and run_fragment or run_console)(block, files)

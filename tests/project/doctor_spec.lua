@@ -24,7 +24,7 @@ describe("lockstep doctor", function()
   end)
 
   it("says how to get the optional parts, and passes without them", function()
-    local status, text = examine("rm -f lib/liblockstep-*.so")
+    local status, text = examine("rm -f lib/liblockstep-gloo.so lib/liblockstep-npz.so lib/liblockstep-cuda*.so")
     assert.equal(0, status, text)
     expect.contains(text, "absent gloo", "apt install libgloo-dev", "absent cuda", "with the CUDA Toolkit")
     expect.contains(text, "absent npz", "apt install libzip-dev")
