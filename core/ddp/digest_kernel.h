@@ -21,7 +21,7 @@ typedef struct lk_digest_header {
   uint32_t salt, next_salt;
   uint32_t casts;         /* ballots so far */
   uint32_t faulted_in;    /* the first of them to show a difference that the host has not read, or 0 */
-  uint32_t total;         /* of all the slots' `now` */
+  uint32_t total;         /* of the tensors' `now`; facts may differ by rank */
   uint32_t saw_nonfinite; /* in this rank's own gradients */
   uint32_t refused;       /* the label of a gradient that stopped a step, or 0 */
 } lk_digest_header;
@@ -235,7 +235,7 @@ LK_SHARED void lk_cast_slot(const lk_cast_arguments *cast, int slot, lk_claim cl
 LK_SHARED void lk_cast_header(const lk_cast_arguments *cast, lk_claim claim) {
   const lk_cell_layout *layout = &cast->layout;
   lk_digest_header *header = cast->header;
-  uint32_t own = lk_code_word(header->total + claim.now, header->salt, LK_DIGEST_BITS) |
+  uint32_t own = lk_code_word(header->total, header->salt, LK_DIGEST_BITS) |
                  (uint32_t)(header->saw_nonfinite != 0) << LK_DIGEST_CELLS;
   lk_write_cells(layout, 0, LK_KEY_CELLS, lk_code_word(header->salt, 0, LK_KEY_BITS));
   for (int member = 0; member < layout->ranks; member++) {

@@ -89,9 +89,7 @@ lk_status lk_monitor_make_claims(lk_monitor *monitor, bool adds_pieces) {
   size_t bytes = (size_t)monitor->slots * sizeof(lk_claim);
   memcpy(monitor->claims, monitor->given, bytes);
   memset(monitor->given, 0, bytes);
-  lk_claim *last = &monitor->claims[monitor->slots];
-  *last = (lk_claim){.key = monitor->next_salt};
-  for (int slot = 0; slot < LK_FACT_SLOTS; slot++) last->now += monitor->claims[slot].now;
+  monitor->claims[monitor->slots] = (lk_claim){.key = monitor->next_salt};
   monitor->casts++;
   monitor->has_stepped = false;
   for (size_t i = 0; i < monitor->count; i++) {

@@ -83,7 +83,7 @@ local function explain_fault(monitor, found, together)
   if fact then
     return state and next(values) and fact.explain(state, values) or "the ranks did not agree on their data"
   end
-  local difference = reports.which_ranks(digests) or "differs among " .. reports.ranks(monitor.group:ranks())
+  local difference = reports.which_ranks(digests) or ("differs among " .. reports.ranks(monitor.group:ranks()))
   if slot >= monitor.first_buffer and slot < monitor.first_hint then
     return ("buffer %s %s, because each rank updates it from its own rows, and copying the first rank's to the "
         .. "others loses their updates. Update it from values that the ranks share, as after dist.all_reduce. Or wrap "
