@@ -25,8 +25,8 @@ end
 ---@return lk.Module
 return function(name, settings, forward)
   local Layer = Module:extend(name)
-  local last = settings[#settings]
-  Layer.forward = last and last[1] == "inplace" and guarding_input(name, forward) or forward
+  local guarded = guarding_input(name, forward)
+  Layer.forward = forward
 
   function Layer:init(...)
     local values = read_settings(name, settings, ...)
@@ -36,6 +36,9 @@ return function(name, settings, forward)
       else
         self[setting[1]] = values[setting[1]]
       end
+    end
+    if values.inplace and self.forward == forward then -- only then, since the extra call slows a deep model
+      rawset(self, "forward", guarded)
     end
   end
 

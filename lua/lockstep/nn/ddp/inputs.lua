@@ -31,11 +31,13 @@ local REMEMBERED = 1024
 
 ---@class lk.InputWatch
 ---@field package state lk.DDPState
+---@field package rank string
 ---@field package on_gpu boolean
 ---@field package is_finished boolean nothing more will be read
 ---@field package forwards integer in this step
 ---@field package whole? integer this step's hashes, as inputs_digest gives them; nil if it cannot be compared
 ---@field package batch integer
+---@field package bytes integer in the last inputs that were listed
 ---@field package read_any boolean
 ---@field package latest? integer the last step's batch
 ---@field package run integer[] the whole hashes of the latest new batches
@@ -92,13 +94,17 @@ function Watch:note(...)
   if self.is_finished or self.forwards >= MOST_FORWARDS then
     return
   end
+  if not (self.on_gpu or current.recorder or is_due(self, self.bytes)) then
+    self.whole, self.forwards = nil, MOST_FORWARDS -- the last inputs tell, so these need not even be listed
+    return
+  end
   -- A Loader gives each rank other rows, even if they hold equal values.
   local given = not (batches.count > self.drawn and batches.latest.is_current) and digest.list(...)
   local would_wait = given and given.on_gpu and not self.on_gpu
   if given and not given.is_opaque and current.recorder then
     return read_before_replays(self, given, current.recorder)
   end
-  self.forwards = self.forwards + 1
+  self.forwards, self.bytes = self.forwards + 1, given and given.bytes or 0
   if not given or given.is_opaque or would_wait or not (self.on_gpu or is_due(self, given.bytes)) then
     self.whole = nil
   elseif self.whole then
@@ -150,7 +156,7 @@ end
 
 facts.declare({
   of = function(state)
-    local watch, rank = state.inputs, tostring(core.job_rank())
+    local watch, rank = state.inputs, state.inputs and state.inputs.rank
     if not watch then
       return nil
     end
@@ -175,7 +181,8 @@ function inputs.watch(state)
   end
   local self = { state = state, on_gpu = not state.model.trainable[1].device:find("^cpu"), is_finished = false }
   self.whole, self.batch, self.forwards, self.read_any, self.drawn = 0, 0, 0, false, batches.count
-  self.run, self.seen, self.distinct = {}, {}, 0
+  self.run, self.seen, self.distinct, self.bytes = {}, {}, 0, 0
+  self.rank = tostring(core.job_rank())
   return setmetatable(self, Watch)
 end
 
