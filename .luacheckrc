@@ -6,3 +6,4 @@ self = false
 files["tests"] = { std = "+busted" }
 -- Annotations declare functions that have no bodies.
 files["lua/types"] = { unused = false }
+files["lua/lockstep/help/tensor_methods.lua"] = { unused = false }

@@ -1,8 +1,8 @@
 -- Writes the Lua reference, from what the shell's :help reads. From the repository's root:
 --   build/bin/lockstep scripts/reference.lua [FILE]    FILE is docs/reference.md unless given
 local core = require("lockstep.core")
-local help = require("lockstep.shell.help")
-local namespaces = require("lockstep.shell.namespaces")
+local help = require("lockstep.help")
+local namespaces = require("lockstep.help.namespaces")
 
 local HEAD = [[
 # Lua reference

@@ -17,24 +17,52 @@ require("lockstep.tensor")
 ---@field console lk.console
 local lk = {
   version = core.version_string,
+  --- A tensor from a number or nested lists of them. Numbers become float32 unless dtype says otherwise.
+  ---@usage lk.tensor(data, { dtype, device, requires_grad })
   tensor = core.tensor,
+  --- Whether it is a tensor.
+  ---@usage lk.is_tensor(value)
   is_tensor = core.is_tensor,
   no_grad = scope.no_grad,
   enable_grad = scope.enable_grad,
+  --- Whether ops record a graph here: false inside lk.no_grad.
+  ---@usage lk.is_grad_enabled()
   is_grad_enabled = core.is_grad_enabled,
   autocast = scope.autocast,
+  --- Whether this is inside lk.autocast.
+  ---@usage lk.is_autocast_enabled()
   is_autocast_enabled = core.is_autocast_enabled,
   save = files.save,
   load = files.load,
+  --- Seconds on a clock that never goes back.
+  ---@usage lk.time()
   time = core.time,
+  --- Waits that long.
+  ---@usage lk.sleep(seconds)
   sleep = core.sleep,
+  --- Sets the threads of large CPU ops.
+  ---@usage lk.set_num_threads(count)
   set_num_threads = core.set_num_threads,
+  --- The threads of large CPU ops.
+  ---@usage lk.get_num_threads()
   get_num_threads = core.get_num_threads,
+  --- The seed of this rank's random stream.
+  ---@usage lk.initial_seed()
   initial_seed = core.initial_seed,
+  --- Waits for the work that is queued on a GPU, and raises any error that it met.
+  ---@usage lk.synchronize(device)
   synchronize = core.synchronize,
+  --- The number of "cuda" devices and, if there are none, the reason.
+  ---@usage lk.device_count(type)
   device_count = core.device_count,
+  --- The live, cached and peak bytes of tensors, and the allocations that the cache had to make.
+  ---@usage lk.memory_stats(device)
   memory_stats = core.memory_stats,
+  --- Caps live plus cached bytes; nil lifts the cap. Running out is an error that a script can catch.
+  ---@usage lk.set_memory_limit(bytes, device)
   set_memory_limit = core.set_memory_limit,
+  --- Returns cached memory to the system.
+  ---@usage lk.empty_cache(device)
   empty_cache = core.empty_cache,
 }
 
@@ -73,6 +101,7 @@ function lk.load_plugin(path, ...)
 end
 
 --- Describes a bug for `lockstep repro`. A reproduction's file returns the result.
+---@usage lk.repro({ title, source, ranks, faulty, expect, right, symptom, fix })
 ---@param fields lk.Repro
 ---@return lk.Repro
 function lk.repro(fields)
@@ -85,6 +114,7 @@ function lk.breakpoint()
 end
 
 --- Replays lines from a prompt. The files that :save writes call this.
+---@usage lk.session({ ranks, seed, script, line... })
 ---@param saved lk.SavedSession
 ---@return lk.Repro?
 function lk.session(saved)

@@ -18,6 +18,8 @@ end
 Tensor.backward = core.backward
 Tensor.retain_grad = core.retain_grad
 
+--- Sets whether a leaf gets a gradient, and returns it.
+---@usage x:requires_grad_(required = true)
 ---@param required? boolean true if left out
 ---@return lk.Tensor
 function Tensor:requires_grad_(required)
@@ -45,15 +47,35 @@ function Tensor:register_hook(hook)
 end
 
 local CONVERSIONS = {
+  --- x:to("float32").
+  ---@usage x:float()
   float = "float32",
+  --- x:to("float64").
+  ---@usage x:double()
   double = "float64",
+  --- x:to("float16").
+  ---@usage x:half()
   half = "float16",
+  --- x:to("bfloat16").
+  ---@usage x:bfloat16()
   bfloat16 = "bfloat16",
+  --- x:to("int64").
+  ---@usage x:long()
   long = "int64",
+  --- x:to("int32").
+  ---@usage x:int()
   int = "int32",
+  --- x:to("uint8").
+  ---@usage x:byte()
   byte = "uint8",
+  --- x:to("bool").
+  ---@usage x:bool()
   bool = "bool",
+  --- x:to("cpu").
+  ---@usage x:cpu()
   cpu = "cpu",
+  --- x:to("cuda").
+  ---@usage x:cuda()
   cuda = "cuda",
 }
 
@@ -64,20 +86,37 @@ for method, target in next, CONVERSIONS do
   end
 end
 
+--- x:to(other.dtype, other.device).
 function core.tensor_methods.type_as(self, other)
   check.argument("type_as", "its argument", other, check.tensor)
   return ops.to(self, other.dtype, other.device)
 end
 
-for _, name in ipairs({ "view", "reshape", "expand" }) do
-  core.tensor_methods[name .. "_as"] = function(self, other)
+--- Makes a method that calls an op with the shape of another tensor.
+---@param name string
+---@return fun(self: lk.Tensor, other: lk.Tensor): lk.Tensor
+local function shaped_as(name)
+  return function(self, other)
     return ops[name](self, check.argument(name .. "_as", "its argument", other, check.tensor).shape)
   end
 end
 
---- matmul, for exactly that many dimensions.
-for method, dims in next, { dot = 1, mm = 2, bmm = 3 } do
-  core.tensor_methods[method] = function(self, other)
+--- x:view(other.shape).
+---@usage x:view_as(other)
+Tensor.view_as = shaped_as("view")
+--- x:reshape(other.shape).
+---@usage x:reshape_as(other)
+Tensor.reshape_as = shaped_as("reshape")
+--- x:expand(other.shape).
+---@usage x:expand_as(other)
+Tensor.expand_as = shaped_as("expand")
+
+--- Makes a method that is matmul for exactly `dims` dimensions.
+---@param method string
+---@param dims integer
+---@return fun(self: lk.Tensor, other: lk.Tensor): lk.Tensor
+local function product_of(method, dims)
+  return function(self, other)
     local product = ops.matmul(self, other)
     if self:dim() ~= dims or other:dim() ~= dims or dims == 3 and #self ~= #other then
       errors.raise(method, "expected %d dimensions and no broadcasting, got shapes [%s] and [%s]; use matmul", dims,
@@ -86,6 +125,16 @@ for method, dims in next, { dot = 1, mm = 2, bmm = 3 } do
     return product
   end
 end
+
+--- The inner product of two vectors.
+---@usage x:dot(other)
+Tensor.dot = product_of("dot", 1)
+--- The product of two matrices.
+---@usage x:mm(other)
+Tensor.mm = product_of("mm", 2)
+--- The products of two batches of matrices.
+---@usage x:bmm(other)
+Tensor.bmm = product_of("bmm", 3)
 
 errors.export(Tensor)
 

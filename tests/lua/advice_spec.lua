@@ -39,7 +39,7 @@ describe("a suggestion", function()
     assert.equal("script.lua:2: Linear: unknown option 'colour'; it takes bias, device, dtype",
       failure("nn.Linear(1, 1, { colour = 1 })"))
     assert.equal("there is no frobnicate",
-      expect.raises(function() require("lockstep.shell.help").text("frobnicate") end))
+      expect.raises(function() require("lockstep.help").text("frobnicate") end))
   end)
 
   it("is made at the prompt only for a close command", function()
@@ -153,7 +153,7 @@ describe("a name that Lockstep lacks", function()
 
   it("has no advice left over for a name that exists", function()
     local substitutes = require("lockstep.pytorch.substitutes")
-    for _, namespace in ipairs(require("lockstep.shell.namespaces")) do
+    for _, namespace in ipairs(require("lockstep.help.namespaces")) do
       local prefix = ({ ["x:"] = "Tensor:", ["module:"] = "Module:" })[namespace.prefix] or namespace.prefix
       for name in pairs(namespace.members) do
         assert.is_nil(substitutes(prefix, name), prefix .. name)

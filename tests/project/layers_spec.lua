@@ -199,7 +199,7 @@ end)
 
 describe("lua/lockstep/", function()
   it("keeps the library from requiring the tools that are built on it", function()
-    local is_tool, faults, count = { cli = true, repro = true, shell = true, testing = true }, {}, 0
+    local is_tool, faults, count = { cli = true, help = true, repro = true, shell = true, testing = true }, {}, 0
     for _, file in ipairs(dir.getallfiles("lua/lockstep")) do
       local part = file:match("^lua/lockstep/([%w_]+)")
       for used in process.read_file(file):gmatch('require%("lockstep%.([%w_]+)') do

@@ -1,10 +1,10 @@
 local check = require("lockstep.check")
 local expect = require("support.expect")
-local help = require("lockstep.shell.help")
+local help = require("lockstep.help")
 local lk = require("lockstep")
-local namespaces = require("lockstep.shell.namespaces")
+local namespaces = require("lockstep.help.namespaces")
 local process = require("support.process")
-local topics = require("lockstep.shell.topics")
+local usages = require("lockstep.help.usages")
 
 local public = {}
 for _, namespace in ipairs(namespaces) do
@@ -37,7 +37,7 @@ describe(":help", function()
     local lacking = {}
     for name in pairs(public) do
       local usage = help.text(name):match("^" .. name:gsub("%p", "%%%0") .. "(%b())[^\n]*\n%S")
-      lacking[#lacking + 1] = not (usage and (usage ~= "(...)" or topics[name])) and name or nil
+      lacking[#lacking + 1] = not (usage and (usage ~= "(...)" or usages[name])) and name or nil
     end
     assert.same({}, lacking)
   end)
@@ -74,9 +74,9 @@ describe(":help", function()
     assert.same({}, unknown)
   end)
 
-  it("has no topic for a function that does not exist", function()
+  it("has no usage line for a function that does not exist", function()
     local stale = {}
-    for name in pairs(topics) do
+    for name in pairs(usages) do
       stale[#stale + 1] = not public[name] and name or nil
     end
     assert.same({}, stale)

@@ -16,6 +16,7 @@ local Context = { __name = "lockstep.Context" }
 Context.__index = Context
 
 --- Keeps tensors for backward, which refuses them if they have changed meanwhile.
+---@usage ctx:save_for_backward(tensor, ...)
 ---@param ... lk.Tensor?
 function Context:save_for_backward(...)
   self._saved, self._versions = table.pack(...), {}
@@ -113,6 +114,9 @@ local FIELDS = { name = check.string, forward = check.func, backward = check.fun
 local Function = { __name = "lockstep.Function", __call = core.entry(apply) }
 errors.export(Context)
 
+--- An op with a gradient of your own. forward(ctx, ...) may call ctx:save_for_backward(...), and
+--- backward(ctx, grad...) returns one value for each argument, tensor or not.
+---@usage lk.autograd.Function({ name, forward, backward, communicates })
 ---@param definition lk.FunctionDefinition
 ---@return fun(...: any): any
 return function(definition)

@@ -91,6 +91,7 @@ local function first_difference(fn, inputs, index, options)
 end
 
 --- Returns true, or raises an error that names the first difference. Inputs should be float64.
+---@usage lk.autograd.gradcheck(fn, inputs, { eps = 1e-6, atol = 1e-5, rtol = 1e-3, raise_exception = true })
 ---@param fn function
 ---@param inputs any[]|lk.Tensor the function's arguments; those that require a gradient are checked
 ---@param options? { eps?: number, atol?: number, rtol?: number, raise_exception?: boolean }

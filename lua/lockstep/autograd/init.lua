@@ -19,6 +19,8 @@ local GRAD_OPTIONS = {
 
 --- The gradients of `output` with respect to `inputs`, as an array. No tensor's `grad` changes.
 --- With allow_unused, an input that the output does not depend on gives nil.
+---@usage lk.autograd.grad(output, inputs, { gradient or grad_outputs, retain_graph, allow_unused,
+---  create_graph = false })
 ---@param output lk.Tensor
 ---@param inputs lk.Tensor[]|lk.Tensor
 ---@param options? { gradient?: lk.Tensor, grad_outputs?: lk.Tensor, retain_graph?: boolean, allow_unused?: boolean }

@@ -216,6 +216,7 @@ end
 
 --- Every rank calls this. It fills the objects and tensors, restores the random state, and returns all that was saved.
 --- On an error, nothing has changed on any rank.
+---@usage dist.load_checkpoint(path, objects, { missing_ok, new_settings, merge })
 ---@param path string on the host of rank 0
 ---@param given? table<string, any> the objects and tensors, under the keys that they were saved with
 ---@param options? lk.LoadOptions

@@ -49,6 +49,7 @@ function Log:write(step, metrics)
   written(self.path, self.file:flush())
 end
 
+--- Closes the file, as a <close> variable does.
 function Log:close()
   if io.type(check.argument("close", "self", self, log_kind).file) == "file" then
     self.file:close()
@@ -75,7 +76,7 @@ local function rewind(path, last_step)
   end
 end
 
---- Starts the file afresh or, with `resume`, keeps its lines up to that step and adds to them.
+--- A JSON Lines file that rank 0 writes. It starts afresh or, with a step as resume, keeps the lines up to that step.
 ---@param path string
 ---@param options? { resume?: integer }
 ---@return lk.Log

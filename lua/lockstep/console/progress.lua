@@ -75,6 +75,7 @@ end
 
 errors.export(Progress)
 
+--- A line of progress, which :step(metrics) advances. Only rank 0 shows it. initial counts an earlier run's steps.
 ---@param total integer steps
 ---@param options? { label?: string, initial?: integer }
 ---@return lk.Progress

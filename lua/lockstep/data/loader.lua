@@ -130,7 +130,7 @@ function Loader:epoch(...)
   })
 end
 
---- The position counts rows over all ranks, so it holds for another number of them too.
+--- The epoch, the position in it and the seed. They hold for another number of ranks too.
 ---@return { epoch: integer, position: integer?, seed: integer }
 function Loader:state_dict()
   check.argument("state_dict", "self", self, loader_kind)
@@ -178,7 +178,10 @@ local function check_tensors(given)
   return tensors
 end
 
---- `batch_size` is for each rank. `global_batch_size` instead fixes the whole batch, whatever their number.
+--- This rank's share of each batch: for x, y in loader:epoch() do. batch_size is for each rank, and
+--- global_batch_size instead fixes the whole batch, whatever their number.
+---@usage lk.data.Loader({ tensor, ... }, { batch_size = 1, global_batch_size, shuffle, seed = 0, drop_last,
+---  warn_uneven = true, group })
 ---@param data lk.Tensor[]|lk.Tensor
 ---@param options? table
 ---@return lk.Loader

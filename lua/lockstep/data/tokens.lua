@@ -53,6 +53,7 @@ end
 TokenFile.__close = TokenFile.close
 errors.export(TokenFile)
 
+--- A file of token ids, for :read(first, count), :windows(starts, length) and #.
 ---@param path string
 ---@param options? { dtype?: string } an integer type, which is needed unless the file has a header
 ---@return lk.TokenFile

@@ -70,25 +70,35 @@ local function public(run)
   end
 end
 
---- In place. `op` is "sum", "avg", "max", "min" or "product".
+--- Combines the ranks' tensors in place, and returns the tensor. op is sum, avg, max, min or product.
+--- With async, every collective returns a handle whose :wait() gives the result.
+---@usage dist.all_reduce(tensor, { op = "sum", group, async })
 collectives.all_reduce = public(collective("all_reduce", true, "op"))
---- In place, from `src`.
+--- Copies the tensor of src into every rank's, and returns it.
+---@usage dist.broadcast(tensor, { src = 0, group, async })
 collectives.broadcast = public(collective("broadcast", true, "src"))
---- In place on `dst`. The other ranks' tensors do not change.
+--- Combines the ranks' tensors in place on dst. The others do not change.
+---@usage dist.reduce(tensor, { dst = 0, op = "sum", group, async })
 collectives.reduce = public(collective("reduce", true, "dst", "op"))
---- Every rank's rows, joined in rank order. Differentiable. `return_sizes` adds each rank's number of rows.
+--- Every rank's rows, joined in rank order. Differentiable. return_sizes adds each rank's number of rows.
+---@usage dist.all_gather(tensor, { return_sizes, group, async })
 collectives.all_gather = public(collective("all_gather", false, "return_sizes"))
---- The same on `dst`, but not differentiable, and nil elsewhere.
+--- Every rank's rows, joined in rank order on dst, and nil elsewhere.
+---@usage dist.gather(tensor, { dst = 0, return_sizes, group, async })
 collectives.gather = public(collective("gather", false, "dst", "return_sizes"))
---- This rank's equal part of the tensor of `src`. The other ranks' tensors only name a device, and may be nil.
+--- This rank's equal part of the rows of src. The other ranks' tensors only name a device, and may be nil.
+---@usage dist.scatter(tensor, { src = 0, group, async })
 collectives.scatter = public(collective("scatter", false, "src"))
---- This rank's equal part of the reduction.
+--- This rank's equal part of the rows of the reduction.
+---@usage dist.reduce_scatter(tensor, { op = "sum", group, async })
 collectives.reduce_scatter = public(collective("reduce_scatter", false, "op"))
---- This rank's equal part of every rank's tensor, joined in rank order.
+--- This rank's equal part of every rank's rows, joined in rank order.
+---@usage dist.all_to_all(tensor, { group, async })
 collectives.all_to_all = public(collective("all_to_all", false))
 
 local barrier, send, recv = collective("barrier", true), collective("send", true), collective("recv", true)
 
+--- Waits until every rank has called it.
 ---@param options? { group?: lk.Group, async?: boolean }
 function collectives.barrier(options)
   return barrier(nil, options)

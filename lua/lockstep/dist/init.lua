@@ -14,6 +14,8 @@ local dist = {
   all_gather_object = objects.all_gather_object,
   broadcast_object = objects.broadcast_object,
   catch_sigterm = require("lockstep.dist.sigterm"),
+  --- This rank's device: "cpu", or its GPU.
+  ---@usage dist.device()
   device = core.job_device,
   fault = require("lockstep.dist.fault"),
   global_mean = require("lockstep.dist.mean"),
@@ -39,6 +41,7 @@ function dist.rank(group)
   return groups.resolve("rank", group):rank()
 end
 
+--- The number of ranks in the job, or in a group.
 ---@param group? lk.Group
 ---@return integer
 function dist.world_size(group)
@@ -59,6 +62,7 @@ function dist.new_group(ranks)
   return core.new_group(check.argument("new_group", "the ranks", ranks, check.table))
 end
 
+--- A table whose field collectives counts this rank's calls.
 ---@return { collectives: integer }
 function dist.stats()
   return { collectives = core.collective_count() }
@@ -80,6 +84,7 @@ local INIT_OPTIONS = {
 ---@field timeout? number in seconds, for the rendezvous and for each collective
 
 --- Joins the job, or checks that the one which a launcher made is what the script expects. Only a store needs it.
+---@usage dist.init({ backend, store, rank, world_size, timeout = 600 })
 ---@param options? lk.InitOptions
 function dist.init(options)
   local given = check.options("init", options, INIT_OPTIONS)

@@ -59,6 +59,7 @@ function objects.all_gather_object(value, options)
 end
 
 --- The value of `src`, on every rank.
+---@usage dist.broadcast_object(value, { src = 0, group, async })
 ---@param value any
 ---@param options? { src?: integer, group?: lk.Group, async?: boolean }
 ---@return any

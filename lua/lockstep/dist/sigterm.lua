@@ -46,7 +46,9 @@ end
 Catch.__close = Catch.close
 errors.export(Catch)
 
---- `grace` is the seconds for which the launcher waits, after it has passed the signal on, before it kills the rank.
+--- Puts SIGTERM, Ctrl-C and a hang-up off until sigterm:received() asks, so that all ranks can stop at one step. The
+--- launcher waits grace seconds before it kills the rank. A second Ctrl-C ends it at once.
+---@usage dist.catch_sigterm({ grace = 30 })
 ---@param options? { grace?: number }
 ---@return lk.SigtermCatch
 return function(options)

@@ -73,6 +73,7 @@ local function await(name, store, keys, timeout)
   return value
 end
 
+--- Sets a key to a string.
 ---@param key string
 ---@param value string
 function Store:set(key, value)
@@ -106,6 +107,7 @@ function Store:compare_set(key, expected, desired)
   return ask("compare_set", self, key, desired, expected) or expected
 end
 
+--- Waits until all the keys are set.
 ---@param keys string[]
 ---@param timeout? number
 function Store:wait(keys, timeout)
@@ -130,11 +132,13 @@ function Store:delete_key(key)
   return ask("delete_key", self, key) ~= nil
 end
 
+--- The number of keys.
 ---@return integer
 function Store:num_keys()
   return ask_number("num_keys", self, "")
 end
 
+--- Sets how long get and wait do wait.
 ---@param seconds number
 function Store:set_timeout(seconds)
   handle_of("set_timeout", self)
@@ -170,6 +174,7 @@ local function options_of(name, order, ...)
 end
 
 --- A store in a file, which is made if need be. Across hosts, its file system must support locks.
+---@usage dist.FileStore(path, { world_size, timeout = 300 })
 ---@param path string
 ---@param ... integer|{ world_size?: integer, timeout?: number }
 ---@return lk.Store
@@ -182,6 +187,7 @@ function stores.FileStore(path, ...)
 end
 
 --- A store that one process, the master, holds for the others. Given port 0, it chooses a free `port`.
+---@usage dist.TCPStore(host, port, { world_size, is_master, timeout = 300 })
 ---@param host string the master's
 ---@param port integer
 ---@param ... integer|boolean|{ world_size?: integer, is_master?: boolean, timeout?: number }

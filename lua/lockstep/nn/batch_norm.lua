@@ -50,6 +50,7 @@ function BatchNorm:init(...)
   end
 end
 
+--- Returns a batch normalisation's running statistics to mean 0 and variance 1.
 function BatchNorm:reset_running_stats()
   if self.running_mean then
     self.running_mean:zero_()
@@ -95,15 +96,24 @@ function BatchNorm:extra_repr()
     self.affine and "" or ", affine = false", self.track_running_stats and "" or ", track_running_stats = false")
 end
 
+--- Normalises each channel of [batch, channels] or [batch, channels, length] over this rank's batch. With false as
+--- momentum, the running statistics are plain averages.
+---@usage nn.BatchNorm1d(num_features, { eps = 1e-5, momentum = 0.1, affine = true, track_running_stats = true,
+---  bias = true, device, dtype })
 local BatchNorm1d = BatchNorm:extend("BatchNorm1d")
 BatchNorm1d.input_dims = { [2] = true, [3] = true }
 BatchNorm1d.input_shapes = "[batch, channels] or [batch, channels, length]"
 
+--- Normalises each channel of [batch, channels, height, width] over this rank's batch.
+---@usage nn.BatchNorm2d(num_features, { eps = 1e-5, momentum = 0.1, affine = true, track_running_stats = true,
+---  bias = true, device, dtype })
 local BatchNorm2d = BatchNorm:extend("BatchNorm2d")
 BatchNorm2d.input_dims = { [4] = true }
 BatchNorm2d.input_shapes = "[batch, channels, height, width]"
 
 --- In training, it normalises by the statistics of all ranks' batches together.
+---@usage nn.SyncBatchNorm(num_features, { eps = 1e-5, momentum = 0.1, affine = true, track_running_stats = true,
+---  process_group, bias = true, device, dtype })
 local SyncBatchNorm = BatchNorm:extend("SyncBatchNorm")
 SyncBatchNorm.settings = { table.unpack(SETTINGS) }
 table.insert(SyncBatchNorm.settings, 6, { "process_group", groups.kind }) -- its place in PyTorch's order

@@ -26,6 +26,7 @@ function ModuleList:init(modules, ...)
   end
 end
 
+--- Adds a module at a position, counted from 1. Returns the ModuleList.
 ---@param position integer from 1 to one past the end
 ---@param module lk.Module
 ---@return lk.ModuleList
@@ -36,6 +37,7 @@ function ModuleList:insert(position, module)
   return self
 end
 
+--- Adds a module at the end. Returns the ModuleList.
 ---@param module lk.Module
 ---@return lk.ModuleList
 function ModuleList:append(module)
@@ -69,6 +71,7 @@ function ModuleDict:init(modules)
   self:update(modules or {})
 end
 
+--- Adds the modules of a table, in order of name.
 ---@param modules table<string, lk.Module>
 function ModuleDict:update(modules)
   for name, module in ordered_pairs(check.argument("ModuleDict", "its argument", modules, check.table)) do
@@ -80,6 +83,7 @@ function ModuleDict:update(modules)
   end
 end
 
+--- An array of the ModuleDict's names, in order.
 ---@return string[]
 function ModuleDict:keys()
   local names = {}
@@ -101,6 +105,7 @@ end
 
 ModuleDict.__pairs = ModuleDict.items
 
+--- An array of its modules, in order.
 ---@return lk.Module[]
 function ModuleDict:values()
   local modules = {}

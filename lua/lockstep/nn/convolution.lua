@@ -6,7 +6,10 @@ local read_settings = require("lockstep.settings")
 local sizes = require("lockstep.nn.sizes")
 local uniform_parameter = require("lockstep.nn.uniform_parameter")
 
---- `weight` is [out_channels, in_channels / groups, height, width].
+--- Slides filters over images. Each size is a number or a pair, and padding may also be "same" or "valid".
+--- padding_mode may also be "reflect", "replicate" or "circular".
+---@usage nn.Conv2d(in_channels, out_channels, kernel_size, { stride = 1, padding = 0, dilation = 1, groups = 1,
+---  bias = true, padding_mode = "zeros", device, dtype })
 ---@class lk.Conv2d: lk.Module
 ---@overload fun(...: any): any
 local Conv2d = Module:extend("Conv2d")

@@ -9,6 +9,7 @@ local replicate = require("lockstep.nn.replicate")
 local scatter_gather = require("lockstep.nn.scatter_gather")
 
 --- One process on several devices: a forward cuts the batch, runs a fresh replica on each part, and joins the results.
+---@usage nn.DataParallel(module, { devices or device_ids, output_device, dim = 1 })
 ---@class lk.DataParallel: lk.Module
 ---@overload fun(...: any): any
 local DataParallel = Module:extend("DataParallel")

@@ -31,6 +31,7 @@ local BATCH_NORM = {
 }
 
 --- Normalises each position of dimension 2. In training, it updates the running statistics in place.
+---@usage F.batch_norm(x, running_mean, running_var, { weight, bias, training = false, momentum = 0.1, eps = 1e-5 })
 ---@param x lk.Tensor
 ---@param ... any running_mean, running_var, weight, bias, training, momentum and eps, in order or in a last table
 ---@return lk.Tensor

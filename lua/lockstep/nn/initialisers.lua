@@ -44,18 +44,26 @@ local function initialiser(name, least_dims, settings, fill)
   end
 end
 
+--- Fills it with a number.
+---@usage nn.init.constant_(tensor, val)
 init.constant_ = initialiser("constant_", 0, { { "val", number, required = true } }, function(tensor, given)
   tensor:fill_(given.val)
 end)
 
+--- Fills it with 0.
+---@usage nn.init.zeros_(tensor)
 init.zeros_ = initialiser("zeros_", 0, {}, function(tensor)
   tensor:fill_(0)
 end)
 
+--- Fills it with 1.
+---@usage nn.init.ones_(tensor)
 init.ones_ = initialiser("ones_", 0, {}, function(tensor)
   tensor:fill_(1)
 end)
 
+--- Makes a matrix the identity.
+---@usage nn.init.eye_(tensor)
 init.eye_ = initialiser("eye_", 2, {}, function(tensor)
   if tensor:dim() > 2 then
     errors.raise("eye_", "the tensor must be a matrix, got shape [%s]", table.concat(tensor.shape, ", "))
@@ -64,11 +72,15 @@ init.eye_ = initialiser("eye_", 2, {}, function(tensor)
 end)
 
 local RANGE = { { "a", number, default = 0 }, { "b", number, default = 1 } }
+--- Draws evenly from a to b.
+---@usage nn.init.uniform_(tensor, a = 0, b = 1)
 init.uniform_ = initialiser("uniform_", 0, RANGE, function(tensor, given)
   tensor:uniform_(given.a, given.b)
 end)
 
 local MEAN, STD = { "mean", number, default = 0 }, { "std", check.non_negative, default = 1 }
+--- Draws from a normal distribution.
+---@usage nn.init.normal_(tensor, mean = 0, std = 1)
 init.normal_ = initialiser("normal_", 0, { MEAN, STD }, function(tensor, given)
   tensor:normal_(given.mean, given.std)
 end)
@@ -93,6 +105,8 @@ end
 local TRUNCATED = {
   MEAN, { "std", check.positive, default = 1 }, { "a", number, default = -2 }, { "b", number, default = 2 },
 }
+--- Draws from the part of a normal distribution that lies from a to b.
+---@usage nn.init.trunc_normal_(tensor, mean = 0, std = 1, a = -2, b = 2)
 init.trunc_normal_ = initialiser("trunc_normal_", 0, TRUNCATED, function(tensor, given)
   local low, high, scale = (given.a - given.mean) / given.std, (given.b - given.mean) / given.std, given.std
   if not (low < high and low < 1e6 and high > -1e6) then
@@ -146,9 +160,17 @@ local KAIMING = {
   { "mode", check.one_of("fan_in", "fan_out"), default = "fan_in" },
   { "nonlinearity", nonlinearity_kind, default = "leaky_relu" },
 }
+--- Draws evenly, with a deviation of gain * sqrt(2 / (fan_in + fan_out)).
+---@usage nn.init.xavier_uniform_(tensor, gain = 1)
 init.xavier_uniform_ = initialiser("xavier_uniform_", 2, GAIN, uniform_with(xavier_std))
+--- Draws normally, with a deviation of gain * sqrt(2 / (fan_in + fan_out)).
+---@usage nn.init.xavier_normal_(tensor, gain = 1)
 init.xavier_normal_ = initialiser("xavier_normal_", 2, GAIN, normal_with(xavier_std))
+--- Draws evenly, with a deviation of the nonlinearity's gain / sqrt(fan).
+---@usage nn.init.kaiming_uniform_(tensor, a = 0, mode = "fan_in", nonlinearity = "leaky_relu")
 init.kaiming_uniform_ = initialiser("kaiming_uniform_", 2, KAIMING, uniform_with(kaiming_std))
+--- Draws normally, with a deviation of the nonlinearity's gain / sqrt(fan).
+---@usage nn.init.kaiming_normal_(tensor, a = 0, mode = "fan_in", nonlinearity = "leaky_relu")
 init.kaiming_normal_ = initialiser("kaiming_normal_", 2, KAIMING, normal_with(kaiming_std))
 
 --- Gram and Schmidt's process, in place. Projecting twice removes what rounding left the first time.
@@ -163,6 +185,8 @@ local function orthonormalise(rows)
   end
 end
 
+--- Draws orthonormal rows, or columns if there are fewer of those, and scales them.
+---@usage nn.init.orthogonal_(tensor, gain = 1)
 init.orthogonal_ = initialiser("orthogonal_", 2, GAIN, function(tensor, given)
   local height, width = #tensor, tensor:numel() // #tensor
   local options = { dtype = tensor.dtype == "float64" and "float64" or "float32", device = tensor.device }

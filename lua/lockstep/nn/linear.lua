@@ -4,6 +4,7 @@ local ops = require("lockstep.ops")
 local uniform_parameter = require("lockstep.nn.uniform_parameter")
 
 --- x times the transpose of `weight`, which is [out_features, in_features], plus `bias`.
+---@usage nn.Linear(in_features, out_features, { bias = true, device, dtype })
 ---@class lk.Linear: lk.Module
 ---@overload fun(...: any): any
 local Linear = Module:extend("Linear")

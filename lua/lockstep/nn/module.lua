@@ -10,6 +10,8 @@ local registry = require("lockstep.nn.registry")
 local snapshot = require("lockstep.nn.snapshot")
 local state = require("lockstep.nn.state")
 
+--- The base of every layer. nn.Module:extend(name) makes a class.
+---@usage nn.Module()
 ---@class lk.Module
 ---@field class_name string
 ---@field super lk.Module the class that this one extends
@@ -101,8 +103,12 @@ function Module:extend(name)
   return make_class({ class_name = check.argument("extend", "the name", name, check.string), super = self }, self)
 end
 
+--- A class defines this to make its parameters and layers. It gets the constructor's arguments.
+---@usage module:init(...)
 function Module.init() end
 
+--- A class defines this. Call the module itself, so that its hooks run.
+---@usage module:forward(...)
 function Module:forward()
   errors.raise(self.class_name, "the class defines no forward")
 end
@@ -114,6 +120,7 @@ function Module.extra_repr()
 end
 
 --- Keeps a tensor that is saved and moved with the module, but not trained.
+---@usage module:register_buffer(name, tensor, { persistent = true })
 ---@param name string
 ---@param tensor lk.Tensor?
 ---@param options? { persistent?: boolean }
@@ -125,15 +132,24 @@ function Module:register_buffer(name, tensor, options)
   registry.note_buffer(self, name, given.persistent ~= false)
 end
 
---- register_forward_pre_hook(hook) calls hook(module, inputs) before each forward, and register_forward_hook(hook)
---- calls hook(module, inputs, outputs...) after it. What a hook returns replaces the inputs, or the outputs.
-for method, stage in next, { register_forward_pre_hook = "before", register_forward_hook = "after" } do
-  Module[method] = function(self, hook, options)
+--- Makes a method that adds a hook to one stage of a call.
+---@param method string
+---@param stage lk.HookStage
+---@return fun(self: lk.Module, hook: function, options?: { prepend?: boolean }): { remove: fun() }
+local function hook_adder(method, stage)
+  return function(self, hook, options)
     check.argument(method, "self", self, module_kind)
     check.argument(method, "the hook", hook, check.func)
     return hooks.add(self, stage, hook, check.options(method, options, { prepend = check.boolean }).prepend)
   end
 end
+
+--- Calls hook(module, inputs) before forward. What it returns replaces the inputs. The handle has :remove().
+---@usage module:register_forward_pre_hook(hook, { prepend })
+Module.register_forward_pre_hook = hook_adder("register_forward_pre_hook", "before")
+--- Calls hook(module, inputs, outputs...) after forward. What it returns replaces them. The handle has :remove().
+---@usage module:register_forward_hook(hook, { prepend })
+Module.register_forward_hook = hook_adder("register_forward_hook", "after")
 
 ---@param self lk.Module
 ---@param method string
@@ -148,13 +164,36 @@ local function listing(self, method, kind)
   return values, names
 end
 
---- parameters(), buffers(), children() and modules() give arrays. Each has a named_ form, which iterates in order.
-for method, kind in next, { parameters = "parameter", buffers = "buffer", children = "module", modules = "module" } do
-  Module[method] = function(self, ...)
+--- Makes a method that returns the members of one kind in an array.
+---@param method string
+---@param kind "parameter"|"buffer"|"module"
+---@return fun(self: lk.Module): any[]
+local function array_of(method, kind)
+  return function(self, ...)
     check.nothing(method, ...)
     return (listing(self, method, kind))
   end
-  Module["named_" .. method] = function(self, ...)
+end
+
+--- An array of the parameters here and below, with a tied weight once.
+---@usage module:parameters()
+Module.parameters = array_of("parameters", "parameter")
+--- An array of the buffers here and below.
+---@usage module:buffers()
+Module.buffers = array_of("buffers", "buffer")
+--- An array of the modules directly below.
+---@usage module:children()
+Module.children = array_of("children", "module")
+--- An array of this module and all below it.
+---@usage module:modules()
+Module.modules = array_of("modules", "module")
+
+--- Makes the named_ form of such a method, which iterates over names and members.
+---@param method string
+---@param kind "parameter"|"buffer"|"module"
+---@return fun(self: lk.Module): fun(): string, any
+local function iterator_of(method, kind)
+  return function(self, ...)
     check.nothing("named_" .. method, ...)
     local values, names = listing(self, method, kind)
     local position = 0
@@ -164,6 +203,19 @@ for method, kind in next, { parameters = "parameter", buffers = "buffer", childr
     end
   end
 end
+
+--- An iterator over the name and value of each parameter, in order.
+---@usage module:named_parameters()
+Module.named_parameters = iterator_of("parameters", "parameter")
+--- An iterator over the name and value of each buffer, in order.
+---@usage module:named_buffers()
+Module.named_buffers = iterator_of("buffers", "buffer")
+--- An iterator over the name and value of each module directly below.
+---@usage module:named_children()
+Module.named_children = iterator_of("children", "module")
+--- An iterator over the name and value of this module and all below it.
+---@usage module:named_modules()
+Module.named_modules = iterator_of("modules", "module")
 
 --- Calls `fn` on every module below this one, children first, and then on this one.
 ---@param fn fun(module: lk.Module)
@@ -177,6 +229,8 @@ function Module:apply(fn)
   return self
 end
 
+--- Sets training here and below, which dropout and batch norm heed. Returns the module.
+---@usage module:train(mode = true)
 ---@param mode? boolean true if left out
 ---@return lk.Module
 function Module:train(mode)
@@ -187,6 +241,7 @@ function Module:train(mode)
   return self
 end
 
+--- module:train(false).
 ---@return lk.Module
 function Module:eval()
   return check.argument("eval", "self", self, module_kind):train(false)
@@ -210,6 +265,8 @@ function Module:zero_grad(...)
   end
 end
 
+--- Unfreezes or freezes every parameter. Returns the module.
+---@usage module:requires_grad_(required = true)
 ---@param required? boolean true if left out
 ---@return lk.Module
 function Module:requires_grad_(required)
@@ -221,6 +278,7 @@ function Module:requires_grad_(required)
 end
 
 --- Moves to a device, or converts floating-point tensors to a dtype. Parameters keep their identity.
+---@usage module:to(device or dtype)
 ---@param ... string|{ dtype?: string, device?: string }
 ---@return lk.Module
 function Module:to(...)
@@ -254,6 +312,7 @@ function Module:state_dict(...)
 end
 
 --- Copies values in. On an error, nothing has changed.
+---@usage module:load_state_dict(tensors, { strict = true })
 ---@param tensors table<string, lk.Tensor>
 ---@param options? { strict?: boolean }
 ---@return { missing_keys: string[], unexpected_keys: string[] }

@@ -185,6 +185,8 @@ function Recurrent:extra_repr()
 end
 
 --- `output, h, c = lstm(x, h, c)`. The state may be left out, or be one list. An x of two dimensions is one sequence.
+---@usage nn.LSTM(input_size, hidden_size, { num_layers = 1, bias = true, batch_first, dropout = 0, bidirectional,
+---  device, dtype })
 local LSTM = Recurrent:extend("LSTM")
 LSTM.gates, LSTM.state_names = 4, { "h", "c" }
 
@@ -195,6 +197,8 @@ function LSTM.cell(from_input, from_hidden, state)
 end
 
 --- `output, h = gru(x, h)`. The state may be left out. An x of two dimensions is one sequence.
+---@usage nn.GRU(input_size, hidden_size, { num_layers = 1, bias = true, batch_first, dropout = 0, bidirectional,
+---  device, dtype })
 local GRU = Recurrent:extend("GRU")
 GRU.gates, GRU.state_names = 3, { "h" }
 

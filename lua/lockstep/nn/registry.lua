@@ -29,6 +29,7 @@ function registry.note_new_parameters()
 end
 
 --- A leaf that shares the tensor's memory, and that a module lists when it is assigned to a field.
+---@usage nn.Parameter(tensor, { requires_grad = true })
 ---@param tensor lk.Tensor
 ---@param options? { requires_grad?: boolean }
 ---@return lk.Tensor

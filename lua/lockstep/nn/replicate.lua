@@ -71,6 +71,8 @@ local function tensor_for(entry, device, is_first)
   return at_home and not is_first and tensor:clone() or tensor:to(device)
 end
 
+--- A copy of the module on each device, whose gradients flow back to the original.
+---@usage nn.parallel.replicate(module, devices)
 ---@param module lk.Module
 ---@param list (string|integer)[]
 ---@return lk.Module[] replicas one for each device

@@ -63,6 +63,7 @@ local function find_tensors(caller, value)
 end
 
 --- Parts are cut as by `chunk`, so there may be fewer than devices. Scalars and other values go to every part.
+---@usage nn.parallel.scatter(value, devices, { dim = 1 })
 ---@param value any
 ---@param list (string|integer)[]
 ---@param options? integer|{ dim?: integer }
@@ -151,6 +152,7 @@ local function join(how, values, path, depth)
 end
 
 --- Tensors are joined along `dim`, and scalars into a vector. Any other value must be the same in every output.
+---@usage nn.parallel.gather(outputs, device, { dim = 1 })
 ---@param outputs any[]
 ---@param device? string|integer by default, where the first output is
 ---@param options? integer|{ dim?: integer }

@@ -3,6 +3,7 @@ local check = require("lockstep.check")
 local registry = require("lockstep.nn.registry")
 
 --- Layers applied in turn. `seq[1]` is the first, `seq[-1]` the last, and `#seq` their number.
+---@usage nn.Sequential(layer, ...)
 ---@class lk.Sequential: lk.Module
 ---@overload fun(...: any): any
 local Sequential = Module:extend("Sequential")
@@ -23,6 +24,7 @@ function Sequential:init(...)
   end
 end
 
+--- Adds a layer or a function at the end. Returns the Sequential.
 ---@param layer lk.Module|function
 ---@return lk.Sequential
 function Sequential:append(layer)

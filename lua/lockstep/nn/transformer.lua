@@ -9,6 +9,7 @@ local registry = require("lockstep.nn.registry")
 local dtype, device = { "dtype", check.string }, { "device", check.string }
 
 --- A table of vectors, looked up by ids that count from 0.
+---@usage nn.Embedding(num_embeddings, embedding_dim, { padding_idx, sparse = false, device, dtype })
 ---@class lk.Embedding: lk.Module
 ---@overload fun(...: any): any
 local Embedding = Module:extend("Embedding")
@@ -92,6 +93,8 @@ end)
 local normalized_shape = { "normalized_shape", sizes_kind, required = true }
 local affine = { "elementwise_affine", check.boolean, default = true }
 
+--- Brings the last dimensions to mean 0 and variance 1, then scales and shifts them.
+---@usage nn.LayerNorm(normalized_shape, { eps = 1e-5, elementwise_affine = true, bias = true, device, dtype })
 ---@class lk.LayerNorm: lk.Module
 ---@overload fun(...: any): any
 local LayerNorm = Module:extend("LayerNorm")
@@ -120,6 +123,8 @@ function LayerNorm:forward(x, options)
   return ops.layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps, if_table(options))
 end
 
+--- Divides the last dimensions by their root mean square, then scales them.
+---@usage nn.RMSNorm(normalized_shape, { eps, elementwise_affine = true, device, dtype })
 ---@class lk.RMSNorm: lk.Module
 ---@overload fun(...: any): any
 local RMSNorm = Module:extend("RMSNorm")

@@ -37,6 +37,7 @@ end
 
 --- Scales the gradients in place, so that their joint norm is at most `max_norm`, and returns the norm from before.
 --- It sums in the order of the list, so ranks get the same bits. Only error_if_nonfinite makes it wait for a GPU.
+---@usage nn.utils.clip_grad_norm_(parameters, max_norm, { norm_type = 2, error_if_nonfinite })
 ---@param parameters lk.Tensor[]|lk.Tensor
 ---@param max_norm number
 ---@param options? { norm_type?: number, error_if_nonfinite?: boolean }

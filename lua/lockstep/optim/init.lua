@@ -19,6 +19,9 @@ local function built_in(rule)
   end
 end
 
+--- Gradient descent. parameters is an array of tensors, or of groups { params, lr, ... }.
+---@usage optim.SGD(parameters, { lr = 1e-3, momentum = 0, dampening = 0, weight_decay = 0, nesterov = false,
+---  per_rank = false })
 optim.SGD = built_in({
   name = "SGD",
   kinds = { lr = rate, momentum = rate, dampening = rate, weight_decay = rate, nesterov = check.boolean },
@@ -61,7 +64,12 @@ local function adam(name, weight_decay, decoupled)
   })
 end
 
+--- Adam, with weight decay added to the gradient.
+---@usage optim.Adam(parameters, { lr = 1e-3, betas = { 0.9, 0.999 }, eps = 1e-8, weight_decay = 0, per_rank = false })
 optim.Adam = adam("Adam", 0, false)
+--- Adam, with weight decay applied to the weights.
+---@usage optim.AdamW(parameters, { lr = 1e-3, betas = { 0.9, 0.999 }, eps = 1e-8, weight_decay = 0.01,
+---  per_rank = false })
 optim.AdamW = adam("AdamW", 1e-2, true)
 
 return errors.export(optim)

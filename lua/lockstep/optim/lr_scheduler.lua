@@ -42,13 +42,15 @@ end
 
 local decay = { "gamma", check.non_negative, default = 0.1 }
 
---- StepLR(opt, step_size, { gamma = 0.1 }) multiplies the rate by gamma every step_size steps.
+--- Multiplies the rate by gamma every step_size steps.
+---@usage optim.lr_scheduler.StepLR(optimizer, step_size, { gamma = 0.1 })
 lr_scheduler.StepLR = define("StepLR", { { "step_size", check.positive_integer, required = true }, decay },
   function(self, lr)
     return self.last_epoch > 0 and self.last_epoch % self.step_size == 0 and lr * self.gamma or lr
   end)
 
---- MultiStepLR(opt, milestones, { gamma = 0.1 }) multiplies it at each milestone.
+--- Multiplies the rate by gamma at each milestone.
+---@usage optim.lr_scheduler.MultiStepLR(optimizer, milestones, { gamma = 0.1 })
 lr_scheduler.MultiStepLR = define("MultiStepLR", { { "milestones", milestones_kind, required = true }, decay },
   function(self, lr)
     local times = 0
@@ -58,7 +60,8 @@ lr_scheduler.MultiStepLR = define("MultiStepLR", { { "milestones", milestones_ki
     return lr * self.gamma ^ times
   end)
 
---- ExponentialLR(opt, gamma) multiplies it at every step.
+--- Multiplies the rate by gamma at every step.
+---@usage optim.lr_scheduler.ExponentialLR(optimizer, gamma)
 lr_scheduler.ExponentialLR = define("ExponentialLR", { { "gamma", check.non_negative, required = true } },
   function(self, lr)
     return self.last_epoch > 0 and lr * self.gamma or lr
@@ -66,14 +69,16 @@ lr_scheduler.ExponentialLR = define("ExponentialLR", { { "gamma", check.non_nega
 
 local factor_kind = check.range("a number above 0 and at most 1", 1e-308, 1)
 
---- ConstantLR(opt, { factor = 1 / 3, total_iters = 5 }) scales it for the first total_iters steps.
+--- Scales the rate for the first total_iters steps.
+---@usage optim.lr_scheduler.ConstantLR(optimizer, { factor = 1 / 3, total_iters = 5 })
 lr_scheduler.ConstantLR = define("ConstantLR",
   { { "factor", factor_kind, default = 1 / 3 }, { "total_iters", check.positive_integer, default = 5 } },
   function(self, lr)
     return lr * (self.last_epoch == 0 and self.factor or self.last_epoch == self.total_iters and 1 / self.factor or 1)
   end)
 
---- LinearLR(opt, { start_factor = 1 / 3, end_factor = 1, total_iters = 5 }) is a warm-up, or a linear decay.
+--- Scales the rate by a factor that moves in a line: a warm-up, or a decay.
+---@usage optim.lr_scheduler.LinearLR(optimizer, { start_factor = 1 / 3, end_factor = 1, total_iters = 5 })
 lr_scheduler.LinearLR = define("LinearLR",
   {
     { "start_factor", factor_kind, default = 1 / 3 },
@@ -89,7 +94,8 @@ lr_scheduler.LinearLR = define("LinearLR",
     return math.max(lr * (1 + rise / (self.total_iters * self.start_factor + (step - 1) * rise)), 0.0)
   end)
 
---- CosineAnnealingLR(opt, T_max, { eta_min = 0 }) falls to eta_min in T_max steps, and then rises again.
+--- The rate falls along a cosine to eta_min in T_max steps, and then rises again.
+---@usage optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max, { eta_min = 0 })
 lr_scheduler.CosineAnnealingLR = define("CosineAnnealingLR",
   { { "T_max", check.positive_integer, required = true }, { "eta_min", check.non_negative, default = 0 } },
   function(self, lr, group)
@@ -114,6 +120,7 @@ local scale_base_rates = for_each_group(function(self, lr, group)
 end)
 
 --- The rate is the initial one times lr_lambda(steps so far), which counts from 0.
+---@usage optim.lr_scheduler.LambdaLR(optimizer, lr_lambda)
 ---@param optimizer lk.Optimizer
 ---@param ... any lr_lambda: one function for all groups, or a list with one for each
 ---@return lk.Schedule
@@ -133,6 +140,7 @@ end
 
 --- Rises in a line to the initial rate, then falls along a cosine to end_factor times that, and stays there. Its
 --- lengths are no part of its state, so a resumed run may be a longer one.
+---@usage optim.lr_scheduler.WarmupCosineLR(optimizer, total_steps, { warmup_steps = 0, end_factor = 0 })
 ---@param optimizer lk.Optimizer
 ---@param total_steps integer with the warm-up
 ---@param options? { warmup_steps?: integer, end_factor?: number }
@@ -189,6 +197,7 @@ local function advance_current_part(self)
 end
 
 --- One schedule after another. At each milestone the next begins, from the initial rates.
+---@usage optim.lr_scheduler.SequentialLR(optimizer, schedulers, milestones)
 ---@param optimizer lk.Optimizer
 ---@param ... any schedulers and milestones, in order or in a last table
 ---@return lk.Schedule
@@ -219,6 +228,7 @@ local function advance_all_parts(self)
 end
 
 --- Several schedules at once, whose factors multiply.
+---@usage optim.lr_scheduler.ChainedScheduler(schedules)
 ---@param schedules lk.Schedule[]
 ---@return lk.Schedule
 function lr_scheduler.ChainedScheduler(schedules, ...)

@@ -144,7 +144,8 @@ function Optimizer:state_dict()
   end)
 end
 
---- Restores what state_dict gave, matching parameters by name. On an error, nothing has changed.
+--- Restores what state_dict gave. On an error, nothing has changed.
+---@usage opt:load_state_dict(state)
 ---@param saved lk.OptimizerState
 function Optimizer:load_state_dict(saved)
   state.load(check.argument("load_state_dict", "self", self, optimizer_kind), saved)

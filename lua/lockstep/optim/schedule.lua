@@ -147,7 +147,7 @@ function Schedule:get_last_lr()
   return copy_of(rates)
 end
 
---- Functions are no part of it.
+--- Its settings and its position. Functions are no part of it.
 ---@return table
 function Schedule:state_dict()
   adopt_groups(check.argument("state_dict", "self", self, self_kind))

@@ -117,6 +117,7 @@ end
 
 --- Runs a job, and tells how it ended. A function is called as `body(rank, world_size, device, ...)`, with copies of
 --- the locals that it uses.
+---@usage testing.attempt(ranks, body, { timeout = 60, device = "cpu", args })
 ---@param ranks integer
 ---@param body lk.TestBody a function, or the path of a script
 ---@param options? lk.TestOptions
@@ -125,7 +126,8 @@ function testing.attempt(ranks, body, options)
   return attempt("testing.attempt", ranks, body, options)
 end
 
---- The same for a job that must succeed. Returns what each rank returned, at [rank + 1].
+--- Runs a job that must succeed, as testing.attempt does. Returns what each rank returned, at [rank + 1].
+---@usage testing.run(ranks, body, { timeout = 60, device = "cpu", args })
 ---@param ranks integer
 ---@param body lk.TestBody
 ---@param options? lk.TestOptions

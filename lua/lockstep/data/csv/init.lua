@@ -243,6 +243,8 @@ local function read_text(path)
 end
 
 --- A tensor on the CPU, with a row for each of the file's. docs/files.md has the options.
+---@usage lk.data.read_csv(path, { delimiter, decimal, header, skip_rows, columns, missing, empty_rows, summary_rows,
+---  dtype, return_header })
 ---@param path string
 ---@param options? table
 ---@return lk.Tensor values

@@ -83,6 +83,7 @@ end
 
 --- Collective. Runs a step on all ranks, and then on rank 0 alone with the joined batch, and compares the gradients.
 --- Given an optimizer, it compares the weights after a step too. Everything is left as it was found.
+---@usage dist.verify({ model, loss, batch, optimizer, rtol, quiet })
 ---@param given lk.VerifyArguments
 ---@return boolean agrees
 ---@return lk.VerifyReport report

@@ -21,6 +21,12 @@ local stepped = require("lockstep.optim.stepped")
 local tag_outputs = require("lockstep.nn.ddp.outputs")
 local wrap_model = require("lockstep.nn.ddp.model")
 
+--- Starts every rank from rank 0's weights, and averages gradients over the ranks during backward. average = "ranks"
+--- gives each rank's mean loss equal weight, whatever its count. allow_unsynced_step permits a step on unreduced
+--- gradients. A step refuses a gradient that is not finite; check_finite = true fails the backward instead, and false
+--- permits it. same_draws keeps the random draws inside forward equal, and same_inputs permits equal batches.
+---@usage nn.DDP(module, { bucket_cap_mb = 25, find_unused_parameters, static_graph, broadcast_buffers, process_group,
+---  average = "items", allow_unsynced_step, check_finite, same_draws, same_inputs })
 ---@class lk.DDP: lk.Module
 ---@field module lk.Module the wrapped module; a backward through it alone accumulates locally
 ---@field process_group lk.Group
@@ -116,6 +122,8 @@ function events.conclude(state, source, all_active)
   end
 end
 
+--- What nn.DDP calls.
+---@usage ddp:init(module, ...)
 ---@param module lk.Module
 ---@param options? lk.DDPOptions
 function DDP:init(module, options)
@@ -140,6 +148,8 @@ function DDP:init(module, options)
   stepped.wrapped_models[model] = not given.allow_unsynced_step or nil
 end
 
+--- Runs the module, and prepares to reduce in backward. Call the wrapper itself, so that its hooks run.
+---@usage ddp:forward(...)
 function DDP:forward(...)
   local state = state_of(self, "forward")
   local _ <close> = draws.enter(not groups.stand_in and state.lane or nil)
@@ -200,6 +210,7 @@ local hook_kind = check.kind('a function, "bfloat16" or "float16"', function(val
 end)
 
 --- A function averages each bucket.buffer in place, and may return an async handle. A dtype compresses the buckets.
+---@usage ddp:register_comm_hook(hook)
 ---@param hook "bfloat16"|"float16"|fun(bucket: lk.Bucket): any
 function DDP:register_comm_hook(hook, ...)
   local state = state_of(self, "register_comm_hook")
@@ -215,6 +226,7 @@ function DDP:register_comm_hook(hook, ...)
   end
 end
 
+--- An array, in launch order, of { names, bytes }.
 ---@return { names: string[], bytes: integer }[] buckets in launch order
 function DDP:buckets()
   return list_buckets(state_of(self, "buckets"))

@@ -56,7 +56,10 @@ function queries.complete(request)
 end
 
 function queries.help(request)
-  return { text = require("lockstep.shell.help").text(request.source) }
+  local function evaluate(expression)
+    return assert(scope.compile(expression))()
+  end
+  return { text = require("lockstep.help").text(request.source, evaluate) }
 end
 
 return queries

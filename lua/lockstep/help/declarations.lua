@@ -1,4 +1,4 @@
---- What a declaration says of an op, and what the comment above it says of a Lua function or class.
+--- Reads help from an op's declaration, and from the comment above a Lua function or class.
 local parse_signature = require("lockstep.signature")
 
 local declarations = {}
@@ -51,6 +51,8 @@ local function comment_above(lines, line)
     elseif text:find("^@param [%w_.]+%?? .*[{ ]") then
       table.insert(parameters, 1, (text:sub(8):gsub("lk%.", "")))
       options = options or text:match("^@param options%?? [^{]*(%b{})")
+    elseif text:find("^@usage ") then
+      prose = {} -- What was read so far is the rest of the usage line.
     elseif not text:find("^@") then
       table.insert(prose, 1, text)
     end
@@ -58,7 +60,7 @@ local function comment_above(lines, line)
   return table.concat(prose, "\n"), parameters, options and (options:gsub("%b<>", ""):gsub("%??: [^ ,]+", ""))
 end
 
---- The library's public functions are wrapped in C.
+--- Returns the Lua function inside the C wrapper that errors.export puts around a public function.
 ---@param fn function
 ---@return function
 local function unwrapped(fn)
@@ -79,8 +81,9 @@ function declarations.of_function(fn, class_name)
     names[#names + 1] = name == "options" and options or name ~= "self" and name or nil
   end
   names[#names + 1] = info.isvararg and not (lines[info.linedefined + 1] or ""):find("check.nothing") and "..." or nil
-  for line, source in ipairs(class_name and text == "" and lines or {}) do
-    text = source:find(':extend("' .. class_name .. '")', 1, true) and comment_above(lines, line) or text
+  for line, source in ipairs(class_name and lines or {}) do
+    local of_class = source:find(':extend("' .. class_name .. '")', 1, true) and comment_above(lines, line)
+    text = of_class ~= "" and of_class or text
   end
   return { usage = "(" .. table.concat(names, ", ") .. ")", text = text, parameters = text ~= "" and parameters or nil }
 end

@@ -1,13 +1,18 @@
---- :help NAME, and the entries of docs/reference.md. An op's text comes from its declaration, a Lua function's or
---- class's from the comment above it, and the rest from lockstep.shell.topics.
+--- The text of `:help NAME`, and the entries of docs/reference.md.
+---
+--- Help keeps no text of its own. An op's text comes from its declaration in C. Any other function's or class's text
+--- comes from the comment above it, which is read from the library's source when help is first asked for.
+---
+--- A namespace is a table of public names, such as `nn.init` (namespaces.lua lists them). A usage is the list of
+--- arguments as a script writes it. It comes from the function's parameters, unless the comment has a usage line
+--- (usages.lua).
 local core = require("lockstep.core")
-local declarations = require("lockstep.shell.declarations")
+local declarations = require("lockstep.help.declarations")
 local errors = require("lockstep.errors")
-local namespaces = require("lockstep.shell.namespaces")
+local namespaces = require("lockstep.help.namespaces")
 local registry = require("lockstep.nn.registry")
-local scope = require("lockstep.shell.scope")
 local substitutes = require("lockstep.pytorch.substitutes")
-local topics = require("lockstep.shell.topics")
+local usages = require("lockstep.help.usages")
 
 local help = {}
 
@@ -42,11 +47,11 @@ function help.callables(namespace)
 end
 
 ---@param name string
+---@param evaluate? fun(expression: string): any
 ---@return any value
 ---@return string name in full
-local function resolve(name)
-  local chunk = scope.compile((name:gsub(":", ".")))
-  local ok, value = pcall(chunk or error)
+local function resolve(name, evaluate)
+  local ok, value = pcall(evaluate or error, (name:gsub(":", ".")))
   if ok and value ~= nil then
     return value, name
   end
@@ -71,14 +76,14 @@ local function resolve(name)
   error(("there is no %s%s"):format(name, advice), 0)
 end
 
---- A function may have several names, and a topic under any of them.
+--- A function may have several names, and its usage line may be under any of them.
 ---@param value any
 ---@return lk.Help?
-local function topic_of(value)
+local function usage_of(value)
   for _, namespace in ipairs(namespaces) do
     for key, member in next, namespace.members do
-      if rawequal(member, value) and topics[namespace.prefix .. key] then
-        return topics[namespace.prefix .. key]
+      if rawequal(member, value) and usages[namespace.prefix .. key] then
+        return usages[namespace.prefix .. key]
       end
     end
   end
@@ -103,22 +108,24 @@ function help.describe(value, name)
   elseif type(value) ~= "function" and not class_name then
     return { usage = "", text = "is " .. errors.describe(value) }
   end
-  local commented = declarations.of_function(class_name and value.init or value, class_name)
-  local topic = topics[name] or topic_of(value)
-  if topic and topic.text then
-    return topic
+  local found = declarations.of_function(class_name and value.init or value, class_name)
+  local stated = usages[name] or usage_of(value)
+  if stated then
+    found.parameters = found.text == stated.text and found.parameters or nil
+    found.usage, found.text = stated.usage, stated.text
   end
-  commented.usage = (topic or commented).usage
-  return commented
+  return found
 end
 
+--- The help for a name as the user wrote it.
 ---@param written string
+---@param evaluate? fun(expression: string): any looks among the user's variables, which come before public names
 ---@return string
-function help.text(written)
+function help.text(written, evaluate)
   if not written:find("^[%a_][%w_.:%[%]]*$") then
     error(("'%s' is not a name, such as dist.all_reduce or x:sum"):format(written), 0)
   end
-  local value, name = resolve(written)
+  local value, name = resolve(written, evaluate)
   local found = help.describe(value, name)
   if found.text == "" and found.usage == "(...)" then
     return name .. " is written in C. Lua's own functions are in its manual: https://www.lua.org/manual/5.4/"

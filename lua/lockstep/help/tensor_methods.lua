@@ -1,5 +1,6 @@
 ---@meta
--- The parts of a tensor that lua/bind defines by hand. Its ops are annotated by scripts/annotate.lua.
+-- Declares the fields and methods of a tensor that lua/bind writes in C, for editors and for :help. Nothing runs this
+-- file. A tensor's ops are annotated by scripts/annotate.lua.
 
 ---@class lk.Tensor: lk.TensorMethods
 ---@field shape integer[]
@@ -28,40 +29,57 @@
 ---@operator len: integer
 local Tensor = {}
 
+--- The length of a dimension, counted from 1, or with none the shape.
+---@usage x:size(dim)
 ---@param dim integer
 ---@return integer
 ---@overload fun(self: lk.Tensor): integer[]
 function Tensor:size(dim) end
 
+--- The number of dimensions.
+---@usage x:dim()
 ---@return integer
 function Tensor:dim() end
 
+--- The number of elements.
+---@usage x:numel()
 ---@return integer
 function Tensor:numel() end
 
+--- The bytes of one element.
+---@usage x:element_size()
 ---@return integer bytes
 function Tensor:element_size() end
 
+--- Whether the elements lie in row-major order with no gaps.
+---@usage x:is_contiguous()
 ---@return boolean
 function Tensor:is_contiguous() end
 
+--- Whether the dtype is float32, float64, bfloat16 or float16.
+---@usage x:is_floating_point()
 ---@return boolean
 function Tensor:is_floating_point() end
 
---- The value of a tensor of one element: a number, or a boolean.
+--- The only element, as a Lua value.
+---@usage x:item()
 ---@return any
 function Tensor:item() end
 
---- Nested tables, or the value itself for a scalar.
+--- The elements, as nested Lua lists.
+---@usage x:tolist()
 ---@return any
 function Tensor:tolist() end
 
---- Drops this handle's hold on the memory now, rather than at a collection. Views keep theirs.
+--- Lets go of the memory now, without waiting for the collector. Any later use is an error.
+---@usage x:free()
 function Tensor:free() end
 
---- Adds to the gradient of every leaf that this tensor depends on.
+--- Adds to the grad of every leaf that this depends on. A tensor of several elements needs a gradient.
+---@usage x:backward({ gradient, retain_graph })
 ---@param options? { gradient?: lk.Tensor, retain_graph?: boolean }
 function Tensor:backward(options) end
 
---- Keeps the gradient of a tensor that is no leaf.
+--- Makes backward keep this result's gradient in its grad, as it does a leaf's.
+---@usage x:retain_grad()
 function Tensor:retain_grad() end
