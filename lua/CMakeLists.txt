@@ -6,8 +6,9 @@ endif()
 pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET jansson>=2.13)
 
 # The module takes Lua's functions from the program that loads it.
-file(GLOB binding_sources CONFIGURE_DEPENDS bind/*.c)
+file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS bind/*.c)
 add_library(lockstep_lua MODULE ${binding_sources})
+target_include_directories(lockstep_lua PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(lockstep_lua SYSTEM PRIVATE ${LUA_INCLUDE_DIRS})
 target_link_libraries(lockstep_lua PRIVATE lockstep PkgConfig::JANSSON)
 set_target_properties(lockstep_lua PROPERTIES

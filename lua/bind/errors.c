@@ -1,5 +1,5 @@
 /* Errors that point at the script's own line. */
-#include "interrupt.h"
+#include "bind/interrupt.h"
 
 #include "job/blame.h"
 

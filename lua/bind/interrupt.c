@@ -1,5 +1,5 @@
 /* The signal, its handler, and the hook that the handler sets. interrupt.h gives the rules. */
-#include "interrupt.h"
+#include "bind/interrupt.h"
 
 #include <errno.h>
 #include <pthread.h>

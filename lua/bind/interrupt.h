@@ -11,7 +11,7 @@
  * wrappers in the standard library that keep a record of both. */
 #pragma once
 
-#include "bind.h"
+#include "bind/bind.h"
 
 #include "base/text.h"
 

@@ -1,9 +1,8 @@
 /* require "lockstep.core". Scripts use it through the library in lua/lockstep, which checks and
  * documents it. */
-#include "bind.h"
-#include "checkpoints.h"
-#include "clipping.h"
-#include "means.h"
+#include "bind/dist/dist.h"
+#include "bind/tensor/tensor.h"
+#include "bind/tools/tools.h"
 
 __attribute__((visibility("default"))) int luaopen_lockstep_core(lua_State *L);
 
@@ -21,10 +20,12 @@ int luaopen_lockstep_core(lua_State *L) {
   bind_open_optimizers(L);
   bind_open_collectives(L);
   bind_open_reducers(L);
+  bind_open_monitors(L);
+  bind_open_agreement(L);
   bind_open_means(L);
   bind_open_clipping(L);
-  bind_open_replay(L);
-  bind_open_recordings(L);
+  bind_open_recompute(L);
+  bind_open_capture(L);
   bind_open_port(L);
   bind_open_prompt(L);
   bind_open_system(L);
@@ -33,7 +34,7 @@ int luaopen_lockstep_core(lua_State *L) {
   bind_open_datasets(L);
   bind_open_json(L);
   bind_open_signals(L);
-  bind_open_hosts(L);
+  bind_open_rendezvous(L);
   bind_open_diagnosis(L);
   bind_open_launch(L);
   bind_open_versions(L);

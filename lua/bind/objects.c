@@ -1,5 +1,5 @@
 /* Userdata that own something in core. */
-#include "bind.h"
+#include "bind/bind.h"
 
 #include <string.h>
 

@@ -1,6 +1,7 @@
 /* The ways in which core comes back to Lua: callbacks, collections, and asking for the script's line. */
-#include "interrupt.h"
-#include "means.h"
+#include "bind/interrupt.h"
+
+#include "job/safepoint.h"
 
 static lua_State *running;
 static bool collecting;
@@ -83,6 +84,12 @@ void bind_call_aside(lua_CFunction body, void *data) {
 }
 
 bool bind_can_enter(void) { return !collecting; }
+
+bool bind_safepoint(lua_State *L) {
+  if (!lk_safepoint_is_requested() || !bind_can_enter()) return false;
+  bind_enter(L, "shell");
+  return lk_safepoint_run() != LK_OK;
+}
 
 /* Finalizers run on a coroutine kept for the purpose, whatever state the running one's stack is in. */
 static void collect(void *thread, bool full) {

@@ -1,5 +1,5 @@
 /* Each coroutine's chain of open scopes. lockstep.scope builds guards on it. */
-#include "bind.h"
+#include "bind/bind.h"
 
 #include "ops/autocast.h"
 

@@ -1,7 +1,7 @@
 /* Wrappers for the standard functions that interrupts must know about (see interrupt.h). A wrapper calls the
  * standard C function directly, in its own frame, so errors, tracebacks and the limit on nested C calls are
  * the same as without it. */
-#include "interrupt.h"
+#include "bind/interrupt.h"
 
 #include <errno.h>
 #include <stdlib.h>

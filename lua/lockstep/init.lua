@@ -110,7 +110,7 @@ end
 
 --- Opens the prompt here, and holds the other ranks until it continues.
 function lk.breakpoint()
-  require("lockstep.shell.rank").stop("breakpoint")
+  require("lockstep.shell.agent.rank").stop("breakpoint")
 end
 
 --- Replays lines from a prompt. The files that :save writes call this.
@@ -118,7 +118,7 @@ end
 ---@param saved lk.SavedSession
 ---@return lk.Repro?
 function lk.session(saved)
-  return require("lockstep.shell.replay")(saved)
+  return require("lockstep.shell.agent.replay")(saved)
 end
 
 errors.export(lk)

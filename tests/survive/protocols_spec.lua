@@ -99,7 +99,7 @@ describe("damaged messages to a rank's shell socket", function()
   --- All that a rank answers, but for the one whose purpose is to end it.
   local function verbs()
     local library, found = errors.library_source:sub(2), { "run", "cancel", "nonsense" }
-    local source = process.read_file(library .. "shell/rank.lua")
+    local source = process.read_file(library .. "shell/agent/rank.lua")
       .. process.read_file(library .. "shell/queries/init.lua")
     for holder, verb in source:gmatch("\nfunction (%l+)%.([%l_]+)") do
       found[#found + 1] = holder ~= "rank" and verb ~= "exit" and verb or nil

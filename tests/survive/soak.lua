@@ -40,7 +40,7 @@ end
 
 local function of_processes()
   dist.barrier()
-  local own, launcher = usage.of_process("self"), usage.of_process(require("lockstep.shell.entry").job)
+  local own, launcher = usage.of_process("self"), usage.of_process(require("lockstep.shell.agent.entry").job)
   return {
     ["file descriptors"] = { own.descriptors, 0 },
     ["threads"] = { own.threads, 0 },

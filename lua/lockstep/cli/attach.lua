@@ -1,9 +1,9 @@
 --- `lockstep attach`: a prompt on a running job. The launcher starts its own prompts this way too.
 local argparse = require("argparse")
-local connect = require("lockstep.shell.link")
+local connect = require("lockstep.shell.client.link")
 local core = require("lockstep.core")
-local jobs = require("lockstep.shell.jobs")
-local prompt = require("lockstep.shell.prompt")
+local jobs = require("lockstep.shell.client.jobs")
+local prompt = require("lockstep.shell.client.prompt")
 local usage = require("lockstep.cli.usage")
 
 --- Tells the launcher not to offer another prompt, since there is no input for it.

@@ -4,7 +4,7 @@ local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local introduce = require("lockstep.introduce")
 local random = require("lockstep.random")
-local shell = require("lockstep.shell.entry")
+local shell = require("lockstep.shell.agent.entry")
 
 local script = {}
 
@@ -77,7 +77,7 @@ end
 local function with_post_mortem(failure)
   local report = with_traceback(failure)
   if not shell.is_failing then
-    pcall(require("lockstep.shell.rank").stop, "error", report:match("^(.-)\nstack traceback:") or report)
+    pcall(require("lockstep.shell.agent.rank").stop, "error", report:match("^(.-)\nstack traceback:") or report)
   end
   return report
 end
@@ -89,7 +89,7 @@ local function load_script(path)
   if not path then
     return shell.reach_end
   elseif shell.belongs_to_prompt then
-    return require("lockstep.shell.script")(path, shell.reach_end)
+    return require("lockstep.shell.agent.script")(path, shell.reach_end)
   end
   return loadfile(path, "t") -- Lua does not verify bytecode, so a damaged file could crash it
 end

@@ -21,7 +21,7 @@ local nn = {
   utils = require("lockstep.nn.utils"),
   Parameter = registry.parameter,
   parallel = require("lockstep.nn.parallel"),
-  DataParallel = require("lockstep.nn.data_parallel"),
+  DataParallel = require("lockstep.nn.parallel.data_parallel"),
   DDP = require("lockstep.nn.ddp"),
   DistributedDataParallel = require("lockstep.nn.ddp"),
 }

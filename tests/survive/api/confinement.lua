@@ -32,7 +32,7 @@ function lk.sleep(seconds, ...)
 end
 
 -- With no port for a prompt, lk.breakpoint raises instead of waiting for one.
-require("lockstep.shell.entry").job = nil
+require("lockstep.shell.agent.entry").job = nil
 
 -- Once the ranks have met, dist.init waits for nobody.
 lk.dist.barrier()

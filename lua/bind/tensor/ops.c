@@ -1,0 +1,131 @@
+/* Makes a Lua function of every declared op. */
+#include "bind/interrupt.h"
+#include "bind/tensor/tensor.h"
+
+#include "api/plugin_loader.h"
+#include "ops/registry.h"
+
+#include <string.h>
+
+typedef struct bound_op {
+  lk_op_entry *entry;
+  bool computes_with_operands;
+} bound_op;
+
+/* `x == 1` is always false and `x ~= 1` always true, so a boolean operand is nearly always that slip. A
+ * function takes true as PyTorch's does, as the number 1. A strict one, which is an operator or a method that
+ * returns a new tensor, does not. */
+static void refuse_booleans(lua_State *L, const bound_op *bound, const lk_value *in, bool is_strict) {
+  const lk_signature *signature = bound->entry->signature;
+  for (int i = 0; i < signature->count; i++) {
+    const lk_parameter *parameter = &signature->parameter[i];
+    if (parameter->type != LK_TYPE_OPERAND || !in[i].given || in[i].tensor) continue;
+    if (in[i].operand.number.dtype != LK_BOOL || (in[i].operand.number.as.integer && !is_strict)) continue;
+    lua_pushboolean(L, in[i].operand.number.as.integer != 0);
+    int value = lua_gettop(L);
+    bind_error(L, bound->entry->op->name, "%s must be a tensor or a number, got %s%s", parameter->name,
+               bind_describe(L, value), bind_equality_advice(L, value));
+  }
+}
+
+/* These store an operand or test for it, so a boolean is a value like any other. */
+static bool takes_booleans(const lk_op *op) {
+  static const char *const names[] = {"eq",    "eq_",     "ne",       "ne_",         "where",       "copy_",
+                                      "fill_", "scatter", "scatter_", "masked_fill", "masked_fill_"};
+  for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+    if (strcmp(op->name, names[i]) == 0) return true;
+  }
+  return false;
+}
+
+static int call(lua_State *L, bool is_strict) {
+  bound_op *bound = lua_touserdata(L, lua_upvalueindex(1));
+  lk_op_entry *entry = bound->entry;
+  const char *name = entry->op->name;
+  if (!entry->signature) BIND_CALL(L, name, lk_op_entry_parse(entry));
+  lk_value in[LK_MAX_PARAMETERS];
+  bind_call noted = bind_begin_call(L);
+  bind_read_op_arguments(L, name, entry->signature, in);
+  if (bound->computes_with_operands) refuse_booleans(L, bound, in, is_strict);
+  int argument_count = lua_gettop(L);
+  lk_tensor_list *list = entry->results == LK_RESULT_LIST ? bind_new_list(L) : NULL;
+  lk_tensor **first = list ? NULL : bind_new_handle(L);
+  lk_tensor **second = entry->results == LK_RESULT_PAIR ? bind_new_handle(L) : NULL;
+
+  bind_enter(L, name);
+  lk_results out = {0};
+  lk_status status = BIND_LONG(lk_op_entry_call(entry, in, &out));
+  if (status != LK_OK) {
+    lk_results_clear(&out);
+    bind_raise(L, name, status);
+  }
+  if (list) {
+    *list = out.list;
+    bind_end_call(L, name, &noted, list->items, list->count);
+    bind_push_list(L, list, argument_count);
+    return 1;
+  }
+  if (!out.tensor) {
+    lua_pushboolean(L, out.truth);
+    return 1;
+  }
+  *first = out.tensor;
+  if (second) *second = out.second;
+  bind_end_call(L, name, &noted, (lk_tensor *[]){out.tensor, out.second}, 2);
+  bind_finish_result(L, argument_count + 1, argument_count);
+  int count = out.second ? 2 : 1;
+  lua_settop(L, argument_count + count);
+  return count;
+}
+
+static int call_as_declared(lua_State *L) { return call(L, false); }
+
+static int call_strictly(lua_State *L) { return call(L, true); }
+
+static void set_string(lua_State *L, const char *key, const char *value) {
+  lua_pushstring(L, value);
+  lua_setfield(L, -2, key);
+}
+
+static void push_op(lua_State *L, lk_op_entry *entry) {
+  const lk_op *op = entry->op;
+  lua_createtable(L, 0, 5);
+  set_string(L, "name", op->name);
+  set_string(L, "signature", op->signature);
+  set_string(L, "help", op->help);
+  lua_pushboolean(L, op->functional);
+  lua_setfield(L, -2, "functional");
+  bound_op *bound = lua_newuserdatauv(L, sizeof *bound, 0);
+  *bound = (bound_op){entry, strstr(op->signature, "operand") && !takes_booleans(op)};
+  if (bound->computes_with_operands && !lk_op_is_in_place(op)) {
+    lua_pushvalue(L, -1);
+    lua_pushcclosure(L, call_strictly, 1);
+    lua_setfield(L, -3, "strict_call");
+  }
+  lua_pushcclosure(L, call_as_declared, 1);
+  lua_setfield(L, -2, "call");
+}
+
+static void push_ops(lua_State *L, lk_op_range range) {
+  lua_createtable(L, range.count, 0);
+  for (int i = 0; i < range.count; i++) {
+    push_op(L, lk_registry_at(range.first + i));
+    lua_rawseti(L, -2, i + 1);
+  }
+}
+
+/* load_plugin(path) returns the ops that the plug-in defined, in the form of `ops`. */
+static int load_plugin(lua_State *L) {
+  BIND_ARGUMENTS(L, "load_plugin", 1, "string path");
+  lk_op_range defined = {0};
+  BIND_CALL(L, "load_plugin", lk_op_plugin_load(in[0].string, &defined));
+  push_ops(L, defined);
+  return 1;
+}
+
+void bind_open_ops(lua_State *L) {
+  push_ops(L, (lk_op_range){0, lk_registry_count()});
+  lua_setfield(L, -2, "ops");
+  lua_pushcfunction(L, load_plugin);
+  lua_setfield(L, -2, "load_plugin");
+}

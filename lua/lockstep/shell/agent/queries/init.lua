@@ -1,0 +1,65 @@
+--- What a rank tells the prompt about itself and its values. None of it is a collective.
+local core = require("lockstep.core")
+local leaves = require("lockstep.shell.agent.queries.leaves")
+local scope = require("lockstep.shell.agent.scope")
+local size_text = require("lockstep.shell.agent.size_text")
+
+local queries = {
+  buckets = require("lockstep.shell.agent.queries.buckets"),
+  elements = leaves.elements,
+  leaves = leaves.leaves,
+}
+
+---@class lk.WaitAnswer
+---@field call? string
+---@field awaited integer[] those who have yet to make it
+---@field generation? integer
+---@field calls integer that the rank has started
+
+---@return lk.WaitAnswer
+function queries.wait()
+  local call, awaited, generation = core.current_wait()
+  return { call = call, awaited = awaited or {}, generation = generation, calls = core.collective_count() }
+end
+
+function queries.status()
+  local device = core.job_device()
+  local memory, _, last_call = size_text(core.memory_stats(device).live), core.call_record()
+  return { device = device, memory = memory, last_call = last_call, wait = queries.wait() }
+end
+
+--- The names that could follow `path`, a list of fields from a variable. No function of the script's is called.
+---@param request { path: string[], methods?: boolean }
+function queries.complete(request)
+  local names, value = {}, request.path[1] and scope.value_of(request.path[1])
+  for i = 2, #request.path do
+    value = (type(value) == "table" or core.is_tensor(value)) and value[tonumber(request.path[i]) or request.path[i]]
+  end
+  local sets = { #request.path == 0 and scope.names() or type(value) == "string" and string or value }
+  if core.is_tensor(value) then
+    sets[1] = core.tensor_methods
+    sets[2] = { shape = true, dtype = true, device = true, grad = true, requires_grad = true, is_leaf = true }
+  elseif value == package.loaded.lockstep then
+    sets[2] = { nn = true, optim = true, dist = true, data = true, autograd = true, console = true }
+  end
+  for _, set in ipairs(sets) do
+    for _ = 1, 20 do -- up the classes
+      for name, member in next, type(set) == "table" and set or {} do
+        local fits = type(name) == "string" and name:find("^[%a_][%w_]*$") and not name:find("^__")
+        names[#names + 1] = fits and (not request.methods or type(member) == "function") and name or nil
+      end
+      local class = type(set) == "table" and getmetatable(set)
+      set = type(class) == "table" and (rawget(class, "class_name") and class or rawget(class, "__index")) or {}
+    end
+  end
+  return { names = names }
+end
+
+function queries.help(request)
+  local function evaluate(expression)
+    return assert(scope.compile(expression))()
+  end
+  return { text = require("lockstep.help").text(request.source, evaluate) }
+end
+
+return queries

@@ -1,0 +1,82 @@
+--- A rank's side of :diff.
+local core = require("lockstep.core")
+local lines = require("lockstep.shell.agent.lines")
+local ordered_pairs = require("lockstep.pairs")
+local registry = require("lockstep.nn.registry")
+local render = require("lockstep.shell.agent.render")
+
+local queries = {}
+
+--- One thing that :diff compares.
+---@class lk.Leaf
+---@field name string
+---@field text string a tensor's type, or any other value
+---@field fingerprint string
+---@field shape? integer[]
+---@field numel? integer
+---@field nans? integer
+
+--- The tensors of the latest `leaves`, by name, until the prompt has fetched what it wants of them.
+local listed = {}
+
+---@param leaves lk.Leaf[]
+---@param name string
+---@param value any
+---@param open { gradients: table[], [table]: true } what is left for later, and the tables that have been seen
+local function add_leaves(leaves, name, value, open)
+  if core.is_tensor(value) and not core.is_freed(value) then
+    local tensor = value:detach()
+    listed[name], leaves[#leaves + 1] = tensor, {
+      name = name,
+      text = ("%s [%s]"):format(tensor.dtype, table.concat(tensor.shape, ", ")),
+      fingerprint = ("%x"):format(core.fingerprint(tensor)),
+      shape = tensor.shape,
+      numel = tensor:numel(),
+      nans = tensor:is_floating_point() and tensor:ne(tensor):sum():item() or 0,
+    }
+    if value.is_leaf and value.grad then
+      open.gradients[#open.gradients + 1] = { name .. ".grad", value.grad }
+    end
+  elseif registry.is_module(value) then
+    for _, entry in ipairs(registry.entries(value)) do
+      if entry.kind ~= "module" and not entry.repeated then
+        add_leaves(leaves, name .. "." .. entry.name, entry.value, open)
+      end
+    end
+  elseif type(value) == "table" and not open[value] then
+    open[value] = true
+    local has_state = getmetatable(value) and type(value.state_dict) == "function"
+    for key, field in ordered_pairs(has_state and value:state_dict() or value) do
+      add_leaves(leaves, name .. (type(key) == "string" and "." .. key or "[" .. render(key) .. "]"), field, open)
+    end
+  elseif type(value) ~= "table" then
+    local text, fingerprint = render(type(value) == "string" and ("%q"):format(value) or value)
+    leaves[#leaves + 1] = { name = name, text = text, fingerprint = fingerprint, nans = value ~= value and 1 or nil }
+  end
+end
+
+--- Values first and gradients after them, since a weight that differs explains a gradient that does.
+function queries.leaves(request)
+  return lines.evaluate(request, function(value)
+    local leaves, open = {}, { gradients = {} }
+    listed = {}
+    add_leaves(leaves, request.source, value, open)
+    for _, gradient in ipairs(open.gradients) do
+      add_leaves(leaves, gradient[1], gradient[2], open)
+    end
+    return { leaves = leaves }
+  end)
+end
+
+---@param request { name?: string, first: integer, count: integer }
+function queries.elements(request)
+  if not request.name then
+    listed = {}
+    return {}
+  end
+  local flat = listed[request.name]:reshape({ -1 })
+  listed[request.name] = flat
+  return { values = flat:narrow(1, request.first, request.count):to("float64", "cpu") }
+end
+
+return queries

@@ -1,0 +1,345 @@
+--- A rank's side of the shell: when its script stops, and what it does for the prompt meanwhile. All of it runs at safe
+--- points: between two Lua instructions, or in a wait.
+local calls = require("lockstep.dist.calls")
+local core = require("lockstep.core")
+local current_capture = require("lockstep.capture.current")
+local entry = require("lockstep.shell.agent.entry")
+local errors = require("lockstep.errors")
+local frames = require("lockstep.shell.agent.frames")
+local lines = require("lockstep.shell.agent.lines")
+local queries = require("lockstep.shell.agent.queries")
+local random = require("lockstep.random")
+local read_request = require("lockstep.shell.agent.requests")
+local scope = require("lockstep.shell.agent.scope")
+local serialise = require("lockstep.dist.serialise")
+local stepped = require("lockstep.optim.stepped")
+
+local rank = {}
+
+--- The script stops by itself at a "breakpoint", after an "error", and at its "end". The prompt has it stop after a
+--- "step", before a "collective", or "here", wherever that is.
+---@alias lk.StopReason "breakpoint"|"error"|"end"|"step"|"collective"|"here"
+
+---@class lk.Stop
+---@field reason lk.StopReason
+---@field detail? string the error
+---@field threads thread[] innermost first
+---@field stack lk.Frame[]
+---@field chosen integer the frame that is in scope
+---@field is_over? boolean
+---@field is_announced? boolean to the prompt that is attached, since it last let the script go on
+
+--- How long a rank may go on, once another has stopped, to reach a wait or a breakpoint of its own.
+local GRACE_SECONDS, LOOK_SECONDS = 0.5, 0.01
+
+--- Innermost last, since a typed line may reach a breakpoint too.
+---@type lk.Stop[]
+local stops = {}
+
+--- When the script is to stop: at `deadline`, or before that at a step, at a call, or in a wait that is stuck.
+---@type { deadline: number, step?: integer, call?: integer, in_wait?: boolean, is_provisional?: boolean }?
+local plan
+
+local is_attached, script_generation, prompt_random_state = false, 0, nil
+local main_thread = debug.getregistry()[1]
+
+---@param message table
+local function send(message)
+  core.port_send(assert(serialise.encode(message)))
+end
+
+--- Calls `fn` in a coroutine of its own, which has no open scope, and sees the stopped frames stand still.
+---@return any
+local function aside(fn, ...)
+  local thread = coroutine.create(fn)
+  entry.own_threads[thread] = true
+  local ok, result = coroutine.resume(thread, ...)
+  return ok and result or not ok and error(result, 0) or nil
+end
+
+--- Whether the script itself asked for a prompt.
+---@param reason lk.StopReason
+---@return boolean
+local function is_own(reason)
+  return reason == "breakpoint" or reason == "error"
+end
+
+local function publish()
+  local wants_prompt = false
+  for _, stop in ipairs(stops) do
+    wants_prompt = wants_prompt or not stop.is_over and is_own(stop.reason)
+  end
+  core.port_hold(#stops > 0 or plan ~= nil, wants_prompt and not is_attached)
+  core.port_redirect(#stops > 0 and is_attached)
+end
+
+--- A request to hold may cross the news that this rank has stopped.
+local function announce()
+  local stop = stops[#stops]
+  if stop.is_announced then
+    return
+  end
+  stop.is_announced = true
+  local frame = stop.stack[stop.chosen]
+  send({
+    event = "stopped",
+    reason = stop.reason,
+    detail = stop.detail,
+    place = frame and frame.text,
+    steps = stepped.now(),
+    depth = #stops,
+  })
+end
+
+local function forget_announcements()
+  for _, stop in ipairs(stops) do
+    stop.is_announced = false
+  end
+end
+
+---@param fresh table?
+local function set_plan(fresh)
+  plan = fresh
+  stepped.on_step = plan and plan.step and rank.reach_step
+  calls.on_start = plan and plan.call and rank.reach_call
+  publish()
+end
+
+--- What the prompt may ask. Each is given the request, and the thread that was interrupted for it.
+local handlers = setmetatable({}, { __index = queries })
+
+--- The script may not pass its next step, or its next call if it takes no steps, until it has been told the target.
+function handlers.prepare()
+  is_attached = true
+  local calls_made, seconds = core.collective_count(), stepped.seconds
+  local is_stepping = stepped.now() > 0 and core.time() - stepped.time < 1 + 3 * seconds
+  set_plan(#stops == 0 and {
+    deadline = math.huge,
+    step = stepped.now() + 1,
+    is_provisional = true,
+    call = stepped.now() == 0 and calls_made or nil,
+  } or nil)
+  return {
+    steps = stepped.now(),
+    calls = calls_made,
+    step_seconds = is_stepping and seconds or nil,
+    reason = stops[1] and stops[1].reason,
+    last_generation = math.max(script_generation, lines.generation),
+    script_generation = script_generation,
+  }
+end
+
+function handlers.hold(request)
+  is_attached = true
+  if #stops > 0 then
+    publish()
+    announce()
+  elseif request.seconds then
+    set_plan({
+      deadline = core.time() + request.seconds,
+      step = request.step,
+      call = request.call,
+      in_wait = request.in_wait,
+    })
+  end
+end
+
+function handlers.continue(request)
+  script_generation, is_attached = request.generation or script_generation, not request.detaches
+  entry.is_failing = request.is_final
+  forget_announcements()
+  for index = #stops, request.detaches and 1 or math.max(#stops, 1), -1 do
+    stops[index].is_over = stops[index].is_over or index > 1 or not request.typed_only
+  end
+  set_plan(nil)
+end
+
+function handlers.exit(request)
+  local is_last_stop = #stops == 1 and (stops[1].reason == "end" or stops[1].reason == "error")
+  if is_last_stop and not lines.is_running() and not request.report then
+    return handlers.continue({ detaches = true, is_final = true }) -- it is about to end by itself
+  end
+  core.port_redirect(false)
+  if request.report and not core.report_failure(request.report) then
+    io.stderr:write(("lockstep: %s\n"):format(request.report))
+  end
+  core.abort_job()
+  entry.exit(request.report and 1 or 0)
+end
+
+function handlers.frame(request)
+  local stop = stops[#stops]
+  local chosen = math.max(1, math.min(#stop.stack, stop.chosen + request.by))
+  local note = chosen == stop.chosen and request.by ~= 0 and (request.by > 0 and " (outermost)" or " (innermost)") or ""
+  stop.chosen = chosen
+  scope.choose(stop.stack, chosen)
+  return { text = stop.stack[chosen] and stop.stack[chosen].text .. note or "there is no script, and so no frame" }
+end
+
+function handlers.where(_, thread)
+  local stop, texts = stops[#stops], {}
+  local stack = stop and not lines.is_running() and stop.stack
+    or frames.of({ thread, thread ~= main_thread and not stop and main_thread or nil })
+  for i, frame in ipairs(stack) do
+    texts[i] = (stop and frame == stop.stack[stop.chosen] and "> " or "  ") .. frame.text
+  end
+  return { stack = table.concat(texts, "\n"), wait = queries.wait() }
+end
+
+handlers.run, handlers.cancel = lines.run, lines.cancel
+
+--- A prompt that vanishes lets the script go on, unless the script itself asked to stop.
+local function lose_prompt()
+  if entry.belongs_to_prompt then
+    return handlers.exit({})
+  end
+  is_attached = false
+  forget_announcements()
+  if lines.is_running() then
+    lines.cancel({ generation = lines.generation, interrupts = true, reason = "the prompt has gone" })
+  end
+  set_plan(nil)
+end
+
+---@param bytes string
+local function handle(bytes)
+  if bytes == "" then
+    return lose_prompt()
+  end
+  local request, thread = read_request(bytes), coroutine.running()
+  if not request then
+    return errors.warn("a damaged message from the prompt was ignored")
+  end
+  local ok, answer = pcall(aside, handlers[request.verb], request, thread)
+  send({ id = request.id, answer = ok and answer or not ok and { text = tostring(answer), failed = true } or {} })
+end
+
+--- Whatever is typed has its own generation and its own random numbers, so the script cannot tell that it was stopped.
+---@return fun() restore
+local function set_script_aside()
+  local script_random_state, recorder = random.state(), current_capture.recorder
+  current_capture.recorder = nil
+  core.recording_make_way()
+  if prompt_random_state then
+    random.set_state(prompt_random_state)
+  else
+    lines.seed(lines.SEED)
+  end
+  return function()
+    prompt_random_state = random.state()
+    random.set_state(script_random_state)
+    current_capture.recorder = recorder
+    if lines.generation > 0 then
+      core.cancel_generation(lines.generation, "cancelled, since the script went on")
+    end
+    core.set_generation(script_generation, false)
+  end
+end
+
+---@param stop lk.Stop
+---@return boolean
+local function is_pointless(stop)
+  local has_prompt, is_wanted, _, is_orphaned = core.port_state()
+  if is_orphaned and not has_prompt then
+    handlers.exit({})
+  end
+  return not (is_own(stop.reason) or entry.belongs_to_prompt or is_attached or has_prompt or is_wanted)
+end
+
+--- Serves the prompt until it lets the script go on.
+---@param reason lk.StopReason
+---@param detail? string
+function rank.stop(reason, detail)
+  if not entry.job then
+    errors.raise("breakpoint", "no prompt can reach this process: %s",
+      entry.problem or "it was not started by the lockstep program")
+  elseif is_own(reason) and core.spans_hosts() and (os.getenv("LOCKSTEP_TOKEN") or "") == "" then
+    errors.raise("breakpoint", "a prompt sends code to the other hosts, so it needs a secret in LOCKSTEP_TOKEN on each")
+  end
+  local thread = coroutine.running()
+  local stop = { reason = reason, detail = detail, chosen = 1 }
+  stop.stack = aside(frames.of, { thread, thread ~= main_thread and #stops == 0 and main_thread or nil })
+  aside(scope.choose, stop.stack, 1)
+  local restore = #stops == 0 and set_script_aside()
+  local spawns = not is_attached and is_own(reason) and not core.is_launched()
+  stops[#stops + 1] = stop
+  set_plan(nil)
+  if is_attached then
+    announce()
+  elseif spawns and select(3, core.port_state()) > 1 then -- the ranks would fight over standard input
+    io.stderr:write(("lockstep: rank %d has stopped for a prompt. To open one, on its host: lockstep attach %d\n")
+      :format(core.job_rank(), entry.job))
+  elseif spawns then
+    core.spawn_prompt(core.program_path(), entry.job)
+  end
+
+  while not stop.is_over do
+    local bytes = core.port_take(0.1)
+    if bytes then
+      handle(bytes)
+    else
+      stop.is_over = is_pointless(stop)
+    end
+  end
+
+  stops[#stops] = nil
+  if restore then
+    scope.leave()
+    restore()
+  else
+    aside(scope.choose, stops[#stops].stack, stops[#stops].chosen)
+  end
+  publish()
+  if spawns then
+    core.spawn_prompt()
+  end
+end
+
+---@param reason lk.StopReason
+---@param has_arrived fun(): boolean
+local function stop_on_arrival(reason, has_arrived)
+  while plan and plan.is_provisional do
+    local bytes = core.port_take(0.1)
+    if bytes then
+      handle(bytes)
+    end
+  end
+  if plan and has_arrived() then
+    rank.stop(reason)
+  end
+end
+
+function rank.reach_step()
+  stop_on_arrival("step", function()
+    return stepped.now() >= (plan and plan.step or math.huge)
+  end)
+end
+
+function rank.reach_call()
+  stop_on_arrival("collective", function()
+    return core.collective_count() >= (plan and plan.call or math.huge)
+  end)
+end
+
+---@return boolean cuts_wait_short
+function rank.on_safepoint()
+  for bytes in core.port_take, 0 do
+    handle(bytes)
+  end
+  if #stops > 0 then
+    return lines.interrupt_if_asked()
+  elseif not plan and not is_attached and select(2, core.port_state()) then
+    set_plan({ deadline = core.time() + GRACE_SECONDS, in_wait = true })
+  end
+  if plan then
+    local _, awaited = core.current_wait()
+    if core.time() >= plan.deadline or plan.in_wait and awaited and #awaited > 0 then
+      rank.stop("here")
+    else
+      core.port_remind(LOOK_SECONDS)
+    end
+  end
+  return false
+end
+
+return rank

@@ -1,0 +1,153 @@
+--- Compiles what is typed, and gives its names their meaning: first the locals of earlier lines, then the variables of
+--- the chosen frame, the globals, the variables of that frame's callers, and what is predefined.
+local frames = require("lockstep.shell.agent.frames")
+
+local scope = {}
+
+local PREDEFINED = {
+  lk = function(lk) return lk end,
+  nn = function(lk) return lk.nn end,
+  F = function(lk) return lk.nn.functional end,
+  optim = function(lk) return lk.optim end,
+  dist = function(lk) return lk.dist end,
+  rank = function(lk) return lk.dist.rank() end,
+  world = function(lk) return lk.dist.world_size() end,
+}
+
+local KEYWORDS = {}
+for word in ([[and break do else elseif end false for function goto if in local nil not or repeat return then true
+    until while _ENV]]):gmatch("%S+") do
+  KEYWORDS[word] = true
+end
+
+---@type table<string, lk.Cell>, table<string, lk.Cell>, table<string, lk.Cell>
+local typed, near, far = {}, {}, {}
+
+--- Puts a frame and its callers in scope.
+---@param stack lk.Frame[]
+---@param chosen integer
+function scope.choose(stack, chosen)
+  near, far = stack[chosen] and frames.variables(stack[chosen]) or {}, {}
+  for index = #stack, chosen + 1, -1 do
+    for name, cell in next, frames.variables(stack[index]) do
+      far[name] = cell
+    end
+  end
+end
+
+--- The script goes on, so its frames may end.
+function scope.leave()
+  near, far = {}, {}
+end
+
+---@param name any
+---@return lk.Cell?
+local function cell_of(name)
+  return typed[name] or near[name] or rawget(_G, name) == nil and far[name] or nil
+end
+
+local environment = setmetatable({}, {
+  __index = function(_, name)
+    local cell = cell_of(name)
+    if cell then
+      return cell.get()
+    elseif PREDEFINED[name] and rawget(_G, name) == nil then
+      return PREDEFINED[name](require("lockstep"))
+    end
+    return _G[name]
+  end,
+  __newindex = function(_, name, value)
+    local cell = cell_of(name)
+    if cell then
+      cell.set(value)
+    else
+      _G[name] = value
+    end
+  end,
+})
+
+--- Each reader is a closure over one name. If that is a local, the closure keeps the variable itself, which other
+--- closures of the line share. A constant leaves no variable.
+---@param readers table<string, function>
+local function keep_locals(readers)
+  for name, reader in next, readers do
+    local upvalue = debug.getupvalue(reader, 1)
+    if upvalue == name then
+      typed[name] = frames.upvalue_cell(reader, 1)
+    elseif not upvalue then
+      typed[name] = {
+        get = reader,
+        set = function()
+          error(("attempt to assign to const variable '%s'"):format(name), 3)
+        end,
+      }
+    end
+  end
+end
+
+---@param source string
+---@return string
+local function with_readers(source)
+  local readers, listed = {}, {}
+  for name in source:gmatch("[%a_][%w_]*") do
+    if not KEYWORDS[name] and not listed[name] then
+      readers[#readers + 1], listed[name] = ("%s = function() return %s end"):format(name, name), true
+    end
+  end
+  return ("%s\n;(...)({ %s })"):format(source, table.concat(readers, ", "))
+end
+
+--- An expression, or else statements.
+---@param source string
+---@return function? line
+---@return string? problem
+function scope.compile(source)
+  local expression = load("return " .. source, "=prompt", "t", environment)
+  if expression then
+    return expression
+  end
+  local statements, problem = load(source, "=prompt", "t", environment)
+  local keeping = statements and source:find("%f[%w_]local%f[^%w_]") and load(with_readers(source), "=prompt", "t",
+    environment)
+  if not keeping then
+    return statements, problem
+  end
+  return function()
+    return keeping(keep_locals)
+  end
+end
+
+--- Whether more lines could make it valid.
+---@param source string
+---@return boolean
+function scope.is_incomplete(source)
+  local problems = {}
+  for i, text in ipairs({ "return " .. source, source }) do
+    local chunk, problem = load(text, "=prompt", "t")
+    if chunk then
+      return false
+    end
+    problems[i] = problem
+  end
+  return problems[1]:find("<eof>$") ~= nil or problems[2]:find("<eof>$") ~= nil
+end
+
+--- Every name that has a meaning, as keys.
+---@return table<string, any>
+function scope.names()
+  local names = {}
+  for _, set in ipairs({ typed, near, far, PREDEFINED, KEYWORDS, _G }) do
+    for name in next, set do
+      names[name] = true
+    end
+  end
+  return names
+end
+
+---@param name string
+---@return any
+function scope.value_of(name)
+  return environment[name]
+end
+
+return scope

@@ -1,0 +1,131 @@
+--- The commands that begin with a colon.
+local core = require("lockstep.core")
+local news = require("lockstep.shell.client.news")
+local ranges = require("lockstep.shell.ranges")
+local screen = require("lockstep.shell.client.screen")
+
+---@class lk.Command
+---@field name string
+---@field argument? string in brackets if it may be left out
+---@field summary string
+---@field run fun(prompt: lk.Prompt, argument: string, ranks: integer[])
+
+---@type lk.Command[]
+local commands = {}
+
+---@param usage string
+---@param summary string
+---@param run fun(prompt: lk.Prompt, argument: string, ranks: integer[])
+local function command(usage, summary, run)
+  local name, argument = usage:match("^(%a+) ?(.*)$")
+  commands[#commands + 1] = { name = name, argument = argument ~= "" and argument or nil, summary = summary, run = run }
+end
+
+--- Those that are still there and do not answer are described by their own threads.
+---@param session lk.Session
+---@param ranks integer[]
+---@param verb string
+---@param describe fun(answer: table, rank: integer): string
+local function ask_each(session, ranks, verb, describe)
+  local link, texts, silent = session.link, {}, {}
+  local answers = link:ask_all(ranks, { verb = verb }, 1)
+  for _, rank in ipairs(ranks) do
+    silent[#silent + 1] = not answers[rank] and link.wires[rank] and rank or nil
+  end
+  local places = link:locate(silent)
+  for _, rank in ipairs(ranks) do
+    local answer = answers[rank]
+    texts[rank] = answer and answer.failed and answer or {
+      text = answer and describe(answer, rank) or places[rank] and "busy " .. places[rank]
+        or link.wires[rank] and "does not answer" or link.endings[rank] or "has ended",
+    }
+  end
+  screen.fold(texts, nil, true)
+end
+
+command("on RANKS", "sends later lines to these ranks only, such as 1,3 or 0-2; or to all", function(prompt, text)
+  prompt.session.targets = ranges.parse(text, prompt.session.link.size)
+end)
+
+command("ranks", "each rank's state, device, memory and last collective", function(prompt, _, ranks)
+  local session = prompt.session
+  ask_each(session, ranks, "status", function(status, rank)
+    local stop = session.link.stops[rank]
+    local state = news.describe_wait(status.wait) or not stop and "running"
+      or stop.reason == "end" and "at the prompt" or news.describe_stop(stop)
+    return ("%s; %s, %s\n%s"):format(state, status.device, status.memory,
+      status.last_call ~= "" and "last collective: " .. status.last_call or "no collective yet")
+  end)
+end)
+
+command("where", "each rank's Lua stack", function(prompt, _, ranks)
+  ask_each(prompt.session, ranks, "where", function(answer)
+    local wait = news.describe_wait(answer.wait)
+    return (wait and wait .. "\n" or "") .. (answer.stack ~= "" and answer.stack or "at the prompt")
+  end)
+end)
+
+for name, by in require("lockstep.pairs")({ up = 1, down = -1 }) do
+  command(name, by > 0 and "puts the caller's locals in scope" or "goes back toward the innermost frame",
+    function(prompt, _, ranks)
+      local stopped = {}
+      for _, rank in ipairs(ranks) do
+        stopped[#stopped + 1] = prompt.session.link.stops[rank] and rank or nil
+      end
+      screen.fold(prompt.session.link:ask_all(stopped, { verb = "frame", by = by }))
+    end)
+end
+
+command("diff EXPR", "where a tensor, table or module first differs between ranks", function(prompt, text, ranks)
+  require("lockstep.shell.client.diff")(prompt.session, ranks, text)
+end)
+
+command("buckets EXPR", "a DDP wrapper's buckets, their gradients, and its used map", function(prompt, text, ranks)
+  prompt.session:run(ranks, "buckets", text)
+end)
+
+command("cancel", "makes the calls that are waiting raise", function(prompt)
+  prompt.session:cancel()
+end)
+
+command("save FILE", "writes the lines so far as a script that replays them", function(prompt, path)
+  if prompt.transcript.would_destroy(path) then
+    error(("%s exists, and :save did not write it; choose another name"):format(path), 0)
+  end
+  local saved, problem = core.replace_file(path, prompt.transcript:text(require("lockstep.shell.agent.lines").SEED))
+  if not saved then
+    error(problem, 0)
+  end
+  screen.write(("Saved. Replay it with `lockstep repro %s`."):format(path:find("[/.]") and path or "./" .. path))
+  if not prompt.transcript.is_replayable then
+    screen.note("Some lines were typed in the middle of a script, whose state the file does not hold.")
+  end
+end)
+
+command("continue", "lets a paused script go on", function(prompt)
+  prompt:continue()
+end)
+
+command("kill", "ends the job", function(prompt)
+  prompt:end_job("killed from the prompt")
+end)
+
+command("quit", "leaves, as Ctrl-D does. It ends the job, except after `lockstep attach`", function(prompt)
+  prompt:quit()
+end)
+
+command("help [NAME]", "this list, or a function's arguments and meaning", function(prompt, name, ranks)
+  if name ~= "" and not name:find("^:") then
+    local session = prompt.session
+    session:run({ session.link.stops[ranks[1]] and ranks[1] or session:stopped_ranks()[1] }, "help", name)
+    return
+  end
+  local lines = { name == "" and "A line of Lua runs on every rank, and @1,3 before it chooses some." or nil }
+  for _, entry in ipairs(commands) do
+    local usage = ":" .. entry.name .. (entry.argument and " " .. entry.argument or "")
+    lines[#lines + 1] = (name == "" or name == ":" .. entry.name) and ("  %-15s %s"):format(usage, entry.summary) or nil
+  end
+  screen.write(#lines > 0 and table.concat(lines, "\n") or error(("there is no command %s"):format(name), 0))
+end)
+
+return commands

@@ -1,0 +1,130 @@
+--- Pauses a job's script from the prompt, and lets it go on.
+local core = require("lockstep.core")
+local screen = require("lockstep.shell.client.screen")
+
+local control = {}
+
+local HOLD_SECONDS, STEP_SECONDS, SILENCE_SECONDS = 0.5, 2, 3
+
+--- The ranks whose scripts are running.
+---@param session lk.Session
+---@return integer[]
+local function running_ranks(session)
+  local ranks = {}
+  for _, rank in ipairs(session.link:ranks()) do
+    ranks[#ranks + 1] = not session.link.stops[rank] and rank or nil
+  end
+  return ranks
+end
+
+---@param session lk.Session
+---@param plan table
+local function hold(session, plan)
+  plan.verb = "hold"
+  for _, rank in ipairs(running_ranks(session)) do
+    session.link:ask(rank, plan)
+  end
+end
+
+--- Tells every rank where to stop: after one step, which is the furthest that any had begun. A script that takes no
+--- steps stops before a collective, and one that gets to neither in time stops where it stands.
+---@param session lk.Session
+---@return number seconds that this may take
+---@return boolean is_awaited some rank had stopped by itself
+local function plan_pause(session)
+  local step, call, pace, is_awaited = 1, 0, 0, false
+  for _, answer in next, session.link:ask_all(session.link:ranks(), { verb = "prepare" }, 1) do
+    step, call = math.max(step, answer.steps + 1), math.max(call, answer.calls)
+    pace = math.max(pace, answer.step_seconds or 0)
+    is_awaited = is_awaited or answer.reason == "breakpoint" or answer.reason == "error"
+    session.last_generation = math.max(session.last_generation, answer.last_generation)
+    session.script_generation = answer.script_generation
+  end
+  session.last_generation = session.last_generation + 1
+  session.generation = session.last_generation
+  local seconds = is_awaited and HOLD_SECONDS or STEP_SECONDS + 3 * pace
+  hold(session, is_awaited and { seconds = seconds, in_wait = true }
+    or { seconds = seconds, step = step, call = step == 1 and call or nil })
+  return seconds, is_awaited
+end
+
+--- Waits until the script has stopped on every rank, or ended. Ctrl-C pauses it.
+---@param session lk.Session
+---@param seconds? number within which it has been told to stop
+function control.await_script(session, seconds)
+  local deadline = seconds and core.time() + seconds + SILENCE_SECONDS
+  local function hold_within(grace, in_wait)
+    hold(session, { seconds = grace, in_wait = in_wait })
+    deadline = core.time() + grace + SILENCE_SECONDS
+  end
+  local function awaited_ranks()
+    return deadline and core.time() > deadline and {} or running_ranks(session)
+  end
+  local function on_pass()
+    local is_awaited = next(session.link.news.gone) ~= nil
+    for _, stop in next, session.link.stops do
+      is_awaited = is_awaited or stop.reason == "breakpoint" or stop.reason == "error"
+    end
+    if core.was_interrupted() then
+      if deadline then
+        hold_within(0)
+      else
+        deadline = core.time() + plan_pause(session) + SILENCE_SECONDS
+      end
+    elseif is_awaited and not deadline then
+      hold_within(HOLD_SECONDS, true)
+    end
+    return deadline ~= nil or next(session.link.stops) ~= nil
+  end
+  while session:await(awaited_ranks, on_pass) do
+    hold_within(0)
+  end
+  session:show_news()
+  local texts, running = {}, running_ranks(session)
+  local places = session.link:locate(running)
+  for _, rank in ipairs(running) do
+    texts[rank] = { text = "has not paused: it " .. (places[rank] and "is " .. places[rank] or "does not answer") }
+  end
+  screen.fold(texts, "note")
+end
+
+--- Pauses a job that is running, or joins one that has stopped.
+---@param session lk.Session
+---@param only_if_awaited? boolean
+---@return boolean paused
+function control.pause(session, only_if_awaited)
+  local seconds, is_awaited = plan_pause(session)
+  if only_if_awaited and not is_awaited then
+    control.resume(session, { detaches = true })
+    return false
+  end
+  control.await_script(session, seconds)
+  return true
+end
+
+--- For a job that was started with its prompt.
+---@param session lk.Session
+function control.follow_start(session)
+  hold(session, {})
+  control.await_script(session)
+end
+
+--- Lets the ranks leave their innermost stops or, if the prompt is leaving, all of them.
+---@param session lk.Session
+---@param request { detaches?: boolean, typed_only?: boolean, is_final?: boolean, [string]: any }
+function control.resume(session, request)
+  if not request.typed_only and #session:busy_ranks(true) > 0 then
+    session:cancel_generation("cancelled, since the script goes on", true)
+    session:settle()
+  end
+  local link, ranks = session.link, session.link:ranks()
+  for rank, stop in next, link.stops do
+    stop.depth = stop.depth - (request.typed_only and stop.depth == 1 and 0 or 1)
+    link.stops[rank] = request.typed_only and stop or nil
+  end
+  request.verb, request.generation = "continue", session.script_generation
+  session.is_upset = session.is_upset or not request.typed_only -- the ranks close the generation as they go on
+  link:ask_all(ranks, request, 1)
+end
+
+return control

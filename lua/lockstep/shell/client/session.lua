@@ -1,0 +1,245 @@
+--- The prompt's view of a job: which ranks are busy, with what, and when there is no point in waiting for them.
+local core = require("lockstep.core")
+local news = require("lockstep.shell.client.news")
+local ranges = require("lockstep.shell.ranges")
+local screen = require("lockstep.shell.client.screen")
+
+--- A request that runs a user's code on one rank.
+---@class lk.Task: lk.Ticket
+---@field depth integer the rank's number of stops when it began
+---@field is_quiet? boolean whoever asked shows its answer
+---@field is_left? boolean Ctrl-C could not stop it, and the prompt no longer waits for it
+
+---@class lk.Session
+---@field link lk.Link
+---@field targets integer[] of a line that names none
+---@field has_failed boolean
+---@field package tasks lk.Task[] those whose answers have not been shown, oldest first
+---@field generation integer
+---@field last_generation integer
+---@field script_generation integer
+---@field is_upset boolean? the typed calls may be out of step
+---@field package told string? the waits that the user knows of
+local Session = {}
+Session.__index = Session
+
+local SILENCE_SECONDS = 3
+
+---@return integer[]
+function Session:stopped_ranks()
+  return ranges.sorted(self.link.stops)
+end
+
+--- The ranks that have not finished a line, unless a breakpoint in it has stopped them.
+---@param left_too? boolean
+---@return integer[]
+function Session:busy_ranks(left_too)
+  local busy = {}
+  for _, task in ipairs(self.tasks) do
+    local stop = self.link.stops[task.rank]
+    if not task.answer and (left_too or not task.is_left) and stop and stop.depth <= task.depth then
+      busy[task.rank] = true
+    end
+  end
+  return ranges.sorted(busy)
+end
+
+--- Shows whatever has happened. A rank's later lines are inside its earlier ones, and so end first.
+function Session:show_news()
+  screen.show_output({})
+  while true do
+    local answers = {}
+    for index = #self.tasks, 1, -1 do
+      local task = self.tasks[index]
+      if task.answer and not answers[task.rank] then
+        table.remove(self.tasks, index)
+        answers[task.rank] = task.is_quiet and not task.answer.failed and {} or task.answer
+        self.is_upset = self.is_upset or task.answer.upset or task.answer.gone
+        self.has_failed = self.has_failed or task.answer.failed == true
+      end
+    end
+    if not next(answers) then
+      break
+    end
+    screen.fold(answers)
+  end
+  self.has_failed = news.show_stops(self.link) or self.has_failed
+  self.has_failed = news.show_deaths(self.link) or self.has_failed
+end
+
+--- The waits of these ranks, if every one lacks a call from some rank; and a text that changes if any of them moves.
+---@package
+---@param ranks integer[]
+---@return table<integer, lk.Answer>?, string?
+function Session:find_waits(ranks)
+  for _, rank in ipairs(ranks) do
+    if self.link:is_behind(rank) then
+      return nil
+    end
+  end
+  local waits, texts, signature = self.link:ask_all(ranks, { verb = "wait" }, 0.1), {}, {}
+  for i, rank in ipairs(ranks) do
+    local text = waits[rank] and news.describe_wait(waits[rank])
+    -- A wait in another generation is the script's own, inside which the line is running.
+    if not text or self.link.stops[rank] and waits[rank].generation ~= self.generation then
+      return nil
+    end
+    texts[rank], signature[i] = { text = text }, ("%d %d %s"):format(rank, waits[rank].calls, text)
+  end
+  return texts, table.concat(signature, "\n")
+end
+
+--- Waits until no rank is busy, or all that are wait for calls that nobody is about to make. Seeing the same waits
+--- twice shows that: ranks that were passing through them would have counted more calls.
+---@param busy_ranks fun(): integer[]
+---@param on_pass fun(): boolean whether to look for waits
+---@return table<integer, lk.Answer>? waits
+---@return string? signature
+function Session:await(busy_ranks, on_pass)
+  local started, last_seen = core.time(), not self.link.is_remote and self.told or nil
+  local next_look = started + (last_seen and 0.002 or 0.02)
+  while true do
+    local may_be_stuck, busy = on_pass(), busy_ranks()
+    if #busy == 0 then
+      return nil
+    end
+    screen.show_output(busy)
+    if may_be_stuck and core.time() >= next_look then
+      local waits, signature = self:find_waits(busy)
+      if waits and signature == last_seen and #busy_ranks() == #busy and not self:has_unfinished_inner_task() then
+        return waits, signature
+      end
+      last_seen, next_look = signature, core.time() + math.min(0.03 + (core.time() - started) / 10, 0.2)
+    else
+      self.link:pump(may_be_stuck and math.min(next_look - core.time(), 0.05) or 0.05)
+    end
+  end
+end
+
+--- A rank that waits runs a later line inside that wait, and reports the wait meanwhile.
+---@package
+---@return boolean
+function Session:has_unfinished_inner_task()
+  local depths = {}
+  for _, task in ipairs(self.tasks) do
+    if not task.answer and not task.is_left then
+      if depths[task.rank] == task.depth then
+        return true
+      end
+      depths[task.rank] = task.depth
+    end
+  end
+  return false
+end
+
+--- Fails the typed calls on every rank. Later lines get a fresh generation.
+---@param reason string
+---@param interrupts? boolean
+function Session:cancel_generation(reason, interrupts)
+  for _, rank in ipairs(self:stopped_ranks()) do
+    self.link:ask(rank, { verb = "cancel", generation = self.generation, reason = reason, interrupts = interrupts })
+  end
+  self.is_upset = true
+end
+
+--- Waits for the lines that are running, and shows what comes of them.
+function Session:settle()
+  local interrupted_at
+  local waits, signature = self:await(function()
+    return self:busy_ranks()
+  end, function()
+    if core.was_interrupted() and not interrupted_at then
+      interrupted_at = core.time()
+      self:cancel_generation("interrupted", true)
+    elseif interrupted_at and core.time() > interrupted_at + SILENCE_SECONDS then
+      screen.labelled(self:busy_ranks(), "is in a C call that cannot be interrupted, and will answer after it", "note")
+      for _, task in ipairs(self.tasks) do
+        task.is_left = true
+      end
+    end
+    return not interrupted_at
+  end)
+  self:show_news()
+  if waits and signature ~= self.told then
+    screen.fold(waits, "note")
+    screen.note("Make the missing call there with @RANKS, or :cancel.")
+  end
+  self.told = signature
+end
+
+--- Runs a user's code on those of the ranks that can.
+---@param ranks integer[]
+---@param verb string
+---@param source string
+---@param is_quiet? boolean
+---@return lk.Task[]
+function Session:run(ranks, verb, source, is_quiet)
+  if self.is_upset and #self:busy_ranks() == 0 then
+    self:cancel_generation("an earlier collective failed")
+    self.last_generation, self.is_upset = self.last_generation + 1, false
+    self.generation = self.last_generation
+  end
+  local tasks, absent = {}, {}
+  for _, rank in ipairs(ranks) do
+    local stop = self.link.stops[rank]
+    if stop then
+      local task = self.link:ask(rank, { verb = verb, source = source, generation = self.generation }) --[[@as lk.Task]]
+      task.depth, task.is_quiet = stop.depth, is_quiet
+      tasks[#tasks + 1], self.tasks[#self.tasks + 1] = task, task
+    else
+      absent[rank] = { text = self.link.wires[rank] and "has not paused, so it did not run that" or "has ended" }
+    end
+  end
+  self:settle()
+  for rank in next, absent do -- a rank that is known to have ended is news only if nothing else was asked
+    absent[rank] = (#tasks == 0 or self.link.wires[rank]) and absent[rank] or nil
+  end
+  self.has_failed = self.has_failed or #tasks == 0
+  screen.fold(absent, "note")
+  return tasks
+end
+
+--- For Ctrl-C at the prompt itself, where earlier lines may still be waiting.
+function Session:interrupt_waits()
+  if #self:busy_ranks() > 0 then
+    self:cancel_generation("interrupted", true)
+    self:settle()
+  end
+end
+
+--- Makes the waiting calls raise: the typed ones or, if there are none, the script's.
+function Session:cancel()
+  if #self:busy_ranks(true) > 0 then
+    self:cancel_generation("cancelled")
+    return self:settle()
+  end
+  self:cancel_generation("cancelled") -- for async calls, in which nobody waits
+  local waiting = {}
+  for rank, wait in next, self.link:ask_all(self:stopped_ranks(), { verb = "wait" }) do
+    waiting[rank] = wait.generation == self.script_generation and news.describe_wait(wait) and true or nil
+  end
+  if not next(waiting) then
+    return screen.note("No rank is waiting.")
+  end
+  self.link:ask_all(self:stopped_ranks(),
+    { verb = "cancel", generation = self.script_generation, reason = "cancelled" })
+  self.last_generation = self.last_generation + 1
+  self.script_generation = self.last_generation
+  screen.labelled(ranges.sorted(waiting), "the script's call will raise when it continues", "note")
+end
+
+---@param link lk.Link
+---@return lk.Session
+local function new(link)
+  return setmetatable({
+    link = link,
+    targets = ranges.parse("all", link.size),
+    tasks = {},
+    has_failed = false,
+    generation = 1,
+    last_generation = 1,
+    script_generation = 0,
+  }, Session)
+end
+
+return new
