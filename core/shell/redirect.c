@@ -17,7 +17,7 @@ lk_status lk_redirect_set(bool on) {
       if (originals[fd] < 0) originals[fd] = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
     }
     if (originals[STDOUT_FILENO] < 0 || originals[STDERR_FILENO] < 0 || pipe2(ends, O_CLOEXEC) != 0)
-      return LK_FAIL(LK_ERROR_IO, "cannot capture this rank's output: %s", strerror(errno));
+      return LK_FAIL(LK_ERROR_IO, "cannot redirect this rank's output: %s", strerror(errno));
     fcntl(ends[0], F_SETFL, O_NONBLOCK);
   }
   for (int fd = STDOUT_FILENO; fd <= STDERR_FILENO; fd++) dup2(on ? ends[1] : originals[fd], fd);
