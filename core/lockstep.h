@@ -195,18 +195,19 @@ LK_EXTERN lk_status lk_tensor_item(lk_tensor *tensor, lk_scalar *out);
  * "tensor x, dims? dim, *, bool keepdim = false -> tensor". A parameter with a `?` or a default may be left
  * out. Any parameter may be given by name, and those after `*` only so. */
 
+/* The kinds of argument, each with the types of parameter that take it. */
 typedef int lk_value_kind;
-enum {                    /* The types of parameter that take it: */
-       LK_VALUE_NONE,     /* any that may be left out */
-       LK_VALUE_TENSOR,   /* tensor, operand; a NULL tensor counts as none */
-       LK_VALUE_TENSORS,  /* tensors */
-       LK_VALUE_BOOL,     /* bool, scalar, operand */
-       LK_VALUE_INTEGER,  /* integer, index, number, scalar, operand, dims, shape, sizes, padding */
-       LK_VALUE_REAL,     /* number, scalar, operand */
-       LK_VALUE_INTEGERS, /* dims, shape, sizes, padding */
-       LK_VALUE_STRING,   /* string, padding, and the name of a dtype or a device */
-       LK_VALUE_DTYPE,    /* dtype */
-       LK_VALUE_DEVICE    /* device */
+enum {
+  LK_VALUE_NONE,     /* any that may be left out */
+  LK_VALUE_TENSOR,   /* tensor, operand; a NULL tensor counts as none */
+  LK_VALUE_TENSORS,  /* tensors */
+  LK_VALUE_BOOL,     /* bool, scalar, operand */
+  LK_VALUE_INTEGER,  /* integer, index, number, scalar, operand, dims, shape, sizes, padding */
+  LK_VALUE_REAL,     /* number, scalar, operand */
+  LK_VALUE_INTEGERS, /* dims, shape, sizes, padding */
+  LK_VALUE_STRING,   /* string, padding, and the name of a dtype or a device */
+  LK_VALUE_DTYPE,    /* dtype */
+  LK_VALUE_DEVICE    /* device */
 };
 
 /* An op's argument. It borrows whatever it points to. */
@@ -333,6 +334,7 @@ typedef struct lk_launch_options {
 LK_EXTERN lk_status lk_launch(const lk_launch_options *options, int *exit_status);
 
 LK_EXTERN int lk_job_rank(void);
+/* If another launcher started the ranks, this waits for them to meet, and is -1 if they cannot. */
 LK_EXTERN int lk_job_size(void);
 /* The device on which this rank should compute. */
 LK_EXTERN lk_status lk_job_device(lk_device **out);
@@ -344,7 +346,7 @@ LK_EXTERN lk_status lk_job_finish(void);
 LK_EXTERN bool lk_job_report_failure(const char *report);
 LK_EXTERN void lk_job_abort(void);
 
-/* Collectives. Ranks that disagree about a call get an error, and no data moves. */
+/* Collectives. Ranks that disagree about a call get an error that says how. */
 
 /* A group is a set of ranks, and lives as long as the process. */
 LK_EXTERN lk_status lk_group_world(lk_group **out);

@@ -26,10 +26,10 @@ typedef struct node_state {
 
 typedef lk_api_status (*user_function)(const lk_api_call *call, lk_tensor **out);
 
-/* The scopes restore the chain on the way out, even if the function has left one of its own open. */
-static lk_status run_user_function(const defined_op *defined, user_function function, const lk_api_call *call,
+/* An op is composed if it has no backward, and then it runs under the caller's settings. The scopes restore
+ * the chain on the way out, even if the function has left one of its own open. */
+static lk_status run_user_function(user_function function, bool is_composed, const lk_api_call *call,
                                    lk_tensor **out) {
-  bool is_composed = !defined->definition.backward;
   LK_SCOPE(&lk_grad_scope_key, is_composed && lk_grad_is_enabled());
   lk_scope autocast = {&lk_autocast_scope_key, 0, NULL, lk_scope_innermost()};
   if (!is_composed) lk_scope_switch(&autocast);
@@ -68,7 +68,7 @@ static lk_status backward(lk_node *node, lk_tensor *const *grad, lk_tensor **int
   LK_AUTO_LIST lk_tensor_list grads = {0};
   LK_TRY(lk_tensor_list_new(LK_MAX_PARAMETERS, &grads));
   lk_api_call call = {in, defined->definition.context, grad[0], node->saved[RESULT_SLOT], wanted};
-  lk_status status = run_user_function(defined, defined->definition.backward, &call, grads.items);
+  lk_status status = run_user_function(defined->definition.backward, false, &call, grads.items);
   if (status == LK_OK) status = take_gradients(node, grads.items, wanted, into);
   if (status != LK_OK) lk_error_prefix("the backward of %s", defined->op.name);
   return status;
@@ -144,7 +144,8 @@ static lk_status call_defined(const lk_op_entry *entry, const lk_value *argument
              "it works in place and has no backward, so it cannot take a tensor that requires a gradient");
 
   lk_api_call call = {in, defined->definition.context};
-  lk_status status = run_user_function(defined, defined->definition.forward, &call, results);
+  lk_status status =
+      run_user_function(defined->definition.forward, !defined->definition.backward, &call, results);
   *out = (lk_results){results[0], results[1]};
   LK_TRY(status);
   LK_REQUIRE(out->tensor && !out->second == (entry->results == LK_RESULT_TENSOR),

@@ -85,10 +85,11 @@ lk_status lk_import_status(lk_api_status status) {
 const char *lk_api_error_message(void) { return lk_error_message(); }
 
 void lk_api_error_set(const char *format, ...) {
+  if (!format) return;
   char text[LK_ERROR_CAPACITY];
   va_list values;
   va_start(values, format);
-  vsnprintf(text, sizeof text, format ? format : "", values);
+  vsnprintf(text, sizeof text, format, values);
   va_end(values);
   lk_error_set("%s", text);
 }

@@ -253,7 +253,8 @@ describe("lockstep.h", function()
     lazy_teardown(function() local _ <close> = folder end)
 
     local function run(...)
-      return process.run({ process.lockstep, "run", "-n", 2, "--device", target.type, "--no-python", ... })
+      local command = { process.lockstep, "run", "-n", 2, "--no-python", table.unpack(target.run_flags) }
+      return process.run(table.move({ ... }, 1, select("#", ...), #command + 1, command))
     end
 
     it("trains, gathers with a gradient, and traces its ops", function()
@@ -268,6 +269,8 @@ describe("lockstep.h", function()
       { "rate", "parameter w differs between rank 0 and rank 1, because the optimizer's lr differed" },
       { "last rate", "at exit, parameter w differs between rank 0 and rank 1" },
       { "nan", "the gradient of w holds a NaN or an infinity, which arose on rank 1" },
+      { "extra call", "collective mismatch" },
+      { "unused", "spare" },
       { "untagged", "pass the model's output through lk_reducer_tag" },
     }) do
       it("stops at the mistake: " .. case[1], function()

@@ -38,7 +38,7 @@ static lk_status gather(lk_group *world, float *gradient) {
 }
 
 static lk_status train(void) {
-  LK_AUTO lk_tensor *w = NULL;
+  LK_AUTO lk_tensor *w = NULL, *spare = NULL;
   lk_group *world = NULL;
   lk_reducer *reducer = NULL;
   lk_optimizer *sgd = NULL;
@@ -49,7 +49,10 @@ static lk_status train(void) {
   LK_TRY(lk_full(&(lk_shape){1, {1}}, lk_scalar_integer(lk_job_rank()), LK_FLOAT32, device, &w));
   LK_TRY(lk_tensor_set_requires_grad(w, true));
   if (strcmp(mistake, "start") != 0) LK_TRY(lk_collective(world, &(lk_request){LK_BROADCAST, w}, NULL));
-  LK_TRY(lk_reducer_new(&(lk_tensor_list){&w, 1}, (const char *[]){"w"}, NULL, &reducer));
+  if (makes("extra call")) LK_TRY(lk_collective(world, &(lk_request){LK_ALL_REDUCE, w}, NULL));
+  LK_TRY(LK_APPLY(zeros_like, &spare, LK_TENSOR(w), LK_NAMED("requires_grad", LK_FLAG(true))));
+  lk_tensor_list parameters = {(lk_tensor *[]){w, spare}, strcmp(mistake, "unused") == 0 ? 2 : 1};
+  LK_TRY(lk_reducer_new(&parameters, (const char *[]){"w", "spare"}, NULL, &reducer));
   LK_TRY(lk_optimizer_new(&(lk_tensor_list){&w, 1}, &sgd));
   for (int i = 0; i < 4; i++) LK_TRY(step(reducer, sgd, w, i));
   LK_TRY(lk_tensor_read(w, &value));
