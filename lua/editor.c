@@ -1,4 +1,4 @@
-/* require "lockstep.editor": line editing and history, on libedit. It is a module of its own so that only a
+/* lockstep.editor offers line editing and history, through libedit. It is a module of its own so that only a
  * prompt at a terminal loads that library. There is one editor, which lasts as long as the process. */
 #include <lauxlib.h>
 #include <lua.h>
@@ -48,7 +48,8 @@ static void on_signal(int number) {
   errno = error;
 }
 
-/* Left to itself, libedit shows the prompt first, and the terminal too would echo a quick answer. */
+/* Sets the terminal's mode early. libedit would show the prompt first, and a quick answer would be echoed
+ * twice. */
 static void take_terminal(void) {
   el_set(editor, EL_PREP_TERM, 1);
   if (ioctl(STDIN_FILENO, FIONREAD, &early_bytes) != 0) early_bytes = 0;
@@ -142,7 +143,7 @@ static unsigned char on_tab(EditLine *unused, int key) {
   return lists ? CC_REDISPLAY : CC_REFRESH;
 }
 
-/* open(history_path?) */
+/* open(history_path?) starts the editor, and loads the history. */
 static int open_editor(lua_State *L) {
   const char *path = luaL_optstring(L, 1, NULL);
   if (editor) return 0;

@@ -1,4 +1,4 @@
-/* The `lockstep` program: a Lua state that finds the library beside it and hands over to lockstep.cli. */
+/* The `lockstep` program makes a Lua state, finds the library beside itself, and calls lockstep.cli. */
 #include <lauxlib.h>
 #include <lua.h>
 #include <lualib.h>
@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-/* The folder above the one that holds this program. */
+/* Pushes the folder above the one that holds this program. */
 static void push_prefix(lua_State *L) {
   char path[PATH_MAX];
   ssize_t length = readlink("/proc/self/exe", path, sizeof path - 1);

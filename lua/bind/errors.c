@@ -1,4 +1,4 @@
-/* Errors that point at the script's own line. */
+/* Raises errors that point at the script's own line. */
 #include "bind/interrupt.h"
 
 #include "job/blame.h"
@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { DEEPEST_SEARCH = 1000 }; /* finding a frame takes as long as it is deep */
+enum { DEEPEST_SEARCH = 1000 }; /* Finding a frame takes as long as it is deep. */
 
 enum { FRAMES_IN_A_PLACE = 3 };
 
@@ -92,7 +92,7 @@ void bind_error(lua_State *L, const char *name, const char *format, ...) {
   lua_pushliteral(L, "%s");
   lua_pushstring(L, message);
   report(L, "raise", 3);
-  lua_pushstring(L, message); /* a script has replaced that function with one that returns */
+  lua_pushstring(L, message); /* A script has replaced that function with one that returns. */
   lua_error(L);
   __builtin_unreachable();
 }
@@ -101,7 +101,7 @@ void bind_raise(lua_State *L, const char *name, lk_status status) {
   lk_blame_note_raise();
   if (status == LK_ERROR_CALLBACK) lua_error(L);
   if (status == LK_ERROR_COMM) {
-    char message[LK_ERROR_CAPACITY]; /* making a string may run a finalizer, which may replace the thread's */
+    char message[LK_ERROR_CAPACITY]; /* Making a string may run a finalizer, which may replace the message. */
     snprintf(message, sizeof message, "%s", lk_error_message());
     luaL_checkstack(L, 4, NULL);
     lua_pushstring(L, name);
@@ -127,7 +127,7 @@ int bind_note_traceback(lua_State *L) {
   if (lua_rawgetp(L, LUA_REGISTRYINDEX, &reporter_key) == LUA_TTABLE) {
     lua_getfield(L, -1, "note_traceback");
     lua_pushvalue(L, 1);
-    lua_pcall(L, 1, 0, 0); /* it has no room to run after a stack overflow */
+    lua_pcall(L, 1, 0, 0); /* It cannot run after a stack overflow. */
   }
   lua_settop(L, 1);
   return 1;
@@ -168,7 +168,7 @@ static int finish_entry(lua_State *L, int status, lua_KContext context) {
   return lua_gettop(L) - 1;
 }
 
-/* The first argument stays in this frame, where the path of a failing layer is read from. */
+/* The first argument stays in this frame, because an error reads the path of the failing layer from there. */
 static int call_entry(lua_State *L) {
   int count = lua_gettop(L);
   if (count == 0)
@@ -181,8 +181,8 @@ static int call_entry(lua_State *L) {
   return finish_entry(L, LUA_OK, 0);
 }
 
-/* A tail call to a Lua function erases the caller's frame, and its line with it. One to a C function does
- * not. */
+/* entry(fn) wraps a Lua function in a C one. A tail call to a Lua function would erase the caller's frame,
+ * and with it the line that an error should name. */
 static int entry(lua_State *L) {
   luaL_checktype(L, 1, LUA_TFUNCTION);
   lua_settop(L, 1);

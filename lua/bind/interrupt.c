@@ -1,4 +1,4 @@
-/* The signal, its handler, and the hook that the handler sets. interrupt.h gives the rules. */
+/* This file has the signal, its handler, and the hook that the handler sets. interrupt.h gives the rules. */
 #include "bind/interrupt.h"
 
 #include <errno.h>

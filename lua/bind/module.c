@@ -1,5 +1,4 @@
-/* require "lockstep.core". Scripts use it through the library in lua/lockstep, which checks and
- * documents it. */
+/* Opens the module for `require "lockstep.core"`. bind.h describes it. */
 #include "bind/dist/dist.h"
 #include "bind/tensor/tensor.h"
 #include "bind/tools/tools.h"

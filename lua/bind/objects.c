@@ -1,4 +1,4 @@
-/* Userdata that own something in core. */
+/* Makes objects, which are userdata that own something in core. */
 #include "bind/bind.h"
 
 #include <string.h>
@@ -15,7 +15,7 @@ void *bind_check_object(lua_State *L, int index, const bind_class *class, const 
   return object;
 }
 
-/* Another finalizer can bring the userdata back, so it is left as one that no function accepts. */
+/* Another finalizer can resurrect the userdata, so it is left in a state that no function accepts. */
 static int finalize(lua_State *L) {
   const bind_class *class = lua_touserdata(L, lua_upvalueindex(1));
   bind_object *object = bind_test_object(L, 1, class);
@@ -30,7 +30,7 @@ void bind_define_class(lua_State *L, const bind_class *class) {
   lua_pushstring(L, class->name);
   lua_setfield(L, -2, "__name");
   lua_pushstring(L, class->name);
-  lua_setfield(L, -2, "__metatable"); /* keeps __gc out of scripts' hands */
+  lua_setfield(L, -2, "__metatable"); /* This hides __gc from scripts. */
   if (class->release) {
     lua_pushlightuserdata(L, (void *)class);
     lua_pushcclosure(L, finalize, 1);

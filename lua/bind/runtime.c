@@ -1,4 +1,5 @@
-/* The ways in which core comes back to Lua: callbacks, collections, and asking for the script's line. */
+/* Handles the ways in which core calls back into Lua: callbacks, garbage collection, safepoints, and asking
+ * for the script's line. */
 #include "bind/interrupt.h"
 
 #include "job/safepoint.h"
@@ -95,7 +96,8 @@ bool bind_safepoint(lua_State *L) {
 static void collect(void *thread, bool full) {
   bool paused = pause_long_call();
   collecting = true;
-  /* A step of size 0 is never a major collection, and puts off Lua's own, so old garbage would pile up. */
+  /* A step of size 0 is never a major collection, and it postpones Lua's own, so old garbage would pile
+   * up. */
   lua_gc(thread, full ? LUA_GCCOLLECT : LUA_GCSTEP, lua_gc(thread, LUA_GCCOUNT) + 1);
   collecting = false;
   int kibibytes = full ? lua_gc(thread, LUA_GCCOUNT) : 0;

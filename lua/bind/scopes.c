@@ -1,4 +1,4 @@
-/* Each coroutine's chain of open scopes. lockstep.scope builds guards on it. */
+/* Keeps each coroutine's chain of open scopes, such as no_grad. lockstep.scope builds its guards on this. */
 #include "bind/bind.h"
 
 #include "ops/autocast.h"
@@ -12,8 +12,8 @@ typedef struct scope_object {
 enum { OUTER = 1, KEY_OWNER = 2 };
 
 static const bind_class scope_class = {"lockstep.Scope", NULL};
-static const char innermost_key; /* coroutine -> scope */
-static long open_count;          /* lets the usual case skip the look-up */
+static const char innermost_key; /* Its table maps a coroutine to a scope. */
+static long open_count;          /* This lets the usual case skip the look-up. */
 
 static scope_object *push_innermost(lua_State *L) {
   bind_push_weak_table(L, &innermost_key, "k");
@@ -30,7 +30,7 @@ const lk_scope *bind_scope_of(lua_State *L) {
   return innermost ? &innermost->scope : NULL;
 }
 
-/* Pops the scope, or nil. */
+/* Pops a scope or nil, and makes it the coroutine's innermost. */
 static void set_innermost(lua_State *L) {
   bind_push_weak_table(L, &innermost_key, "k");
   lua_pushthread(L);
@@ -39,7 +39,8 @@ static void set_innermost(lua_State *L) {
   lua_pop(L, 1);
 }
 
-/* open_scope(key, value, origin, owner): the owner is whatever must live for the key to stay unique. */
+/* open_scope(key, value, origin, owner) opens a scope. It keeps the owner alive, so that the key, which is an
+ * address, stays unique. */
 static int open_scope(lua_State *L) {
   luaL_checktype(L, 1, LUA_TLIGHTUSERDATA);
   lua_Integer value = luaL_checkinteger(L, 2);
@@ -59,7 +60,7 @@ static int open_scope(lua_State *L) {
   return 1;
 }
 
-/* Closes a scope and any left open inside it. False if it is not open in this coroutine. */
+/* Closes a scope and any left open inside it. Returns false if it is not open in this coroutine. */
 static int close_scope(lua_State *L) {
   const scope_object *closing = bind_check_object(L, 1, &scope_class, "close");
   long depth = 1;

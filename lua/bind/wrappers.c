@@ -1,4 +1,4 @@
-/* Wrappers for the standard functions that interrupts must know about (see interrupt.h). A wrapper calls the
+/* Wraps the standard functions that interrupts must know about (see interrupt.h). A wrapper calls the
  * standard C function directly, in its own frame, so errors, tracebacks and the limit on nested C calls are
  * the same as without it. */
 #include "bind/interrupt.h"
@@ -19,8 +19,8 @@ static int resume(lua_State *L) {
   return count;
 }
 
-/* The function that coroutine.wrap returns. The standard one raises past its caller, which could then not
- * take the coroutine off the chain. */
+/* This is the function that coroutine.wrap returns. The standard one raises past its caller, which could then
+ * not take the coroutine off the chain. */
 static int resume_wrapped(lua_State *L) {
   lua_pushvalue(L, lua_upvalueindex(1));
   lua_insert(L, 1);
@@ -50,7 +50,7 @@ static int wrap(lua_State *L) {
 
 static lua_State *hooked_thread(lua_State *L) { return lua_isthread(L, 1) ? lua_tothread(L, 1) : L; }
 
-/* These two begin again if an interrupt has set its hook in the meantime. */
+/* sethook and gethook start again if an interrupt has set its hook in the meantime. */
 
 static int sethook(lua_State *L) {
   int top = lua_gettop(L);
@@ -69,7 +69,7 @@ static int gethook(lua_State *L) {
   }
 }
 
-/* os.execute, as a long call. */
+/* Runs os.execute as a long call. */
 static int execute(lua_State *L) {
   const char *command = luaL_optstring(L, 1, NULL);
   bind_begin_long_call();
@@ -82,7 +82,7 @@ static int execute(lua_State *L) {
   return 1;
 }
 
-/* Returns the function that was there. A NULL wrapper leaves it in place. */
+/* Installs a wrapper, and returns the function that it replaces. A NULL wrapper leaves that in place. */
 static lua_CFunction replace(lua_State *L, const char *library, const char *name, lua_CFunction wrapper) {
   lua_getglobal(L, library);
   lua_getfield(L, -1, name);

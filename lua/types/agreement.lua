@@ -1,5 +1,5 @@
 ---@meta
--- What lua/bind/datasets.c adds to the C module for comparing the ranks' data.
+-- Declares the bindings in lua/bind/dist/agreement.c.
 
 ---@class lk.Core
 ---@field is_equal_on_all fun(group: lk.Group, value: integer): boolean

@@ -1,5 +1,5 @@
 ---@meta
--- What lua/bind/scopes.c adds to the C module for autocast.
+-- Declares the bindings in lua/bind/scopes.c, for autocast.
 
 ---@class lk.Core
 ---@field autocast_scope_key lightuserdata

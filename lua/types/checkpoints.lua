@@ -1,5 +1,5 @@
 ---@meta
--- lua/bind/checkpoints.c
+-- Declares the bindings in lua/bind/tensor/checkpoints.c.
 
 ---@class lk.CheckpointFile
 ---@field read fun(self: lk.CheckpointFile, entry: integer, offset: integer, piece: lk.Tensor)

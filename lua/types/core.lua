@@ -1,5 +1,5 @@
 ---@meta lockstep.core
--- The C module, as lua/bind defines it.
+-- Declares the C module that lua/bind defines. The other files in this folder add to it.
 
 ---@class lk.Op
 ---@field name string
@@ -67,7 +67,7 @@
 ---@field version fun(x: lk.Tensor): integer
 ---@field add_hook fun(x: lk.Tensor, hook: function): fun()
 ---@field record_function fun(name: string, communicates: boolean, backward: function, ...: table): any[]
----@field checkpoint fun(body: fun(again: boolean))
+---@field checkpoint fun(body: fun(is_recomputing: boolean))
 ---@field mark_running_replica fun(x: lk.Tensor, running: boolean)
 ---@field mark_replaced fun(x: lk.Tensor, layer: string)
 ---@field forget_origin fun(x: lk.Tensor)

@@ -1,5 +1,5 @@
 ---@meta
--- What lua/bind/diagnosis.c and launch.c add to the C module.
+-- Declares the bindings in lua/bind/dist/diagnosis.c and tools/launch.c.
 
 ---@class lk.Core
 ---@field watch_script fun()

@@ -1,5 +1,5 @@
 ---@meta
--- What lua/bind/files.c, datasets.c, json.c and signals.c add to the C module.
+-- Declares the bindings in lua/bind/tensor/files.c, tensor/datasets.c, tools/json.c and dist/signals.c.
 
 ---@class lk.Core
 ---@field save_safetensors fun(path: string, tensors: table, metadata: table<string, string>, checksummed?: boolean)

@@ -1,5 +1,5 @@
 ---@meta
--- What lua/bind/optimizers.c adds for a script's own optimizers, trial steps and loading.
+-- Declares the bindings in lua/bind/tensor/optimizers.c, for a script's own optimizers, trial steps and loading.
 
 ---@class lk.FusedOptimizer
 ---@field adopt_state fun(self: lk.FusedOptimizer, parameter: integer, step: integer, ...: lk.Tensor?)

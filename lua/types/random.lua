@@ -1,5 +1,5 @@
 ---@meta
--- What lua/bind/replay.c adds to the C module for the generator's lanes.
+-- Declares the bindings in lua/bind/tensor/recompute.c, for the generator's lanes.
 
 ---@class lk.Core
 ---@field set_random_lane fun(lane: integer): integer

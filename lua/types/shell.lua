@@ -1,5 +1,5 @@
 ---@meta
--- What lua/bind/port.c and prompt.c add to the C module.
+-- Declares the bindings in lua/bind/tools/port.c and tools/prompt.c.
 
 ---@class lk.Wire
 ---@field send fun(self: lk.Wire, type: "message"|"listeners"|"place", body?: string)

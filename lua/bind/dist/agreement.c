@@ -3,7 +3,8 @@
 
 #include "world/notice.h"
 
-/* The greatest value is the least only if all are equal. */
+/* Tells whether all ranks have the same value. One all-reduce finds its minimum and maximum, which are equal
+ * only then. */
 static lk_status compare_on_all(lk_group *group, int64_t value, bool *is_equal) {
   int64_t bounds[2] = {value, ~value};
   LK_AUTO lk_tensor *shared = NULL;

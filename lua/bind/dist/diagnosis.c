@@ -1,4 +1,4 @@
-/* The script's whereabouts, and faults. */
+/* Lets reports say where the script is, and injects faults. */
 #include "bind/dist/dist.h"
 #include "bind/interrupt.h"
 
@@ -65,7 +65,7 @@ static int abort_job(lua_State *L) {
   return 0;
 }
 
-/* note_step(count), where that is how many steps the optimizer has now taken. */
+/* note_step(count) records how many steps the optimizer has now taken. */
 static int note_step(lua_State *L) {
   lua_Integer steps = luaL_checkinteger(L, 1);
   lk_site site;

@@ -5,7 +5,8 @@
 
 #include <stdio.h>
 
-/* set_batch_share(rows, is_uneven, allows_uneven, loader), or with nothing for a batch from no Loader. */
+/* set_batch_share(rows, is_uneven, allows_uneven, loader) describes this rank's part of the batch. It is
+ * called with no arguments for a batch that came from no Loader. */
 static int set_batch_share(lua_State *L) {
   lk_batch_share share = {luaL_optinteger(L, 1, 0), lua_toboolean(L, 2),
                           .allows_uneven = lua_toboolean(L, 3)};

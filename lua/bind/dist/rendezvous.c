@@ -1,4 +1,4 @@
-/* Stores, and the rendezvous of ranks in one. */
+/* Binds stores, and the rendezvous of ranks through one. */
 #include "bind/dist/dist.h"
 #include "bind/interrupt.h"
 
@@ -86,11 +86,11 @@ static int await_store(lua_State *L) {
   return push_value(L, value);
 }
 
-/* rendezvous(store, rank, size), any of which may be nil. */
+/* rendezvous(store, rank, size) joins the job. Any argument may be nil. */
 static int rendezvous(lua_State *L) {
   lk_store *store = lua_isnoneornil(L, 1) ? NULL : check_store(L, "init");
   int rank = opt_int(L, 2), size = opt_int(L, 3);
-  if (store) { /* the collector must not close it under the job */
+  if (store) { /* The job needs the store to stay open. */
     lua_pushvalue(L, 1);
     lua_rawsetp(L, LUA_REGISTRYINDEX, store);
   }
@@ -109,8 +109,8 @@ static int note_module(lua_State *L) {
   return 0;
 }
 
-/* If another launcher has started several of this process: its name, the variable that says so, and how many.
- */
+/* Detects another launcher that has started several copies of this process. Returns its name, the variable
+ * that shows it, and the number of copies. */
 static int outer_launcher(lua_State *L) {
   const char *name = NULL, *variable = NULL;
   int size = lk_placement_outer_size(&name, &variable);
@@ -131,7 +131,7 @@ static int spans_hosts(lua_State *L) {
   return 1;
 }
 
-/* Another rank that failed first and by itself, and its report, where no launcher will print them. */
+/* Returns the other rank that failed first, and its report, if there is no launcher to print them. */
 static int first_cause(lua_State *L) {
   const lk_cause *cause = lk_job_cause(lk_job());
   if (!cause || lk_job_is_launched() || cause->rank == lk_job_rank() || cause->blames >= 0) return 0;

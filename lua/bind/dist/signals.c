@@ -1,4 +1,4 @@
-/* Putting off SIGTERM, Ctrl-C and a hang-up until a script is ready for them. */
+/* Defers SIGTERM, Ctrl-C and a hang-up until the script is ready for them. */
 #include "bind/dist/dist.h"
 
 #include "base/threads.h"
@@ -8,7 +8,7 @@
 
 static const int put_off[] = {SIGTERM, SIGINT, SIGHUP};
 
-static atomic_int received; /* the first of them */
+static atomic_int received; /* This is the first signal that arrived. */
 static _Atomic double received_at;
 static bool catching;
 static struct sigaction displaced[LK_LENGTH(put_off)];
@@ -18,7 +18,7 @@ static void note_signal(int number) {
   int none = 0;
   if (atomic_compare_exchange_strong(&received, &none, number)) {
     atomic_store(&received_at, lk_clock_now());
-    signal(SIGPIPE, SIG_IGN); /* the same Ctrl-C ends a reader such as tee */
+    signal(SIGPIPE, SIG_IGN); /* The same Ctrl-C ends a reader such as tee. */
   } else if (number == SIGINT && !lk_job_is_launched() &&
              lk_clock_now() > atomic_load(&received_at) + LK_SIGNAL_ECHO_SECONDS) {
     signal(SIGINT, SIG_DFL);
@@ -48,13 +48,13 @@ static int catch_sigterm(lua_State *L) {
   return 1;
 }
 
-/* The number of the signal, or 0. */
+/* Returns the number of the signal that has arrived, or 0. */
 static int sigterm_received(lua_State *L) {
   lua_pushinteger(L, atomic_load(&received));
   return 1;
 }
 
-/* release_sigterm(handled). A signal that the script has not handled takes effect now. */
+/* release_sigterm(handled) stops deferring. A signal that the script has not handled takes effect now. */
 static int release_sigterm(lua_State *L) {
   if (!catching) return 0;
   catching = false;

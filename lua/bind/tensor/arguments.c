@@ -36,12 +36,12 @@ int64_t bind_check_index(lua_State *L, int index, const char *name, const char *
   return value > 0 ? value - 1 : value;
 }
 
-/* The argument being read. */
+/* This describes the argument that is being read. */
 typedef struct argument {
   lua_State *L;
   const char *function;
   const lk_parameter *parameter;
-  int index, count; /* a list of integers may be spread over several values */
+  int index, count; /* A list of integers may be spread over several values. */
   bool peeks;
 } argument;
 
@@ -170,7 +170,8 @@ static bool holds_options(lua_State *L, const lk_signature *signature, int first
   return true;
 }
 
-/* The value follows the key. Returns -1 for an option that is to be passed over. */
+/* Finds the parameter that an option names, given its key and value on the stack. Returns -1 for an option
+ * that is to be ignored. */
 static int parameter_named(lua_State *L, const char *function, const lk_signature *signature, int key) {
   for (int i = 0; i < signature->count && lua_type(L, key) == LUA_TSTRING; i++) {
     if (strcmp(lua_tostring(L, key), signature->parameter[i].name) == 0) return i;
@@ -179,7 +180,7 @@ static int parameter_named(lua_State *L, const char *function, const lk_signatur
   lua_pushvalue(L, key + 1);
   lua_newtable(L);
   for (int i = 0, listed = 0; i < signature->count; i++) {
-    if (i == 0 && !signature->parameter[i].optional) continue; /* nobody passes the tensor itself by name */
+    if (i == 0 && !signature->parameter[i].optional) continue; /* Nobody passes the tensor itself by name. */
     lua_pushstring(L, signature->parameter[i].name);
     lua_rawseti(L, -2, ++listed);
   }
@@ -187,7 +188,7 @@ static int parameter_named(lua_State *L, const char *function, const lk_signatur
   return -1;
 }
 
-/* Pushes each option's value, and notes where. */
+/* Pushes each option's value, and records its position on the stack. */
 static void spread_options(lua_State *L, const char *function, const lk_signature *signature, int table,
                            argument *arguments) {
   for (lua_pushnil(L); lua_next(L, table);) {

@@ -1,4 +1,4 @@
-/* The file of a checkpoint, a piece at a time. */
+/* Writes and reads a checkpoint's file, one piece at a time. */
 #include "bind/interrupt.h"
 #include "bind/tensor/tensor.h"
 
@@ -54,8 +54,9 @@ static lk_status pour_pieces(void *context, const lk_archive_entry *entry, lk_by
   return LK_OK;
 }
 
-/* write_checkpoint(path, outline, metadata, get_piece). The outline's tensors give only shapes and dtypes.
- * get_piece(name, number) gives a tensor's elements in order, with numbers that count from 1. */
+/* write_checkpoint(path, outline, metadata, get_piece) writes the file. The outline's tensors give only
+ * shapes and dtypes. get_piece(name, number) returns a tensor's elements in order, and counts pieces from
+ * 1. */
 static int write_checkpoint(lua_State *L) {
   const char *name = "save_checkpoint", *path = luaL_checkstring(L, 1);
   luaL_checktype(L, 2, LUA_TTABLE);

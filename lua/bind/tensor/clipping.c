@@ -1,4 +1,4 @@
-/* What nn.utils.clip_grad_norm_ is made of. */
+/* Binds the fused kernels that nn.utils.clip_grad_norm_ uses. */
 #include "bind/tensor/tensor.h"
 
 #include "ops/clip.h"
@@ -16,7 +16,7 @@ static int square_sum(lua_State *L) {
   return is_taken;
 }
 
-/* scale_each(tensors, factor) */
+/* scale_each(tensors, factor) multiplies each tensor in place. */
 static int scale_each(lua_State *L) {
   lk_tensor *factor = bind_check_tensor(L, 2, name);
   lk_tensor_list *tensors = bind_check_list(L, 1, BIND_DENSE, name);

@@ -1,4 +1,4 @@
-/* core/io: safetensors and .npz, and what Lua's io library lacks. */
+/* Binds safetensors and .npz files, and the file operations that Lua's io library lacks. */
 #include "bind/interrupt.h"
 #include "bind/tensor/tensor.h"
 
@@ -57,7 +57,7 @@ static void add_notes(lua_State *L, int table, lk_archive *archive) {
   }
 }
 
-/* save_safetensors(path, tensors, metadata, checksummed) */
+/* save_safetensors(path, tensors, metadata, checksummed) writes the file. */
 static int save(lua_State *L) {
   const char *path = check_text(L, 1, "the path");
   luaL_checktype(L, 2, LUA_TTABLE);
@@ -169,7 +169,7 @@ static int read_text(lua_State *L) {
   return 1;
 }
 
-/* True only if there is certainly nothing there, and not if the path merely cannot be followed. */
+/* Returns true only if there is certainly nothing at the path, and not if it merely cannot be followed. */
 static int is_absent(lua_State *L) {
   lua_pushboolean(L, access(luaL_checkstring(L, 1), F_OK) != 0 && errno == ENOENT);
   return 1;
@@ -188,7 +188,7 @@ static void close_folder(void *object) {
 
 static const bind_class folder_class = {"lockstep.Folder", close_folder};
 
-/* In no order, and with "." and "..". */
+/* Returns the names in a folder, in no order, and including "." and "..". */
 static int list_folder(lua_State *L) {
   BIND_ARGUMENTS(L, "list_folder", 1, "string path");
   folder_holder *holder = bind_new_object(L, &folder_class, sizeof *holder);

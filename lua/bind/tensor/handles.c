@@ -1,15 +1,14 @@
-/* Lua's handles to tensors.
+/* Makes handles, and connects their anchors. tensor.h defines both.
  *
- * Hooks and the contexts of custom functions must live as long as their node, yet core may not hold them: one
- * that captured its own tensor would never die. So each handle in a graph has a table of anchors, which
- * lists those of its inputs. The tables mirror the graph where the collector can trace it, and hold no
+ * Hooks and the contexts of custom functions must live as long as their node. Core cannot hold them itself,
+ * since Lua could then never collect one that captured its own tensor. Anchors hold them instead, and hold no
  * tensor's memory. */
 #include "bind/tensor/tensor.h"
 
 #include "autograd/recorded.h"
 #include "tensor/claim.h"
 
-enum { KEEPSAKES = 1, BASE = 2 /* a view's: the handle of the tensor behind it */ };
+enum { ANCHORS = 1, BASE = 2 /* a view's: the handle of the tensor behind it */ };
 
 typedef struct list_holder {
   bind_object object;
@@ -72,7 +71,7 @@ lk_tensor *bind_check_tensor(lua_State *L, int index, const char *name) {
 
 static bool is_in_graph(lua_State *L, int index) {
   const bind_handle *handle = bind_test_object(L, index, &bind_tensor_class);
-  /* A handle may be freed while an async collective is still to use its history. */
+  /* A handle may be freed while an async collective has yet to use its autograd history. */
   return handle && (!handle->tensor || lk_tensor_requires_grad(handle->tensor));
 }
 
@@ -81,13 +80,13 @@ static void append(lua_State *L) { lua_rawseti(L, -2, (lua_Integer)lua_rawlen(L,
 
 void bind_push_anchors(lua_State *L, int handle) {
   handle = lua_absindex(L, handle);
-  if (lua_getiuservalue(L, handle, KEEPSAKES) == LUA_TTABLE) return;
+  if (lua_getiuservalue(L, handle, ANCHORS) == LUA_TTABLE) return;
   lua_pop(L, 1);
   lua_createtable(L, 3, 0);
   lua_pushvalue(L, -1);
-  lua_setiuservalue(L, handle, KEEPSAKES);
+  lua_setiuservalue(L, handle, ANCHORS);
   if (lua_getiuservalue(L, handle, BASE) ==
-      LUA_TUSERDATA) { /* a write to the base gives the view a history */
+      LUA_TUSERDATA) { /* A write to the base gives the view a history. */
     bind_push_anchors(L, -1);
     lua_remove(L, -2);
     append(L);
@@ -105,7 +104,8 @@ void bind_keep(lua_State *L, int handle, int value) {
   lua_pop(L, 1);
 }
 
-/* Such a layer leaves its input as it was, where PyTorch's overwrites it. Only a later use could tell. */
+/* A layer with inplace = true leaves its input unchanged, where PyTorch's overwrites it. Only a later use of
+ * the input could tell the difference, so that is an error. */
 static void refuse_replaced(lua_State *L, int index) {
   const bind_handle *handle = bind_test_object(L, index, &bind_tensor_class);
   if (!handle || !handle->replaced_by) return;

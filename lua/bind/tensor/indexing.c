@@ -1,18 +1,20 @@
-/* x[i], x[ids] and x[{ ... }], read and assigned. */
+/* Reads and assigns x[i], x[ids] and x[{ ... }]. */
 #include "bind/tensor/tensor.h"
 
 #include "tensor/claim.h"
 
 static const char name[] = "index";
 
-/* What remains of x after the numbers and ranges, and the one tensor of indices, if there is one. */
+/* A selection is the view of x that the numbers and ranges leave, and the tensor of indices if there is
+ * one. */
 typedef struct selection {
   lk_tensor **view;
   lk_tensor *index;
   int index_dim;
 } selection;
 
-/* {} is everything, { i } just that position, and { first, last [, step] } includes both ends. */
+/* Applies a range. {} selects everything, { i } one position, and { first, last [, step] } includes both
+ * ends. */
 static void apply_range(lua_State *L, int range, lk_tensor **view, int dim, const lk_shape *shape,
                         int shape_dim) {
   lua_Integer entries = bind_count_entries(L, range);
@@ -32,7 +34,7 @@ static void apply_range(lua_State *L, int range, lk_tensor **view, int dim, cons
   }
   lua_pop(L, 1);
   if (size == 0 && ends[0] == 0 && ends[1] == -1) return;
-  int64_t first = ends[0]; /* an empty range may start just past the end */
+  int64_t first = ends[0]; /* An empty range may start just past the end. */
   if (first != size) BIND_CALL(L, name, lk_shape_position(shape, shape_dim, ends[0], &first));
   BIND_CALL(L, name, lk_shape_position(shape, shape_dim, ends[1], &last));
   if (last < first - 1)
@@ -41,8 +43,8 @@ static void apply_range(lua_State *L, int range, lk_tensor **view, int dim, cons
   BIND_CALL(L, name, lk_slice(*view, dim, first, last < first ? 0 : (last - first) / step + 1, step, view));
 }
 
-/* The entry on top of the stack addresses x from `shape_dim`, which is `dim` of the view. Both are moved past
- * it. */
+/* Applies the entry on top of the stack. It addresses x from dimension `shape_dim`, which is `dim` of the
+ * view. Both counters are advanced past it. */
 static void apply_entry(lua_State *L, selection *chosen, const lk_shape *shape, int *shape_dim, int *dim) {
   int entry = lua_gettop(L);
   lk_tensor *index = bind_test_tensor(L, entry, name);

@@ -17,7 +17,7 @@ static lk_optimizer *check(lua_State *L, const char *name) {
   return ((optimizer_object *)bind_check_object(L, 1, &optimizer_class, name))->optimizer;
 }
 
-/* optimizer(name, parameters) */
+/* optimizer(name, parameters) returns a fused optimizer. */
 static int create(lua_State *L) {
   const char *name = luaL_checkstring(L, 1);
   lk_tensor_list *parameters = bind_check_list(L, 2, BIND_DENSE, name);
@@ -49,7 +49,7 @@ static int has_loose_gradient(lua_State *L) {
   return 1;
 }
 
-/* check_reduced(parameter, name) */
+/* check_reduced(parameter, name) raises if the parameter's gradient has not been reduced. */
 static int check_parameter_reduced(lua_State *L) {
   const char *name = luaL_checkstring(L, 2);
   BIND_CALL(L, name, lk_parameter_check_reduced(bind_check_tensor(L, 1, name)));

@@ -1,4 +1,5 @@
-/* What running a function again needs: checkpointed segments, saved tensors, and the random generators. */
+/* Binds what recomputing a function needs: checkpointed segments, saved tensors, and the random
+ * generators. */
 #include "bind/tensor/tensor.h"
 
 #include "base/generator.h"
@@ -6,7 +7,7 @@
 
 #include <string.h>
 
-/* In the registry: the body of the innermost checkpoint that is in its first run. */
+/* The registry keeps under this key the body of the innermost segment that is in its first run. */
 static const char body_key;
 
 void bind_keep_running_checkpoint(lua_State *L, int handle) {
@@ -47,8 +48,8 @@ static uint64_t add_plain_value(lua_State *L, uint64_t digest, int index) {
   return lk_hash_add(digest, &number, sizeof number);
 }
 
-/* `path` is a digest of the value's position. No call accepts tables that are nested deeper than this goes.
- */
+/* Adds an argument to the segment's digest. `path` is a digest of the value's position. No call accepts
+ * tables that are nested more deeply than this looks. */
 static void note_value(lua_State *L, int index, uint64_t path, int depth) {
   if (lua_isnil(L, index)) return;
   if (!lua_istable(L, index) || depth == LK_MAX_DIMS) {
@@ -88,23 +89,24 @@ static int forget_origin(lua_State *L) {
 
 typedef struct body_call {
   int64_t id;
-  bool again;
+  bool is_recomputing;
 } body_call;
 
 static int run_body(lua_State *L) {
   const body_call *call = lua_touserdata(L, 1);
   if (!bind_push_callback(L, call->id))
     bind_error(L, "backward", "a checkpointed function has been collected");
-  lua_pushboolean(L, call->again);
+  lua_pushboolean(L, call->is_recomputing);
   lua_call(L, 1, 0);
   return 0;
 }
 
-static lk_status call_body(int64_t id, bool again) {
-  return bind_call_back(run_body, &(body_call){id, again});
+static lk_status call_body(int64_t id, bool is_recomputing) {
+  return bind_call_back(run_body, &(body_call){id, is_recomputing});
 }
 
-/* checkpoint(body): every tensor that the body puts in the graph keeps it alive, returned or not. */
+/* checkpoint(body) runs a segment. Every tensor that the body adds to the graph anchors it, returned or
+ * not. */
 static int checkpoint(lua_State *L) {
   luaL_checktype(L, 1, LUA_TFUNCTION);
   lua_settop(L, 1);
@@ -120,7 +122,8 @@ static int checkpoint(lua_State *L) {
   return 0;
 }
 
-/* An alias that no broadcast of buffers will overwrite. Making it does not count as reading the tensor. */
+/* Returns an alias that no broadcast of buffers will overwrite. Making it does not count as reading the
+ * tensor. */
 static int save(lua_State *L) {
   const bind_handle *handle = bind_test_object(L, 1, &bind_tensor_class);
   const lk_tensor *tensor =
@@ -135,8 +138,8 @@ static int spare_saved(lua_State *L) {
   return 0;
 }
 
-/* Lua offers no way to read the state of math.random, which is that function's one upvalue. NULL if a script
- * has replaced it. */
+/* Returns the state of math.random, or NULL if a script has replaced that function. Lua has no API for the
+ * state, but keeps it as the function's only upvalue. */
 static void *math_random_state(lua_State *L, int index, size_t *bytes) {
   bool is_stock = lua_iscfunction(L, index) && lua_getupvalue(L, index, 1) &&
                   lua_type(L, -1) == LUA_TUSERDATA && !lua_getmetatable(L, -1);
@@ -155,7 +158,7 @@ static int random_state(lua_State *L) {
   return 1;
 }
 
-/* set_random_state(math.random, state) */
+/* set_random_state(math.random, state) restores what random_state returned. */
 static int set_random_state(lua_State *L) {
   size_t length = 0, bytes = 0;
   const char *state = luaL_checklstring(L, 2, &length);

@@ -1,4 +1,4 @@
-/* What a tensor has besides its ops: properties, sizes, and indexing. */
+/* Binds what a tensor has besides its ops: properties, sizes, and indexing. */
 #include "bind/interrupt.h"
 #include "bind/tensor/tensor.h"
 
@@ -28,7 +28,7 @@ static void push_transposed(lua_State *L, lk_tensor *tensor) {
   BIND_CALL(L, "T", lk_transpose(tensor, 0, -1, bind_new_handle(L)));
 }
 
-/* Clearing or clipping gradients there would do nothing. */
+/* Refuses access to a replica's gradient during forward, where clearing or clipping it would do nothing. */
 static void refuse_grad_of_replica(lua_State *L, const lk_tensor *tensor) {
   if (!((const bind_handle *)lua_touserdata(L, 1))->is_running_replica || lk_tensor_grad(tensor)) return;
   bind_error(L, "grad",
@@ -64,7 +64,7 @@ static int read_property(lua_State *L, const char *key) {
   return 1;
 }
 
-/* Its upvalue is the table of methods. */
+/* This is a tensor's __index. Its upvalue is the table of methods. */
 static int get(lua_State *L) {
   if (lua_type(L, 2) != LUA_TSTRING) return bind_read_index(L);
   lua_pushvalue(L, 2);
@@ -141,7 +141,8 @@ static int item(lua_State *L) {
   return 1;
 }
 
-/* A finalizer may have interrupted a function that is using the tensor, so there it goes with its handle. */
+/* A finalizer may have interrupted a function that is using the tensor. So inside one, the tensor is not
+ * freed until its handle is collected. */
 static int free_tensor(lua_State *L) {
   bind_handle *handle = bind_check_object(L, 1, &bind_tensor_class, "free");
   handle->freed = true;
@@ -151,7 +152,7 @@ static int free_tensor(lua_State *L) {
   return 0;
 }
 
-/* A gradient gets a new handle each time it is read. */
+/* Compares the tensors behind two handles, because a gradient gets a new handle each time it is read. */
 static int same(lua_State *L) {
   const bind_handle *a = bind_test_object(L, 1, &bind_tensor_class),
                     *b = bind_test_object(L, 2, &bind_tensor_class);
@@ -179,7 +180,7 @@ static int mark_replaced(lua_State *L) {
   static const char *const layers[] = {"ReLU", "LeakyReLU", "SiLU", "Dropout", "Dropout2d", NULL};
   bind_handle *handle = bind_check_object(L, 1, &bind_tensor_class, "inplace");
   const char *layer = layers[luaL_checkoption(L, 2, NULL, layers)];
-  if (!lk_checkpoint_is_running()) handle->replaced_by = layer; /* a segment uses its inputs twice */
+  if (!lk_checkpoint_is_running()) handle->replaced_by = layer; /* A segment uses its inputs twice. */
   return 0;
 }
 

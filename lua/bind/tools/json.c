@@ -1,4 +1,4 @@
-/* JSON text to Lua values. */
+/* Decodes JSON text into Lua values. */
 #include "bind/tools/tools.h"
 
 #include "base/heap.h"
@@ -10,7 +10,7 @@
 #include <string.h>
 
 /* Python writes numbers that Jansson refuses: NaN, Infinity, -Infinity, and integers beyond 64 bits. Each is
- * lifted out of the text, which keeps a 0 in its place, and is put back by its place among the numbers. */
+ * replaced by 0 before parsing, and is restored afterwards by its position among the text's numbers. */
 typedef struct lifted_number {
   size_t place;
   double value;

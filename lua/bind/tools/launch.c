@@ -1,4 +1,4 @@
-/* core/launch: starting a job's ranks, and running one program to its end. */
+/* Binds core/launch, which starts a job's ranks or runs one program to its end. */
 #include "bind/tools/tools.h"
 
 #include "job/job.h"
@@ -43,7 +43,7 @@ static void check_faults(lua_State *L, lk_diagnosis_settings *settings) {
 
 static int int_of(const lk_value *value) { return (int)LK_MIN(value->integer, INT_MAX); }
 
-/* Nil for one host, or the fields in order. */
+/* Reads the settings for several hosts, which are an array of fields in order, or nil for one host. */
 static void check_hosts(lua_State *L, lk_host_settings *hosts) {
   if (lua_isnil(L, HOSTS)) return;
   luaL_checktype(L, HOSTS, LUA_TTABLE);
@@ -80,7 +80,7 @@ static int launch(lua_State *L) {
   return launched ? 1 : 2;
 }
 
-/* Returns the number, and why it is 0 if that is a fault. */
+/* Returns the number of GPUs to use. If a fault makes it 0, it also returns the reason. */
 static int default_gpu_count(lua_State *L) {
   int gpus = 0;
   bool works = lk_job_default_gpu_count(&gpus) == LK_OK;
@@ -89,14 +89,15 @@ static int default_gpu_count(lua_State *L) {
   return works ? 1 : 2;
 }
 
-/* Why some of this process's own standard output was not written, if it was not. A reader that has left is no
- * loss. Lua's print ignores errors, and the stream remembers only that there was one. */
+/* Returns why some of this process's standard output was not written, if that happened. A reader that has
+ * closed the pipe does not count. Lua's print ignores errors, and the stream remembers only that there was
+ * one. */
 static int lost_output(lua_State *L) {
   int error = fflush(stdout) == 0 ? 0 : errno;
   struct stat kind;
   if (!ferror(stdout) || fstat(STDOUT_FILENO, &kind) != 0 || S_ISFIFO(kind.st_mode) || S_ISSOCK(kind.st_mode))
     return 0;
-  if (isatty(STDOUT_FILENO) || errno == EIO) return 0; /* the latter is a terminal that has hung up */
+  if (isatty(STDOUT_FILENO) || errno == EIO) return 0; /* EIO means a terminal that has hung up. */
   lua_pushstring(L,
                  error ? strerror(error) : "a write failed (the usual cause is \"No space left on device\")");
   return 1;
@@ -108,8 +109,8 @@ static int prepare_launch(lua_State *L) {
   return 0;
 }
 
-/* run_subprocess(command, seconds, is_launcher). A launcher that runs out of time is first asked where its
- * ranks are. */
+/* run_subprocess(command, seconds, is_launcher) runs a program to its end. A launcher that runs out of time
+ * is first asked where its ranks are. */
 static int run_subprocess(lua_State *L) {
   double seconds = luaL_checknumber(L, 2);
   int warning = lua_toboolean(L, 3) ? SIGUSR1 : 0;
@@ -128,7 +129,7 @@ static int run_subprocess(lua_State *L) {
   return 1;
 }
 
-/* set_variable(name, value), in this process's environment. No other thread may be reading that. */
+/* set_variable(name, value) changes this process's environment, which no other thread may be reading. */
 static int set_variable(lua_State *L) {
   BIND_ARGUMENTS(L, "set_variable", 1, "string name, string value");
   if (setenv(in[0].string, in[1].string, 1) != 0) bind_error(L, "set_variable", "%s", strerror(errno));

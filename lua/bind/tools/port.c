@@ -1,5 +1,4 @@
-/* A rank's end of the shell. lockstep.shell.agent.rank is called at safepoints, and is loaded by the first.
- */
+/* Binds the port for the shell's agent, and calls the agent at safepoints. */
 #include "bind/interrupt.h"
 #include "bind/tools/tools.h"
 
@@ -9,7 +8,7 @@
 #include "job/safepoint.h"
 #include "shell/port.h"
 
-/* Pushes what lockstep.shell.agent.rank's on_safepoint returns: whether a wait should be cut short. */
+/* Calls the agent's on_safepoint, and stores whether the wait should be cut short. */
 static int call_on_safepoint(lua_State *L) {
   lua_getfield(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
   lua_getfield(L, -1, "lockstep.shell.agent.entry");
@@ -50,7 +49,8 @@ static int open_port(lua_State *L) {
   return 2;
 }
 
-/* port_take(seconds). Meanwhile the rank does its part of any call that it has started. */
+/* port_take(seconds) returns the next message, if one comes in time. Meanwhile the rank keeps advancing the
+ * collectives that it has started. */
 static int take(lua_State *L) {
   double seconds = luaL_checknumber(L, 1);
   bind_enter(L, "shell");
@@ -85,8 +85,8 @@ static int hold(lua_State *L) {
   return 0;
 }
 
-/* Whether a prompt is attached, whether any rank wants one, the number of ranks that have met, and whether
- * the prompt's host has failed. */
+/* Returns whether a prompt is attached, whether any rank wants one, the job's size so far, and whether the
+ * prompt's host has failed. */
 static int state(lua_State *L) {
   lua_pushboolean(L, lk_port_is_attached());
   lua_pushboolean(L, lk_port_anyone_wants_prompt());
@@ -103,7 +103,7 @@ static uint32_t check_generation(lua_State *L) {
   return (uint32_t)generation;
 }
 
-/* set_generation(generation, is_typed) */
+/* set_generation(generation, is_typed) chooses the generation of later collectives. */
 static int set_generation(lua_State *L) {
   lk_generation_set(check_generation(L), lua_toboolean(L, 2));
   return 0;
@@ -115,7 +115,8 @@ static int cancel(lua_State *L) {
   return 0;
 }
 
-/* The number of calls that have failed, the last of this rank's calls, and the generation. */
+/* Returns the number of collectives that have failed, a description of this rank's last one, and the
+ * generation. */
 static int call_record(lua_State *L) {
   char last[256];
   lk_text text = lk_text_over(last, sizeof last);
@@ -126,7 +127,8 @@ static int call_record(lua_State *L) {
   return 3;
 }
 
-/* The innermost wait's call, the ranks that have yet to make it, and its generation; or nothing. */
+/* Returns the innermost wait's call, the ranks that have yet to make it, and its generation. Returns nothing
+ * outside a wait. */
 static int current_wait(lua_State *L) {
   lk_wait wait = {0};
   uint32_t generation = 0;

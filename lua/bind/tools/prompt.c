@@ -1,4 +1,4 @@
-/* The prompt's end of the shell: its wires to the ranks, its input, and Ctrl-C. */
+/* Binds what the shell's client needs: its wires to the ranks, its input, and Ctrl-C. */
 #include "bind/tools/tools.h"
 
 #include "net/listener.h"
@@ -88,8 +88,8 @@ static int await_wires(lua_State *L) {
   return 1;
 }
 
-/* What input there is, up to the end of a line, or nil at the end of input. It reads no further, since the
- * rest may be for the script or for a later prompt. */
+/* Returns the available input up to the end of a line, or nil at the end of input. It reads no further, since
+ * the rest may be for the script or for a later prompt. */
 static int read_input(lua_State *L) {
   luaL_Buffer line;
   luaL_buffinit(L, &line);
@@ -124,7 +124,7 @@ static void note_interrupt(int number, siginfo_t *info, void *context) {
   echo_until = is_from_parent ? 0 : lk_clock_now() + 0.5;
 }
 
-/* Whether Ctrl-C was pressed since the last call. The first call begins to catch it. */
+/* Returns whether Ctrl-C was pressed since the last call. The first call begins to catch it. */
 static int was_interrupted(lua_State *L) {
   static bool catching;
   struct sigaction action = {.sa_sigaction = note_interrupt, .sa_flags = SA_RESTART | SA_SIGINFO};
@@ -135,20 +135,21 @@ static int was_interrupted(lua_State *L) {
   return 1;
 }
 
-/* end_with_parent(process id). It ends by SIGTERM, on which the editor restores the terminal. */
+/* end_with_parent(process id) makes this process end when its parent does. The signal is SIGTERM, on which
+ * the editor restores the terminal. */
 static int end_with_parent(lua_State *L) {
   prctl(PR_SET_PDEATHSIG, SIGTERM);
   if (getppid() != luaL_checkinteger(L, 1)) raise(SIGTERM);
   return 0;
 }
 
-/* For a script that has no launcher to do this: spawn_prompt(program, job) starts its prompt, which Ctrl-C is
- * then for, and spawn_prompt() ends it. */
+/* spawn_prompt(program, job) starts a prompt for a script that has no launcher, and leaves Ctrl-C to that
+ * prompt. spawn_prompt() ends it. */
 static int spawn_prompt(lua_State *L) {
   static pid_t child;
   static struct sigaction displaced;
   if (child > 0) {
-    if (!lk_port_is_attached()) kill(child, SIGTERM); /* it may still be waiting for input */
+    if (!lk_port_is_attached()) kill(child, SIGTERM); /* It may still be waiting for input. */
     waitpid(child, NULL, 0);
     sigaction(SIGINT, &displaced, NULL);
     child = 0;

@@ -1,4 +1,4 @@
-/* Time, threads, seeds, devices, memory, and facts about this process. */
+/* Binds time, threads, seeds, devices, memory, and facts about this process. */
 #include "bind/interrupt.h"
 #include "bind/tools/tools.h"
 
@@ -16,7 +16,7 @@ static int now(lua_State *L) {
 static int sleep_seconds(lua_State *L) {
   BIND_ARGUMENTS(L, "sleep", 1, "number seconds");
   if (!(in[0].number >= 0)) bind_error(L, "sleep", "seconds cannot be negative, got %g", in[0].number);
-  /* In slices, since a sleep is a safepoint. */
+  /* The sleep is cut into slices, with a safepoint after each. */
   for (double end = lk_clock_now() + in[0].number; lk_clock_now() < end && !bind_safepoint(L);) {
     bind_begin_long_call();
     lk_clock_sleep(LK_MAX(LK_MIN(end - lk_clock_now(), 0.02), 0));
@@ -55,7 +55,7 @@ static int synchronize(lua_State *L) {
   return 0;
 }
 
-/* With none, it also returns the reason. */
+/* Returns the number of devices and, if there are none, the reason. */
 static int device_count(lua_State *L) {
   BIND_ARGUMENTS(L, "device_count", 1, "string type = cuda");
   int count = 0;

@@ -1,7 +1,7 @@
 /* The bindings of the launcher, of both ends of the shell, and of services such as time and JSON.
  *
- * lua/lockstep/shell/agent/rank.lua defines the shell's terms. port.c serves its agent, and prompt.c its
- * client. Only module.c includes this header from outside the folder. */
+ * port.c serves the shell's agent (lua/lockstep/shell/agent/rank.lua), and prompt.c serves its client
+ * (lua/lockstep/shell/client/prompt.lua). Only module.c includes this header from outside the folder. */
 #pragma once
 
 #include "bind/dist/dist.h"

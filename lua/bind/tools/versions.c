@@ -1,4 +1,4 @@
-/* What `lockstep doctor` says of this build. */
+/* Describes this build for `lockstep doctor`. */
 #include "bind/tools/tools.h"
 
 /* versions() returns Lua's own account of itself, the compiler, and the libraries. */

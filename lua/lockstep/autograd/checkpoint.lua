@@ -1,5 +1,8 @@
---- Activation checkpointing. core/autograd/segment.c drops the saved tensors and gets them back; this makes the
---- function's second run see what its first did.
+--- Activation checkpointing saves memory by recomputing a function in backward. One call of it is a segment.
+---
+--- core/autograd/segment.c drops the segment's saved tensors, and takes them from the recomputation. This file makes
+--- the recomputation see what the first run saw: its arguments, upvalues, random state, autocast, module state and the
+--- results of its collectives. The recomputation communicates nothing and changes no buffer.
 local calls = require("lockstep.dist.calls")
 local check = require("lockstep.check")
 local core = require("lockstep.core")
@@ -18,16 +21,17 @@ local snapshot = require("lockstep.nn.snapshot")
 ---@field modules lk.Snapshot
 ---@field tape lk.RecordedCall[]
 
---- An alias, which stays as it is if the script frees the tensor or changes whether it requires a gradient.
+--- Returns an alias, which is unaffected if the script frees the tensor or changes whether it requires a gradient.
 ---@param tensor lk.Tensor
 ---@return lk.Tensor
 local function keep(tensor)
   return core.save_tensor(tensor):requires_grad_(tensor.requires_grad)
 end
 
---- A module that the function holds or is given may be read without being called, as `self` often is.
+--- Saves the function's tensor upvalues, and the state of each module among its upvalues and arguments. The function
+--- may read such a module without calling it, as it often does `self`.
 ---@param segment lk.Segment
-local function note_surroundings(segment)
+local function save_environment(segment)
   local nearby = table.pack(table.unpack(segment.arguments, 1, segment.arguments.n))
   for i = 1, type(segment.fn) == "function" and debug.getinfo(segment.fn, "u").nups or 0 do
     local _, value = debug.getupvalue(segment.fn, i)
@@ -60,14 +64,14 @@ end
 
 ---@param segment lk.Segment
 local function run_first(segment, ...)
-  note_surroundings(segment)
+  save_environment(segment)
   local _ <close> = snapshot.watch(segment.modules, core.save_tensor)
   local _ <close> = calls.record(segment.tape)
   return table.pack(segment.fn(...))
 end
 
 ---@param segment lk.Segment
-local function run_again(segment)
+local function recompute(segment)
   local random_state = random.state()
   local _ <close> = defer(function()
     random.set_state(random_state)
@@ -75,12 +79,12 @@ local function run_again(segment)
   random.set_state(segment.random_state)
   local _ <close> = snapshot.impose(segment.modules)
   local _ <close> = swap_upvalues(segment)
-  local _ <close> = calls.replay(segment.tape)
+  local _ <close> = calls.reuse(segment.tape)
   scope.autocast(segment.autocast, scope.enable_grad, segment.fn,
     table.unpack(segment.arguments, 1, segment.arguments.n))
 end
 
---- PyTorch's checkpoint takes these for itself, and its function does not get them.
+--- Recognises the options of PyTorch's checkpoint, which are not passed on to the function.
 ---@param value any
 ---@return boolean
 local function is_foreign_options(value)
@@ -103,7 +107,7 @@ return function(fn, ...)
   if not core.is_grad_enabled() then
     return fn(table.unpack(kept, 1, kept.n))
   end
-  -- It hands the first run its arguments, and takes its results.
+  -- This table passes the arguments to the first run, and brings back its results.
   local handed = { table.pack(table.unpack(kept, 1, kept.n)) }
   for i = 1, kept.n do
     if core.is_tensor(kept[i]) then
@@ -113,10 +117,10 @@ return function(fn, ...)
   ---@type any
   local segment = { fn = fn, arguments = kept, random_state = random.state(), modules = {}, upvalues = {}, tape = {} }
   segment.autocast = core.is_autocast_enabled() and "bfloat16"
-  -- The graph holds this closure, so it lets go of each thing as soon as it can.
-  core.checkpoint(function(again)
-    if again then
-      run_again(segment)
+  -- The graph keeps this closure alive, so the closure drops each reference as soon as it can.
+  core.checkpoint(function(is_recomputing)
+    if is_recomputing then
+      recompute(segment)
       segment = nil
     else
       handed[1] = run_first(segment, table.unpack(handed[1], 1, handed[1].n))

@@ -1,10 +1,10 @@
---- Differentiable functions whose forward and backward are written in Lua.
+--- Implements lk.autograd.Function, an op whose forward and backward are written in Lua.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local scope = require("lockstep.scope")
 
---- What forward leaves for backward. Any other field is the function's own to use.
+--- A context holds what forward leaves for backward. The function may add fields of its own.
 ---@class lk.Context
 ---@field needs_input_grad boolean[]
 ---@field package _name string
@@ -72,7 +72,7 @@ local function check_gradients(name, grads, is_tensor)
   end
 end
 
---- A function of its own, so that the closure captures none of forward's tensors.
+--- Makes the node's backward. This is a separate function so that the closure captures none of forward's tensors.
 ---@param definition lk.FunctionDefinition
 ---@param ctx lk.Context
 ---@param is_tensor boolean[]

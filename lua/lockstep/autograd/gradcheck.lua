@@ -13,7 +13,7 @@ local OPTIONS = {
   raise_exception = check.boolean,
 }
 
---- All of the function's floating-point results, as one vector.
+--- Returns all of the function's floating-point results as one vector.
 ---@param fn function
 ---@param inputs any[]
 ---@return lk.Tensor
@@ -32,7 +32,7 @@ local function evaluate(fn, inputs)
   return ops.cat(parts)
 end
 
---- The Jacobian as [output element][input element].
+--- Computes the Jacobian by backward, indexed as [output element][input element].
 ---@param fn function
 ---@param inputs any[]
 ---@param x lk.Tensor
@@ -46,7 +46,7 @@ local function by_backward(fn, inputs, x)
   return rows
 end
 
---- The Jacobian's column for one element of x.
+--- Computes the Jacobian's column for one element of x by finite differences.
 ---@param fn function
 ---@param inputs any[]
 ---@param x lk.Tensor

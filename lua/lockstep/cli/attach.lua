@@ -1,12 +1,12 @@
---- `lockstep attach`: a prompt on a running job. The launcher starts its own prompts this way too.
+--- `lockstep attach` opens a prompt on a running job. The launcher starts its own prompts through this command too.
 local argparse = require("argparse")
-local connect = require("lockstep.shell.client.link")
+local connect = require("lockstep.shell.client.connection")
 local core = require("lockstep.core")
 local jobs = require("lockstep.shell.client.jobs")
 local prompt = require("lockstep.shell.client.prompt")
 local usage = require("lockstep.cli.usage")
 
---- Tells the launcher not to offer another prompt, since there is no input for it.
+--- This exit status tells the launcher not to offer another prompt, since there is no input for one.
 local NO_INPUT = 3
 local PATIENCE_SECONDS = 10
 
@@ -16,7 +16,7 @@ local function make_parser()
   return parser
 end
 
---- The ranks of a new job have yet to listen.
+--- Waits until a rank of a new job is listening.
 ---@param number string
 ---@return lk.RunningJob
 local function await_job(number)
@@ -30,7 +30,7 @@ local function await_job(number)
   end
 end
 
---- Says how to attach, and waits in case commands come on standard input all the same.
+--- Says how to attach, and waits in case commands arrive on standard input anyway.
 ---@param number string
 ---@return string? first
 local function await_first_input(number)
@@ -59,12 +59,13 @@ local function run_for_launcher(kind, number, script)
   end
   core.was_interrupted()
   local job = kind == "shell" and await_job(number) or jobs.find(number)
-  local link = job and connect(job, kind == "shell" and math.huge or PATIENCE_SECONDS)
-  local status = link and prompt(link, { kind = kind, script = script[1] and script, first_input = first }) or 0
+  local connection = job and connect(job, kind == "shell" and math.huge or PATIENCE_SECONDS)
+  local options = { kind = kind, script = script[1] and script, first_input = first }
+  local status = connection and prompt(connection, options) or 0
   return kind == "shell" and status or 0
 end
 
---- An error that this raises ends the program with status 1.
+--- Runs the command. An error that it raises ends the program with status 1.
 ---@param words string[]
 ---@return integer status
 return function(words)
@@ -78,6 +79,6 @@ return function(words)
   end
   local job, problem = jobs.find(options.job)
   core.was_interrupted()
-  local link = connect(job or error(problem, 0), PATIENCE_SECONDS) or error("the job has ended", 0)
-  return prompt(link, { kind = "visit" })
+  local connection = connect(job or error(problem, 0), PATIENCE_SECONDS) or error("the job has ended", 0)
+  return prompt(connection, { kind = "visit" })
 end

@@ -1,4 +1,4 @@
---- The script of the jobs that `lockstep doctor` runs. Its argument names a trial, which returns what it has shown.
+--- `lockstep doctor` runs this script as a job. Its argument names a trial, which returns what it has shown to work.
 local lk = require("lockstep")
 local dist = lk.dist
 

@@ -1,4 +1,4 @@
---- The options of `lockstep run` that spread a job over hosts. They are spelt as torchrun spells them.
+--- Handles the options of `lockstep run` that spread a job over hosts. They are spelt as torchrun spells them.
 local core = require("lockstep.core")
 
 local hosts = {}
@@ -26,7 +26,7 @@ local function address(text)
   return text:match("^%[(.*)%]$") or text
 end
 
---- torchrun takes a range of hosts, and Kubeflow writes a fixed number as one.
+--- Parses --nnodes. torchrun takes a range of hosts there, and Kubeflow writes a fixed number as a range.
 ---@param text string
 ---@return integer?, string?
 local function host_count(text)
@@ -52,7 +52,7 @@ function hosts.add_options(parser)
   parser:flag("--different-scripts", "Let the hosts run scripts whose bytes differ.")
 end
 
---- An option's name, the variable that stands in for it, and how to read that.
+--- Each entry names an option, the environment variable that can replace it, and how to read that variable.
 ---@alias lk.OptionVariable { [1]: string, [2]: string, [3]: function, default?: any, one_host_only?: boolean }
 
 ---@type lk.OptionVariable[]
@@ -111,7 +111,7 @@ function hosts.complete(options, others)
   return problem
 end
 
---- What is wrong with the options together, if anything.
+--- Returns a message if the options contradict each other.
 ---@param options table
 ---@param ranks_each integer
 ---@return string?
@@ -125,7 +125,7 @@ function hosts.problem(options, ranks_each)
   end
 end
 
---- This launcher's share of the job as core.launch takes it, or nil if it has all.
+--- Returns this launcher's share of the job in the form that core.launch takes, or nil if the job has no other host.
 ---@param options table
 ---@param ranks_each integer
 ---@return table?

@@ -1,7 +1,11 @@
---- The `lockstep` command. Returns its exit status.
+--- The `lockstep` command picks a subcommand or runs a script, and returns the exit status.
+---
+--- One program has three roles. `lockstep run` (run.lua) is the launcher, which starts and supervises a job. `lockstep
+--- SCRIPT` (script.lua) is a rank, whether alone or started by a launcher. `lockstep attach` (attach.lua) is a prompt.
+--- Each subcommand is loaded only when it is used, because every rank starts through this file.
 local usage = require("lockstep.cli.usage")
 
---- What may stand before a script. The launcher gives --for-shell to the ranks of `lockstep shell`.
+--- These flags may precede a script. The launcher gives --for-shell to the ranks of `lockstep shell`.
 local MODES = { ["--"] = "plain", ["--post-mortem"] = "post-mortem", ["--for-shell"] = "shell" }
 
 ---@param words string[]

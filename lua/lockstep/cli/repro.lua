@@ -1,4 +1,4 @@
---- `lockstep repro`: lists or runs bug reproductions.
+--- `lockstep repro` lists or runs bug reproductions. lockstep.repro defines the terms.
 local argparse = require("argparse")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
@@ -29,7 +29,7 @@ local function make_parser()
   return parser
 end
 
---- A file's description. An exit from its top level would pass for this command's own verdict.
+--- Loads a file's description. Its top level may not exit, since that status would look like this command's verdict.
 ---@param path string
 ---@return lk.Repro
 local function describe(path)
@@ -45,7 +45,7 @@ local function describe(path)
   return result
 end
 
---- The file that a word on the command line stands for, or nil and why there is none.
+--- Returns the file that a word on the command line names, or nil and the reason.
 ---@param word string
 ---@return string?, string?
 local function locate(word)
@@ -93,7 +93,7 @@ local function run_one(path, options)
   return reproduced
 end
 
---- Explains only what goes wrong.
+--- Runs a reproduction, and explains it only if it goes wrong.
 ---@param name string
 ---@param options table
 ---@return boolean reproduced
@@ -123,7 +123,7 @@ local function run_all(options)
   return count == #names
 end
 
---- An error that this raises ends the program with status 1.
+--- Runs the command. An error that it raises ends the program with status 1.
 ---@param words string[]
 ---@return integer status
 return function(words)

@@ -36,7 +36,7 @@ local function fail(report)
   return 1
 end
 
---- Peers may still need this rank's part of an async collective.
+--- Finishes this rank's collectives, since peers may still need its part of an async one, and runs the exit checks.
 ---@return integer status
 local function finish()
   local ok, report = xpcall(function()
@@ -65,13 +65,13 @@ local function prepare_globals()
   rawset(_G, "pairs", require("lockstep.pairs"))
   random.seeds_math = true
   random.seed_math(core.initial_seed())
-  warn("@on") -- or an error in a finalizer would pass unseen
+  warn("@on") -- Otherwise an error in a finalizer would pass unseen.
   if core.is_launched() then
-    io.stdout:setvbuf("no") -- so that a rank that is killed has lost nothing
+    io.stdout:setvbuf("no") -- A rank that is killed then loses no output.
   end
 end
 
---- The frames of the error are still there, so the prompt can show them.
+--- This message handler opens a prompt. It runs before the stack unwinds, so the prompt can show the error's frames.
 ---@param failure any
 ---@return string
 local function with_post_mortem(failure)
@@ -91,7 +91,7 @@ local function load_script(path)
   elseif shell.belongs_to_prompt then
     return require("lockstep.shell.agent.script")(path, shell.reach_end)
   end
-  return loadfile(path, "t") -- Lua does not verify bytecode, so a damaged file could crash it
+  return loadfile(path, "t") -- Lua does not verify bytecode, so a damaged file could crash it.
 end
 
 ---@param path string? nil in a shell that has no script
@@ -105,12 +105,12 @@ function script.run(path, arguments, mode, may_differ)
   core.watch_script()
   shell.open(mode == "shell")
   local chunk, problem = load_script(path)
-  if path and chunk and not may_differ then -- a syntax error says more than that the script differs
+  if path and chunk and not may_differ then -- A syntax error is the more useful report.
     compare_sources(path)
   end
-  if core.spans_hosts() then -- they meet first, so that each hears of any failure on another
-    local met, report = xpcall(core.world, with_traceback)
-    if not met then
+  if core.spans_hosts() then -- The rendezvous comes first, so that each host hears of a failure on another.
+    local joined, report = xpcall(core.world, with_traceback)
+    if not joined then
       return fail(report --[[@as string]])
     end
   end

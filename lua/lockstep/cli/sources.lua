@@ -1,7 +1,7 @@
---- Has the ranks of several hosts compare the script, and the modules that it requires from its own folder.
+--- Makes the ranks of several hosts compare the script, and the modules that it requires from its own folder.
 local core = require("lockstep.core")
 
---- Installed libraries are left out, since hosts may well have different versions of them.
+--- Tells whether a module is part of the script. Installed libraries are not, since hosts may have different versions.
 ---@param name string
 ---@param path string
 ---@param folder string

@@ -1,4 +1,4 @@
---- What the command says about a wrong command line.
+--- Holds the command's help text, and reports a wrong command line.
 local usage = {}
 
 usage.HELP = [=[
@@ -27,7 +27,8 @@ function usage.device_type(text)
   return text
 end
 
---- Why a script cannot be read, if it cannot. Reading no bytes leaves a pipe's contents for the real read.
+--- Returns why a script cannot be read, if it cannot. It reads no bytes, so a pipe keeps its contents for the real
+--- read.
 ---@param path string?
 ---@return string?
 function usage.script_problem(path)

@@ -1,4 +1,4 @@
---- Showing a training run in a terminal.
+--- lk.console shows a training run in a terminal, and logs its metrics. Only rank 0 shows progress or writes a log.
 local errors = require("lockstep.errors")
 
 ---@class lk.console

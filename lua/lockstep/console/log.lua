@@ -1,4 +1,4 @@
---- Metrics in a JSON Lines file: an object on each line, with its step. Only rank 0 writes it.
+--- Writes metrics to a JSON Lines file, as one object for each step. Only rank 0 writes it.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
@@ -59,13 +59,13 @@ end
 Log.__close = Log.close
 errors.export(Log)
 
---- Drops what a run wrote after its last checkpoint, since the resumed one will write that again, and a last line that
---- was cut short.
+--- Drops the lines after `last_step`, which the resumed run will write again. It also drops a last line that was cut
+--- short.
 ---@param path string
 ---@param last_step integer
 local function rewind(path, last_step)
   local old <close> = io.open(path, "rb")
-  local text = old and old:seek("end") and old:seek("set") and old:read("a") or "" -- a pipe cannot seek
+  local text = old and old:seek("end") and old:seek("set") and old:read("a") or "" -- A pipe cannot seek.
   local kept = text:gsub("([^\n]+)(\n?)", function(line, ending)
     local record = core.decode_json(line)
     local is_later = type(record) == "table" and type(record.step) == "number" and record.step > last_step

@@ -1,4 +1,4 @@
---- A curve drawn in Braille characters, each a cell of 2 by 4 dots.
+--- Draws a curve in Braille characters, each of which is a cell of 2 by 4 dots.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
@@ -10,7 +10,7 @@ local LABEL_WIDTH = 9
 local size_kind = check.range("an integer from 2 to 1000", 2, 1000, true)
 local OPTIONS = { title = check.string, width = size_kind, height = size_kind }
 
---- One mean for each column of dots, or false where no value is finite.
+--- Returns one mean for each column of dots, or false where no value is finite.
 ---@param values number[]
 ---@param columns integer
 ---@return (number|false)[]

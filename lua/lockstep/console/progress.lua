@@ -1,4 +1,4 @@
---- A progress bar with the rate and the time left. Only rank 0 shows it, and as plain lines when output is piped.
+--- Shows a progress bar with the rate and the time left. Only rank 0 shows it, and as plain lines when output is piped.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
@@ -17,7 +17,8 @@ local Progress = { __name = "lockstep.Progress" }
 Progress.__index = Progress
 
 local REDRAW_SECONDS = 0.05
-local PLAIN_LINES = 4 -- for a whole bar, and one more whenever it has been silent this long:
+-- Piped output gets PLAIN_LINES lines for a whole bar, and another after each silence of PLAIN_SECONDS.
+local PLAIN_LINES = 4
 local PLAIN_SECONDS = 10
 local WIDEST_BAR = 30
 
@@ -34,7 +35,7 @@ end
 local function figures(self)
   local parts = { ("%d/%d"):format(self.done, self.total) }
   for name, value in ordered_pairs(self.metrics) do
-    value = core.is_tensor(value) and value:item() or value -- read only now, since it waits for the device
+    value = core.is_tensor(value) and value:item() or value -- It is read late, since that waits for a GPU.
     parts[#parts + 1] = (math.type(value) == "float" and "%s %.4f" or "%s %s"):format(name, value)
   end
   local rate = (self.done - self.initial) / math.max(core.time() - self.started, 1e-9)

@@ -1,5 +1,5 @@
---- The way from the library into core's collectives. A checkpoint records the results here, and replays them when it
---- runs its function again: one rank's backward may need that where another's does not.
+--- Every collective of the library reaches core through this module. A checkpointed segment saves its collectives'
+--- results here, and its recomputation reuses them, because one rank's backward may recompute where another's does not.
 local core = require("lockstep.core")
 local defer = require("lockstep.defer")
 local errors = require("lockstep.errors")
@@ -70,7 +70,7 @@ end
 --- Until the guard closes, answers every call from the tape.
 ---@param tape lk.RecordedCall[]
 ---@return table guard
-function calls.replay(tape)
+function calls.reuse(tape)
   local position = 0
   return reroute({
     start = function(_, kind)

@@ -9,7 +9,7 @@ local declarations = {}
 ---@field results? string
 ---@field parameters? string[] what the annotations add about each
 
---- The signature as a call is written in Lua: what can be given only by name goes in a table.
+--- Writes an op's signature as a Lua call. Parameters that can be given only by name go in a table.
 ---@param op lk.Op
 ---@param is_method boolean
 ---@return lk.Help
@@ -52,7 +52,9 @@ local function comment_above(lines, line)
       table.insert(parameters, 1, (text:sub(8):gsub("lk%.", "")))
       options = options or text:match("^@param options%?? [^{]*(%b{})")
     elseif text:find("^@usage ") then
-      prose = {} -- What was read so far is the rest of the usage line.
+      while (prose[1] or ""):find("^ ") do -- Indented lines after a usage line continue it.
+        table.remove(prose, 1)
+      end
     elseif not text:find("^@") then
       table.insert(prose, 1, text)
     end

@@ -22,7 +22,7 @@ local function class_name_of(value)
   return type(value) == "table" and rawget(value, "class_name") or nil
 end
 
---- The public names in a table, sorted.
+--- Returns the public names in a table, sorted.
 ---@param members table
 ---@return string[]
 local function names_in(members)
@@ -34,7 +34,7 @@ local function names_in(members)
   return names
 end
 
---- The names of a namespace's functions and classes, sorted.
+--- Returns the names of a namespace's functions and classes, sorted.
 ---@param namespace lk.Namespace
 ---@return string[]
 function help.callables(namespace)
@@ -117,7 +117,7 @@ function help.describe(value, name)
   return found
 end
 
---- The help for a name as the user wrote it.
+--- Returns the help for a name as the user wrote it.
 ---@param written string
 ---@param evaluate? fun(expression: string): any looks among the user's variables, which come before public names
 ---@return string

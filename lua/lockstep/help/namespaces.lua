@@ -1,5 +1,5 @@
---- The tables that hold the public functions and classes, for :help and the reference. A bare name is looked for in
---- this order.
+--- Lists the tables that hold the public functions and classes, for :help and the reference. A bare name is looked for
+--- in this order.
 local core = require("lockstep.core")
 local json = require("lockstep.json")
 local lk = require("lockstep")
@@ -8,7 +8,7 @@ local lk = require("lockstep")
 ---@field prefix string what is written before a member. Before a colon, it stands for any such object
 ---@field members table
 
---- Finds a class that its file keeps to itself, from a function that leads to it.
+--- Finds a class that is local to its file, by searching the upvalues of a function that uses it.
 ---@param fn function
 ---@param name string
 ---@param seen? table<function, true>

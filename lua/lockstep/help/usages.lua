@@ -1,7 +1,7 @@
 --- Finds the `@usage` lines in the library's comments.
 ---
 --- A usage line gives a public name and its arguments as a script writes them. It stands in the comment above the
---- declaration, and continues on further lines until its brackets close. It is needed only where Lua cannot tell the
+--- declaration, and continues on indented lines until its brackets close. It is needed only where Lua cannot tell the
 --- arguments: for defaults, for `...`, and for a function that is written in C or made by another function.
 require("lockstep.help.namespaces") -- This loads every module that declares a public name.
 

@@ -1,4 +1,4 @@
---- BatchNorm1d, BatchNorm2d and SyncBatchNorm.
+--- Defines BatchNorm1d, BatchNorm2d and SyncBatchNorm. normalise.lua has their arithmetic.
 local Module = require("lockstep.nn.module")
 local calls = require("lockstep.dist.calls")
 local check = require("lockstep.check")
@@ -59,7 +59,7 @@ function BatchNorm:reset_running_stats()
   end
 end
 
---- What adds other ranks' batches to this one, if anything does.
+--- Returns the function that pools this batch's statistics with other ranks', or nil if they stay local.
 ---@return function?
 function BatchNorm.pooling()
   return nil
@@ -116,7 +116,7 @@ BatchNorm2d.input_shapes = "[batch, channels, height, width]"
 ---  process_group, bias = true, device, dtype })
 local SyncBatchNorm = BatchNorm:extend("SyncBatchNorm")
 SyncBatchNorm.settings = { table.unpack(SETTINGS) }
-table.insert(SyncBatchNorm.settings, 6, { "process_group", groups.kind }) -- its place in PyTorch's order
+table.insert(SyncBatchNorm.settings, 6, { "process_group", groups.kind }) -- PyTorch has it sixth.
 
 ---@return function?
 function SyncBatchNorm:pooling()

@@ -1,4 +1,4 @@
---- Modules that only hold others, for a model to call as it sees fit.
+--- Defines the modules that only hold others, which a model calls itself.
 local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")

@@ -56,7 +56,7 @@ function Conv2d:init(...)
   self.bias = given.bias and uniform_parameter({ self.out_channels }, fan, given) or nil
 end
 
---- The padding as F.pad takes it: left, right, top and bottom.
+--- Returns the padding as F.pad takes it: left, right, top and bottom.
 ---@param layer lk.Conv2d
 ---@return integer[]
 local function margins(layer)

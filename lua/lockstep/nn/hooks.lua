@@ -1,11 +1,11 @@
---- Functions that run before and after a module's forward.
+--- Keeps the hooks that run before and after a module's forward.
 local check = require("lockstep.check")
 
 local hooks = {}
 
 ---@alias lk.HookStage "before"|"after"
 
---- Has no entry for a module without hooks. An entry is replaced, never changed, so a replica may share one, and a
+--- A module without hooks has no entry here. An entry is replaced, never changed, so a replica may share one, and a
 --- hook may add or remove hooks while they run.
 ---@type table<table, table<lk.HookStage, { call: function }[]>>
 hooks.attached = setmetatable({}, { __mode = "k" })

@@ -1,4 +1,4 @@
---- The __index of a module that is an array of layers, in which a negative position counts from the end.
+--- This is the __index of a module that is an array of layers. A negative position counts from the end.
 ---@param module lk.Module
 ---@param key any
 ---@return any

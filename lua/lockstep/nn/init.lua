@@ -1,3 +1,14 @@
+--- lk.nn offers layers, and the wrappers that train them on several devices (parallel/) or ranks (ddp/).
+---
+--- Terms:
+---   module       A Lua table whose class extends nn.Module. Calling it runs its hooks and its forward.
+---   parameter    A leaf tensor that was marked by nn.Parameter. A module lists those that its fields hold.
+---   buffer       A tensor that is saved and moved with its module, but not trained.
+---   plain table  A table with no metatable. A listing looks inside these, and inside no other table but a module.
+---
+--- Invariants:
+---   - A module's members are listed in order of assignment, so ranks that run the same code list them alike.
+---   - Names are PyTorch's, so a state_dict can be exchanged with it.
 local batch_norm = require("lockstep.nn.batch_norm")
 local containers = require("lockstep.nn.containers")
 local errors = require("lockstep.errors")

@@ -1,4 +1,4 @@
---- nn.init. Each function that ends in `_` fills a tensor outside the graph, and returns it. Its settings go in
+--- Defines nn.init. Each function that ends in `_` fills a tensor outside the graph, and returns it. Its settings go in
 --- PyTorch's order, or by name in a last table.
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")
@@ -85,8 +85,8 @@ init.normal_ = initialiser("normal_", 0, { MEAN, STD }, function(tensor, given)
   tensor:normal_(given.mean, given.std)
 end)
 
---- Proposes standard normal values between `low` and `high`, and says which to accept. Most are, whatever the
---- range: a wide one about 0 is drawn from the normal itself, and any other from an exponential that hugs it.
+--- Proposes standard normal values between `low` and `high` for rejection sampling, and says which to accept. A wide
+--- range around 0 uses the normal itself, and any other a fitted exponential, so most proposals are accepted.
 ---@param like lk.Tensor
 ---@param low number
 ---@param high number at least as far from 0 as `low` is
@@ -123,7 +123,7 @@ init.trunc_normal_ = initialiser("trunc_normal_", 0, TRUNCATED, function(tensor,
   tensor:copy_((values * scale + given.mean):clamp(given.a, given.b))
 end)
 
---- The inputs to each output, and the outputs of each input, of a weight that is [out, in, ...].
+--- Returns the fan-in and fan-out of a weight whose shape is [out, in, ...].
 ---@param tensor lk.Tensor
 ---@return { fan_in: number, fan_out: number }
 local function fans(tensor)
@@ -173,7 +173,7 @@ init.kaiming_uniform_ = initialiser("kaiming_uniform_", 2, KAIMING, uniform_with
 ---@usage nn.init.kaiming_normal_(tensor, a = 0, mode = "fan_in", nonlinearity = "leaky_relu")
 init.kaiming_normal_ = initialiser("kaiming_normal_", 2, KAIMING, normal_with(kaiming_std))
 
---- Gram and Schmidt's process, in place. Projecting twice removes what rounding left the first time.
+--- Applies the Gram-Schmidt process in place. Projecting twice removes the rounding error of the first projection.
 ---@param rows lk.Tensor no more of them than each is long
 local function orthonormalise(rows)
   for i = 1, #rows do

@@ -1,19 +1,19 @@
---- Names for batch normalisation layers that are the same on every rank. A SyncBatchNorm's collective carries its
---- name, so that two different layers of one width cannot pair up.
+--- Gives batch normalisation layers names that are the same on every rank. A SyncBatchNorm's collective carries its
+--- name, so that two different layers of the same width cannot be matched with each other.
 local errors = require("lockstep.errors")
 local registry = require("lockstep.nn.registry")
 
 local norm_names = {}
 
-local LONGEST_PATH = 40 -- so that the name fits in a collective's purpose, also in that of its backward
+local LONGEST_PATH = 40 -- The name must fit in the purpose of a collective, and in that of its backward.
 
 local layer_count = 0
-local serials = setmetatable({}, { __mode = "k" }) -- by layer, in order of creation
+local serials = setmetatable({}, { __mode = "k" }) -- This numbers the layers in order of creation.
 local wrapped_names = setmetatable({}, { __mode = "k" })
 local unwrapped_names = setmetatable({}, { __mode = "k" })
-local wrapper_counts = setmetatable({}, { __mode = "k" }) -- by group
+local wrapper_counts = setmetatable({}, { __mode = "k" }) -- This counts the wrappers of each group.
 
---- A long path keeps its end, and a hash stands for the rest.
+--- Shortens a long path to its end, and a hash of the rest.
 ---@param path string
 ---@return string
 local function shortened(path)
@@ -33,7 +33,8 @@ function norm_names.add_layer(layer)
   serials[layer] = layer_count
 end
 
---- Wrapping is collective, so the ranks agree on the names that it gives, whatever else each of them has built.
+--- Names the layers of a model that DDP wraps. Wrapping is collective, so the ranks agree on these names, whatever
+--- other layers each has built.
 ---@param module lk.Module
 ---@param group lk.Group
 function norm_names.add_wrapped_model(module, group)
@@ -47,8 +48,8 @@ function norm_names.add_wrapped_model(module, group)
   end
 end
 
---- A layer's place among the unwrapped ones that could be its partner. A copy that one rank made for evaluation does
---- not count, whether it has been dropped or is in eval mode.
+--- Returns a layer's position among the unwrapped layers that its collective could be confused with. A copy that one
+--- rank made for evaluation does not count, whether it has been dropped or is in eval mode.
 ---@param layer lk.Module
 ---@return integer
 local function place_among_unwrapped(layer)
@@ -63,7 +64,7 @@ local function place_among_unwrapped(layer)
   return place
 end
 
---- Call it from the layer's forward.
+--- Returns the layer's name. It must be called from the layer's forward.
 ---@param layer lk.Module
 ---@return string
 function norm_names.of(layer)

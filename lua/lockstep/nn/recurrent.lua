@@ -1,4 +1,4 @@
---- LSTM and GRU. A layer projects the inputs of all time steps in one product, and then steps through them.
+--- Defines LSTM and GRU. A layer projects the inputs of all time steps in one product, and then steps through them.
 local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")
@@ -31,7 +31,7 @@ local function directions(self)
   return self.bidirectional and 2 or 1
 end
 
---- How the names of a layer's weights end.
+--- Returns the ending of the names of one layer's weights.
 ---@param layer integer
 ---@param direction integer
 ---@return string
@@ -68,7 +68,7 @@ end
 --- Ported scripts call this. There is no packed copy of the weights to refresh.
 function Recurrent.flatten_parameters() end
 
---- The input as [time, batch, features].
+--- Returns the input as [time, batch, features].
 ---@param self lk.Recurrent
 ---@param x lk.Tensor
 ---@return lk.Tensor
@@ -86,7 +86,7 @@ local function time_major(self, x)
   return sequence
 end
 
---- Each part of the state as [layers × directions, batch, hidden].
+--- Returns each part of the state as [layers × directions, batch, hidden].
 ---@param self lk.Recurrent
 ---@param sequence lk.Tensor
 ---@param batched boolean

@@ -1,5 +1,5 @@
---- What a module holds, and in which order. A module's fields are ordinary ones; only their order is kept here,
---- and their contents are searched afresh for each listing, so that plain tables may be filled at any time.
+--- Lists what a module holds, in order of assignment. A module's fields are ordinary Lua fields, and only their order
+--- is kept here. Each listing searches their contents again, so a script may fill a plain table at any time.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
@@ -20,7 +20,7 @@ local DEEPEST = 10000
 local records = setmetatable({}, { __mode = "k" })
 local parameters = setmetatable({}, { __mode = "k" })
 
---- Rises whenever a parameter is made or given to an optimizer, or a buffer is registered. DDP searches its model
+--- This rises whenever a parameter is made or given to an optimizer, or a buffer is registered. DDP searches its model
 --- again only then.
 registry.generation = 0
 
@@ -53,7 +53,7 @@ function registry.add_module(module)
   records[module] = { order = {}, known = {}, buffers = {} }
 end
 
---- A module of the same class, hooks and order of fields, for the caller to fill with rawset.
+--- Returns a module with the same class, hooks and order of fields, for the caller to fill with rawset.
 ---@param module table
 ---@return table
 function registry.empty_replica(module)
@@ -68,14 +68,14 @@ function registry.empty_replica(module)
   return setmetatable(replica, getmetatable(module))
 end
 
---- The module that a replica was made from. Any other value is its own original.
+--- Returns the module that a replica was made from. Any other value is its own original.
 ---@param module any
 ---@return any
 function registry.original(module)
   return records[module] and records[module].original or module
 end
 
---- Lets a replica list a tensor as a parameter, though it is no leaf.
+--- Lets a replica list a tensor as a parameter, although it is not a leaf.
 ---@param tensor lk.Tensor
 ---@return lk.Tensor
 function registry.stand_in(tensor)
@@ -102,7 +102,7 @@ function registry.note_buffer(module, name, saved)
   registry.generation = registry.generation + 1
 end
 
---- The module's own record of which fields are buffers, not a copy.
+--- Returns the module's own record of which fields are buffers, and not a copy of it.
 ---@param module table
 ---@return table<string, "saved"|"unsaved">
 function registry.buffer_keys(module)
@@ -252,7 +252,7 @@ end
 
 local known_names, model_sizes = setmetatable({}, { __mode = "k" }), setmetatable({}, { __mode = "k" })
 
---- Everything below a module, in order of assignment. An entry of a plain table that repeats what is named
+--- Returns everything below a module, in order of assignment. An entry of a plain table that repeats what is named
 --- elsewhere is only an alias, and is left out.
 ---@param module table
 ---@param shallow? boolean stops at its children
@@ -273,15 +273,15 @@ function registry.entries(module, shallow)
   return entries
 end
 
---- A parameter's name in the largest module that has listed it so far. A tied one has the name that sorts first, so
---- that the order of assignment does not matter.
+--- Returns a parameter's name in the largest module that has listed it so far. A tied one has the name that sorts
+--- first, so that the order of assignment does not matter.
 ---@param parameter lk.Tensor
 ---@return string?
 function registry.name_of(parameter)
   return known_names[parameter]
 end
 
---- The distinct values of one kind, and their names.
+--- Returns the distinct values of one kind, and their names.
 ---@param module table
 ---@param kind "parameter"|"buffer"|"module"
 ---@param shallow? boolean

@@ -1,4 +1,4 @@
---- Settings that are one number, or a pair for the rows and the columns.
+--- Handles settings that are either one number, or a pair for the rows and the columns.
 local check = require("lockstep.check")
 
 local sizes = {}
@@ -24,7 +24,7 @@ function sizes.pair(value)
   return { math.tointeger(given[1]), math.tointeger(given[2]) }
 end
 
---- A pair of equals shows as one number.
+--- Formats a size. A pair of equal numbers is shown as one.
 ---@param value any
 ---@return string
 function sizes.show(value)
@@ -34,7 +34,7 @@ function sizes.show(value)
   return value[1] == value[2] and tostring(value[1]) or ("{%s, %s}"):format(value[1], value[2])
 end
 
---- The settings of a layer that are not at their defaults.
+--- Formats those settings of a layer that are not at their defaults.
 ---@param layer lk.Module
 ---@param settings lk.Setting[]
 ---@return string

@@ -1,15 +1,15 @@
---- The state that a forward may read or replace besides parameters: each module's mode, and which tensors its buffers
---- are. Their contents are not copied.
+--- A snapshot holds the state that a forward may read or replace besides parameters: each module's mode, and which
+--- tensors its buffers are. The buffers' contents are not copied.
 local core = require("lockstep.core")
 local defer = require("lockstep.defer")
 local registry = require("lockstep.nn.registry")
 
 local snapshot = {}
 
---- For each module, its fields by name. A buffer that is nil is false here.
+--- A snapshot maps each module to its fields by name. A buffer that is nil is stored as false.
 ---@alias lk.Snapshot table<lk.Module, table<string, any>>
 
---- Modules tell this when they are called. It is nil unless something is watching.
+--- Every module call reports itself to this function. It is nil unless something is watching.
 ---@type fun(module: lk.Module)?
 snapshot.on_call = nil
 
@@ -56,7 +56,7 @@ function snapshot.watch(taken, keep)
   end)
 end
 
---- Until the guard closes, the modules are as in the snapshot.
+--- Gives the modules the snapshot's state, until the guard closes.
 ---@param taken lk.Snapshot
 ---@return table guard
 function snapshot.impose(taken)

@@ -1,4 +1,4 @@
---- A module's tensors, by name.
+--- Implements a module's state_dict and load_state_dict.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
@@ -19,7 +19,8 @@ function state.collect(module)
   return tensors
 end
 
---- A tied weight has several names, and a file may hold any of them: safetensors' own save_model keeps only one.
+--- Matches the given tensors to the module's. A tied weight has several names, and a file may hold any of them, because
+--- safetensors' own save_model keeps only one.
 ---@param module lk.Module
 ---@param tensors table<string, lk.Tensor>
 ---@return table<string, string> sources for each of the module's names, the first of its tensor's that is given
@@ -36,7 +37,7 @@ local function find_sources(module, tensors)
   return sources
 end
 
---- NaNs with the same bits count as equal.
+--- Tells whether two tensors differ. NaNs with the same bits count as equal.
 ---@param a any
 ---@param b lk.Tensor
 ---@param dtype string that both are about to become

@@ -1,4 +1,4 @@
---- The layers that a transformer adds: embeddings, and normalisation over the last dimensions.
+--- Defines the layers that a transformer adds: embeddings, and normalisation over the last dimensions.
 local Module = require("lockstep.nn.module")
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")
@@ -79,7 +79,7 @@ local function describe_norm(norm)
     norm.elementwise_affine and "" or ", elementwise_affine = false")
 end
 
---- In `norm(lstm(x))`, Lua passes the further results on too, and those are no options.
+--- In `norm(lstm(x))`, Lua passes on the further results too. This ignores them, since they are not options.
 ---@param options any
 ---@return table?
 local function if_table(options)

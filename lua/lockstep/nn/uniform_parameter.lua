@@ -1,7 +1,7 @@
 local ops = require("lockstep.ops")
 local registry = require("lockstep.nn.registry")
 
---- A new parameter, drawn as PyTorch's layers draw theirs: evenly, within 1 / sqrt(fan) of 0.
+--- Returns a new parameter, drawn as PyTorch's layers draw theirs: uniformly, within 1 / sqrt(fan) of 0.
 ---@param shape integer[]
 ---@param fan integer
 ---@param settings { dtype?: string, device?: string }

@@ -1,4 +1,4 @@
---- What `lockstep repro` prints about a reproduction.
+--- Writes the explanation that `lockstep repro` prints for a reproduction.
 local explain = {}
 
 local WIDTH, MOST_LINES = 100, 40

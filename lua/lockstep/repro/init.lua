@@ -1,4 +1,9 @@
---- lk.repro: the description of a bug, which `lockstep repro` runs.
+--- lk.repro describes a bug, so that `lockstep repro` can reproduce it.
+---
+--- A reproduction is a file that returns such a description. Its faulty side is a function that shows the bug, and its
+--- right side is the corrected one. A trial (trial.lua) runs one side as a job of its own. The faulty side must fail
+--- with the expected message, and the right side must succeed. Every rank loads the file again, so its top level should
+--- only describe.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
@@ -32,10 +37,10 @@ local FIELDS = {
   right = check.func,
 }
 
---- True while a file's top level runs only to describe itself.
+--- This is true while a file's top level is being run to get its description.
 repro.is_loading = false
 
---- For a description that the library has made. It may have no faulty side.
+--- Accepts a description that the library has made, which need not have a faulty side.
 ---@param fields table
 ---@return lk.Repro
 function repro.accept(fields)

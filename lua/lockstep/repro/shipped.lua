@@ -1,4 +1,4 @@
---- The reproductions that come with Lockstep.
+--- Finds the reproductions that come with Lockstep.
 local core = require("lockstep.core")
 
 local shipped = {}
@@ -11,7 +11,7 @@ function shipped.path(name)
   return ("%s/%s.lua"):format(FOLDER, name)
 end
 
---- The founding cases come first, and r2 before r10.
+--- Sorts the f series first, and then by number, so that r2 comes before r10.
 ---@param name string
 ---@return string
 local function sort_key(name)
@@ -35,7 +35,7 @@ function shipped.names()
   return names
 end
 
---- Every way to ask for one, in lower case: "f1-gradient-count" is also "f1" and "gradient-count".
+--- Returns every name for each reproduction, in lower case. "f1-gradient-count" is also "f1" and "gradient-count".
 ---@return table<string, string> names by spelling
 function shipped.spellings()
   local names = {}

@@ -9,7 +9,8 @@ local RANK_SCRIPT = assert(package.searchpath("lockstep.repro.rank", package.pat
 ---@field output string what the ranks printed
 ---@field report string the launcher's account of a failure
 
---- A file called timeout.lua is named in every report, and that must not satisfy `expect = "timeout"`.
+--- Tells whether a report has the expected text. The file's own name does not count, or timeout.lua would always
+--- satisfy `expect = "timeout"`.
 ---@param report string
 ---@param expect string
 ---@param path string
@@ -49,7 +50,7 @@ end
 ---@param options { device: string, timeout: number }
 ---@return lk.Trial
 return function(path, repro, side, options)
-  -- A collective gives up in half the time, so that a hang ends in a report that names the ranks.
+  -- Collectives time out in half the job's time, so that a hang ends in a report that names the ranks.
   local job = core.run_subprocess({
     core.program_path(), "run", "--standalone", "-n", tostring(repro.ranks), "--device", options.device, "--share-gpu",
     "--timeout", tostring(options.timeout / 2), RANK_SCRIPT, path, side,

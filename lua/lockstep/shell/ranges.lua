@@ -1,4 +1,4 @@
---- Sets of ranks as text: "0-2,5".
+--- Formats and parses sets of ranks, such as "0-2,5". The client and the agent both use it.
 local ranges = {}
 
 ---@param ranks integer[] ascending
@@ -14,7 +14,7 @@ function ranges.format(ranks)
   return table.concat(parts, ",")
 end
 
---- "rank 2" or "ranks 0-1".
+--- Returns text such as "rank 2" or "ranks 0-1".
 ---@param ranks integer[]
 ---@return string
 function ranges.name(ranks)
@@ -32,7 +32,7 @@ function ranges.sorted(set)
   return ranks
 end
 
---- Raises if the text names no ranks of a world of that size.
+--- Parses a set of ranks. It raises unless the text names ranks of a world of that size.
 ---@param text string
 ---@param size integer
 ---@return integer[]

@@ -1,4 +1,8 @@
 --- Runs a function or a script on several ranks, from a test. It needs no framework, and suits busted.
+---
+--- The body is what the ranks run. A function cannot be shared with another process, so it travels as a parcel
+--- (parcel.lua): a copy of it and of the locals that it uses. Each job has its own processes and a time limit, so a
+--- body that hangs or crashes cannot stop the test.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local defer = require("lockstep.defer")
@@ -29,7 +33,7 @@ local BODY = check.kind("a function or the path of a script", function(value)
 end)
 local OPTIONS = { timeout = check.positive, device = check.one_of("cpu", "cuda"), args = check.list }
 
---- What lockstep.testing.rank is told.
+--- Packs the body and its arguments for lockstep.testing.rank.
 ---@param name string
 ---@param body lk.TestBody
 ---@param arguments any[]
@@ -86,7 +90,7 @@ local function attempt(name, ranks, body, options)
   local given = check.options(name, options, OPTIONS)
   local timeout, task = given.timeout or 60, pack_task(name, body, given.args or {})
 
-  local files = {} -- the task, then each rank's result
+  local files = {} -- It holds the task, and later each rank's result.
   local _ <close> = defer(function()
     for _, path in ipairs(files) do
       os.remove(path)

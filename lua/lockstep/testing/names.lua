@@ -1,7 +1,7 @@
 --- Finds the values that another process can get by name: modules, C functions in them, and Lockstep's own members.
 local ordered_pairs = require("lockstep.pairs")
 
---- Deep enough for lockstep.nn.functional.relu.
+--- This depth reaches lockstep.nn.functional.relu.
 local LIBRARY_DEPTH = 3
 
 ---@param value any
@@ -10,7 +10,8 @@ local function has_identity(value)
   return type(value) == "table" or type(value) == "function"
 end
 
---- Each name is a module's and then a list of fields. The search goes by depth, so it is the shortest one.
+--- Returns a name for each value: a module and then a list of fields. The search is breadth first, so names are
+--- shortest.
 ---@return table<any, string[]> names by value
 return function()
   local names, found = {}, {}
@@ -22,7 +23,7 @@ return function()
   for module, value in ordered_pairs(package.loaded) do
     note(value ~= _G and value, { module })
   end
-  note(_G, { "_G" }) -- last, since a script may have given a function another name there, which the ranks lack
+  note(_G, { "_G" }) -- These come last, since the ranks lack the globals that a script has added.
   for _, owner in ipairs(found) do
     local name = names[owner]
     local is_library = name[1] == "lockstep" or tostring(name[1]):find("^lockstep%.") ~= nil

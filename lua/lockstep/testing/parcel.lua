@@ -58,7 +58,8 @@ local function describe_function(packing, node, fn, place)
   end
 end
 
---- Classes and custom functions are made anew by the library, and given only the fields that their author wrote.
+--- Describes a table as a node. The library makes classes and custom functions again in the other process, so only the
+--- fields that their author wrote are copied.
 ---@param packing lk.Packing
 ---@param node lk.Node
 ---@param t table
@@ -118,7 +119,7 @@ function refer(packing, value, place)
   return packing.references[value]
 end
 
---- The bytes, or nil and why there are none.
+--- Returns the parcel's bytes, or nil and the reason why the value cannot be copied.
 ---@param value any
 ---@param place string what a message calls the value
 ---@return string?, string?
@@ -131,7 +132,7 @@ function parcel.pack(value, place)
   return serialise.encode({ nodes = packing.nodes, root = result })
 end
 
---- Each gives a node's value, as yet without its entries or upvalues.
+--- Each of these makes the value of one kind of node. Its entries or upvalues are filled in later.
 ---@type table<string, fun(node: lk.Node, resolve: function): any>
 local MAKERS = {
   named = function(node)

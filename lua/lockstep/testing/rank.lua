@@ -1,4 +1,4 @@
---- The script of every rank in a job of lockstep.testing.
+--- Every rank of a lockstep.testing job runs this script.
 local core = require("lockstep.core")
 local dist = require("lockstep").dist
 local parcel = require("lockstep.testing.parcel")
@@ -6,7 +6,7 @@ local parcel = require("lockstep.testing.parcel")
 local lua_path, c_path, assertions, task_path = ...
 local result_path = select(5 + core.job_rank(), ...)
 
-core.send_errors_to_output() -- which leaves the launcher's standard error to its failure report
+core.send_errors_to_output() -- This leaves only the failure report on the launcher's standard error.
 package.path, package.cpath = package.path .. ";" .. lua_path, package.cpath .. ";" .. c_path
 if assertions ~= "" then
   rawset(_G, "assert", require(assertions))

@@ -1,4 +1,5 @@
---- Calling replicas. They take turns on the one Lua thread; GPUs still overlap, since a call only queues work.
+--- Calls the replicas. They take turns on the one Lua thread, but their GPUs still overlap, since a call only queues
+--- work.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local defer = require("lockstep.defer")
@@ -6,7 +7,8 @@ local devices = require("lockstep.nn.parallel.devices")
 local errors = require("lockstep.errors")
 local registry = require("lockstep.nn.registry")
 
---- The name of a variable through which a function, or one that it captured, reaches one of `wanted`.
+--- Returns the name of an upvalue through which a function reaches one of `wanted`, directly or through other
+--- functions.
 ---@param fn any
 ---@param wanted table<any, true>
 ---@param seen table<function, true>
@@ -26,8 +28,8 @@ local function captured(fn, wanted, seen)
   return nil
 end
 
---- Why a replica may have met a tensor on another device. A closure is searched for only then, because one that
---- merely refers to the original does no harm.
+--- Explains why a replica may have used a tensor on another device. Closures are searched only after such an error,
+--- because one that merely refers to the original does no harm.
 ---@param replica lk.Module
 ---@return string
 local function explain_stray_tensor(replica)

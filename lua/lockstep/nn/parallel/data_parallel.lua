@@ -50,7 +50,8 @@ function DataParallel:init(module, options)
   end
 end
 
---- Anywhere else, the first replica would update copies of the buffers, and running statistics would be lost.
+--- Requires the module to be on the first device. Otherwise the first replica would update copies of the buffers, and
+--- running statistics would be lost.
 ---@param module lk.Module
 ---@param device string
 local function check_home(module, device)
@@ -62,7 +63,7 @@ local function check_home(module, device)
   end
 end
 
---- A buffer that the first replica has replaced lasts, as one that it has changed in place does.
+--- Copies back each buffer that the first replica has replaced, so that it lasts as an in-place change does.
 ---@param replica lk.Module
 local function keep_buffers(replica)
   for _, part in ipairs(replica:modules()) do

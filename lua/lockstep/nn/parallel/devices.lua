@@ -1,4 +1,4 @@
---- Devices as DataParallel and its parts take them.
+--- Checks the lists of devices that DataParallel and its steps take.
 local check = require("lockstep.check")
 local ops = require("lockstep.ops")
 
@@ -12,7 +12,7 @@ devices.list_kind = check.kind("a list of devices, such as { \"cuda:0\", \"cuda:
   return check.list.accepts(value) and #value > 0
 end)
 
---- The name that tensors on the device report: "cpu" for "cpu:0".
+--- Returns the name that tensors on the device report, such as "cpu" for "cpu:0".
 ---@param caller string
 ---@param device string|integer
 ---@return string

@@ -1,5 +1,4 @@
---- Copies of a module for other devices. Their weights are results computed from the original's, never leaves, so
---- backward sums their gradients into the original.
+--- Makes the replicas of a module, one for each device.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local devices = require("lockstep.nn.parallel.devices")
@@ -7,7 +6,7 @@ local registry = require("lockstep.nn.registry")
 
 local module_kind = check.kind("a module", registry.is_module)
 
---- What a module reaches through its fields and plain tables.
+--- Finds what a module reaches through its fields and plain tables.
 ---@class lk.Reach
 ---@field owners table<any, table[]> for each table and tensor, the tables that refer to it
 ---@field modules lk.Module[]
@@ -32,7 +31,7 @@ local function explore(reach, value, owner)
   end
 end
 
---- The modules, and the plain tables that lead to a module or to one of `entries`. Replicas share all other tables.
+--- Returns the modules, and the plain tables that lead to a module or to one of `entries`. Replicas share all others.
 ---@param module lk.Module
 ---@param entries lk.Entry[]
 ---@return table<table, true>

@@ -1,5 +1,5 @@
---- Cutting a batch into parts for several devices, and joining their results. Both look inside plain tables, and
---- both are differentiable.
+--- Cuts a batch into parts for several devices, and joins their results. Both steps look inside plain tables, and both
+--- are differentiable.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local devices = require("lockstep.nn.parallel.devices")

@@ -1,20 +1,21 @@
---- The ways from a running script into the shell. A script that nobody stops loads no more of it than this.
+--- The entry points from a running script into the agent (see rank.lua). A script that never stops loads only this file
+--- of the shell, which keeps start-up fast.
 local core = require("lockstep.core")
 
 local entry = {}
 
---- The number by which `lockstep attach` knows the job, once the port is open.
+--- `lockstep attach` knows the job by this number. It is set once the port is open.
 ---@type integer?
 entry.job = nil
 ---@type string?
 entry.problem = nil
 
---- A process that `lockstep shell` started ends with its prompt.
+--- This is true in a process that `lockstep shell` started, which ends when its prompt does.
 entry.belongs_to_prompt = false
---- The user has seen the job's error at a prompt, so those that follow from it open no other.
+--- This is set once the user has seen the job's error at a prompt, so that errors which follow from it open no other.
 entry.is_failing = false
 
---- The stock one, which does not wait for this rank's calls.
+--- This is Lua's own os.exit. The one that scripts get first waits for this rank's collectives.
 entry.exit = os.exit
 
 ---@param belongs_to_prompt boolean
@@ -25,7 +26,7 @@ end
 
 local has_ended = false
 
---- The script has ended, but its prompt or another rank's may want this one to stay.
+--- Stops at the end of the script if a prompt is attached, or if any rank wants one.
 function entry.reach_end()
   local is_attached, is_wanted = core.port_state()
   if not has_ended and (entry.belongs_to_prompt or is_attached or is_wanted) then
@@ -34,13 +35,14 @@ function entry.reach_end()
   end
 end
 
---- The coroutines in which the shell answers a prompt.
+--- The agent handles requests in these coroutines.
 ---@type table<thread, true>
 entry.own_threads = setmetatable({}, { __mode = "k" })
 
---- The shell cannot begin inside itself, nor inside the loading of a module that it would then load again.
+--- Tells whether the agent must wait. It cannot start inside itself, nor while the library is loading a module that the
+--- agent might require again.
 ---@return boolean
-local function is_bad_moment()
+local function must_defer()
   local errors = require("lockstep.errors")
   for level = 3, 200 do
     local frame = debug.getinfo(level, "S")
@@ -61,7 +63,7 @@ end
 --- Core calls this at a safepoint.
 ---@return boolean cuts_wait_short
 function entry.on_safepoint()
-  if is_bad_moment() then
+  if must_defer() then
     core.port_remind(0.002)
     return false
   end

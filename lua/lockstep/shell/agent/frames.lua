@@ -1,5 +1,7 @@
---- The frames of a script that has stopped. They are read from another coroutine, so their levels are the same for as
---- long as that one runs, and are counted from the bottom in between.
+--- Reads and writes the stack frames of a stopped script.
+---
+--- A frame's level, which Lua counts from the top of the stack, changes as the agent calls functions. So a frame is
+--- remembered by its height from the bottom, which does not change.
 local errors = require("lockstep.errors")
 
 local frames = {}
@@ -38,7 +40,7 @@ function frames.is_scripts(info)
   return info.currentline > 0 and not errors.is_in_library(info.source)
 end
 
---- The script's own frames in these threads, innermost first. None of them may be the running one.
+--- Returns the script's frames in these threads, innermost first. None of the threads may be the running one.
 ---@param threads thread[]
 ---@return lk.Frame[]
 function frames.of(threads)
@@ -65,7 +67,7 @@ function frames.of(threads)
   return found
 end
 
---- A place that holds a variable.
+--- A cell reads and writes one variable of the script.
 ---@class lk.Cell
 ---@field get fun(): any
 ---@field set fun(value: any)
@@ -89,7 +91,7 @@ end
 ---@return lk.Cell
 local function local_cell(frame, index)
   local function level()
-    local is_running = frame.thread == coroutine.running() -- then counting has added a frame of its own
+    local is_running = frame.thread == coroutine.running() -- If so, counting adds frames of its own.
     return count_levels(frame.thread) - frame.height - (is_running and 2 or 0)
   end
   return {
@@ -102,7 +104,7 @@ local function local_cell(frame, index)
   }
 end
 
---- Its upvalues and locals, by name. A later local hides an earlier one, as it does in the script.
+--- Returns a frame's upvalues and locals by name. A later local hides an earlier one, as it does in the script.
 ---@param frame lk.Frame
 ---@return table<string, lk.Cell>
 function frames.variables(frame)

@@ -1,4 +1,4 @@
---- Runs the lines that are typed, on one rank, and interrupts them.
+--- Runs typed lines on one rank, and interrupts them.
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local frames = require("lockstep.shell.agent.frames")
@@ -8,16 +8,14 @@ local scope = require("lockstep.shell.agent.scope")
 
 local lines = {}
 
---- Until it is seeded, rank r's prompt draws from this seed plus r.
-lines.SEED = 1000
---- Of the latest line.
+--- This is the generation of the latest line.
 lines.generation = 0
 
---- An interrupt waits for the script's own code, since the library may be in the middle of a clean-up. If the line
---- catches it and goes on, it is raised at every instruction.
+--- An interrupt waits up to LIBRARY_SECONDS for the script's own code, since the library may be cleaning up. If the
+--- line catches it and is still running after PATIENCE_SECONDS, it is raised at every instruction.
 local PATIENCE_SECONDS, LIBRARY_SECONDS = 0.2, 1
 
---- A line that waits for other ranks does not keep the next from running.
+--- Several lines can be running at once, because a later line runs inside the wait of an earlier one.
 local running = 0
 ---@type number?
 local interrupted_at
@@ -46,7 +44,7 @@ local function raise_interrupt()
   end
 end
 
---- At a safepoint of the running line.
+--- Starts to interrupt the running line, if the prompt has asked for that. It is called at the line's safepoints.
 ---@return boolean
 function lines.interrupt_if_asked()
   if not interrupted_at then
@@ -75,18 +73,18 @@ local function describe_failure(failure)
   return #stack > 0 and text .. "\n" .. table.concat(stack, "\n", 1, math.min(#stack, 8)) or text
 end
 
---- What a rank answers to a line.
+--- This is a rank's answer to a line.
 ---@class lk.Answer
 ---@field text? string nil if the line gave no value
 ---@field fingerprint? string
 ---@field leaf? lk.Leaf for :diff
 ---@field failed? boolean
----@field upset? boolean a collective failed, so the ranks may be out of step
+---@field collective_failed? boolean if so, the ranks may be out of step
 
---- The line has a coroutine of its own, so a stray yield cannot reach the shell's.
+--- Calls `fn` in a coroutine of its own, so that a stray yield cannot suspend the agent.
 ---@param fn function
 ---@return boolean ok, any ...
-local function call_alone(fn)
+local function call_in_coroutine(fn)
   local thread = coroutine.create(xpcall)
   local results = table.pack(coroutine.resume(thread, fn, describe_failure))
   if coroutine.status(thread) ~= "dead" then
@@ -111,16 +109,16 @@ function lines.evaluate(request, finish)
   end
   local failures = core.call_record()
   running = running + 1
-  local ok, result = call_alone(function()
+  local ok, result = call_in_coroutine(function()
     return finish(chunk())
   end)
   running = running - 1
-  if ok and interrupted_at and not next(result) then -- a tail call's wait was cut short, with no line left to raise in
+  if ok and interrupted_at and not next(result) then -- A tail call left no Lua frame to raise the interrupt in.
     ok, result = false, "interrupted"
   end
   interrupted_at = running > 0 and interrupted_at or nil
   local answer = ok and result or { text = result, failed = true }
-  answer.upset = core.call_record() > failures or nil
+  answer.collective_failed = core.call_record() > failures or nil
   return answer
 end
 

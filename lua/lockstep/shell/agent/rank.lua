@@ -1,5 +1,18 @@
---- A rank's side of the shell: when its script stops, and what it does for the prompt meanwhile. All of it runs at safe
---- points: between two Lua instructions, or in a wait.
+--- The agent is the part of the shell that runs inside each rank. It stops the script and serves the prompt, which is a
+--- separate process (see client/prompt.lua). core/shell/port.h carries the messages between them.
+---
+--- Terms:
+---   request  A table from the prompt. Its `verb` names one of the handlers below, and it gets one answer.
+---   stop     A place where the script is suspended while the agent serves requests. Stops nest, because a typed line
+---            may reach a breakpoint.
+---   plan     The condition on which a running script is to stop, such as the end of step 7.
+---
+--- Invariants:
+---   - The agent runs only on the script's thread, at a stop or at a safepoint (core/job/safepoint.h): between two Lua
+---     instructions, or inside a wait.
+---   - Typed lines have their own generation of collectives (core/comm/generation.h) and their own random numbers. So a
+---     script that continues computes what it would have, unless a line has changed its variables.
+local PROMPT_SEED = require("lockstep.shell.seed")
 local calls = require("lockstep.dist.calls")
 local core = require("lockstep.core")
 local current_capture = require("lockstep.capture.current")
@@ -16,8 +29,8 @@ local stepped = require("lockstep.optim.stepped")
 
 local rank = {}
 
---- The script stops by itself at a "breakpoint", after an "error", and at its "end". The prompt has it stop after a
---- "step", before a "collective", or "here", wherever that is.
+--- The script stops by itself at a "breakpoint", after an "error", and at its "end". The prompt can stop it after a
+--- "step", before a "collective", or "here", which is wherever it happens to be.
 ---@alias lk.StopReason "breakpoint"|"error"|"end"|"step"|"collective"|"here"
 
 ---@class lk.Stop
@@ -29,14 +42,16 @@ local rank = {}
 ---@field is_over? boolean
 ---@field is_announced? boolean to the prompt that is attached, since it last let the script go on
 
---- How long a rank may go on, once another has stopped, to reach a wait or a breakpoint of its own.
+--- Once another rank has stopped, this one has GRACE_SECONDS to reach a wait or a breakpoint of its own. A plan is
+--- checked every LOOK_SECONDS.
 local GRACE_SECONDS, LOOK_SECONDS = 0.5, 0.01
 
---- Innermost last, since a typed line may reach a breakpoint too.
+--- These are the current stops, innermost last.
 ---@type lk.Stop[]
 local stops = {}
 
---- When the script is to stop: at `deadline`, or before that at a step, at a call, or in a wait that is stuck.
+--- The script stops at `deadline`, or earlier if it reaches the step or the collective, or waits for another rank. A
+--- provisional plan only keeps the script from running ahead until the prompt has chosen the real one.
 ---@type { deadline: number, step?: integer, call?: integer, in_wait?: boolean, is_provisional?: boolean }?
 local plan
 
@@ -48,7 +63,7 @@ local function send(message)
   core.port_send(assert(serialise.encode(message)))
 end
 
---- Calls `fn` in a coroutine of its own, which has no open scope, and sees the stopped frames stand still.
+--- Calls `fn` in a coroutine of its own. No scope such as no_grad is open there, and the script's stack does not move.
 ---@return any
 local function aside(fn, ...)
   local thread = coroutine.create(fn)
@@ -57,7 +72,7 @@ local function aside(fn, ...)
   return ok and result or not ok and error(result, 0) or nil
 end
 
---- Whether the script itself asked for a prompt.
+--- Tells whether the script itself asked for a prompt.
 ---@param reason lk.StopReason
 ---@return boolean
 local function is_own(reason)
@@ -73,7 +88,7 @@ local function publish()
   core.port_redirect(#stops > 0 and is_attached)
 end
 
---- A request to hold may cross the news that this rank has stopped.
+--- Tells the prompt about the innermost stop, once only. The prompt's request to hold may arrive after that was sent.
 local function announce()
   local stop = stops[#stops]
   if stop.is_announced then
@@ -105,10 +120,11 @@ local function set_plan(fresh)
   publish()
 end
 
---- What the prompt may ask. Each is given the request, and the thread that was interrupted for it.
+--- Each handler is given the request, and the thread that was interrupted for it.
 local handlers = setmetatable({}, { __index = queries })
 
---- The script may not pass its next step, or its next call if it takes no steps, until it has been told the target.
+--- Reports how far the script has got, so that the prompt can choose one stopping point for all ranks. Until then the
+--- script may not pass its next step or, if it takes no steps, its next collective.
 function handlers.prepare()
   is_attached = true
   local calls_made, seconds = core.collective_count(), stepped.seconds
@@ -157,7 +173,7 @@ end
 function handlers.exit(request)
   local is_last_stop = #stops == 1 and (stops[1].reason == "end" or stops[1].reason == "error")
   if is_last_stop and not lines.is_running() and not request.report then
-    return handlers.continue({ detaches = true, is_final = true }) -- it is about to end by itself
+    return handlers.continue({ detaches = true, is_final = true }) -- The script is about to end by itself.
   end
   core.port_redirect(false)
   if request.report and not core.report_failure(request.report) then
@@ -188,7 +204,7 @@ end
 
 handlers.run, handlers.cancel = lines.run, lines.cancel
 
---- A prompt that vanishes lets the script go on, unless the script itself asked to stop.
+--- Handles a prompt that has disconnected. The script continues, unless it asked to stop.
 local function lose_prompt()
   if entry.belongs_to_prompt then
     return handlers.exit({})
@@ -214,7 +230,8 @@ local function handle(bytes)
   send({ id = request.id, answer = ok and answer or not ok and { text = tostring(answer), failed = true } or {} })
 end
 
---- Whatever is typed has its own generation and its own random numbers, so the script cannot tell that it was stopped.
+--- Switches from the script's random state and graph capture to the prompt's. The function that it returns switches
+--- back, and restores the script's generation.
 ---@return fun() restore
 local function set_script_aside()
   local script_random_state, recorder = random.state(), current_capture.recorder
@@ -223,7 +240,7 @@ local function set_script_aside()
   if prompt_random_state then
     random.set_state(prompt_random_state)
   else
-    lines.seed(lines.SEED)
+    lines.seed(PROMPT_SEED)
   end
   return function()
     prompt_random_state = random.state()
@@ -238,7 +255,7 @@ end
 
 ---@param stop lk.Stop
 ---@return boolean
-local function is_pointless(stop)
+local function should_leave(stop)
   local has_prompt, is_wanted, _, is_orphaned = core.port_state()
   if is_orphaned and not has_prompt then
     handlers.exit({})
@@ -246,7 +263,7 @@ local function is_pointless(stop)
   return not (is_own(stop.reason) or entry.belongs_to_prompt or is_attached or has_prompt or is_wanted)
 end
 
---- Serves the prompt until it lets the script go on.
+--- Suspends the script, and serves the prompt until that lets the script continue.
 ---@param reason lk.StopReason
 ---@param detail? string
 function rank.stop(reason, detail)
@@ -266,7 +283,7 @@ function rank.stop(reason, detail)
   set_plan(nil)
   if is_attached then
     announce()
-  elseif spawns and select(3, core.port_state()) > 1 then -- the ranks would fight over standard input
+  elseif spawns and select(3, core.port_state()) > 1 then -- Several prompts would compete for standard input.
     io.stderr:write(("lockstep: rank %d has stopped for a prompt. To open one, on its host: lockstep attach %d\n")
       :format(core.job_rank(), entry.job))
   elseif spawns then
@@ -278,7 +295,7 @@ function rank.stop(reason, detail)
     if bytes then
       handle(bytes)
     else
-      stop.is_over = is_pointless(stop)
+      stop.is_over = should_leave(stop)
     end
   end
 

@@ -1,5 +1,6 @@
---- Values as the prompt shows them. The text is the same on ranks whose values are, so it holds no address and no
---- GPU's number. What it leaves out goes into a fingerprint, so that answers fold by content.
+--- Turns values into the text that the prompt shows. Equal values give equal text on every rank, so the text holds no
+--- address and no GPU number. Whatever it omits goes into a fingerprint, so the prompt folds only answers that are
+--- equal.
 local core = require("lockstep.core")
 local ordered_pairs = require("lockstep.pairs")
 local registry = require("lockstep.nn.registry")
@@ -69,7 +70,7 @@ local function table_text(t, rendering, depth)
   return "{\n  " .. table.concat(items, ",\n"):gsub("\n", "\n  ") .. ",\n}"
 end
 
---- An optimizer, a loader or the like shows its settings, and not its workings.
+--- Returns the settings of an object such as an optimizer or a loader, without its internal state.
 ---@param object table
 ---@return table
 local function settings_of(object)

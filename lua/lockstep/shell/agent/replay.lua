@@ -42,7 +42,7 @@ local function run_lines(saved, count)
     end
     for _, rank in ipairs(ranks or { core.job_rank() }) do
       if rank == core.job_rank() and type(line) == "table" and index < #saved then
-        show(select(2, pcall(run))) -- a slip on the way, unlike a failure of the last line
+        show(select(2, pcall(run))) -- Only a failure of the last line ends the replay.
       elseif rank == core.job_rank() then
         run()
       end
@@ -71,7 +71,7 @@ local function replay(saved, count)
   end))(table.unpack(arguments))
 end
 
---- Under `lockstep repro`, a failure of the last line is the fault, and the lines before it are the right side.
+--- Under `lockstep repro`, a failure of the last line is the faulty side, and the lines before it are the right side.
 ---@param saved lk.SavedSession
 ---@return lk.Repro?
 return function(saved)

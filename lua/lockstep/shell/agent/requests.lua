@@ -1,4 +1,4 @@
---- Reads what a prompt has sent. A request is acted on long after it came, inside the script, so one that is damaged
+--- Decodes and checks a request. Some fields are used long after they arrive, inside the script, so a damaged request
 --- must be refused at once.
 local check = require("lockstep.check")
 local serialise = require("lockstep.dist.serialise")
@@ -15,7 +15,7 @@ local FIELDS = {
   report = check.string,
 }
 
---- The request, or nil if it is damaged.
+--- Returns the request, or nil if it is damaged.
 ---@param bytes string
 ---@return table?
 return function(bytes)

@@ -1,5 +1,5 @@
---- Compiles what is typed, and gives its names their meaning: first the locals of earlier lines, then the variables of
---- the chosen frame, the globals, the variables of that frame's callers, and what is predefined.
+--- Compiles typed lines, and resolves their names. A name is looked for in this order: the locals of earlier lines, the
+--- variables of the chosen frame, the globals, the variables of that frame's callers, and the predefined names.
 local frames = require("lockstep.shell.agent.frames")
 
 local scope = {}
@@ -35,7 +35,7 @@ function scope.choose(stack, chosen)
   end
 end
 
---- The script goes on, so its frames may end.
+--- Takes the script's frames out of scope, since they may end once it continues.
 function scope.leave()
   near, far = {}, {}
 end
@@ -66,8 +66,8 @@ local environment = setmetatable({}, {
   end,
 })
 
---- Each reader is a closure over one name. If that is a local, the closure keeps the variable itself, which other
---- closures of the line share. A constant leaves no variable.
+--- Keeps a line's locals for later lines. Each reader is a closure that returns one name. If the name is a local, the
+--- closure's upvalue is the variable itself, which the line's other closures share. A constant has no upvalue.
 ---@param readers table<string, function>
 local function keep_locals(readers)
   for name, reader in next, readers do
@@ -97,7 +97,7 @@ local function with_readers(source)
   return ("%s\n;(...)({ %s })"):format(source, table.concat(readers, ", "))
 end
 
---- An expression, or else statements.
+--- Compiles the source as an expression or, if it is not one, as statements.
 ---@param source string
 ---@return function? line
 ---@return string? problem
@@ -117,22 +117,7 @@ function scope.compile(source)
   end
 end
 
---- Whether more lines could make it valid.
----@param source string
----@return boolean
-function scope.is_incomplete(source)
-  local problems = {}
-  for i, text in ipairs({ "return " .. source, source }) do
-    local chunk, problem = load(text, "=prompt", "t")
-    if chunk then
-      return false
-    end
-    problems[i] = problem
-  end
-  return problems[1]:find("<eof>$") ~= nil or problems[2]:find("<eof>$") ~= nil
-end
-
---- Every name that has a meaning, as keys.
+--- Returns the set of all names that are in scope.
 ---@return table<string, any>
 function scope.names()
   local names = {}

@@ -13,7 +13,8 @@ return function(path, on_end)
   local source = file:read("a"):gsub("^\xEF\xBB\xBF", ""):gsub("^#[^\n]*", "")
 
   local ending = 'require("lockstep.shell.agent.ending")'
-  -- Nothing may follow a final `return`. A guard still sees the locals, though no longer shared with closures.
+  -- No statement may follow a final `return`, so such a script gets a <close> variable instead. That still sees the
+  -- locals, but they are no longer shared with the script's closures.
   local chunk = load(("%s\n;%s()"):format(source:gsub("\n$", ""), ending), "@" .. path, "t")
   package.loaded["lockstep.shell.agent.ending"] = setmetatable({}, {
     __call = function()

@@ -1,4 +1,4 @@
---- The commands that begin with a colon.
+--- Defines the commands that begin with a colon.
 local core = require("lockstep.core")
 local news = require("lockstep.shell.client.news")
 local ranges = require("lockstep.shell.ranges")
@@ -21,36 +21,37 @@ local function command(usage, summary, run)
   commands[#commands + 1] = { name = name, argument = argument ~= "" and argument or nil, summary = summary, run = run }
 end
 
---- Those that are still there and do not answer are described by their own threads.
+--- Sends a query to each rank, and shows the answers. For a rank that is too busy to answer, it shows where the script
+--- is.
 ---@param session lk.Session
 ---@param ranks integer[]
 ---@param verb string
 ---@param describe fun(answer: table, rank: integer): string
 local function ask_each(session, ranks, verb, describe)
-  local link, texts, silent = session.link, {}, {}
-  local answers = link:ask_all(ranks, { verb = verb }, 1)
+  local connection, texts, silent = session.connection, {}, {}
+  local answers = connection:ask_all(ranks, { verb = verb }, 1)
   for _, rank in ipairs(ranks) do
-    silent[#silent + 1] = not answers[rank] and link.wires[rank] and rank or nil
+    silent[#silent + 1] = not answers[rank] and connection.wires[rank] and rank or nil
   end
-  local places = link:locate(silent)
+  local places = connection:locate(silent)
   for _, rank in ipairs(ranks) do
     local answer = answers[rank]
     texts[rank] = answer and answer.failed and answer or {
       text = answer and describe(answer, rank) or places[rank] and "busy " .. places[rank]
-        or link.wires[rank] and "does not answer" or link.endings[rank] or "has ended",
+        or connection.wires[rank] and "does not answer" or connection.endings[rank] or "has ended",
     }
   end
   screen.fold(texts, nil, true)
 end
 
 command("on RANKS", "sends later lines to these ranks only, such as 1,3 or 0-2; or to all", function(prompt, text)
-  prompt.session.targets = ranges.parse(text, prompt.session.link.size)
+  prompt.session.targets = ranges.parse(text, prompt.session.connection.size)
 end)
 
 command("ranks", "each rank's state, device, memory and last collective", function(prompt, _, ranks)
   local session = prompt.session
   ask_each(session, ranks, "status", function(status, rank)
-    local stop = session.link.stops[rank]
+    local stop = session.connection.stops[rank]
     local state = news.describe_wait(status.wait) or not stop and "running"
       or stop.reason == "end" and "at the prompt" or news.describe_stop(stop)
     return ("%s; %s, %s\n%s"):format(state, status.device, status.memory,
@@ -70,9 +71,9 @@ for name, by in require("lockstep.pairs")({ up = 1, down = -1 }) do
     function(prompt, _, ranks)
       local stopped = {}
       for _, rank in ipairs(ranks) do
-        stopped[#stopped + 1] = prompt.session.link.stops[rank] and rank or nil
+        stopped[#stopped + 1] = prompt.session.connection.stops[rank] and rank or nil
       end
-      screen.fold(prompt.session.link:ask_all(stopped, { verb = "frame", by = by }))
+      screen.fold(prompt.session.connection:ask_all(stopped, { verb = "frame", by = by }))
     end)
 end
 
@@ -92,7 +93,7 @@ command("save FILE", "writes the lines so far as a script that replays them", fu
   if prompt.transcript.would_destroy(path) then
     error(("%s exists, and :save did not write it; choose another name"):format(path), 0)
   end
-  local saved, problem = core.replace_file(path, prompt.transcript:text(require("lockstep.shell.agent.lines").SEED))
+  local saved, problem = core.replace_file(path, prompt.transcript:text(require("lockstep.shell.seed")))
   if not saved then
     error(problem, 0)
   end
@@ -117,7 +118,7 @@ end)
 command("help [NAME]", "this list, or a function's arguments and meaning", function(prompt, name, ranks)
   if name ~= "" and not name:find("^:") then
     local session = prompt.session
-    session:run({ session.link.stops[ranks[1]] and ranks[1] or session:stopped_ranks()[1] }, "help", name)
+    session:run({ session.connection.stops[ranks[1]] and ranks[1] or session:stopped_ranks()[1] }, "help", name)
     return
   end
   local lines = { name == "" and "A line of Lua runs on every rank, and @1,3 before it chooses some." or nil }

@@ -1,4 +1,4 @@
---- Completion, from the live values of the first rank that the line is for.
+--- Completes names from the live values of the first stopped rank that the line is for.
 local ranges = require("lockstep.shell.ranges")
 
 local WIDTH, MOST_LISTED = 100, 200
@@ -22,22 +22,22 @@ end
 ---@param text string
 ---@return string[] names
 local function names_for(session, text)
-  local ranks = ranges.split_target(text, session.link.size) or session.targets
+  local ranks = ranges.split_target(text, session.connection.size) or session.targets
   local expression, separator = text:gsub("%[(%d+)%]", ".%1"):match("([%a_][%w_.]*)([.:])[%w_]*$")
   local path = {}
   for field in (expression and not expression:find("%.$") and expression:gsub("^.*%.%.", "") or ""):gmatch("[^.]+") do
     path[#path + 1] = field
   end
   for _, rank in ipairs(ranks) do
-    if session.link.stops[rank] then
+    if session.connection.stops[rank] then
       local request = { verb = "complete", path = path, methods = separator == ":" }
-      return (session.link:ask_all({ rank }, request, 1)[rank] or {}).names or {}
+      return (session.connection:ask_all({ rank }, request, 1)[rank] or {}).names or {}
     end
   end
   return {}
 end
 
---- Returns what to insert, or else the choices.
+--- Returns the text to insert, or else a list of the choices.
 ---@param session lk.Session
 ---@param commands string[]
 ---@param text string before the cursor

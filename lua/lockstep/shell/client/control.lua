@@ -1,4 +1,4 @@
---- Pauses a job's script from the prompt, and lets it go on.
+--- Pauses a job's script from the prompt, and lets it continue.
 local core = require("lockstep.core")
 local screen = require("lockstep.shell.client.screen")
 
@@ -6,13 +6,13 @@ local control = {}
 
 local HOLD_SECONDS, STEP_SECONDS, SILENCE_SECONDS = 0.5, 2, 3
 
---- The ranks whose scripts are running.
+--- Returns the ranks whose scripts are running.
 ---@param session lk.Session
 ---@return integer[]
 local function running_ranks(session)
   local ranks = {}
-  for _, rank in ipairs(session.link:ranks()) do
-    ranks[#ranks + 1] = not session.link.stops[rank] and rank or nil
+  for _, rank in ipairs(session.connection:ranks()) do
+    ranks[#ranks + 1] = not session.connection.stops[rank] and rank or nil
   end
   return ranks
 end
@@ -22,18 +22,18 @@ end
 local function hold(session, plan)
   plan.verb = "hold"
   for _, rank in ipairs(running_ranks(session)) do
-    session.link:ask(rank, plan)
+    session.connection:ask(rank, plan)
   end
 end
 
---- Tells every rank where to stop: after one step, which is the furthest that any had begun. A script that takes no
---- steps stops before a collective, and one that gets to neither in time stops where it stands.
+--- Gives every rank the same plan: to stop after the furthest step that any has begun. A script that takes no steps
+--- stops before a collective. One that reaches neither in time stops wherever it is.
 ---@param session lk.Session
 ---@return number seconds that this may take
 ---@return boolean is_awaited some rank had stopped by itself
 local function plan_pause(session)
   local step, call, pace, is_awaited = 1, 0, 0, false
-  for _, answer in next, session.link:ask_all(session.link:ranks(), { verb = "prepare" }, 1) do
+  for _, answer in next, session.connection:ask_all(session.connection:ranks(), { verb = "prepare" }, 1) do
     step, call = math.max(step, answer.steps + 1), math.max(call, answer.calls)
     pace = math.max(pace, answer.step_seconds or 0)
     is_awaited = is_awaited or answer.reason == "breakpoint" or answer.reason == "error"
@@ -61,8 +61,8 @@ function control.await_script(session, seconds)
     return deadline and core.time() > deadline and {} or running_ranks(session)
   end
   local function on_pass()
-    local is_awaited = next(session.link.news.gone) ~= nil
-    for _, stop in next, session.link.stops do
+    local is_awaited = next(session.connection.news.gone) ~= nil
+    for _, stop in next, session.connection.stops do
       is_awaited = is_awaited or stop.reason == "breakpoint" or stop.reason == "error"
     end
     if core.was_interrupted() then
@@ -74,14 +74,14 @@ function control.await_script(session, seconds)
     elseif is_awaited and not deadline then
       hold_within(HOLD_SECONDS, true)
     end
-    return deadline ~= nil or next(session.link.stops) ~= nil
+    return deadline ~= nil or next(session.connection.stops) ~= nil
   end
   while session:await(awaited_ranks, on_pass) do
     hold_within(0)
   end
   session:show_news()
   local texts, running = {}, running_ranks(session)
-  local places = session.link:locate(running)
+  local places = session.connection:locate(running)
   for _, rank in ipairs(running) do
     texts[rank] = { text = "has not paused: it " .. (places[rank] and "is " .. places[rank] or "does not answer") }
   end
@@ -102,7 +102,7 @@ function control.pause(session, only_if_awaited)
   return true
 end
 
---- For a job that was started with its prompt.
+--- Waits for the script of a job that was started with its prompt.
 ---@param session lk.Session
 function control.follow_start(session)
   hold(session, {})
@@ -115,16 +115,17 @@ end
 function control.resume(session, request)
   if not request.typed_only and #session:busy_ranks(true) > 0 then
     session:cancel_generation("cancelled, since the script goes on", true)
-    session:settle()
+    session:await_tasks()
   end
-  local link, ranks = session.link, session.link:ranks()
-  for rank, stop in next, link.stops do
+  local connection, ranks = session.connection, session.connection:ranks()
+  for rank, stop in next, connection.stops do
     stop.depth = stop.depth - (request.typed_only and stop.depth == 1 and 0 or 1)
-    link.stops[rank] = request.typed_only and stop or nil
+    connection.stops[rank] = request.typed_only and stop or nil
   end
   request.verb, request.generation = "continue", session.script_generation
-  session.is_upset = session.is_upset or not request.typed_only -- the ranks close the generation as they go on
-  link:ask_all(ranks, request, 1)
+  -- The ranks cancel the typed generation when the script continues.
+  session.is_out_of_step = session.is_out_of_step or not request.typed_only
+  connection:ask_all(ranks, request, 1)
 end
 
 return control

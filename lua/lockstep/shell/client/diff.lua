@@ -1,4 +1,5 @@
---- :diff. The ranks send a fingerprint of each part of a value, and then only the first tensor that differs.
+--- Implements :diff. The ranks send a fingerprint of each part of a value, and then the elements of only the first
+--- tensor that differs.
 local ops = require("lockstep.ops")
 local ranges = require("lockstep.shell.ranges")
 local screen = require("lockstep.shell.client.screen")
@@ -16,18 +17,18 @@ local function index_text(position, shape)
   return #shape > 0 and (" at { %s }"):format(table.concat(index, ", ")) or ""
 end
 
---- How a tensor on one rank differs from that on another, of the same type.
----@param link lk.Link
+--- Describes how a tensor on the rank `other` differs from the one of the same dtype and shape on the rank `usual`.
+---@param connection lk.Connection
 ---@param leaf lk.Leaf
 ---@param usual integer
 ---@param other integer
 ---@return string
-local function measure(link, leaf, usual, other)
+local function measure(connection, leaf, usual, other)
   local count, largest, where = 0, 0, nil
   for first = 1, leaf.numel, CHUNK do
     local length = math.min(CHUNK, leaf.numel - first + 1)
     local request = { verb = "elements", name = leaf.name, first = first, count = length }
-    local answers = link:ask_all({ usual, other }, request)
+    local answers = connection:ask_all({ usual, other }, request)
     local a, b = (answers[usual] or {}).values, (answers[other] or {}).values
     if not (a and b) then
       return "differs"
@@ -56,16 +57,16 @@ local function nan_text(leaf)
   return leaf and leaf.numel and leaf.nans > 0 and ("; %d NaN"):format(leaf.nans) or ""
 end
 
----@param link lk.Link
+---@param connection lk.Connection
 ---@param name string
 ---@param groups lk.AnswerGroup[]
-local function show_first(link, name, groups)
+local function show_first(connection, name, groups)
   local usual = groups[1].answer.leaf
   screen.write(("%s differs between ranks"):format(name), "failure")
   for index, group in ipairs(groups) do
     local leaf, text = group.answer.leaf, group.answer.text
     if index > 1 and leaf and usual and leaf.numel and leaf.text == usual.text then
-      text = index <= MOST_MEASURED and measure(link, leaf, groups[1].ranks[1], group.ranks[1]) or "differs"
+      text = index <= MOST_MEASURED and measure(connection, leaf, groups[1].ranks[1], group.ranks[1]) or "differs"
     end
     if index > MOST_MEASURED then
       screen.note("and %d more versions", #groups - MOST_MEASURED)
@@ -105,11 +106,11 @@ return function(session, ranks, source)
     end
     local groups = screen.group(versions)
     if #groups > 1 and #differing == 0 then
-      show_first(session.link, name, groups)
+      show_first(session.connection, name, groups)
     end
     differing[#differing + 1], with_nan[#with_nan + 1] = #groups > 1 and name or nil, has_nan and name or nil
   end
-  session.link:ask_all(answered, { verb = "elements" })
+  session.connection:ask_all(answered, { verb = "elements" })
 
   if #differing > 1 then
     screen.write(("%d more of %d differ%s: %s"):format(#differing - 1, #names, #differing == 2 and "s" or "",

@@ -1,8 +1,8 @@
---- Where the prompt's lines come from: an editor at a terminal, and otherwise standard input as it is.
+--- Reads the prompt's lines: through a line editor at a terminal, and otherwise straight from standard input.
 local core = require("lockstep.core")
 local screen = require("lockstep.shell.client.screen")
 
---- Returns a line, nil at the end of input, or false if Ctrl-C abandoned it.
+--- `read` returns a line, or nil at the end of input, or false if Ctrl-C abandoned the line.
 ---@class lk.Input
 ---@field is_terminal boolean
 ---@field read fun(prompt: string): string|false|nil
@@ -11,7 +11,7 @@ local screen = require("lockstep.shell.client.screen")
 ---@param session lk.Session
 ---@return boolean has_input
 local function await_input(session)
-  local has_input = session.link:pump(0.2, true)
+  local has_input = session.connection:pump(0.2, true)
   session:show_news()
   return has_input
 end
@@ -23,7 +23,7 @@ local function from_pipe(session, first)
   local function read()
     local line, has_ended = first or "", false
     first = nil
-    while not (line:find("\n$") or has_ended or not next(session.link.wires)) do
+    while not (line:find("\n$") or has_ended or not next(session.connection.wires)) do
       if core.was_interrupted() then
         session:interrupt_waits()
       end
@@ -52,7 +52,7 @@ local function from_terminal(session, complete)
     await_input(session)
     local news = table.concat(screen.held)
     screen.held = nil
-    if core.was_interrupted() or not next(session.link.wires) then
+    if core.was_interrupted() or not next(session.connection.wires) then
       return false
     end
     return news ~= "" and news or nil

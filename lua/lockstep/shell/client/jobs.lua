@@ -53,8 +53,8 @@ function jobs.list()
   return list
 end
 
---- A job by its number, the process id of one of its ranks or of what started it, or a part of its command line. With
---- no word, the only job that this process is not itself a part of.
+--- Finds a job by its number, by the process id of one of its ranks or ancestors, or by a part of its command line.
+--- With no word, it finds the only job that this process is not a part of.
 ---@param word string?
 ---@return lk.RunningJob? job
 ---@return string? problem

@@ -1,4 +1,4 @@
---- Tells what the ranks have done by themselves: waited, stopped or died.
+--- Tells the user when ranks wait, stop or die.
 local ranges = require("lockstep.shell.ranges")
 local screen = require("lockstep.shell.client.screen")
 
@@ -27,15 +27,15 @@ function news.describe_stop(stop)
   return STOPS[stop.reason]:format(stop.place or "no line of Lua")
 end
 
----@param link lk.Link
+---@param connection lk.Connection
 ---@return boolean any_failed
-function news.show_stops(link)
-  local stopped, texts, here, any_failed = link.news.stopped, {}, {}, false
-  link.news.stopped = {}
+function news.show_stops(connection)
+  local stopped, texts, here, any_failed = connection.news.stopped, {}, {}, false
+  connection.news.stopped = {}
   for rank, stop in next, stopped do
     here[#here + 1] = stop.reason == "here" and rank or nil
   end
-  local waits = link:ask_all(here, { verb = "wait" })
+  local waits = connection:ask_all(here, { verb = "wait" })
   for rank, stop in next, stopped do
     local detail = stop.detail or waits[rank] and news.describe_wait(waits[rank])
     local text = news.describe_stop(stop) .. (detail and "\n" .. detail or "")
@@ -46,18 +46,18 @@ function news.show_stops(link)
   return any_failed
 end
 
---- If no rank is left, the launcher tells what happened.
----@param link lk.Link
+--- Reports the ranks that have ended. If none is left, the launcher reports it instead.
+---@param connection lk.Connection
 ---@return boolean any_failed
-function news.show_deaths(link)
+function news.show_deaths(connection)
   local texts, any_failed = {}, false
-  link:learn_endings(ranges.sorted(link.news.gone))
-  for rank in next, next(link.wires) and link.news.gone or {} do
-    local failed = link.endings[rank] ~= "exited with status 0"
-    texts[rank] = { text = (link.endings[rank] or "died") .. "; the other ranks are still here", failed = failed }
+  connection:learn_endings(ranges.sorted(connection.news.gone))
+  for rank in next, next(connection.wires) and connection.news.gone or {} do
+    local failed = connection.endings[rank] ~= "exited with status 0"
+    texts[rank] = { text = (connection.endings[rank] or "died") .. "; the other ranks are still here", failed = failed }
     any_failed = any_failed or failed
   end
-  link.news.gone = {}
+  connection.news.gone = {}
   screen.fold(texts, "note")
   return any_failed
 end

@@ -1,4 +1,16 @@
---- The prompt: reads entries, and has the ranks run them.
+--- The client is the part of the shell that runs in the prompt's own process. It reads what the user types, sends it to
+--- the agent in each rank (see agent/rank.lua), and shows the answers.
+---
+--- Terms:
+---   entry    One or more typed lines that make a whole command, expression or block.
+---   targets  The ranks that run an entry, unless it names others with @.
+---   task     An entry that has been sent to one rank. The rank is busy until it answers.
+---   fold     To show equal answers once, labelled with the ranks that gave them.
+---
+--- Invariants:
+---   - The client runs none of the user's code and joins no collective, so it still works when ranks hang or die.
+---   - After a typed collective fails, the ranks may be out of step. So the next entry that finds no rank busy starts a
+---     fresh generation.
 local commands = require("lockstep.shell.client.commands")
 local control = require("lockstep.shell.client.control")
 local errors = require("lockstep.errors")
@@ -6,10 +18,9 @@ local new_session = require("lockstep.shell.client.session")
 local new_transcript = require("lockstep.shell.client.transcript")
 local open_input = require("lockstep.shell.client.input")
 local ranges = require("lockstep.shell.ranges")
-local scope = require("lockstep.shell.agent.scope")
 local screen = require("lockstep.shell.client.screen")
 
---- A "shell" was started with its job, a "stop" was asked for by the script, and a "visit" is `lockstep attach`.
+--- A "shell" prompt was started with its job, a "stop" was opened by the script, and a "visit" is `lockstep attach`.
 ---@alias lk.PromptKind "shell"|"stop"|"visit"
 
 ---@class lk.Prompt
@@ -30,7 +41,7 @@ end
 ---@param test fun(stop: lk.StopEvent): boolean
 ---@return boolean
 function Prompt:any_stop(test)
-  for _, stop in next, self.session.link.stops do
+  for _, stop in next, self.session.connection.stops do
     if test(stop) then
       return true
     end
@@ -53,7 +64,7 @@ local function is_in_script(stop)
   return stop.reason ~= "end" or is_in_typed_line(stop)
 end
 
---- Leaves the ranks to go on by themselves. After an error, the job then ends with it.
+--- Leaves the ranks to continue without a prompt. If they stopped at an error, the job then ends with it.
 ---@package
 function Prompt:detach()
   control.resume(self.session, { detaches = true, is_final = self:any_stop(has_failed) })
@@ -64,7 +75,7 @@ function Prompt:continue()
   local session = self.session
   if self:any_stop(is_in_typed_line) then
     control.resume(session, { typed_only = true })
-    session:settle()
+    session:await_tasks()
   elseif self.kind ~= "shell" or self:any_stop(has_failed) then
     self:detach()
   elseif self:any_stop(is_in_script) then
@@ -77,11 +88,11 @@ end
 
 ---@param report? string why the job has failed, if it has
 function Prompt:end_job(report)
-  local link = self.session.link
+  local connection = self.session.connection
   if #self.session:busy_ranks() > 0 then
     self.session:cancel()
   end
-  link:ask_all(link:ranks(), { verb = "exit", report = report }, 1)
+  connection:ask_all(connection:ranks(), { verb = "exit", report = report }, 1)
   self.is_over = true
 end
 
@@ -93,7 +104,7 @@ function Prompt:quit()
   end
 end
 
---- A name may be cut short while it stays unique. As in other debuggers, :c continues.
+--- Finds a command by its name or a unique prefix. As in other debuggers, :c is :continue.
 ---@param name string
 ---@return lk.Command
 local function find_command(name)
@@ -130,7 +141,7 @@ end
 ---@package
 ---@param entry string
 function Prompt:run_entry(entry)
-  local ranks, source = ranges.split_target(entry, self.session.link.size)
+  local ranks, source = ranges.split_target(entry, self.session.connection.size)
   if source:find("^%s*:") and not source:find("^%s*::") then
     self:run_command(source, ranks or self.session.targets)
   elseif source:find("%S") then
@@ -139,13 +150,28 @@ function Prompt:run_entry(entry)
   end
 end
 
---- Lines, until they make whole statements.
+--- Tells whether further lines could make the source valid.
+---@param source string
+---@return boolean
+local function is_incomplete(source)
+  local problems = {}
+  for i, text in ipairs({ "return " .. source, source }) do
+    local chunk, problem = load(text, "=prompt", "t")
+    if chunk then
+      return false
+    end
+    problems[i] = problem
+  end
+  return problems[1]:find("<eof>$") ~= nil or problems[2]:find("<eof>$") ~= nil
+end
+
+--- Reads lines until they make a whole entry.
 ---@package
 ---@return string|false|nil
 function Prompt:read_entry()
   local label = ("[%s]"):format(ranges.format(self.session.targets))
   local entry = self.input.read(label .. "> ")
-  while entry and scope.is_incomplete((entry:gsub("^%s*@%S*", ""))) do
+  while entry and is_incomplete((entry:gsub("^%s*@%S*", ""))) do
     local more = self.input.read((" "):rep(#label - 1) .. ">> ")
     if not more then
       return more == nil and not self.input.is_terminal and entry
@@ -156,8 +182,8 @@ function Prompt:read_entry()
 end
 
 ---@package
-function Prompt:converse()
-  while not self.is_over and next(self.session.link.wires) do
+function Prompt:read_loop()
+  while not self.is_over and next(self.session.connection.wires) do
     local entry = self:read_entry()
     if entry == nil then
       self:quit()
@@ -177,16 +203,16 @@ end
 ---@field script? string[] that a shell ran first, with its arguments
 ---@field first_input? string
 
---- Returns the exit status, which tells of failed lines only where no person saw them fail.
----@param link lk.Link
+--- Runs the prompt, and returns the exit status. A failed line makes that 1 only if the input is not a terminal.
+---@param connection lk.Connection
 ---@param options lk.PromptOptions
 ---@return integer
-return function(link, options)
-  local session = new_session(link)
+return function(connection, options)
+  local session = new_session(connection)
   local self = setmetatable({
     session = session,
     kind = options.kind,
-    transcript = new_transcript(link.size, options.script),
+    transcript = new_transcript(connection.size, options.script),
   }, Prompt)
   self.input = open_input(session, function(text)
     return require("lockstep.shell.client.complete")(session, COMMAND_NAMES, text)
@@ -196,9 +222,9 @@ return function(link, options)
   elseif not control.pause(session, options.kind == "stop") then
     return 0
   end
-  if self.input.is_terminal and next(link.wires) then
+  if self.input.is_terminal and next(connection.wires) then
     screen.note("%s:help lists the commands.", options.kind == "shell" and "" or ":continue goes on, and ")
   end
-  self:converse()
+  self:read_loop()
   return session.has_failed and not self.input.is_terminal and 1 or 0
 end

@@ -1,17 +1,17 @@
---- What the prompt prints: the ranks' answers and output, with equal ones folded under a range of ranks.
+--- Prints the ranks' answers and output, folding those that are equal.
 local core = require("lockstep.core")
 local ranges = require("lockstep.shell.ranges")
 
 local screen = {}
 
---- How long a printed line waits for the same line from the other ranks.
+--- A printed line waits this long for the same line from the other ranks.
 local FOLD_SECONDS = 0.3
 local MOST_GROUPS = 16
 local COLOURS = { label = "36", failure = "31", note = "33" }
 
 local has_colour = select(2, core.terminals()) and (os.getenv("NO_COLOR") or "") == "" and os.getenv("TERM") ~= "dumb"
 
---- While a line is being edited, what is written collects here, to be shown above it.
+--- While the user edits a line, output collects here so that it can be shown above that line.
 ---@type string[]?
 screen.held = nil
 
@@ -41,7 +41,7 @@ end
 ---@field ranks integer[]
 ---@field answer lk.Answer
 
---- The largest group first, and the outliers after it.
+--- Groups equal answers. The largest group comes first, so that the outliers follow it.
 ---@param answers table<integer, lk.Answer> by rank
 ---@return lk.AnswerGroup[]
 function screen.group(answers)
@@ -99,7 +99,7 @@ function screen.fold(answers, role, all)
   end
 end
 
---- By rank: the whole lines that have yet to be shown, each with its time, and the start of the next.
+--- Each rank's queue holds the whole lines that have yet to be shown, with their times, and the start of the next line.
 ---@type table<integer, { first: integer, last: integer, partial: string, [integer]: { text: string, time: number } }>
 local queues = {}
 

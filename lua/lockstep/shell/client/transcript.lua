@@ -1,4 +1,4 @@
---- :save. What was typed, as a file for lk.session.
+--- Implements :save, which writes the typed lines as a script that calls lk.session.
 local ranges = require("lockstep.shell.ranges")
 
 ---@class lk.Transcript
@@ -11,12 +11,12 @@ Transcript.__index = Transcript
 
 local HEADING = "-- Lines from a Lockstep prompt."
 
---- Whether saving there would lose something other than an earlier save.
+--- Tells whether saving to this path would overwrite anything but an earlier save.
 ---@param path string
 ---@return boolean
 function Transcript.would_destroy(path)
   local file <close> = io.open(path, "r")
-  local start = file and file:seek("set") and file:read(#HEADING) -- a pipe or a terminal cannot seek
+  local start = file and file:seek("set") and file:read(#HEADING) -- A pipe or a terminal cannot seek.
   return start ~= nil and start ~= HEADING
 end
 
@@ -36,7 +36,8 @@ local function quoted(text)
   return ("[%s[%s]%s]"):format(level, text, level)
 end
 
---- A line is replayed on the ranks that finished it. One that was cancelled, interrupted or refused there would hang.
+--- Formats one entry, to be replayed on the ranks that finished it. It would hang on a rank where it was cancelled,
+--- interrupted or refused.
 ---@param entry { source: string, tasks: lk.Task[] }
 ---@param size integer
 ---@param is_last boolean
@@ -47,7 +48,8 @@ local function entry_text(entry, size, is_last)
     local answer = task.answer or { gone = true }
     local message = answer.failed and answer.text:match("^[^\n]*"):gsub("^prompt:%d+: ", "")
     local is_fault = is_last and message and message:find("mismatch")
-    local is_left_out = answer.gone or message and (message:find("interrupted$") or answer.upset and not is_fault)
+    local is_left_out = answer.gone
+      or message and (message:find("interrupted$") or answer.collective_failed and not is_fault)
     ranks[#ranks + 1] = not is_left_out and task.rank or nil
     failure = failure or not is_left_out and message and message:gsub(" %(call %d+ among.*", "") or nil
   end

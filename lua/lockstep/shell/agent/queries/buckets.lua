@@ -1,4 +1,4 @@
---- A rank's side of :buckets.
+--- Answers :buckets on one rank.
 local core = require("lockstep.core")
 local lines = require("lockstep.shell.agent.lines")
 local registry = require("lockstep.nn.registry")

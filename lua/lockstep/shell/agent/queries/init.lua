@@ -1,4 +1,4 @@
---- What a rank tells the prompt about itself and its values. None of it is a collective.
+--- Answers the prompt's questions about this rank and its values. No query makes a collective of its own.
 local core = require("lockstep.core")
 local leaves = require("lockstep.shell.agent.queries.leaves")
 local scope = require("lockstep.shell.agent.scope")
@@ -28,7 +28,8 @@ function queries.status()
   return { device = device, memory = memory, last_call = last_call, wait = queries.wait() }
 end
 
---- The names that could follow `path`, a list of fields from a variable. No function of the script's is called.
+--- Returns the names that could follow `path`, which is a variable and a list of its fields. It calls none of the
+--- script's functions.
 ---@param request { path: string[], methods?: boolean }
 function queries.complete(request)
   local names, value = {}, request.path[1] and scope.value_of(request.path[1])
@@ -43,7 +44,7 @@ function queries.complete(request)
     sets[2] = { nn = true, optim = true, dist = true, data = true, autograd = true, console = true }
   end
   for _, set in ipairs(sets) do
-    for _ = 1, 20 do -- up the classes
+    for _ = 1, 20 do -- This follows the chain of classes.
       for name, member in next, type(set) == "table" and set or {} do
         local fits = type(name) == "string" and name:find("^[%a_][%w_]*$") and not name:find("^__")
         names[#names + 1] = fits and (not request.methods or type(member) == "function") and name or nil

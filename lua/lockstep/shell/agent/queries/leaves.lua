@@ -1,4 +1,4 @@
---- A rank's side of :diff.
+--- Answers :diff on one rank.
 local core = require("lockstep.core")
 local lines = require("lockstep.shell.agent.lines")
 local ordered_pairs = require("lockstep.pairs")
@@ -7,7 +7,7 @@ local render = require("lockstep.shell.agent.render")
 
 local queries = {}
 
---- One thing that :diff compares.
+--- A leaf is one thing that :diff compares: a tensor, or any other value that is not a table.
 ---@class lk.Leaf
 ---@field name string
 ---@field text string a tensor's type, or any other value
@@ -16,7 +16,8 @@ local queries = {}
 ---@field numel? integer
 ---@field nans? integer
 
---- The tensors of the latest `leaves`, by name, until the prompt has fetched what it wants of them.
+--- This keeps the tensors of the latest `leaves` query by name, until the prompt has fetched the elements that it
+--- wants.
 local listed = {}
 
 ---@param leaves lk.Leaf[]
@@ -55,7 +56,7 @@ local function add_leaves(leaves, name, value, open)
   end
 end
 
---- Values first and gradients after them, since a weight that differs explains a gradient that does.
+--- Lists values first and gradients after them, since a weight that differs explains a gradient that does.
 function queries.leaves(request)
   return lines.evaluate(request, function(value)
     local leaves, open = {}, { gradients = {} }

@@ -1,10 +1,11 @@
---- The prompt's wires to the ranks of a job. What comes from a rank is only ever read as data.
+--- Connects the prompt to every rank of a job, and matches answers to requests. What a rank sends is only ever read as
+--- data, and never run.
 local core = require("lockstep.core")
 local ranges = require("lockstep.shell.ranges")
 local screen = require("lockstep.shell.client.screen")
 local serialise = require("lockstep.dist.serialise")
 
---- A request, and in time its answer.
+--- A ticket stands for one request to one rank. Its answer is filled in when that arrives.
 ---@class lk.Ticket
 ---@field rank integer
 ---@field answer? table
@@ -16,27 +17,27 @@ local serialise = require("lockstep.dist.serialise")
 ---@field steps integer
 ---@field depth integer how many stops the rank is in
 
----@class lk.Link
+---@class lk.Connection
 ---@field size integer
 ---@field is_remote boolean some rank is on another host
 ---@field wires table<integer, lk.Wire> of the ranks that are still there
 ---@field stops table<integer, lk.StopEvent> of those that have stopped
 ---@field news { stopped: table<integer, lk.StopEvent>, gone: table<integer, true> } for the reader to empty
 ---@field places table<integer, string>
----@field endings table<integer, string> how ranks went, as far as that is known
+---@field endings table<integer, string> how ranks ended, as far as that is known
 ---@field package tickets table<integer, lk.Ticket>
 ---@field package overdue table<integer, lk.Ticket> by rank
 ---@field package last_id integer
 ---@field package has_backlog? boolean
-local Link = {}
-Link.__index = Link
+local Connection = {}
+Connection.__index = Connection
 
 local PATIENCE_SECONDS = 5
 
 ---@param rank integer
 ---@param request table
 ---@return lk.Ticket
-function Link:ask(rank, request)
+function Connection:ask(rank, request)
   local ticket = { rank = rank }
   self.last_id = self.last_id + 1
   self.tickets[self.last_id], request.id = ticket, self.last_id
@@ -50,7 +51,7 @@ end
 
 ---@package
 ---@param rank integer
-function Link:lose(rank)
+function Connection:lose(rank)
   self.wires[rank]:close()
   self.wires[rank], self.stops[rank], self.news.gone[rank] = nil, nil, true
   for id, ticket in next, self.tickets do
@@ -63,7 +64,7 @@ end
 ---@package
 ---@param rank integer
 ---@param message table
-function Link:take_message(rank, message)
+function Connection:take_message(rank, message)
   local ticket = self.tickets[message.id]
   if message.event == "stopped" then
     self.stops[rank], self.news.stopped[rank] = message, message
@@ -84,17 +85,17 @@ end
 
 ---@package
 ---@param listeners string[]
-function Link:note_endings(listeners)
+function Connection:note_endings(listeners)
   for index, listener in ipairs(listeners) do
     self.endings[index - 1] = self.endings[index - 1] or listener:match("^ended (.+)")
   end
 end
 
---- Takes what has come from the ranks, waiting for something if there is nothing.
+--- Receives what the ranks have sent. If there is nothing yet, it waits for up to `seconds`.
 ---@param seconds number
 ---@param input_too? boolean
 ---@return boolean has_input
-function Link:pump(seconds, input_too)
+function Connection:pump(seconds, input_too)
   local wires = {}
   for _, wire in next, self.wires do
     wires[#wires + 1] = wire
@@ -102,7 +103,7 @@ function Link:pump(seconds, input_too)
   local has_input = core.await_wires(wires, self.has_backlog and 0 or seconds, input_too)
   self.has_backlog = false
   for rank, wire in next, self.wires do
-    local deadline = core.time() + 0.02 -- a rank that prints without end must not keep the others waiting
+    local deadline = core.time() + 0.02 -- A rank that prints without end must not starve the others.
     for kind, body in wire.receive, wire do
       if kind == "message" then
         self:take_message(rank, serialise.decode(body))
@@ -127,12 +128,12 @@ function Link:pump(seconds, input_too)
   return has_input
 end
 
---- The answers that come in time, by rank.
+--- Sends a request to several ranks, and returns by rank the answers that come in time.
 ---@param ranks integer[]
 ---@param request table
 ---@param seconds? number
 ---@return table<integer, table>
-function Link:ask_all(ranks, request, seconds)
+function Connection:ask_all(ranks, request, seconds)
   local tickets, answers, deadline = {}, {}, core.time() + (seconds or PATIENCE_SECONDS)
   for i, rank in ipairs(ranks) do
     tickets[i] = self:ask(rank, request)
@@ -147,17 +148,17 @@ function Link:ask_all(ranks, request, seconds)
   return answers
 end
 
---- Whether a rank has yet to answer what `ask_all` gave up on.
+--- Tells whether a rank still owes an answer that `ask_all` stopped waiting for.
 ---@param rank integer
 ---@return boolean
-function Link:is_behind(rank)
+function Connection:is_behind(rank)
   return self.overdue[rank] ~= nil and not self.overdue[rank].answer
 end
 
---- Where these ranks' scripts are. A thread of each answers, so this works in the middle of a long C call.
+--- Returns where these ranks' scripts are. The port's thread answers, so this works even during a long C call.
 ---@param ranks integer[]
 ---@return table<integer, string>
-function Link:locate(ranks)
+function Connection:locate(ranks)
   local deadline = core.time() + 1
   self.places = {}
   for _, rank in ipairs(ranks) do
@@ -171,9 +172,9 @@ function Link:locate(ranks)
   return self.places
 end
 
---- Asks the others how these ranks went, which a launcher learns a moment after the prompt does.
+--- Asks the surviving ranks how these ranks ended. The launcher learns that a moment after their wires close.
 ---@param ranks integer[]
-function Link:learn_endings(ranks)
+function Connection:learn_endings(ranks)
   local deadline = core.time() + 0.5
   for _, rank in ipairs(ranks) do
     while not self.endings[rank] and next(self.wires) and core.time() < deadline do
@@ -186,9 +187,9 @@ function Link:learn_endings(ranks)
   end
 end
 
---- The ranks that are still there.
+--- Returns the ranks that are still connected.
 ---@return integer[]
-function Link:ranks()
+function Connection:ranks()
   return ranges.sorted(self.wires)
 end
 
@@ -216,8 +217,8 @@ end
 ---@package
 ---@param rank integer
 ---@param listener string
----@return boolean is_settled
-function Link:connect(rank, listener)
+---@return boolean is_resolved
+function Connection:connect(rank, listener)
   local kind, name, port = listener:match("^(%a+) ?(%S*) ?(%d*)")
   if kind == "closed" or kind == "remote" and (os.getenv("LOCKSTEP_TOKEN") or "") == "" then
     error(("rank %d is on another host, and a prompt reaches other hosts only with LOCKSTEP_TOKEN set, for the job and "
@@ -234,18 +235,19 @@ function Link:connect(rank, listener)
   return kind ~= "unknown"
 end
 
---- Connects to every rank of a job, by way of any one. Nil if the job has ended.
+--- Connects to one rank of a job, learns from it where the others listen, and connects to them. Returns nil if the job
+--- has ended.
 ---@param job lk.RunningJob
 ---@param seconds number how long to wait for ranks that have yet to listen
----@return lk.Link?
+---@return lk.Connection?
 return function(job, seconds)
-  local entrance, problem
+  local first_wire, problem
   for _, listener in ipairs(job.listeners) do
-    if not entrance then
-      entrance, problem = core.connect(listener)
+    if not first_wire then
+      first_wire, problem = core.connect(listener)
     end
   end
-  if not entrance then
+  if not first_wire then
     return problem and problem:find("TOKEN") and error(problem, 0) or nil
   end
   local self = setmetatable({
@@ -258,19 +260,19 @@ return function(job, seconds)
     last_id = 0,
     is_remote = false,
     news = { stopped = {}, gone = {} },
-  }, Link)
-  local settled, deadline = {}, core.time() + seconds
+  }, Connection)
+  local resolved, deadline = {}, core.time() + seconds
   while true do
-    local own, listeners = read_listeners(entrance)
+    local own, listeners = read_listeners(first_wire)
     if not own then
       return nil
     end
-    self.size, self.wires[own], settled[own] = #listeners, entrance, true
+    self.size, self.wires[own], resolved[own] = #listeners, first_wire, true
     self:note_endings(listeners)
     local missing = {}
     for rank = 0, self.size - 1 do
-      settled[rank] = settled[rank] or self:connect(rank, listeners[rank + 1])
-      missing[#missing + 1] = not settled[rank] and rank or nil
+      resolved[rank] = resolved[rank] or self:connect(rank, listeners[rank + 1])
+      missing[#missing + 1] = not resolved[rank] and rank or nil
     end
     if #missing == 0 then
       return self
