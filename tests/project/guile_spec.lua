@@ -45,7 +45,7 @@ describe("examples/guile", function()
                    (lk:tensor->list (lk:cat (list x x) 1)) (lk:tensor->list (lk:sum x))
                    (call-with-values (lambda () (lk:max x 1)) (lambda (top at) (lk:tensor->list at)))))
       (module-for-each (lambda (name _) (format #t " ~a " name)) (resolve-interface '(lockstep)))
-      (do ((i 0 (1+ i))) ((= i 2000)) (lk:empty '(1000 1000)))
+      (do ((i 0 (1+ i))) ((= i 200)) (lk:empty '(10000 1000)))
       (display ((@ (ice-9 textual-ports) get-string-all) (open-input-file "/proc/self/status")))]])
     assert.equal(0, result.status, result.output)
     expect.contains(result.stdout, "((1 3) #t ((0.0 1.0 2.0) (3.0 4.0 5.0)) "

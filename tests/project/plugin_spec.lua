@@ -33,7 +33,7 @@ assert(lk.allclose(x.T:swish{ beta = 2 }, x.T * (2 * x.T):sigmoid()))
 assert(lk.autograd.gradcheck(function(t) return t.T:swish(0.5) end, { x }))
 local function gradient(y) x.grad = nil y:sum():backward() return x.grad end
 assert(lk.equal(gradient(swish(x * 2)), gradient(lk.autograd.checkpoint(function(t) return swish(t * 2) end, x))))
-print(x:swish().grad_fn, require("lockstep.shell.help").describe(swish, "lk.swish").text)
+print(x:swish().grad_fn, require("lockstep.help").describe(swish, "lk.swish").text)
 
 local input = x * 1
 local y = swish(input)
