@@ -112,9 +112,10 @@ describe("lk.capture on several ranks #device", function()
 
   on_cuda("applies no step whose backward failed on a rank while it was recorded", function()
     job.on_ranks(2, function(rank, _, device)
-      local calls = 0
+      local unwatched = debug.getregistry -- a count that lk.capture saw would keep it from recording
       local step, ddp = descent(device, function(y)
-        calls = calls + 1
+        local calls = (unwatched().calls or 0) + 1
+        unwatched().calls = calls
         y:register_hook(function()
           assert(calls < 2 or rank == 0, "no gradient today")
         end)

@@ -1,5 +1,6 @@
 --- The Lua state that a function can read besides its arguments: its upvalues, the globals that it names, and the
 --- tables, modules and functions that those lead to. A recording is good only while they stay as it found them.
+local bytecode = require("lockstep.bytecode")
 local core = require("lockstep.core")
 local current = require("lockstep.capture.current")
 local errors = require("lockstep.errors")
@@ -22,6 +23,8 @@ local STANDARD = { "_G", "coroutine", "debug", "io", "math", "os", "package", "s
 ---@field value any
 ---@field get fun(): any
 ---@field set fun(value: any)
+---@field users? { fn: function, place: integer }[] of an upvalue
+---@field counts_above? number of a counter, whose values above this are all alike to the function
 
 ---@class lk.WatchedTable
 ---@field holder table
@@ -33,6 +36,7 @@ local STANDARD = { "_G", "coroutine", "debug", "io", "math", "os", "package", "s
 ---@class lk.Surroundings
 ---@field package seen table<any, true>
 ---@field package variables lk.Variable[]
+---@field package users table<lightuserdata, { fn: function, place: integer }[]> for each upvalue
 ---@field package tables lk.WatchedTable[]
 ---@field package tensors lk.Tensor[]
 ---@field package module_hooks table<lk.Module, table|false>
@@ -68,9 +72,10 @@ end
 ---@param name string
 ---@param get fun(): any
 ---@param set fun(value: any)
+---@param users? { fn: function, place: integer }[]
 ---@package
-function Surroundings:add_variable(name, get, set)
-  self.variables[#self.variables + 1] = { name = name, value = get(), get = get, set = set }
+function Surroundings:add_variable(name, get, set, users)
+  self.variables[#self.variables + 1] = { name = name, value = get(), get = get, set = set, users = users }
   self:add(get(), name)
 end
 
@@ -97,15 +102,18 @@ function Surroundings:add_function(fn)
   end
   for place = 1, info.nups do
     local name, value = debug.getupvalue(fn, place)
+    local id = debug.upvalueid(fn, place)
     if name == "_ENV" or rawequal(value, _G) then
       self:add_globals(fn, value)
-    elseif not self.seen[debug.upvalueid(fn, place)] then
-      self.seen[debug.upvalueid(fn, place)] = true
+    elseif self.users[id] then
+      table.insert(self.users[id], { fn = fn, place = place })
+    else
+      self.users[id] = { { fn = fn, place = place } }
       self:add_variable(name, function()
         return (select(2, debug.getupvalue(fn, place)))
       end, function(new)
         debug.setupvalue(fn, place, new)
-      end)
+      end, self.users[id])
     end
   end
 end
@@ -193,6 +201,7 @@ end
 ---@field new any
 ---@field set? fun(value: any)
 ---@field ignore? fun()
+---@field variable? lk.Variable
 
 ---@param watched lk.WatchedTable
 ---@param changes lk.Change[]
@@ -225,12 +234,19 @@ function Surroundings:changes()
   local changes = {}
   for place, variable in next, self.variables do
     local value = variable.get()
-    if not same(value, variable.value) then
+    local is_counting = variable.counts_above and type(value) == "number" and value > variable.counts_above
+    if not is_counting and not same(value, variable.value) then
       local function ignore()
         self.variables[place] = nil
       end
-      changes[#changes + 1] =
-      { name = variable.name, old = variable.value, new = value, set = variable.set, ignore = ignore }
+      changes[#changes + 1] = {
+        name = variable.name,
+        old = variable.value,
+        new = value,
+        set = variable.set,
+        ignore = ignore,
+        variable = variable,
+      }
     end
   end
   for _, watched in ipairs(self.tables) do
@@ -249,15 +265,33 @@ function Surroundings:changes()
   return changes
 end
 
+--- The value above which a changed number makes no difference to any function that is watched, if it has got there.
+---@param change lk.Change
+---@return number?
+local function counts_above(change)
+  local users, last = change.variable and change.variable.users, -math.huge
+  if not users or type(change.old) ~= "number" or type(change.new) ~= "number" then
+    return nil
+  end
+  for _, user in ipairs(users) do
+    last = math.max(last, bytecode.last_telling_count(user.fn, user.place))
+  end
+  return change.new > last and last or nil
+end
+
 --- Once the function has run. What it assigned must be as before when it is replayed, and is then assigned again. That
---- is no use for a counter or a result that it keeps, which never come back, so those are watched no longer.
+--- is no use for a result that it keeps or a mere count of its calls, which never come back, so those are left out. A
+--- number that it uses is not, so a function that branches on its count is never replayed.
 ---@return lk.Change[] left_out
 function Surroundings:settle()
   local left_out = {}
   self.hook_changes = current.hook_changes
   for _, change in ipairs(self:changes()) do
-    local set, new = change.set, change.new
-    if set and (type(new) == "number" or core.is_tensor(new)) then
+    local set, new, above = change.set, change.new, counts_above(change)
+    if above then
+      change.variable.counts_above, change.variable.value = above, new
+      left_out[#left_out + 1] = change
+    elseif set and core.is_tensor(new) then
       change.ignore()
       left_out[#left_out + 1] = change
     elseif set then
@@ -279,7 +313,7 @@ end
 ---@return lk.Surroundings
 function surroundings.of(fn)
   local self = { seen = {}, variables = {}, tables = {}, tensors = {}, module_hooks = {}, assignments = {} }
-  self.hook_changes = current.hook_changes
+  self.users, self.hook_changes = {}, current.hook_changes
   for _, name in ipairs(STANDARD) do
     self.seen[package.loaded[name] or name] = true
   end
