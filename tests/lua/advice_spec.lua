@@ -198,7 +198,8 @@ describe("the boolean that == gives", function()
   it("is refused where a tensor belongs, with a pointer to eq", function()
     for _, statement in ipairs({ "_ = x * (x == 1)", "_ = (x ~= 1) * x", "_ = x + (x == x)", "_ = x / (x ~= 0)",
       "x:mul(x ~= 1)", "x:add_(x == 1)", "lk.maximum(x, x == 1)", "lk.where(x == 1, x, 0)", "x:masked_fill(x == 1, 0)",
-      "_ = x[x == 1]", "x[x == 1] = 0", "_ = x:gt(0) & (x == 1)", "x:gt(0):logical_and(x ~= 1)", "lk.sum(x == 1)" }) do
+      "_ = x[x == 1]", "x[x == 1] = 0", "_ = x:gt(0) & (x == 1)", "x:gt(0):logical_and(x ~= 1)", "lk.sum(x == 1)",
+      "x:mul_(x ~= 0)", "lk.mul(x, x ~= 0)", "local keep, y = x ~= 0, x:clone(); y:mul_(keep)" }) do
       expect.contains(failure(statement), "script.lua:2:", "x:eq(y)")
     end
     expect.contains(job.run(1, "local x = require('lockstep').ones(1); (x == 1):sum()").stderr, "x:eq(y)")
@@ -206,6 +207,9 @@ describe("the boolean that == gives", function()
 
   it("is still a value to store or to test for", function()
     local mask = lk.tensor({ true, false })
+    local is_pair = #mask == 2
+    assert.same({ true, false }, lk.mul(mask, true):tolist())
+    assert.is_true(is_pair)
     assert.same({ false, true }, mask:eq(false):tolist())
     assert.same({ false, true }, lk.where(mask, false, true):tolist())
     assert.same({ true, true }, mask:masked_fill(~mask, true):tolist())

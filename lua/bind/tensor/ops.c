@@ -12,15 +12,35 @@ typedef struct bound_op {
   bool computes_with_operands;
 } bound_op;
 
+/* Asks lockstep.bytecode about the calling line. */
+static bool caller_uses_comparison(lua_State *L) {
+  lua_Debug frame;
+  if (!lua_getstack(L, 1, &frame) || !lua_getinfo(L, "l", &frame) || frame.currentline <= 0) return false;
+  int top = lua_gettop(L);
+  luaL_checkstack(L, 5, NULL);
+  lua_getfield(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
+  bool uses = lua_getfield(L, -1, "lockstep.bytecode") == LUA_TTABLE;
+  if (uses) {
+    lua_getfield(L, -1, "uses_comparison");
+    lua_getinfo(L, "f", &frame);
+    lua_pushinteger(L, frame.currentline);
+    lua_call(L, 2, 1);
+    uses = lua_toboolean(L, -1);
+  }
+  lua_settop(L, top);
+  return uses;
+}
+
 /* `x == 1` is always false and `x ~= 1` always true, so a boolean operand is nearly always that slip. A
- * function takes true as PyTorch's does, as the number 1. A strict one, which is an operator or a method that
- * returns a new tensor, does not. */
+ * function takes true as PyTorch's does, as the number 1, unless a comparison made it. A strict one, which is
+ * an operator or a method that returns a new tensor, never does. */
 static void refuse_booleans(lua_State *L, const bound_op *bound, const lk_value *in, bool is_strict) {
   const lk_signature *signature = bound->entry->signature;
   for (int i = 0; i < signature->count; i++) {
     const lk_parameter *parameter = &signature->parameter[i];
     if (parameter->type != LK_TYPE_OPERAND || !in[i].given || in[i].tensor) continue;
-    if (in[i].operand.number.dtype != LK_BOOL || (in[i].operand.number.as.integer && !is_strict)) continue;
+    if (in[i].operand.number.dtype != LK_BOOL) continue;
+    if (in[i].operand.number.as.integer && !is_strict && !caller_uses_comparison(L)) continue;
     lua_pushboolean(L, in[i].operand.number.as.integer != 0);
     int value = lua_gettop(L);
     bind_error(L, bound->entry->op->name, "%s must be a tensor or a number, got %s%s", parameter->name,
