@@ -41,33 +41,74 @@ local function float_text(value)
   return text:find("[.e]") and text or text .. ".0"
 end
 
+--- Most tables in a large document are short lists, for which ordering the keys would be most of the work.
+---@param value table
+---@return boolean
+local function is_plain_list(value)
+  local count = 0
+  for key in next, value do
+    count = count + 1
+    if key ~= count then
+      return false
+    end
+  end
+  return getmetatable(value) == nil
+end
+
+--- The pieces of the text so far. A document repeats its keys and many of its floats, so each is written out once.
+---@class lk.JsonWriter
+---@field [integer] string
+---@field texts table<string|number, string>
+
+---@param writer lk.JsonWriter
+---@param value string|number
+---@return string
+local function text_of(writer, value)
+  if value == 0 then -- as a key, -0.0 is 0
+    return float_text(value --[[@as number]])
+  end
+  local text = writer.texts[value] or type(value) == "string" and quoted(value) or float_text(value --[[@as number]])
+  writer.texts[value] = text
+  return text
+end
+
+---@param writer lk.JsonWriter
+---@param size integer the pieces that it has
 ---@param value any
 ---@param depth integer
----@return string
-local function encode(value, depth)
-  local kind = math.type(value) or type(value)
-  if value == nil or value == json.null then
-    return "null"
-  elseif kind == "boolean" or kind == "integer" then
-    return tostring(value)
-  elseif kind == "float" then
-    return float_text(value)
-  elseif kind == "string" then
-    return quoted(value)
+---@return integer size
+local function write(writer, size, value, depth)
+  local kind = type(value)
+  if kind == "string" or kind == "number" and math.type(value) == "float" then
+    writer[size + 1] = text_of(writer, value)
+    return size + 1
+  elseif kind == "number" or kind == "boolean" then
+    writer[size + 1] = tostring(value)
+    return size + 1
+  elseif value == nil or value == json.null then
+    writer[size + 1] = "null"
+    return size + 1
   elseif kind ~= "table" then
     errors.raise("json.encode", "JSON has no way to write %s", errors.describe(value))
   elseif depth > DEEPEST then
     errors.raise("json.encode", "a table holds itself, or tables are nested deeper than %d", DEEPEST)
   end
-  local parts, is_array = {}, true
-  for key, entry in ordered_pairs(value) do
-    is_array = is_array and key == #parts + 1
+  local count, is_array = 0, true
+  for key, entry in (is_plain_list(value) and ipairs or ordered_pairs)(value) do
+    count = count + 1
+    is_array = is_array and key == count
     if not is_array and (type(key) ~= "string" or rawget(value, 1) ~= nil) then
       errors.raise("json.encode", "a table must be a list with no gaps, or have only strings as keys")
     end
-    parts[#parts + 1] = (is_array and "" or quoted(key) .. ":") .. encode(entry, depth + 1)
+    size = size + 1
+    writer[size] = count > 1 and "," or is_array and "[" or "{"
+    if not is_array then
+      writer[size + 1], writer[size + 2], size = text_of(writer, key), ":", size + 2
+    end
+    size = write(writer, size, entry, depth + 1)
   end
-  return (is_array and "[%s]" or "{%s}"):format(table.concat(parts, ","))
+  writer[size + 1] = count == 0 and "[]" or is_array and "]" or "}"
+  return size + 1
 end
 
 --- One line, with keys sorted. An empty table is an empty array.
@@ -78,7 +119,8 @@ function json.encode(value)
   if problem then
     errors.raise("json.encode", "%s", problem)
   end
-  return encode(value, 1)
+  local writer = { texts = {} }
+  return table.concat(writer, "", 1, write(writer, 0, value, 1))
 end
 
 --- The value. It takes Python's NaN and Infinity, and gives the nearest float for an integer beyond 64 bits. A repeated

@@ -11,7 +11,7 @@ end
 
 ---@param t table
 ---@return any[]
-local function ordered_keys(t)
+local function ranked_keys(t)
   local ranked = { {}, {}, {}, {}, {} }
   for key in next, t do
     local keys = ranked[rank_of(key)]
@@ -27,6 +27,24 @@ local function ordered_keys(t)
   for rank = 2, 5 do
     table.move(ranked[rank], 1, #ranked[rank], #keys + 1, keys)
   end
+  return keys
+end
+
+--- Most tables are lists, or have only names as keys, and need no ranking.
+---@param t table
+---@return any[]
+local function ordered_keys(t)
+  local keys, count, is_list, has_only_names = {}, 0, true, true
+  for key in next, t do
+    count = count + 1
+    keys[count], is_list, has_only_names = key, is_list and key == count, has_only_names and type(key) == "string"
+  end
+  if is_list then
+    return keys
+  elseif not has_only_names then
+    return ranked_keys(t)
+  end
+  table.sort(keys)
   return keys
 end
 

@@ -18,7 +18,8 @@ function repeats.problem(value, copied)
       local size = 0.0
       sizes[item] = size
       for key, entry in next, item do
-        size = size + 1 + size_of(key, depth + 1) + size_of(entry, depth + 1)
+        size = size + 1 + (type(key) == "table" and size_of(key, depth + 1) or 0)
+          + (type(entry) == "table" and size_of(entry, depth + 1) or 0)
         distinct = distinct + 1
       end
       sizes[item] = size

@@ -178,6 +178,25 @@ describe("a setting that has changed since a checkpoint", function()
     end
     dist.load_checkpoint(path, { model = Attention({ heads = 2.0, window = 4, steps = 20, dropout = 0.2 }) })
   end)
+
+  it("are compared even where only a function or a private field keeps them", function()
+    local Block = nn.Module:extend("Block")
+    function Block:init(heads, window, activation)
+      self.split = function(x) return x:view(heads, -1) end
+      self._window, self._made_at, self.activation = window, math.random(1 << 40), activation
+    end
+
+    function Block:forward(x)
+      return self.activation(self.split(x)) * self._window * self._made_at
+    end
+
+    local relu, gelu = nn.functional.relu, nn.functional.gelu
+    dist.save_checkpoint(path, { model = Block(2, 4, relu) })
+    refuses({ model = Block(8, 4, relu) }, "heads = 2 and now has 8")
+    refuses({ model = Block(2, 5, relu) }, "window = 4 and now has 5")
+    refuses({ model = Block(2, 4, gelu) }, 'activation = "relu" and now has "gelu"')
+    dist.load_checkpoint(path, { model = Block(2, 4, relu) })
+  end)
 end)
 
 describe("tensors that are given to load_checkpoint #device", function()

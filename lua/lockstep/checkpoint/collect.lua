@@ -85,7 +85,7 @@ local function write(exchange, path, reports, tensors)
   local written, failure = pcall(file.write, path, parts, outline, function(name, number)
     local piece, source = find_piece(outline[name], number), remote[name]
     if not source then
-      return pieces.view(tensors[name], piece)
+      return #piece.rows == 0 and tensors[name] or pieces.view(tensors[name], piece)
     end
     local buffer = exchange.buffer(outline[name].dtype, piece)
     request[1]:fill_(source.place)

@@ -75,22 +75,37 @@ end
 ---@field parts lk.CheckpointPart[]
 ---@field tensors table<string, { entry: integer, shape: integer[], dtype: string }>
 
+--- The index as rank 0 sends it, in strings, since a table of many small entries is slow to send.
+---@class lk.PackedIndex
+---@field metadata table<string, string>
+---@field tensors string
+
+local ENTRY = "<s4s1s4" -- a tensor's name, dtype and sizes
+
 --- Checks the whole file, and keeps none of its tensors in memory.
 ---@param path string
 ---@return lk.CheckpointFile opened for the caller to close
----@return lk.CheckpointIndex
+---@return lk.PackedIndex
 function file.open(path)
   local opened, metadata, entries = core.open_checkpoint(path)
-  local is_valid, parts = pcall(read_parts, path, metadata)
-  if not is_valid then
-    opened:close()
-    error(parts, 0)
-  end
-  local tensors = {}
   for place, entry in ipairs(entries) do
-    tensors[entry.name] = { entry = place, shape = entry.tensor.shape, dtype = entry.tensor.dtype }
+    entries[place] = ENTRY:pack(entry.name, entry.tensor.dtype, table.concat(entry.tensor.shape, ","))
   end
-  return opened, { parts = parts, tensors = tensors }
+  return opened, { metadata = metadata, tensors = table.concat(entries) }
+end
+
+---@param path string
+---@param packed lk.PackedIndex
+---@return lk.CheckpointIndex
+function file.unpack_index(path, packed)
+  local tensors, shapes, place, at = {}, {}, 0, 1
+  while at <= #packed.tensors do
+    local name, dtype, sizes
+    name, dtype, sizes, at = ENTRY:unpack(packed.tensors, at)
+    shapes[sizes], place = shapes[sizes] or core.decode_json(("[%s]"):format(sizes)), place + 1
+    tensors[name] = { entry = place, shape = shapes[sizes], dtype = dtype }
+  end
+  return { parts = read_parts(path, packed.metadata), tensors = tensors }
 end
 
 return file

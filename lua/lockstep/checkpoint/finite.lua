@@ -13,7 +13,8 @@ local state = require("lockstep.optim.state")
 local function check_tensor(tensor, what, allows_infinity)
   local list, total = tensor:is_floating_point() and pieces.of(tensor.shape) or {}, nil
   for _, piece in ipairs(list) do
-    total = pieces.view(tensor, piece):sum() + (total or 0)
+    local sum = pieces.view(tensor, piece):sum()
+    total = total and total + sum or sum
   end
   -- A finite sum settles it, and costs a GPU only one wait.
   if not total or math.abs(total:item()) < math.huge then
@@ -30,8 +31,9 @@ local function check_tensor(tensor, what, allows_infinity)
 end
 
 ---@param given table<string, any>
+---@param named_tensors lk.NamedTensor[]
 ---@param tensors table<string, lk.Tensor> all that will be saved, by name in the file
-return function(given, tensors)
+return function(given, named_tensors, tensors)
   local checked = {}
   local function check_once(tensor, what, allows_infinity)
     if not checked[tensor] then
@@ -39,7 +41,7 @@ return function(given, tensors)
       check_tensor(tensor, what, allows_infinity)
     end
   end
-  for _, named in ipairs(contents.tensors(given)) do
+  for _, named in ipairs(named_tensors) do
     local is_trained = named.tensor.requires_grad and named.tensor.is_leaf
     if is_trained or named.in_module then
       checked[named.name] = true
@@ -47,10 +49,12 @@ return function(given, tensors)
     end
   end
   -- Only its name tells a weight in a state dict, or in an average of several, from data that may hold anything.
-  for name, tensor in ordered_pairs(tensors) do
-    if not checked[name] and (name:find("%.weight$") or name:find("%.bias$")) then
-      check_tensor(tensor, name, name:find("%.bias$") ~= nil) -- GPT-2 calls its mask a bias
-    end
+  local weights = {}
+  for name, tensor in next, tensors do
+    weights[name] = not checked[name] and (name:sub(-7) == ".weight" or name:sub(-5) == ".bias") and tensor or nil
+  end
+  for name, tensor in ordered_pairs(weights) do
+    check_tensor(tensor, name, name:sub(-5) == ".bias") -- GPT-2 calls its mask a bias
   end
   for key, object in ordered_pairs(given) do
     local view = optimizer.is_optimizer(object) and state.view(object) or { state = {}, param_groups = {} }

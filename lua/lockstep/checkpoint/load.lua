@@ -229,7 +229,7 @@ return function(path, given, options)
     end
   end)
   given = given or {}
-  local index = together.run(NAME, "reading the file", function()
+  local packed = together.run(NAME, "reading the file", function()
     contents.check(NAME, path, given)
     chosen = check.options(NAME, options, OPTIONS)
     if world:rank() > 0 or chosen.missing_ok and core.is_absent(path) then
@@ -239,9 +239,13 @@ return function(path, given, options)
     opened, found = file.open(path)
     return found
   end)[1]
-  if not index then
+  if not packed then
     return nil
   end
+  local index
+  together.run(NAME, "reading the file", function()
+    index = file.unpack_index(path, packed)
+  end)
 
   local is_resized, accepted = #index.parts ~= world:size(), {}
   for _, key in ipairs(type(chosen.new_settings) == "table" and chosen.new_settings or {}) do

@@ -13,12 +13,12 @@ local optimizers = {}
 --- If the checkpoint holds some of the optimizer's parameters but not all, the rest go with its state as `weights`.
 --- Otherwise a learned temperature that the script forgot to list would start again when the run resumes.
 ---@param optimizer lk.Optimizer
----@param given table<string, any>
+---@param tensors lk.NamedTensor[] the checkpoint's
 ---@return table state which shares the optimizer's memory
 ---@return string[] names for each entry of that state, its parameter's name in the checkpoint, or ""
-function optimizers.capture(optimizer, given)
+function optimizers.capture(optimizer, tensors)
   local name_of, names, unnamed, has_named = {}, {}, {}, false
-  for _, named in ipairs(contents.tensors(given)) do
+  for _, named in ipairs(tensors) do
     name_of[named.tensor] = name_of[named.tensor] or named.name
   end
   for _, held in ipairs(optimizer.internal.held) do

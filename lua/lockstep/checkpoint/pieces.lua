@@ -42,10 +42,18 @@ local function cut(list, shape, rows, length)
   end
 end
 
+--- Most tensors are one piece, and many are of one size.
+---@type table<integer, lk.Piece[]>
+local wholes = setmetatable({}, { __mode = "v" })
+
 ---@param shape integer[]
----@return lk.Piece[]
+---@return lk.Piece[] list not to be changed
 function pieces.of(shape)
-  local list = {}
+  local list, count = {}, elements_from(shape, 1)
+  if count > 0 and count <= MOST_ELEMENTS then
+    wholes[count] = wholes[count] or { { rows = {}, offset = 0, count = count } }
+    return wholes[count]
+  end
   cut(list, shape, {}, 1)
   return list
 end

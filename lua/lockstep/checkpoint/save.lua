@@ -43,16 +43,17 @@ local function check_reduced(key, object)
 end
 
 ---@param given table<string, any>
+---@param named lk.NamedTensor[]
 ---@param tensors table<string, lk.Tensor>
 ---@return lk.CheckpointPart
-local function capture(given, tensors)
+local function capture(given, named, tensors)
   local part = { values = {}, layouts = {}, names = {}, settings = {}, random = generators.capture() }
   for key, value in ordered_pairs(given) do
     if tree.is_object(value) then
       check_reduced(key, value)
       part.settings[key] = settings.of(value)
       if optimizer.is_plain(value) then
-        value, part.names[key] = optimizers.capture(value, given)
+        value, part.names[key] = optimizers.capture(value, named)
       else
         value = value:state_dict()
       end
@@ -92,7 +93,7 @@ local function fingerprints(part, tensors)
     for _, piece in ipairs(pieces.of(tensor.shape)) do
       digests[#digests + 1] = core.digest(pieces.view(tensor, piece))
     end
-    prints.tensors[name] = digest_of_text(table.concat(digests, " "))
+    prints.tensors[name] = table.concat(digests, " ")
   end
   return prints
 end
@@ -119,9 +120,10 @@ return function(path, given, options)
   local first = together.run(NAME, "collecting the state", function()
     contents.check(NAME, path, given)
     local checks_finite = check.options(NAME, options, { check_finite = check.boolean }).check_finite ~= false
-    part = capture(given, tensors)
+    local named = contents.tensors(given)
+    part = capture(given, named, tensors)
     if checks_finite then
-      check_finite(given, tensors)
+      check_finite(given, named, tensors)
     end
     own = world:size() > 1 and fingerprints(part, tensors) or own
     return is_first and own or nil

@@ -46,8 +46,8 @@ end
 ---@param rank integer
 function Saved:want_strings(key, rank)
   tree.each_tensor(self:entry("values", key, rank), function(node)
-    local name = self:stored_name(node, rank)
-    if node.bytes and not self.strings[name] then
+    local name = node.bytes and self:stored_name(node, rank)
+    if name and not self.strings[name] then
       self.strings[name] = ops.empty(self.tensors[name].shape, { dtype = "uint8", device = "cpu" })
       self.fills[name] = { self.strings[name] }
     end

@@ -77,15 +77,20 @@ local function names_in_use(modules)
   return names
 end
 
+--- A large model has the same few names in every layer.
+---@type table<string, boolean>
+local is_free = {}
+
 ---@param name string
 ---@return boolean
 local function is_free_to_change(name)
-  for _, pattern in ipairs(FREE_TO_CHANGE) do
-    if name:lower():find(pattern) then
-      return true
+  if is_free[name] == nil then
+    is_free[name] = false
+    for _, pattern in ipairs(FREE_TO_CHANGE) do
+      is_free[name] = is_free[name] or name:lower():find(pattern) ~= nil
     end
   end
-  return false
+  return is_free[name]
 end
 
 ---@param texts table<string, string>
@@ -106,11 +111,11 @@ local function add_fields(texts, fields, prefix, used, all_count)
 end
 
 --- A file has a tensor for each name of a tied weight. If they were not tied then, one would overwrite the other.
----@param model lk.Module
+---@param entries lk.Entry[]
 ---@return string
-local function describe_ties(model)
+local function describe_ties(entries)
   local names, ties = {}, {}
-  for _, entry in ipairs(registry.entries(model)) do
+  for _, entry in ipairs(entries) do
     if entry.kind == "parameter" then
       names[entry.value] = names[entry.value] or {}
       table.insert(names[entry.value], contents.printable(entry.name))
@@ -127,19 +132,28 @@ end
 ---@param model lk.Module
 ---@return lk.Settings
 local function of_module(model)
-  local found, used = {}, names_in_use(model:modules())
-  for name, module in model:named_modules() do
-    local texts, is_ours = {}, not is_scripts(module.forward) and not rawequal(module.forward, Module.forward)
+  local entries, modules, names, has_entries = registry.entries(model), { model }, { "" }, {}
+  for _, entry in ipairs(entries) do
+    has_entries[entry.holder] = true
+    if entry.kind == "module" and not entry.repeated then
+      modules[#modules + 1], names[#names + 1] = entry.value, entry.name
+    end
+  end
+  local found, used = {}, names_in_use(modules)
+  for i, module in ipairs(modules) do
+    local name, texts = contents.printable(names[i]), {}
+    local is_ours = not is_scripts(module.forward) and not rawequal(module.forward, Module.forward)
+    add_fields(texts, constructed.arguments(module), "", used, true)
     add_fields(texts, constructed.fields(module), "", used, is_ours)
     -- Nothing else tells one activation from another.
     local is_replaceable = module.class_name == "Identity" or is_free_to_change(module.class_name)
-    if is_ours and not is_replaceable and #registry.entries(module) == 0 then
+    if is_ours and not is_replaceable and not has_entries[module] and #registry.entries(module, true) == 0 then
       texts.class = contents.printable(module.class_name)
     end
-    found[contents.printable(name)] = next(texts) and texts or found[contents.printable(name)]
+    found[name] = next(texts) and texts or found[name]
   end
   found[""] = found[""] or {}
-  found[""]["tied weights"] = describe_ties(model)
+  found[""]["tied weights"] = describe_ties(entries)
   return found
 end
 

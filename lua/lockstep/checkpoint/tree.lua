@@ -32,6 +32,15 @@ local function set_aside(tensors, path, tensor)
   return name
 end
 
+--- Whether JSON holds the value as it is.
+---@param value any
+---@return boolean
+local function is_own_node(value)
+  local kind = type(value)
+  return kind == "boolean" or kind == "number" and value - value == 0
+    or kind == "string" and #value <= LONGEST_TEXT and utf8.len(value) ~= nil
+end
+
 ---@param value any
 ---@param path string
 ---@param tensors table<string, lk.Tensor>
@@ -40,12 +49,12 @@ end
 ---@return any
 local function flatten(value, path, tensors, open, depth)
   local kind = math.type(value) or type(value)
-  if kind == "float" and (value ~= value or math.abs(value) == math.huge) then
-    return { float = ("%016x"):format((("<i8"):unpack(("<d"):pack(value)))) }
-  elseif kind == "string" and (#value > LONGEST_TEXT or not utf8.len(value)) then
-    return { bytes = set_aside(tensors, path, core.from_bytes(value, { #value }, "uint8")) }
-  elseif SCALARS[kind] then
+  if is_own_node(value) then
     return value
+  elseif kind == "float" then
+    return { float = ("%016x"):format((("<i8"):unpack(("<d"):pack(value)))) }
+  elseif kind == "string" then
+    return { bytes = set_aside(tensors, path, core.from_bytes(value, { #value }, "uint8")) }
   elseif core.is_tensor(value) then
     return { tensor = set_aside(tensors, path, value:detach()), device = value.device }
   elseif kind ~= "table" then
@@ -57,18 +66,26 @@ local function flatten(value, path, tensors, open, depth)
     error(("%s %s"):format(path:sub(1, 200), problem), 0)
   end
   open[value] = true
-  local entries, list, is_list = {}, {}, true
+  local keys, list, is_list = {}, {}, true
   for key, entry in ordered_pairs(value) do
     if not SCALARS[math.type(key) or type(key)] then
       error(("%s has a %s as a key, which could not be found again"):format(path, type(key)), 0)
     end
-    local place = path .. "." .. tostring(key)
-    is_list = is_list and key == #list + 1
-    list[#list + 1] = flatten(entry, place, tensors, open, depth + 1)
-    entries[#list] = { flatten(key, place, tensors, open, depth + 1), list[#list] }
+    local count = #list + 1
+    is_list = is_list and key == count
+    if is_own_node(key) and is_own_node(entry) then
+      list[count], keys[count] = entry, key
+    else
+      local place = path .. "." .. tostring(key)
+      list[count] = flatten(entry, place, tensors, open, depth + 1)
+      keys[count] = flatten(key, place, tensors, open, depth + 1)
+    end
   end
   open[value] = nil
-  return is_list and list or { table = entries }
+  for i = 1, is_list and 0 or #list do
+    list[i] = { keys[i], list[i] }
+  end
+  return is_list and list or { table = list }
 end
 
 --- Adds the value's tensors to `tensors`, under names that begin with `path`. They are not copied.
@@ -94,7 +111,9 @@ function tree.each_tensor(node, visit)
     return visit(node)
   end
   for _, entry in ipairs(node.table or node) do
-    tree.each_tensor(entry, visit)
+    if type(entry) == "table" then
+      tree.each_tensor(entry, visit)
+    end
   end
 end
 

@@ -5,7 +5,25 @@ local constructed = {}
 local MOST_ENTRIES, DEEPEST = 128, 3 -- a larger or deeper table is taken for data
 local SCALARS = { boolean = true, number = true, string = true }
 
-local records = setmetatable({}, { __mode = "k" })
+local records, hidden = setmetatable({}, { __mode = "k" }), setmetatable({}, { __mode = "k" })
+
+---@type table<function, string>?
+local function_names
+
+--- A module may be given its activation as a function of nn.functional. Any other function has no lasting name.
+---@param fn function
+---@return string?
+local function function_name(fn)
+  if not function_names then
+    function_names = {}
+    for name, known in next, require("lockstep.nn.functional") do
+      if not function_names[known] or name < function_names[known] then
+        function_names[known] = name
+      end
+    end
+  end
+  return function_names[fn]
+end
 
 ---@param holder table
 ---@param depth integer
@@ -20,17 +38,54 @@ local function copy_scalars(holder, depth)
       copy[key] = value
     elseif type(value) == "table" and depth < DEEPEST and getmetatable(value) == nil then
       copy[key] = copy_scalars(value, depth + 1)
+    elseif type(value) == "function" then
+      copy[key] = function_name(value)
     end
   end
   return next(copy) ~= nil and copy or nil
 end
 
+--- The constructor's arguments that live on out of sight, as `heads` does in `self._heads = heads` and in
+--- `self.split = function(x) return x:view(heads, -1) end`.
 ---@param module lk.Module
-function constructed.note(module)
-  records[module] = copy_scalars(module, 1)
+---@param ... any the arguments
+---@return table<string, boolean|number|string>?
+local function hidden_arguments(module, ...)
+  local kept, found = {}, nil
+  for key, value in next, module do
+    if type(value) == "function" then
+      for place = 1, debug.getinfo(value, "u").nups do
+        local name, upvalue = debug.getupvalue(value, place)
+        kept[name] = upvalue
+      end
+    elseif type(key) == "string" and key:sub(1, 1) == "_" then
+      kept[key:sub(2)] = value
+    end
+  end
+  for place = 1, next(kept) and type(module.init) == "function" and select("#", ...) or 0 do
+    local name, value = debug.getlocal(module.init, place + 1), select(place, ...)
+    if name and SCALARS[type(value)] and kept[name] == value then
+      found = found or {}
+      found[name] = value
+    end
+  end
+  return found
 end
 
---- Numbers, strings and booleans, in tables as the module had them.
+---@param module lk.Module
+---@param ... any the constructor's arguments
+function constructed.note(module, ...)
+  records[module], hidden[module] = copy_scalars(module, 1), hidden_arguments(module, ...)
+end
+
+--- By the names of the constructor's parameters.
+---@param module lk.Module
+---@return table<string, boolean|number|string>
+function constructed.arguments(module)
+  return hidden[module] or {}
+end
+
+--- Numbers, strings, booleans and the names of functions, in tables as the module had them.
 ---@param module lk.Module
 ---@return table
 function constructed.fields(module)

@@ -39,7 +39,7 @@ local construct = core.entry(function(class, ...)
   local self = setmetatable({ training = true }, class)
   registry.add_module(self)
   self:init(...)
-  constructed.note(self)
+  constructed.note(self, ...)
   return self
 end)
 
