@@ -2,6 +2,7 @@
 
 #include "io/source.h"
 
+#include <stdbool.h>
 #include <string.h>
 
 /* Each signature is long enough that real text and token ids do not begin with it. */
@@ -22,7 +23,15 @@ static const struct {
     {0, "PAR1\x15", "a Parquet file; export its data first"},
 };
 
+/* POSIX's mark and GNU's, each with a NUL in it. */
+static bool is_tar(const char *start, size_t bytes) {
+  enum { AT = 257, LENGTH = 8 };
+  return bytes >= AT + LENGTH &&
+         (memcmp(start + AT, "ustar\00000", LENGTH) == 0 || memcmp(start + AT, "ustar  ", LENGTH) == 0);
+}
+
 lk_status lk_signature_refuse_wrapped(const void *start, size_t bytes) {
+  LK_EXPECT(!is_tar(start, bytes), "it is a tar archive; unpack it first");
   for (int i = 0; i < LK_LENGTH(signatures); i++) {
     size_t offset = signatures[i].offset, length = strlen(signatures[i].bytes);
     LK_EXPECT(bytes < offset + length ||

@@ -80,5 +80,9 @@ describe("a gzipped file", function()
     local short = folder.write("short.gz", process.read_file(path .. ".gz"):sub(1, -5))
     expect.raises(function() lk.data.read_text(short) end, "short.gz", "its gzip data is truncated")
     expect.raises(function() lk.data.read_text(folder.write("text.bz2", "BZh91AY&SY")) end, "bzip2; unpack it")
+    for _, format in ipairs({ "gnu", "posix" }) do
+      process.run({ "tar", "--format", format, "-czf", path .. ".tgz", "-C", folder.path, "text.bz2" })
+      expect.raises(function() lk.data.read_text(path .. ".tgz") end, "a tar archive; unpack it")
+    end
   end)
 end)
