@@ -143,7 +143,10 @@ local function of_module(model)
   for i, module in ipairs(modules) do
     local name, texts = contents.printable(names[i]), {}
     local is_ours = not is_scripts(module.forward) and not rawequal(module.forward, Module.forward)
-    add_fields(texts, constructed.arguments(module), "", used, true)
+    for _, argument in ipairs(constructed.arguments(module)) do
+      local is_used = used[argument.field] or argument.field == "forward"
+      add_fields(texts, { [argument.name] = argument.value }, "", {}, is_used)
+    end
     add_fields(texts, constructed.fields(module), "", used, is_ours)
     -- Nothing else tells one activation from another.
     local is_replaceable = module.class_name == "Identity" or is_free_to_change(module.class_name)

@@ -45,31 +45,43 @@ local function copy_scalars(holder, depth)
   return next(copy) ~= nil and copy or nil
 end
 
+--- Whether a number or a string is one of the arguments, or an option in one.
+---@param value any
+---@param ... any
+---@return boolean
+local function was_given(value, ...)
+  for place = 1, (type(value) == "number" or type(value) == "string") and select("#", ...) or 0 do
+    local argument, count = select(place, ...), 0
+    for _, given in next, type(argument) == "table" and argument or { argument } do
+      count = count + 1
+      if given == value then
+        return true
+      elseif count > MOST_ENTRIES then
+        break
+      end
+    end
+  end
+  return false
+end
+
 --- The constructor's arguments that live on out of sight, as `heads` does in `self._heads = heads` and in
 --- `self.split = function(x) return x:view(heads, -1) end`.
 ---@param module lk.Module
 ---@param ... any the arguments
----@return table<string, boolean|number|string>?
+---@return lk.HiddenArgument[]?
 local function hidden_arguments(module, ...)
-  local kept, found = {}, nil
+  local found = {}
   for key, value in next, module do
-    if type(value) == "function" then
+    if type(key) == "string" and type(value) == "function" then
       for place = 1, debug.getinfo(value, "u").nups do
-        local name, upvalue = debug.getupvalue(value, place)
-        kept[name] = upvalue
+        local name, kept = debug.getupvalue(value, place)
+        found[#found + 1] = was_given(kept, ...) and { field = key, name = name, value = kept } or nil
       end
-    elseif type(key) == "string" and key:sub(1, 1) == "_" then
-      kept[key:sub(2)] = value
+    elseif type(key) == "string" and key:sub(1, 1) == "_" and was_given(value, ...) then
+      found[#found + 1] = { field = key, name = key:sub(2), value = value }
     end
   end
-  for place = 1, next(kept) and type(module.init) == "function" and select("#", ...) or 0 do
-    local name, value = debug.getlocal(module.init, place + 1), select(place, ...)
-    if name and SCALARS[type(value)] and kept[name] == value then
-      found = found or {}
-      found[name] = value
-    end
-  end
-  return found
+  return found[1] and found
 end
 
 ---@param module lk.Module
@@ -78,9 +90,10 @@ function constructed.note(module, ...)
   records[module], hidden[module] = copy_scalars(module, 1), hidden_arguments(module, ...)
 end
 
---- By the names of the constructor's parameters.
+---@alias lk.HiddenArgument { field: string, name: string, value: number|string }
+
 ---@param module lk.Module
----@return table<string, boolean|number|string>
+---@return lk.HiddenArgument[]
 function constructed.arguments(module)
   return hidden[module] or {}
 end
