@@ -152,6 +152,19 @@ describe("the shell at a terminal", function()
     shell:expect("the prompt was killed by signal 15", "status 1")
   end)
 
+  it("says that it was killed, even if the launcher hears first that the ranks have left", function()
+    local shell <close> = dialogue("sh run", { terminal = true, files = { run = SHELL .. "; echo status $?" } })
+    shell:expect("[0-2]> ")
+    local launcher = shell:children()[1]
+    local children = shell:children(launcher)
+    process.run({ "sh", "-c", ([[
+      kill -STOP %s; kill -TERM %s
+      for rank in %s; do until grep -q '^State:.Z' /proc/$rank/status; do sleep 0.01; done; done
+      kill -CONT %s
+    ]]):format(launcher, children[4], table.concat(children, " ", 1, 3), launcher) })
+    shell:expect("the prompt was killed by signal 15", "status 1")
+  end)
+
   it("is in colour, unless NO_COLOR is set", function()
     for _, env in ipairs({ {}, { NO_COLOR = "1" } }) do
       local shell <close> = dialogue(SHELL, { terminal = true, env = env })
