@@ -100,7 +100,7 @@ describe("damaged messages to a rank's shell socket", function()
   local function verbs()
     local library, found = errors.library_source:sub(2), { "run", "cancel", "nonsense" }
     local source = process.read_file(library .. "shell/agent/rank.lua")
-      .. process.read_file(library .. "shell/queries/init.lua")
+      .. process.read_file(library .. "shell/agent/queries/init.lua")
     for holder, verb in source:gmatch("\nfunction (%l+)%.([%l_]+)") do
       found[#found + 1] = holder ~= "rank" and verb ~= "exit" and verb or nil
     end
