@@ -200,7 +200,17 @@ bool lk_port_is_attached(void) {
 }
 
 bool lk_port_is_orphaned(void) {
-  return !lk_job_is_local(0) && atomic_load(&lk_job()->ranks[0].state) == LK_RANK_FAILED;
+  if (lk_job_is_local(0)) return false;
+  if (atomic_load(&lk_job()->ranks[0].state) == LK_RANK_FAILED) return true;
+  /* News of rank 0 comes only through this host's leader, which is its lowest rank. After any failure the
+   * leader may exit before that news arrives. */
+  int leader = -1;
+  bool has_failure = false;
+  for (int rank = 0; rank < lk_job_size(); rank++) {
+    if (leader < 0 && lk_job_is_local(rank)) leader = rank;
+    has_failure = has_failure || atomic_load(&lk_job()->ranks[rank].state) == LK_RANK_FAILED;
+  }
+  return has_failure && leader >= 0 && atomic_load(&lk_job()->ranks[leader].state) != LK_RANK_RUNNING;
 }
 
 lk_bytes lk_port_take(double seconds) {

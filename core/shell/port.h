@@ -39,7 +39,7 @@ void lk_port_stop_interrupting(void);
 /* Returns the number by which `lockstep attach` knows this job. */
 int lk_port_job(void);
 bool lk_port_is_attached(void);
-/* Returns whether the job's prompt is on another host, which has failed. */
+/* Returns whether the job's prompt is on another host, which has failed or can no longer be heard from. */
 bool lk_port_is_orphaned(void);
 
 /* Returns the oldest message, which lasts until the next call. Its data is NULL if none comes in time. An

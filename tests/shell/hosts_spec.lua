@@ -77,6 +77,13 @@ describe("node 0's prompt", function()
     os.execute("kill -KILL " .. nodes[0]:pid())
     assert.equal(1, nodes[1]:status())
   end)
+
+  across("leaves no rank at a breakpoint if that rank's host leader dies before it can pass on the news", function()
+    local nodes <close> = start("run", BREAKS_ON_NODE_1)
+    nodes[0]:expect("lockstep attach")
+    os.execute(("kill -KILL %d %d"):format(nodes[1]:children()[1], nodes[0]:pid()))
+    assert.not_equal(0, nodes[1]:status())
+  end)
 end)
 
 describe("code for another host", function()
