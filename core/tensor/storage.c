@@ -41,14 +41,18 @@ lk_status lk_storage_wrap(lk_device *device, void *data, size_t bytes, lk_memory
   return LK_OK;
 }
 
+/* A slice has its lender's serial number, so each counts its writes from another start. Otherwise it could
+ * repeat a stamp of the slice that it replaces. */
 lk_status lk_storage_borrow(lk_storage *lender, size_t offset, size_t bytes, lk_storage **out) {
+  static uint64_t slices;
   LK_TRY(new_header(out));
   **out = (lk_storage){.references = 1,
                        .device = lender->device,
                        .data = lender->data + offset,
                        .bytes = bytes,
                        .lender = lender,
-                       .serial = lender->serial};
+                       .serial = lender->serial,
+                       .version = ++slices << 32};
   lender->references++;
   return LK_OK;
 }
