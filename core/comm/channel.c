@@ -84,8 +84,20 @@ static bool may_post(const lk_channel *channel, const lk_work *work) {
 
 /* The script did not make the calls of SyncBatchNorm itself, so the error tells the user what to change. */
 static void add_remedy(const lk_channel *channel, uint64_t sequence) {
+  long first_step = 0;
   for (int member = 0; member < channel->board.size; member++) {
     const lk_descriptor *call = lk_board_entry(&channel->board, member, sequence);
+    const char *step_text = call ? strstr(call->purpose, ", step ") : NULL;
+    long step = step_text ? strtol(step_text + strlen(", step "), NULL, 10) : 0;
+    if (step && first_step && step != first_step) {
+      lk_error_set(
+          "%s\nThe ranks have taken different numbers of optimizer steps. Every rank must take or skip a "
+          "step together, so base the decision on a value that they share, such as the loss after "
+          "dist.all_reduce. For uneven numbers of batches, use ddp:join.",
+          lk_error_message());
+      return;
+    }
+    first_step = first_step ? first_step : step;
     if (!call || !strstr(call->purpose, "SyncBatchNorm")) continue;
     lk_error_set(
         "%s\nAll ranks must train the same synchronised layers, in the same order. Give a layer an empty "

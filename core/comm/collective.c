@@ -2,9 +2,11 @@
 #include "autograd/in_place.h"
 #include "autograd/leaf.h"
 #include "base/heap.h"
+#include "base/series.h"
 #include "comm/generation.h"
 #include "comm/observer.h"
 #include "comm/progress.h"
+#include "device/recording.h"
 #include "tensor/copy.h"
 
 #include <stdio.h>
@@ -134,6 +136,12 @@ static lk_status route(lk_work *work, const lk_request *request) {
   return lk_group_channel(group, request->kind, peer, &work->channel);
 }
 
+/* A recorded call is always launched unverified, since its replays will be. */
+static bool may_launch_unverified(const lk_work *work) {
+  bool is_held = work->group->verifies_series && lk_series_current() && !lk_active_recording;
+  return !work->channel->is_typed && (!is_held || work->call.kind == LK_SEND || work->call.kind == LK_RECV);
+}
+
 static lk_status begin(lk_work *work, const lk_request *request) {
   lk_collective_kind kind = request->kind;
   lk_tensor *tensor = request->tensor;
@@ -155,7 +163,7 @@ static lk_status begin(lk_work *work, const lk_request *request) {
 
   bool queued = work->transport && work->transport->queued;
   work->prepared = !lk_collective_gathers(kind) && kind != LK_SCATTER;
-  work->call.eager = work->prepared && (queued ? !work->channel->is_typed : kind == LK_SEND);
+  work->call.eager = work->prepared && (queued ? may_launch_unverified(work) : kind == LK_SEND);
   if (work->prepared && work->transport) LK_TRY(lk_work_prepare(work));
   LK_TRY(lk_progress_submit(work, request->async));
   lk_comm_observer->call_submitted(work, asked);

@@ -44,6 +44,9 @@ int lk_group_index(const lk_group *group);
 int lk_group_member(const lk_group *group, int index);
 /* Numbers things that all members make together, such as reducers, from 1. */
 int lk_group_next_number(lk_group *group);
+/* From now on, a call in a backward is launched on a GPU only once the ranks are known to agree on it, so the
+ * group survives a mismatch there. The host then waits for the other hosts, though not for its device. */
+void lk_group_verify_series(lk_group *group);
 
 /* Sets the function by which the embedder says where its script is. */
 void lk_site_set_locator(void (*locate)(lk_site *site));

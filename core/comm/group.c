@@ -14,6 +14,8 @@ int lk_group_member(const lk_group *group, int index) { return group->ranks[inde
 
 int lk_group_next_number(lk_group *group) { return ++group->numbers_given; }
 
+void lk_group_verify_series(lk_group *group) { group->verifies_series = true; }
+
 /* A group's region holds its collective channel, then a channel for each ordered pair. Untouched pages cost
  * nothing. */
 static size_t board_bytes(int size) { return lk_whole_pages((size_t)size * sizeof(lk_board_row)); }

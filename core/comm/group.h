@@ -33,6 +33,7 @@ struct lk_group {
   int size, index, numbers_given;
   uint32_t ordinal; /* Groups are numbered from 0 in order of creation. */
   int ranks[LK_MAX_RANKS];
+  bool verifies_series; /* See lk_group_verify_series. */
   size_t offset;        /* Its region of the job memory starts here. */
   lk_channel *channels; /* Each is opened on first use. The most recently used is first. */
   lk_channel *mirrors;  /* Only the host leader's thread uses these, and only for their boards. */

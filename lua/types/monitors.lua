@@ -41,6 +41,7 @@
 ---@field tensor_digest fun(x: lk.Tensor, name: string): integer
 ---@field is_unmonitored fun(parameter: lk.Tensor): boolean
 ---@field accept_hand_averaged fun(parameters: lk.Tensor[], name: string)
+---@field verify_series fun(group: lk.Group)
 ---@field shared_elements fun(): integer
 ---@field leave_farewell fun(bytes: string)
 ---@field farewell_of fun(rank: integer): string?

@@ -81,16 +81,14 @@ describe("after a caught mismatch in backward", function()
   it("the report has each layer on its own rank's line, and the next step is that of one process #device", function()
     job.on_ranks(2, function(rank, _, device)
       for _, find_unused in ipairs({ true, false }) do
-        local ddp = nn.DDP(towers(device), { find_unused_parameters = find_unused, bucket_cap_mb = 0 })
+        local ddp = nn.DDP(towers(device),
+          { find_unused_parameters = find_unused, bucket_cap_mb = 0, average = find_unused and "items" or "ranks" })
         local message = select(2, pcall(function()
           ddp(rows(rank, device), "image", rank == 0 and "sound" or nil):square():mean():backward()
         end))
         assert.matches("\n  rank 0: [^\n]*SyncBatchNorm sound", message)
         assert.is_nil(message:find("\n  rank 1: [^\n]*SyncBatchNorm"), message)
-        if device ~= "cpu" then -- a call may have been launched on the GPU, so the group stays failed
-          return expect.raises(dist.barrier, "mismatch")
-        end
-        assert.equal(3, dist.all_reduce(lk.tensor(rank + 1)):item())
+        assert.equal(3, dist.all_reduce(lk.tensor(rank + 1):to(device)):item())
         ddp:zero_grad()
         ddp(rows(rank, device), "image", "sound"):mean():backward()
         assert.near(1, ddp.module.sound.bias.grad:item(), 1e-6)

@@ -219,6 +219,11 @@ static int replica_check_interval(lua_State *L) {
   return 1;
 }
 
+static int verify_series(lua_State *L) {
+  lk_group_verify_series(bind_check_group(L, 1, "DDP"));
+  return 0;
+}
+
 static int fingerprint(lua_State *L) {
   uint64_t value = 0;
   BIND_CALL(L, "fingerprint", lk_tensor_fingerprint(bind_check_tensor(L, 1, "fingerprint"), &value));
@@ -244,6 +249,7 @@ void bind_open_reducers(lua_State *L) {
   static const luaL_Reg functions[] = {{"reducer", create},
                                        {"replica_check_interval", replica_check_interval},
                                        {"fingerprint", fingerprint},
+                                       {"verify_series", verify_series},
                                        {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
 }

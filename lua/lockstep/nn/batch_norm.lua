@@ -115,6 +115,7 @@ BatchNorm2d.input_shapes = "[batch, channels, height, width]"
 ---@usage nn.SyncBatchNorm(num_features, { eps = 1e-5, momentum = 0.1, affine = true, track_running_stats = true,
 ---  process_group, bias = true, device, dtype })
 local SyncBatchNorm = BatchNorm:extend("SyncBatchNorm")
+SyncBatchNorm.is_synchronised = true
 SyncBatchNorm.settings = { table.unpack(SETTINGS) }
 table.insert(SyncBatchNorm.settings, 6, { "process_group", groups.kind }) -- PyTorch has it sixth.
 

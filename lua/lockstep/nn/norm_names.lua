@@ -1,5 +1,6 @@
 --- Gives batch normalisation layers names that are the same on every rank. A SyncBatchNorm's collective carries its
 --- name, so that two different layers of the same width cannot be matched with each other.
+local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local registry = require("lockstep.nn.registry")
 
@@ -44,6 +45,11 @@ function norm_names.add_wrapped_model(module, group)
     if serials[layer] then
       wrapped_names[layer] = ("SyncBatchNorm%s%s"):format(path ~= "" and " " .. shortened(path) or "",
         (number > 1 or path == "") and " of DDP " .. number or "")
+      -- A rank that skips the layer meets the others' gather with a call of its backward. The gathers make each host
+      -- wait for its peers anyway, so it costs little to verify those calls before a GPU gets them.
+      if layer.is_synchronised then
+        core.verify_series(group)
+      end
     end
   end
 end
