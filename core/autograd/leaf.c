@@ -137,6 +137,7 @@ void lk_count_shared_elements(const lk_tensor *tensor) {
 static void note_accumulated(lk_leaf *leaf, const lk_tensor *grad) {
   leaf->slot.accumulated = lk_storage_stamp_of(grad->storage);
   leaf->slot.shared_before = shared_elements;
+  leaf->slot.is_spent = false;
 }
 
 /* Sets the first gradient of an output. */

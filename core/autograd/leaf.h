@@ -16,6 +16,7 @@ typedef struct lk_grad_slot {
   bool assigned;             /* a script has set the gradient since the last reduction */
   bool discarded;            /* a failed reduction dropped the gradient, so the next step does not count */
   bool allow_unreduced;      /* an optimizer may step on it all the same */
+  bool is_spent;             /* one has, since backward last added to it */
   bool keeps_carried;        /* in a join */
   lk_tensor *carried;        /* then: the reduced gradient to which the unreduced part was added, or NULL */
   lk_storage_stamp averaged; /* the gradient, as it last went into its bucket */

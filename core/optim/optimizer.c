@@ -190,6 +190,7 @@ void lk_optimizer_count_step(const lk_tensor *parameter) {
   if (!leaf) return;
   leaf->slot.steps += !leaf->slot.discarded;
   leaf->slot.discarded = false;
+  leaf->slot.is_spent = leaf->slot.allow_unreduced;
 }
 
 static lk_status stage_and_apply(lk_optimizer *optimizer, lk_kernel *kernel, int moments,

@@ -76,6 +76,7 @@
 ---@field random_state fun(math_random: function?): string
 ---@field set_random_state fun(math_random: function, state: string)
 ---@field check_reduced fun(parameter: lk.Tensor, name: string)
+---@field is_accumulating fun(parameter: lk.Tensor): boolean its gradient is unreduced, and no step has taken it
 ---@field is_unreduced fun(parameter: lk.Tensor): boolean
 ---@field has_loose_gradient fun(parameter: lk.Tensor): boolean
 ---@field mark_unreduced fun(parameter: lk.Tensor)

@@ -1,5 +1,6 @@
 #include "bind/tensor/tensor.h"
 
+#include "autograd/leaf.h"
 #include "device/recording.h"
 #include "tensor/layout.h"
 
@@ -58,6 +59,12 @@ static int check_parameter_reduced(lua_State *L) {
 
 static int is_unreduced(lua_State *L) {
   lua_pushboolean(L, lk_parameter_is_unreduced(bind_check_tensor(L, 1, "is_unreduced")));
+  return 1;
+}
+
+static int is_accumulating(lua_State *L) {
+  const lk_leaf *leaf = lk_node_leaf(lk_tensor_node(bind_check_tensor(L, 1, "is_accumulating")));
+  lua_pushboolean(L, leaf && leaf->slot.unreduced && !leaf->slot.is_spent);
   return 1;
 }
 
@@ -154,6 +161,7 @@ void bind_open_optimizers(lua_State *L) {
   static const luaL_Reg functions[] = {{"optimizer", create},
                                        {"check_reduced", check_parameter_reduced},
                                        {"is_unreduced", is_unreduced},
+                                       {"is_accumulating", is_accumulating},
                                        {"has_loose_gradient", has_loose_gradient},
                                        {"mark_unreduced", mark_unreduced},
                                        {"restore_if_failed", restore_if_failed},

@@ -25,7 +25,7 @@ local NAME = "save_checkpoint"
 ---@param object table
 local function check_reduced(key, object)
   local function check_parameter(name, parameter)
-    if core.is_unreduced(parameter) then
+    if core.is_accumulating(parameter) then
       errors.raise(NAME, "parameter %s of '%s' has an unreduced gradient, which a checkpoint would lose; save after "
         .. "the optimizer's step, or discard it with zero_grad", name, key)
     end
