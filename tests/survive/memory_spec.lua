@@ -16,7 +16,9 @@ local function sweep_script(script, ranks, pool, spell, seed, env)
     if result.status ~= 0 then
       local cause = ("\n" .. result.stderr):match(".*\n(lockstep: .*)") or ""
       assert(ranks > 1 and result.status == 1 and cause:find("^lockstep: ranks? [%d-]+ failed"), result.output)
+      cause = cause:gsub("%S+%.lua", "") -- the scripts' folder is called memory
       assert((cause:find("memory") or cause:find("mismatch")) and not result.stdout:find("UNNAMED"), result.output)
+      assert(not (cause:find("LEAK") or cause:find("WRONG")), result.output)
     end
     position = tonumber(result.trail) + stride
   until result.status == 0
