@@ -231,7 +231,9 @@ static lk_status execute(lk_run *run, lk_edge root, lk_tensor *output, lk_tensor
     LK_TRY(make_exclusive(grad_at(captures[i])));
     lk_tensor_share(*grad_at(captures[i]), &captured->items[i]);
     lk_leaf *leaf = lk_node_leaf(captures[i].node);
-    if (leaf) leaf->slot.captured = lk_storage_stamp_of(captured->items[i]->storage);
+    if (!leaf) continue;
+    leaf->slot.captured = lk_storage_stamp_of(captured->items[i]->storage);
+    if (!leaf->slot.accumulated.serial) leaf->slot.shared_before = lk_shared_elements();
   }
   return LK_OK;
 }

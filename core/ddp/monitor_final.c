@@ -5,11 +5,11 @@
 #include "device/recording.h"
 #include "tensor/copy.h"
 
-/* Whether backward has given it gradients that the script cannot have averaged by hand. A collective of one
- * number is taken for a metric. */
+/* Whether backward or autograd.grad has given it gradients that the script cannot have averaged by hand. A
+ * collective of one number is taken for a metric. */
 static bool has_trained_alone(const lk_replica *replica) {
   const lk_leaf *leaf = lk_node_leaf(lk_tensor_node(replica->tensor));
-  return leaf && leaf->slot.accumulated.serial &&
+  return leaf && (leaf->slot.accumulated.serial || leaf->slot.captured.serial) &&
          lk_shared_elements() - leaf->slot.shared_before < LK_MAX(replica->tensor->numel, 2);
 }
 

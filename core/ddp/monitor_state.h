@@ -20,6 +20,7 @@ typedef struct lk_replica {
   bool is_near;            /* it was on the monitor's device at its last step */
   int64_t steps;           /* since the last ballot */
   uint32_t left;           /* the part that the host knows, such as the settings */
+  uint64_t edits;          /* the steps that found its gradient written since its reduction */
   uint64_t written_before; /* 1 + the monitor's steps when it was last written, or 0 */
   uint64_t written_during; /* the last recording in which it was seen to have been written */
 } lk_replica;

@@ -186,9 +186,21 @@ static lk_status refuse_nonfinite(lk_stepper *stepper, lk_monitor *monitor) {
   return LK_OK;
 }
 
+/* An edit of a gradient may move only a few rows, which a window would take long to reach. Many scripts clip
+ * at every step, so the whole parameter is hashed ever more rarely. */
+static void notice_edit(lk_replica *replica) {
+  const lk_grad_slot *slot = slot_of(replica->tensor);
+  const lk_tensor *grad = lk_tensor_grad(replica->tensor);
+  if (!grad || lk_storage_has_stamp(grad->storage, slot->averaged)) return;
+  replica->edits++;
+  if ((replica->edits & (replica->edits - 1)) == 0) replica->is_touched = true;
+}
+
 static lk_status begin(lk_stepper *stepper, lk_monitor *monitor) {
   for (int64_t i = 0; i < stepper->parameters.count; i++) {
-    if (stepper->stepping[i]) lk_replica_notice_write(stepper->stepping[i]);
+    if (!stepper->stepping[i]) continue;
+    lk_replica_notice_write(stepper->stepping[i]);
+    notice_edit(stepper->stepping[i]);
   }
   return monitor->options.refuses_nonfinite ? refuse_nonfinite(stepper, monitor) : LK_OK;
 }

@@ -245,6 +245,8 @@ describe("a buffer that each rank updates from its own rows #device", function()
       assert.equal(1 + 3 * rank, train({ broadcast_buffers = false }, count))
       assert.equal(5, train(nil, function(self, x) self.usage:add_(dist.all_reduce(x:sum())) end))
       assert.equal(3, train(nil, type, function(model) return rank == 0 and model.usage:add_(1) end) + rank)
+      local function evaluate(model) return rank == 0 and lk.no_grad(model, lk.ones({ 1 }, { device = device })) end
+      assert.equal(6, train(nil, function(self) self.usage:add_(1) end, evaluate) + rank)
       local function normalise(self, x) F.batch_norm(x, self.usage, self.spread, { training = true }) end
       expect.close(0.05, train(nil, normalise))
     end)

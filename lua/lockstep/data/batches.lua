@@ -32,6 +32,10 @@ batches.count = 0
 ---@type lk.SharedBatch?
 batches.latest = nil
 
+--- The latest whose shares differed.
+---@type lk.SharedBatch?
+batches.latest_uneven = nil
+
 --- How many passes have begun with gradients disabled, and the latest.
 batches.evaluations = 0
 
@@ -50,6 +54,9 @@ local current = {}
 function batches.begin(batch, tensors)
   batches.count = batches.count + 1
   batches.latest, batch.serial, batch.is_current = batch, batches.count, true
+  if batch.is_uneven then
+    batches.latest_uneven = batch
+  end
   for i = 1, #tensors do
     batches.of[tensors[i]] = batch
   end

@@ -16,6 +16,7 @@ local ops = require("lockstep.ops")
 ---@field package batch integer rows in a whole batch, over all ranks
 ---@field package rows integer that an epoch yields
 ---@field package epochs integer begun so far
+---@field package shared_batches integer how many it has yielded for training on several ranks
 ---@field package position integer? rows yielded in the current epoch, or nil once it has ended
 ---@field package resuming boolean
 ---@field package description? string for comparing it with other ranks', once it has shared a batch
@@ -71,13 +72,15 @@ function Loader:epoch(...)
     notices.before_epoch(self.identity, #self.tensors[1], self.rows > 0)
   end
   local order, epoch, position = order_of_epoch(self), self.epochs, self.position or 0
-  local about_epoch, description, shared = agreement.describe_epoch(self.options, epoch, position), nil, nil
+  local about_epoch, description = agreement.describe_epoch(self.options, epoch, position), nil
+  -- The batch is a field, since Lua's collector takes whatever is assigned to an old upvalue for old.
+  local open = {}
 
   ---@param reached integer? nil once the epoch has ended
   local function move_to(reached)
-    if shared then
-      batches.finish(shared)
-      shared = nil
+    if open.batch then
+      batches.finish(open.batch)
+      open.batch = nil
     end
     if self.epochs == epoch and not self.resuming then
       self.position = reached
@@ -108,7 +111,7 @@ function Loader:epoch(...)
     end
     if description and core.is_grad_enabled() then
       notices.before_batch(self.identity, description)
-      shared = {
+      open.batch = {
         loader = self.identity,
         description = description,
         epoch = epoch,
@@ -117,7 +120,11 @@ function Loader:epoch(...)
         own_rows = own_rows,
         is_uneven = extra > 0,
       }
-      batches.begin(shared, batch)
+      batches.begin(open.batch, batch)
+      self.shared_batches = self.shared_batches + 1
+      if self.shared_batches & (self.shared_batches - 1) == 0 then -- at each power of two
+        require("lockstep.nn.ddp.unwrapped")(self.identity)
+      end
     end
     position = position + rows
     return table.unpack(batch)
@@ -205,6 +212,7 @@ return function(data, options)
     batch = batch,
     rows = #tensors[1] - (given.drop_last and #tensors[1] % batch or 0),
     epochs = 0,
+    shared_batches = 0,
     resuming = false,
     identity = {
       where = core.where(),

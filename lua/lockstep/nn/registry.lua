@@ -19,6 +19,7 @@ local DEEPEST = 10000
 ---@type table<table, lk.ModuleRecord>
 local records = setmetatable({}, { __mode = "k" })
 local parameters = setmetatable({}, { __mode = "k" })
+local births = setmetatable({}, { __mode = "k" })
 
 --- This rises whenever a parameter is made or given to an optimizer, or a buffer is registered. DDP searches its model
 --- again only then.
@@ -39,7 +40,21 @@ function registry.parameter(tensor, options)
   local parameter = tensor:detach():requires_grad_(given.requires_grad)
   parameters[parameter] = true
   registry.note_new_parameters()
+  births[parameter] = registry.generation
   return parameter
+end
+
+--- Every parameter that has been made and not collected, oldest first.
+---@return lk.Tensor[]
+function registry.all_parameters()
+  local all = {}
+  for parameter in next, births do
+    all[#all + 1] = parameter
+  end
+  table.sort(all, function(a, b)
+    return births[a] < births[b]
+  end)
+  return all
 end
 
 ---@param value any

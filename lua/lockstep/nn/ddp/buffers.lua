@@ -8,6 +8,7 @@ local running_statistics = require("lockstep.nn.running_statistics")
 ---@field tensor? lk.Tensor with `version`, what the field held when it was last looked at
 ---@field version? integer
 ---@field is_written? boolean since the last broadcast
+---@field is_written_outside? boolean since then, other than by a forward that records a graph
 ---@field writes integer the reductions that have found it written
 ---@field is_updated_by_forward? boolean
 
@@ -55,7 +56,7 @@ end
 function Watch:enter_forward()
   self:refresh()
   for _, buffer in ipairs(self.buffers) do
-    look_at(buffer)
+    buffer.is_written_outside = look_at(buffer) or buffer.is_written_outside
   end
   return self.buffers[1] and self
 end
@@ -77,7 +78,10 @@ function Watch:give(monitor, source)
     buffer.writes = buffer.writes + (buffer.is_written and 1 or 0)
     if buffer.tensor and not running_statistics[buffer.tensor] then
       local is_updated = buffer.is_written and (buffer.is_updated_by_forward or buffer.writes > 1)
-      monitor:give_buffer(i, buffer.field.name, buffer.tensor, is_updated and core.job_rank() ~= source or false)
+      -- A rank that has evaluated alone has updated it more often, whether or not its rows come into it.
+      local has_extra_updates = buffer.is_updated_by_forward and buffer.is_written_outside
+      monitor:give_buffer(i, buffer.field.name, buffer.tensor, is_updated and core.job_rank() ~= source or false,
+        has_extra_updates)
     end
   end
 end
@@ -86,7 +90,7 @@ end
 function Watch:settle()
   for _, buffer in ipairs(self.buffers) do
     look_at(buffer)
-    buffer.is_written = false
+    buffer.is_written, buffer.is_written_outside = false, false
   end
 end
 

@@ -92,6 +92,26 @@ local function check_gradients_agree(found, loader)
   end
 end
 
+--- Whether the optimizer was made for the batch in hand and holds no module's weights, like one that searches for an
+--- adversarial input. If it outlives the batch, it is compared then.
+---@param optimizer lk.Optimizer
+---@param since lk.StepMarks
+---@return boolean
+local function serves_one_batch(optimizer, since)
+  local batch = batches.latest
+  if not (batch and batch.is_current and batch.serial == since.batches) then
+    return false
+  end
+  for _, group in ipairs(optimizer.param_groups) do
+    for _, parameter in ipairs(group.params) do
+      if registry.name_of(parameter) then
+        return false
+      end
+    end
+  end
+  return true
+end
+
 --- Gives the optimizer's loose parameters to a monitor, if they are to be compared.
 ---@param optimizer lk.Optimizer
 ---@param since lk.StepMarks
@@ -99,6 +119,9 @@ end
 ---@param monitor lk.Monitor? of a wrapper with which they share the optimizer or a backward
 ---@return boolean adopted
 return function(optimizer, since, elements, monitor)
+  if serves_one_batch(optimizer, since) then
+    return false
+  end
   local batch = batches.latest
   local loader = batch and (batch.is_current or batch.serial > since.batches) and batch.loader
   if not monitor and loader and monitors.reductions > since.reductions then

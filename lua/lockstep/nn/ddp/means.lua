@@ -5,13 +5,10 @@ local core = require("lockstep.core")
 
 local means = {}
 
---- How many batches had been drawn at the last forward, and which of them it was for.
-local seen = 0
----@type lk.SharedBatch?
-local drawn
---- What core was last told.
----@type lk.SharedBatch?
-local told
+--- How many batches had been drawn at the last forward, which of them it was for, and what core was last told. These
+--- are fields, since Lua's collector takes whatever is assigned to an old upvalue for old, and frees it only rarely.
+---@type { seen: integer, drawn: lk.SharedBatch?, told: lk.SharedBatch? }
+local last = { seen = 0 }
 
 ---@param batch lk.SharedBatch
 ---@return boolean
@@ -22,16 +19,32 @@ end
 --- A step may draw from several Loaders, and then the one that is most likely to mislead counts.
 ---@return lk.SharedBatch?
 local function current_batch()
-  if batches.count == seen + 1 then
-    seen, drawn = batches.count, batches.latest
-  elseif batches.count > seen then
-    drawn = nil
-    for _, batch in ipairs(batches.since(seen)) do
-      drawn = drawn and is_suspect(drawn) and drawn or batch
+  if batches.count == last.seen + 1 then
+    last.seen, last.drawn = batches.count, batches.latest
+  elseif batches.count > last.seen then
+    last.drawn = nil
+    for _, batch in ipairs(batches.since(last.seen)) do
+      last.drawn = last.drawn and is_suspect(last.drawn) and last.drawn or batch
     end
-    seen = batches.count
+    last.seen = batches.count
   end
-  return drawn and drawn.is_current and drawn or nil
+  return last.drawn and last.drawn.is_current and last.drawn or nil
+end
+
+--- A script that loads ahead and then converts a batch, as by moving it to a GPU, leaves only its rows to know it by.
+--- A wrong guess does no harm, since each rank gives its true rows, and ranks whose rows are equal are not judged.
+---@param input any
+---@return lk.SharedBatch?
+local function guess_batch(input)
+  local uneven = batches.latest_uneven
+  if not (uneven and is_suspect(uneven) and core.is_tensor(input) and input:dim() > 0) then
+    return nil
+  elseif #input == uneven.own_rows then
+    return uneven
+  end
+  local told = last.told
+  return told and not told.is_uneven and told.own_rows == #input and told
+    or { own_rows = #input, is_uneven = false, loader = uneven.loader }
 end
 
 --- For each forward that records a graph.
@@ -39,12 +52,12 @@ end
 function means.note_forward(input)
   local batch = current_batch()
   if not (batch and is_suspect(batch)) then
-    batch = input ~= nil and batches.of[input] or batch
+    batch = input ~= nil and batches.of[input] or batch or guess_batch(input)
   end
-  if batch == told then
+  if batch == last.told then
     return
   end
-  told = batch
+  last.told = batch
   if batch then
     core.set_batch_share(batch.own_rows, batch.is_uneven, batch.loader.allows_uneven, batch.loader.where)
   else

@@ -2,6 +2,7 @@
 --- at exit, so it must not keep any tensor alive.
 local core = require("lockstep.core")
 local exit_checks = require("lockstep.exit_checks")
+local registry = require("lockstep.nn.registry")
 
 local limits = core.monitor_limits
 
@@ -37,7 +38,7 @@ monitors.kept = {}
 ---@type table<integer, lk.Monitor> by the id that core knows
 monitors.by_id = setmetatable({}, { __mode = "v" })
 
---- Where each parameter is compared. A loose one has a key, which stands for its shape and its place in its optimizer.
+--- Where each parameter is compared. A loose one has a key, which stands for its name, shape and place.
 ---@type table<lk.Tensor, { monitor: lk.Monitor, slot: integer, name: string, key: string? }>
 monitors.places = setmetatable({}, { __mode = "k" })
 
@@ -80,10 +81,11 @@ end
 ---@param name string
 ---@param buffer lk.Tensor
 ---@param insists boolean
-function Monitor:give_buffer(place, name, buffer, insists)
+---@param has_extra_updates boolean? it is compared only if all ranks or none say so
+function Monitor:give_buffer(place, name, buffer, insists, has_extra_updates)
   local slot = self.first_buffer + (place - 1) % (self.first_hint - self.first_buffer)
   self:add_name(slot, name)
-  self.native:give_buffer(buffer, slot, name, insists)
+  self.native:give_buffer(buffer, slot, has_extra_updates and name .. " again" or name, insists)
 end
 
 --- Begins to compare a parameter that no wrapper has.
@@ -93,7 +95,9 @@ end
 ---@param spread integer the same for all of those, so that they take different slots
 function Monitor:adopt(parameter, name, place, spread)
   local slot = limits.facts + (place + spread) % limits.loose
-  local key = ("%d %s [%s]"):format(place, parameter.dtype, table.concat(parameter.shape, ", "))
+  -- Ranks that each step a share of a model hold different parameters, which only their names may tell apart.
+  local key = ("%d %s %s [%s]"):format(place, registry.name_of(parameter) or "", parameter.dtype,
+    table.concat(parameter.shape, ", "))
   self:add_name(slot, name)
   self.native:adopt(parameter, slot, key)
   monitors.places[parameter] = { monitor = self, slot = slot, name = name, key = key }

@@ -137,6 +137,11 @@ function steps.before_clipping(parameters, limit)
   end
 end
 
+---@return boolean
+function steps.has_any_optimizer()
+  return next(marks) ~= nil
+end
+
 ---@param parameter lk.Tensor
 ---@return boolean
 function steps.is_per_rank(parameter)

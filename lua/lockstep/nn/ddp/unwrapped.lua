@@ -1,0 +1,30 @@
+--- A script with neither a wrapper nor an optimizer shows that it trains only by writing its parameters between the
+--- batches of a shared Loader. Those parameters are then compared at each save, and at exit.
+local core = require("lockstep.core")
+local monitors = require("lockstep.nn.ddp.monitors")
+local registry = require("lockstep.nn.registry")
+local steps = require("lockstep.nn.ddp.steps")
+
+--- Of each parameter, at the last look.
+---@type table<lk.Tensor, integer>
+local versions = setmetatable({}, { __mode = "k" })
+
+--- Called now and then, as a Loader yields a batch.
+---@param loader lk.LoaderIdentity
+return function(loader)
+  if monitors.generation > 0 or steps.has_any_optimizer() then
+    return
+  end
+  local place = 0
+  for _, parameter in ipairs(registry.all_parameters()) do
+    if not (core.is_freed(parameter) or monitors.places[parameter] or monitors.per_rank[parameter]) then
+      local version = core.version(parameter)
+      if parameter.requires_grad and version ~= (versions[parameter] or version) then
+        place = place + 1
+        local name = registry.name_of(parameter) or ("of shape [%s]"):format(table.concat(parameter.shape, ", "))
+        monitors.of_unwrapped(loader.group, parameter.device):adopt(parameter, name, place, 0)
+      end
+      versions[parameter] = version
+    end
+  end
+end
