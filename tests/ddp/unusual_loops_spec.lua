@@ -165,6 +165,22 @@ describe("a wrong loop #device", function()
     end)
   end)
 
+  it("is named on every rank, however far the hosts have run ahead of their devices", function()
+    job.on_ranks(2, function(rank)
+      local ddp, opt = replicas.trainer()
+      expect.raises(function()
+        for step = 1, 40 do
+          opt.param_groups[1].lr = step == 3 and rank or 0.01
+          replicas.loss(ddp, step):backward()
+          opt:step()
+          opt:zero_grad()
+        end
+        lk.synchronize()
+      end, "drifted apart", "lr")
+      dist.barrier()
+    end)
+  end)
+
   it("is told what to do if one rank skips a step", function()
     local result = job.attempt(2, function(rank)
       local ddp, opt = replicas.trainer()

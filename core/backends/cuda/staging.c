@@ -62,13 +62,28 @@ static lk_status record_upload(lk_device *device, void *to, const void *host, si
   return device->table->copy_from_peer(device, to, device, kept, bytes);
 }
 
+/* Which uploads have to wait depends on timing. If those reported faults, the ranks would raise a shared one
+ * in different steps, and some would be left in a collective. So only every 256th upload reports, which still
+ * stops a loop that has no other wait. */
+static lk_status await_vacancy(lk_device *device, const lk_cuda_slot *slot) {
+  static uint64_t uploads;
+  if (++uploads % 256 == 0) return lk_event_await(device, slot->copied);
+  bool vacant = false;
+  LK_TRY(lk_cuda_poll(device, slot->copied, &vacant));
+  if (vacant) return LK_OK;
+  lk_cuda_context *context = lk_cuda_context_of(device);
+  bool withheld = context->withholds_faults;
+  context->withholds_faults = true;
+  lk_status status = lk_event_await(device, slot->copied);
+  context->withholds_faults = withheld;
+  return status;
+}
+
 lk_status lk_cuda_upload(lk_device *device, void *to, const void *host, size_t bytes) {
   if (lk_active_recording) return record_upload(device, to, host, bytes);
   for (size_t done = 0; done < bytes; done += slot_bytes) {
     const lk_cuda_slot *slot = next_slot(device);
-    bool vacant = false;
-    LK_TRY(lk_cuda_poll(device, slot->copied, &vacant));
-    if (!vacant) LK_TRY(lk_event_await(device, slot->copied));
+    LK_TRY(await_vacancy(device, slot));
     size_t length = LK_MIN(slot_bytes, bytes - done);
     memcpy(slot->bytes, (const char *)host + done, length);
     LK_TRY(send_slot(device, slot, (char *)to + done, length));
