@@ -88,10 +88,11 @@ local ENTRY = "<s4s1s4" -- a tensor's name, dtype and sizes
 ---@return lk.PackedIndex
 function file.open(path)
   local opened, metadata, entries = core.open_checkpoint(path)
+  local packed = {}
   for place, entry in ipairs(entries) do
-    entries[place] = ENTRY:pack(entry.name, entry.tensor.dtype, table.concat(entry.tensor.shape, ","))
+    packed[place] = ENTRY:pack(entry.name, entry.tensor.dtype, table.concat(entry.tensor.shape, ","))
   end
-  return opened, { metadata = metadata, tensors = table.concat(entries) }
+  return opened, { metadata = metadata, tensors = table.concat(packed) }
 end
 
 ---@param path string
