@@ -83,7 +83,8 @@ describe("an installation, staged under DESTDIR and then moved to a path with sp
   it("holds the training scripts, the annotations and the C API", function()
     expect.contains(run({ program, prefix .. "/share/lockstep/scripts/train/gpt.lua", "--help" }).stdout, "Usage: gpt")
     expect.contains(process.read_file(prefix .. "/share/lockstep/annotations/ops.lua"), "function TensorOps.softmax(")
-    expect.contains(process.read_file(prefix .. "/share/lockstep/annotations/tensor.lua"), "---@class lk.Tensor")
+    expect.contains(process.read_file(prefix .. "/share/lockstep/annotations/core.lua"), "---@class lk.Core")
+    expect.contains(process.read_file(prefix .. "/share/lua/5.4/lockstep/help/tensor_methods.lua"), "@class lk.Tensor")
     local compiled = run({ "sh", "-c", [[eval cc -fsyntax-only '"$0"' "$(pkg-config --cflags lockstep)"]],
       prefix .. "/share/lockstep/examples/train.c" }, { env = { PKG_CONFIG_PATH = prefix .. "/lib/pkgconfig" } })
     assert.same({ 0, "" }, { compiled.status, compiled.output })

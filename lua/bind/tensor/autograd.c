@@ -1,11 +1,10 @@
-/* Backward, and the Lua functions that it calls. Core knows those by number; a weak table finds them again,
- * and the anchors of handles keep them alive. */
+/* Binds backward, and the callbacks that it makes: gradient hooks and custom functions. */
 #include "bind/interrupt.h"
 #include "bind/tensor/tensor.h"
 
 #include "tensor/claim.h"
 
-/* Pops a function, and keeps it for as long as the graph at a handle or list. */
+/* Pops a callback, and anchors it to the graph of a handle or a list. */
 static int64_t enrol_callback(lua_State *L, int keeper) {
   int64_t id = bind_number_callback(L, -1);
   bind_keep(L, keeper, -1);

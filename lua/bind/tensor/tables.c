@@ -1,4 +1,4 @@
-/* Tensors from nested Lua tables, and back. */
+/* Converts nested Lua tables to tensors, and back. */
 #include "bind/interrupt.h"
 #include "bind/tensor/tensor.h"
 

@@ -1,5 +1,5 @@
---- `lockstep doctor`: says what works, what is missing and how to get it. It must run on an installation that is
---- broken, so it needs neither argparse nor the C module to begin.
+--- `lockstep doctor` says what works, what is missing and how to get it. It must run on a broken installation, so it
+--- needs neither argparse nor the C module to begin.
 local installation = require("lockstep.installation")
 local usage = require("lockstep.cli.usage")
 
@@ -9,7 +9,7 @@ Usage: lockstep doctor
 Prints versions, devices and back ends, tries a collective, and says how to get what is missing.
 The exit status is 1 if something FAILED. What is only "absent" is optional.]]
 
---- By the name of a library's file: its Debian package, or else where to get it.
+--- This maps the name of a library's file to its Debian package, or to another way of getting it.
 local SOURCES = {
   libdnnl = "oneDNN (libdnnl-dev)",
   libuv = "libuv (libuv1)",
@@ -41,7 +41,7 @@ local function say(mark, subject, detail, remedy)
   print(("  %-7s %-14s %s"):format(mark, subject, (text:gsub("\n%s*", "\n" .. (" "):rep(25)))))
 end
 
---- For a shared object that the loader has refused.
+--- Suggests a remedy for a shared object that the loader has refused.
 ---@param problem string
 ---@return string
 local function remedy_for(problem)
@@ -50,14 +50,14 @@ local function remedy_for(problem)
   return source and ("install %s, or add its folder to LD_LIBRARY_PATH"):format(source) or "install Lockstep again"
 end
 
---- Why `require` failed, without the places that it searched.
+--- Returns why `require` failed, without the list of places that it searched.
 ---@param problem any
 ---@return string
 local function load_failure(problem)
   return (tostring(problem):gsub(":\n%s*no field.*", ""))
 end
 
---- The path of a library that this process has loaded, which usually ends in its version.
+--- Returns the path of a library that this process has loaded, which usually ends in its version.
 ---@param name string
 ---@return string?
 local function loaded_file(name)
@@ -87,7 +87,8 @@ local function check_module(subject, name, mark, need, remedy)
   end
 end
 
---- Its parts load only when a script names them, so a job that works shows little about them.
+--- Loads each part of the library. A script loads only the parts that it names, so a working job proves little about
+--- them.
 ---@return boolean is_whole
 local function check_library()
   for _, part in ipairs(LIBRARY_PARTS) do
@@ -180,7 +181,7 @@ local function check_plugins()
   end
 end
 
---- Runs a trial of lockstep.cli.doctor_trials as a job, so that a crash or a hang is only a finding.
+--- Runs a trial from lockstep.cli.doctor_trials as a separate job, so that a crash or a hang can be reported.
 ---@param subject string
 ---@param trial string
 ---@param ranks integer

@@ -1,4 +1,4 @@
---- `lockstep run` and `lockstep shell`: start several ranks, for a script or for a prompt.
+--- `lockstep run` and `lockstep shell` start several ranks, for a script or for a prompt.
 local argparse = require("argparse")
 local core = require("lockstep.core")
 local hosts = require("lockstep.cli.hosts")
@@ -67,7 +67,7 @@ local function path(option)
   end
 end
 
---- The options for which torchrun's variables stand in, besides those that place this host.
+--- torchrun's environment variables can replace these options. hosts.lua has those that place this host.
 local FROM_VARIABLES = {
   { "n", "PET_NPROC_PER_NODE", rank_count },
   { "max_restarts", "PET_MAX_RESTARTS", whole_number("--max-restarts", 0), default = 0, one_host_only = true },
@@ -104,7 +104,7 @@ local function make_parser(is_shell)
   return parser
 end
 
---- Where the script's name stands. What follows it is the script's, even if it looks like one of these options.
+--- Returns the position of the script's name. The words after it are the script's, even if they look like our options.
 ---@param words string[]
 ---@return integer
 local function script_position(words)
@@ -117,7 +117,7 @@ local function script_position(words)
   return position
 end
 
---- The numbers of ranks and of GPUs, or nil and why the job cannot have what it asks for.
+--- Returns the numbers of ranks and of GPUs, or nil and why the job cannot have what it asks for.
 ---@param options table
 ---@return integer?, integer|string|nil
 local function place_ranks(options)
@@ -173,7 +173,7 @@ local function find_problem(options, is_shell)
   return problem
 end
 
---- What each rank runs, and what runs the prompt.
+--- Returns the command that each rank runs, and the command that runs the prompt.
 ---@param script string[] its path and arguments, or nothing
 ---@param is_shell boolean
 ---@param options table

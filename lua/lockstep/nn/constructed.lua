@@ -1,5 +1,5 @@
---- The plain values that each module held when its constructor returned. A checkpoint compares them, since weights of
---- the right shapes may still have been trained for another model, such as one with other attention heads.
+--- Records the plain values that each module held when its constructor returned. A checkpoint compares them, since
+--- weights of the right shapes may still have been trained for another model, such as one with other attention heads.
 local constructed = {}
 
 local MOST_ENTRIES, DEEPEST = 128, 3 -- a larger or deeper table is taken for data
@@ -98,7 +98,7 @@ function constructed.arguments(module)
   return hidden[module] or {}
 end
 
---- Numbers, strings, booleans and the names of functions, in tables as the module had them.
+--- Returns the recorded numbers, strings, booleans and names of functions, in tables as the module had them.
 ---@param module lk.Module
 ---@return table
 function constructed.fields(module)

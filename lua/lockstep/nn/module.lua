@@ -1,4 +1,4 @@
---- The base class of layers and models.
+--- Defines the base class of layers and models. init.lua has the terms.
 local check = require("lockstep.check")
 local constructed = require("lockstep.nn.constructed")
 local core = require("lockstep.core")
@@ -43,7 +43,7 @@ local construct = core.entry(function(class, ...)
   return self
 end)
 
---- The innermost running module, named from the outermost. Nothing is tracked until there is an error to explain.
+--- Names the innermost running module by its path from the outermost. It reads the stack, so calls cost nothing extra.
 function errors.describe_layer()
   local innermost, outermost
   for level = 2, 1000 do
@@ -167,7 +167,7 @@ end
 --- Makes a method that returns the members of one kind in an array.
 ---@param method string
 ---@param kind "parameter"|"buffer"|"module"
----@return fun(self: lk.Module): any[]
+---@return fun(self: lk.Module, ...: any): any[]
 local function array_of(method, kind)
   return function(self, ...)
     check.nothing(method, ...)
@@ -191,7 +191,7 @@ Module.modules = array_of("modules", "module")
 --- Makes the named_ form of such a method, which iterates over names and members.
 ---@param method string
 ---@param kind "parameter"|"buffer"|"module"
----@return fun(self: lk.Module): fun(): string, any
+---@return fun(self: lk.Module, ...: any): fun(): string, any
 local function iterator_of(method, kind)
   return function(self, ...)
     check.nothing("named_" .. method, ...)

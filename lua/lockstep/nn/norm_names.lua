@@ -44,7 +44,7 @@ function norm_names.add_wrapped_model(module, group)
   for path, layer in module:named_modules() do
     if serials[layer] then
       wrapped_names[layer] = ("SyncBatchNorm%s%s"):format(path ~= "" and " " .. shortened(path) or "",
-        (number > 1 or path == "") and " of DDP " .. number or "")
+        (number > 1 or path == "") and " in DDP wrapper " .. number or "")
       -- A rank that skips the layer meets the others' gather with a call of its backward. The gathers make each host
       -- wait for its peers anyway, so it costs little to verify those calls before a GPU gets them.
       if layer.is_synchronised then

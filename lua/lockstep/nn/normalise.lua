@@ -1,5 +1,5 @@
---- The arithmetic of batch normalisation. Two fused ops pass over the input; what lies between them is one
---- float64 number a channel.
+--- Computes batch normalisation. Two fused ops pass over the input, and the steps between them work on one float64
+--- number for each channel.
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")
 local ops = require("lockstep.ops")
@@ -81,7 +81,7 @@ end
 ---@return lk.Tensor
 return function(name, x, how)
   check_tensors(name, x, how)
-  -- The gradient of x has two parts that nearly cancel, so they must meet before they are rounded to 16 bits.
+  -- The gradient of x has two parts that nearly cancel, so they must be added before they are rounded to 16 bits.
   local wide = x:element_size() == 2 and x:to("float32") or x
   local mean, variance
   if how.training then

@@ -23,10 +23,10 @@ local births = setmetatable({}, { __mode = "k" })
 
 --- This rises whenever a parameter is made or given to an optimizer, or a buffer is registered. DDP searches its model
 --- again only then.
-registry.generation = 0
+registry.revision = 0
 
 function registry.note_new_parameters()
-  registry.generation = registry.generation + 1
+  registry.revision = registry.revision + 1
 end
 
 --- A leaf that shares the tensor's memory, and that a module lists when it is assigned to a field.
@@ -40,7 +40,7 @@ function registry.parameter(tensor, options)
   local parameter = tensor:detach():requires_grad_(given.requires_grad)
   parameters[parameter] = true
   registry.note_new_parameters()
-  births[parameter] = registry.generation
+  births[parameter] = registry.revision
   return parameter
 end
 
@@ -114,7 +114,7 @@ end
 function registry.note_buffer(module, name, saved)
   registry.note_field(module, name)
   records[module].buffers[name] = saved and "saved" or "unsaved"
-  registry.generation = registry.generation + 1
+  registry.revision = registry.revision + 1
 end
 
 --- Returns the module's own record of which fields are buffers, and not a copy of it.

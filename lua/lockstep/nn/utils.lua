@@ -11,7 +11,7 @@ local utils = {}
 local CLIP_OPTIONS = { norm_type = check.positive, error_if_nonfinite = check.boolean }
 local limit = check.range("a number that is not negative", 0, math.huge)
 
---- What a gradient adds to the norm: its greatest magnitude, or the sum of the powers of its magnitudes.
+--- Returns a gradient's term of the norm: its greatest magnitude, or the sum of the powers of its magnitudes.
 ---@param grad lk.Tensor
 ---@param order number
 ---@return lk.Tensor

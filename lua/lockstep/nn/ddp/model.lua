@@ -16,9 +16,9 @@ local registry = require("lockstep.nn.registry")
 ---@field package watched lk.Entry[] what must stay in its place
 ---@field package places any[] the holder, key and value of each of those, end to end
 ---@field package buffer_fields lk.BufferField[] a forward may fill or replace any of them
----@field package current_names table<lk.Tensor, string> of what it held in `names_generation`
----@field package names_generation integer?
----@field package generation integer the registry's, when the model was last searched
+---@field package current_names table<lk.Tensor, string> of what it held in `names_revision`
+---@field package names_revision integer?
+---@field package revision integer the registry's, when the model was last searched
 local Model = {}
 Model.__index = Model
 
@@ -71,7 +71,7 @@ function Model:search()
       self.buffer_fields[#self.buffer_fields + 1] = { holder = module, key = key, name = name }
     end
   end
-  self.generation = registry.generation
+  self.revision = registry.revision
 end
 
 function Model:check_unchanged()
@@ -88,7 +88,7 @@ function Model:check_unchanged()
         .. "with it trainable, and freeze it afterwards", entry.name)
     end
   end
-  if self.generation ~= registry.generation then
+  if self.revision ~= registry.revision then
     self:search()
   end
 end
@@ -96,8 +96,8 @@ end
 --- A script that trains through `ddp.module` never reaches check_unchanged.
 ---@param parameters lk.Tensor[] about to be stepped
 function Model:check_step(parameters)
-  if self.names_generation ~= registry.generation then
-    self.current_names, self.names_generation = {}, registry.generation
+  if self.names_revision ~= registry.revision then
+    self.current_names, self.names_revision = {}, registry.revision
     for name, parameter in self.module:named_parameters() do
       self.current_names[parameter] = name
     end
@@ -113,7 +113,7 @@ end
 --- The same table for as long as no buffer or parameter has been made.
 ---@return lk.BufferField[]
 function Model:fields_of_buffers()
-  if self.generation ~= registry.generation then
+  if self.revision ~= registry.revision then
     self:search()
   end
   return self.buffer_fields
