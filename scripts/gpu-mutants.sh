@@ -59,16 +59,16 @@ check_upload_wait() {
 }
 
 check_graph_pool() {
-  mutate core/device/recording.c 'lk_block_pool_open(device, recording->pool);' '' capture_spec.lua 'keeps a graph'
+  mutate core/capture/capture.c 'lk_block_pool_open(device, capture->pool);' '' capture_spec.lua 'keeps a graph'
 }
 
 check_graph_random() {
-  mutate core/device/recording_values.c '*part->base = lk_random_take' 'lk_random_take' \
+  mutate core/capture/values.c '*hook->bases[i].host = lk_generator_stream' 'lk_generator_stream' \
     capture_spec.lua 'repeats the dropout'
 }
 
 check_graph_board() {
-  mutate core/ddp/recorded.c 'lk_recorded_call_rename(entry->purpose.text, purpose.text);' '(void)purpose;' \
+  mutate core/ddp/recorded.c 'lk_captured_call_rename(entry->purpose.text, purpose.text);' '(void)purpose;' \
     capture_ranks_spec.lua 'steps with no backward'
 }
 

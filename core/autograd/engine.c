@@ -39,7 +39,7 @@ lk_status lk_node_gradient_sum(lk_node *node, int input, lk_tensor **out) {
 }
 
 lk_status lk_node_reuse_gradient(const lk_node *node, lk_tensor *grad, lk_tensor **out) {
-  bool is_spare = lk_tensor_is_exclusive(grad) && !task_of(node)->captured;
+  bool is_spare = lk_tensor_is_exclusive(grad) && !task_of(node)->is_requested;
   return is_spare ? lk_tensor_share(grad, out) : lk_tensor_new_like(grad, out);
 }
 
@@ -131,7 +131,7 @@ static lk_status perform(lk_run *run, task *current) {
   }
   if (arrived && current->runs && !is_leaf) LK_TRY(propagate(run, node, grads));
   if (current->runs && !run->retains_graph) lk_node_drop_saved(node);
-  for (int i = 0; i < node->output_count && !current->captured; i++) lk_tensor_clear(&grads[i]);
+  for (int i = 0; i < node->output_count && !current->is_requested; i++) lk_tensor_clear(&grads[i]);
   current->position = ++run->done_count;
   run->communicators -= current->communicates;
   return LK_OK;
@@ -152,7 +152,7 @@ static lk_status perform_all(lk_run *run) {
   return LK_OK;
 }
 
-lk_status lk_run_rehearse(lk_run *run, size_t count) {
+lk_status lk_run_dry_run(lk_run *run, size_t count) {
   for (const task *current = run->tasks; current < run->tasks + count; current++) {
     lk_tensor **grads = &run->grads.items[current->first_grad];
     if (current->runs && grads[0]) LK_TRY(propagate(run, current->node, grads));
@@ -160,16 +160,16 @@ lk_status lk_run_rehearse(lk_run *run, size_t count) {
   return LK_OK;
 }
 
-lk_status lk_run_rehearse_scaling(lk_run *run, lk_node **node, lk_tensor **scalar) {
+lk_status lk_run_dry_run_scaling(lk_run *run, lk_node **node, lk_tensor **scalar) {
   lk_node *scaling = *node;
   int input = scaling->inputs[0].node ? 0 : 1;
   *node = scaling->inputs[input].node;
   if (scaling->segment) LK_TRY(lk_segment_restore(scaling));
   LK_TRY(lk_node_check_saved(scaling));
-  bool was_captured = task_of(*node)->captured;
-  task_of(*node)->captured = true; /* so that its gradient is wanted */
+  bool was_requested = task_of(*node)->is_requested;
+  task_of(*node)->is_requested = true; /* so that its gradient is wanted */
   lk_status status = scaling->type->backward(scaling, scalar, run->scratch.items);
-  task_of(*node)->captured = was_captured;
+  task_of(*node)->is_requested = was_requested;
   lk_tensor_move(&run->scratch.items[input], scalar);
   return status;
 }
@@ -217,36 +217,36 @@ static lk_status begin_accumulating(lk_run *run) {
 }
 
 static lk_status execute(lk_run *run, lk_edge root, lk_tensor *output, lk_tensor *gradient,
-                         const lk_edge *captures, lk_tensor_list *captured) {
+                         const lk_edge *requested, lk_tensor_list *results) {
   LK_TRY(lk_run_discover(run, root.node));
-  for (int64_t i = 0; i < captured->count; i++) {
-    if (lk_run_reaches(run, captures[i].node)) task_of(captures[i].node)->captured = true;
+  for (int64_t i = 0; i < results->count; i++) {
+    if (lk_run_reaches(run, requested[i].node)) task_of(requested[i].node)->is_requested = true;
   }
   LK_TRY(seed(root, output, gradient));
   if (run->accumulates) LK_TRY(begin_accumulating(run));
   LK_TRY(lk_run_select_tasks(run));
   LK_TRY(perform_all(run));
-  for (int64_t i = 0; i < captured->count; i++) {
-    if (!lk_run_reaches(run, captures[i].node) || !*grad_at(captures[i])) continue;
-    LK_TRY(make_exclusive(grad_at(captures[i])));
-    lk_tensor_share(*grad_at(captures[i]), &captured->items[i]);
-    lk_leaf *leaf = lk_node_leaf(captures[i].node);
+  for (int64_t i = 0; i < results->count; i++) {
+    if (!lk_run_reaches(run, requested[i].node) || !*grad_at(requested[i])) continue;
+    LK_TRY(make_exclusive(grad_at(requested[i])));
+    lk_tensor_share(*grad_at(requested[i]), &results->items[i]);
+    lk_leaf *leaf = lk_node_leaf(requested[i].node);
     if (!leaf) continue;
-    leaf->slot.captured = lk_storage_stamp_of(captured->items[i]->storage);
+    leaf->slot.returned = lk_storage_stamp_of(results->items[i]->storage);
     if (!leaf->slot.accumulated.serial) leaf->slot.shared_before = lk_shared_elements();
   }
   return LK_OK;
 }
 
-static lk_status run_from(lk_run *run, lk_tensor *output, lk_tensor *gradient, const lk_edge *captures,
-                          lk_tensor_list *captured) {
+static lk_status run_from(lk_run *run, lk_tensor *output, lk_tensor *gradient, const lk_edge *requested,
+                          lk_tensor_list *results) {
   LK_TRACE("autograd", "backward");
   LK_SERIES();
   lk_edge root;
   LK_TRY(find_root(output, &root));
   root.node->counted.references++; /* holds the whole graph, whatever a hook does to `output` */
   LK_NO_GRAD();
-  lk_status status = lk_run_end_observers(run, execute(run, root, output, gradient, captures, captured));
+  lk_status status = lk_run_end_observers(run, execute(run, root, output, gradient, requested, results));
   for (size_t i = 0; i < run->task_count; i++) {
     run->tasks[i].node->run = run->tasks[i].outer_run;
     run->tasks[i].node->task = run->tasks[i].outer_task;
@@ -266,16 +266,16 @@ lk_status lk_backward(lk_tensor *output, lk_tensor *gradient, bool retain_graph)
 
 lk_status lk_gradients(lk_tensor *output, lk_tensor *gradient, bool retain_graph,
                        const lk_tensor_list *inputs, lk_tensor_list *out) {
-  LK_AUTO_FREE lk_edge *captures = NULL;
-  LK_TRY(LK_NEW(captures, inputs->count));
+  LK_AUTO_FREE lk_edge *requested = NULL;
+  LK_TRY(LK_NEW(requested, inputs->count));
   for (int64_t i = 0; i < inputs->count; i++) {
-    LK_TRY(lk_tensor_edge(inputs->items[i], &captures[i]));
-    LK_REQUIRE(captures[i].node, "input %lld does not require a gradient", lk_ordinal(i));
+    LK_TRY(lk_tensor_edge(inputs->items[i], &requested[i]));
+    LK_REQUIRE(requested[i].node, "input %lld does not require a gradient", lk_ordinal(i));
   }
   LK_TRY(lk_tensor_list_new(inputs->count, out));
-  for (int64_t i = 0; i < inputs->count; i++) captures[i].node->counted.references++;
+  for (int64_t i = 0; i < inputs->count; i++) requested[i].node->counted.references++;
   lk_run run = {.retains_graph = retain_graph};
-  lk_status status = run_from(&run, output, gradient, captures, out);
-  for (int64_t i = 0; i < inputs->count; i++) lk_node_release(captures[i].node);
+  lk_status status = run_from(&run, output, gradient, requested, out);
+  for (int64_t i = 0; i < inputs->count; i++) lk_node_release(requested[i].node);
   return status;
 }

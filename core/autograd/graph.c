@@ -24,8 +24,6 @@ bool lk_graph_needed(lk_tensor *const *inputs, int64_t count) {
   return false;
 }
 
-void lk_node_release(lk_node *node) { lk_counted_release((lk_counted *)node); }
-
 void lk_node_drop_saved(lk_node *node) {
   node->spent = node->spent || node->segment;
   if (node->segment) lk_segment_leave(node);

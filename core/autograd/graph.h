@@ -25,6 +25,7 @@ typedef struct lk_node_type {
   lk_status (*reached)(lk_node *node, lk_run *run);
   /* Its backward only moves, adds up or scales the gradient by constants, and may be run twice. */
   bool is_linear;
+  bool is_leaf;
 } lk_node_type;
 
 typedef struct lk_edge {
@@ -93,7 +94,7 @@ lk_status lk_node_save(lk_node *node, int slot, lk_tensor *tensor);
 lk_status lk_node_new(const lk_node_type *type, lk_tensor *const *inputs, int64_t count, int output_count,
                       lk_node **out);
 void lk_node_attach(lk_node *node, int output, lk_tensor *tensor);
-void lk_node_release(lk_node *node);
+static inline void lk_node_release(lk_node *node) { lk_counted_release((lk_counted *)node); }
 void lk_node_drop_saved(lk_node *node);
 
 /* Where a tensor's gradient goes, brought up to date with in-place changes. Borrowed. */

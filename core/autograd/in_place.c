@@ -6,6 +6,7 @@
 #include "autograd/leaf.h"
 #include "autograd/segment.h"
 #include "tensor/copy.h"
+#include "tensor/reduce.h"
 
 /* Where a view lies in its base, with offsets from the base's first element. */
 typedef struct region {
@@ -56,7 +57,7 @@ static lk_status view_backward(lk_node *node, lk_tensor *const *grad, lk_tensor 
   }
   LK_AUTO lk_tensor *sum = NULL;
   LK_AUTO lk_tensor *viewed = NULL;
-  LK_TRY(lk_gradient_conform(grad[0], &distinct.shape, grad[0]->dtype, grad[0]->storage->device, &sum));
+  LK_TRY(lk_tensor_sum_to(grad[0], &distinct.shape, &sum));
   LK_TRY(zeros_like_base(where, grad[0], &into[0]));
   LK_TRY(lk_tensor_alias(into[0], distinct, &viewed));
   return lk_tensor_copy(viewed, sum);

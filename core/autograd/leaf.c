@@ -1,6 +1,6 @@
 #include "autograd/leaf.h"
 
-#include "autograd/recorded.h"
+#include "device/capturing.h"
 #include "tensor/claim.h"
 #include "tensor/copy.h"
 #include "tensor/reduce.h"
@@ -13,17 +13,8 @@ void lk_leaf_clear_slot(lk_node *node) {
   *slot = (lk_grad_slot){0};
 }
 
-static const lk_node_type leaf_type = {"leaf", sizeof(lk_leaf), .destroy = lk_leaf_clear_slot};
-
-lk_leaf *lk_node_leaf(const lk_node *node) { return node && node->type == &leaf_type ? node->state : NULL; }
-
-bool lk_tensor_is_leaf(const lk_tensor *tensor) {
-  return !tensor->history.node || lk_node_leaf(lk_tensor_node(tensor));
-}
-
-const char *lk_tensor_origin(const lk_tensor *tensor) {
-  return lk_tensor_is_leaf(tensor) ? NULL : lk_tensor_node(tensor)->name;
-}
+static const lk_node_type leaf_type = {"leaf", sizeof(lk_leaf), .destroy = lk_leaf_clear_slot,
+                                       .is_leaf = true};
 
 lk_status lk_tensor_set_requires_grad(lk_tensor *tensor, bool required) {
   if (required == lk_tensor_requires_grad(tensor)) return LK_OK;
@@ -158,7 +149,7 @@ lk_status lk_output_accumulate(lk_node *node, int output, lk_tensor *grad) {
   lk_tensor **kept = &node->outputs[output].grad;
   if (leaf && leaf->frozen) return LK_OK;
   LK_TRY(lk_claims_check_write(*kept));
-  lk_recording_note_gradient(node);
+  lk_capture_note_gradient(node);
   if (leaf) LK_TRY(lk_leaf_note_carried(node));
   if (leaf) leaf->slot.unreduced = leaf->slot.owner != NULL;
   if (*kept) (*kept)->storage->version++;
@@ -172,7 +163,7 @@ lk_status lk_leaf_lend_gradient(lk_node *node, lk_tensor **out, bool *accumulate
   lk_tensor **kept = &node->outputs[0].grad;
   if (leaf->frozen) return LK_OK;
   LK_TRY(lk_claims_check_write(*kept));
-  lk_recording_note_gradient(node);
+  lk_capture_note_gradient(node);
   LK_TRY(lk_leaf_note_carried(node));
   *accumulate = *kept != NULL;
   if (!*kept) LK_TRY(lk_leaf_vacant_slot(node, kept));
@@ -193,21 +184,21 @@ lk_status lk_gradient_conform(lk_tensor *grad, const lk_shape *shape, lk_dtype d
 
 lk_tensor *lk_tensor_grad(const lk_tensor *tensor) {
   lk_node *node = lk_tensor_node(tensor);
-  lk_recording_note_gradient(node);
+  lk_capture_note_gradient(node);
   lk_tensor *grad = node ? node->outputs[tensor->history.output].grad : NULL;
   if (grad) grad->history.is_gradient = true;
   return grad;
 }
 
 static void note_assignment(lk_grad_slot *slot, const lk_tensor *grad) {
-  lk_storage_stamp stamp = grad ? lk_storage_stamp_of(grad->storage) : slot->captured;
-  bool is_own = stamp.serial == slot->captured.serial && stamp.version == slot->captured.version;
+  lk_storage_stamp stamp = grad ? lk_storage_stamp_of(grad->storage) : slot->returned;
+  bool is_own = stamp.serial == slot->returned.serial && stamp.version == slot->returned.version;
   slot->assigned = grad != NULL;
   slot->unreduced = grad && slot->owner && (slot->unreduced || is_own);
 }
 
 lk_status lk_tensor_set_grad(lk_tensor *tensor, lk_tensor *grad) {
-  if (!grad) lk_recording_note_reset(lk_tensor_node(tensor));
+  if (!grad) lk_capture_note_reset(lk_tensor_node(tensor));
   if (grad == lk_tensor_grad(tensor)) return LK_OK;
   if (grad) {
     LK_REQUIRE(lk_shape_equal(&grad->layout.shape, &tensor->layout.shape) && grad->dtype == tensor->dtype,

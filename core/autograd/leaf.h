@@ -20,7 +20,7 @@ typedef struct lk_grad_slot {
   bool keeps_carried;        /* in a join */
   lk_tensor *carried;        /* then: the reduced gradient to which the unreduced part was added, or NULL */
   lk_storage_stamp averaged; /* the gradient, as it last went into its bucket */
-  lk_storage_stamp captured; /* this rank's own gradient, as lk_gradients last gave it */
+  lk_storage_stamp returned; /* this rank's own gradient, as lk_gradients last gave it */
   uint64_t steps;            /* optimizer steps so far, on which ranks must agree */
 
   /* These are kept with no owner too. */
@@ -36,7 +36,9 @@ typedef struct lk_leaf {
 } lk_leaf;
 
 /* NULL when the node is not a leaf's. */
-lk_leaf *lk_node_leaf(const lk_node *node);
+static inline lk_leaf *lk_node_leaf(const lk_node *node) {
+  return node && node->type->is_leaf ? (lk_leaf *)node->state : NULL;
+}
 
 /* Gives a leaf a slot in place of any it had. `name` is borrowed for as long as the slot lasts. */
 void lk_leaf_claim_slot(lk_node *node, const void *owner, const char *name);

@@ -56,7 +56,7 @@ lk_status lk_run_end_observers(lk_run *run, lk_status status) {
   for (lk_observer *observer = run->observers; observer && abandons; observer = observer->next)
     abandons = observer->type->abandon(observer, failure.message ? failure.message : "") == LK_OK;
   for (lk_observer *observer = run->observers; observer; observer = observer->next)
-    lk_first_failure_note(&failure, observer->type->settle(observer));
+    lk_first_failure_note(&failure, observer->type->finish(observer));
 
   for (lk_observer *observer = run->observers; observer; observer = observer->next) {
     lk_first_failure_note(&failure, observer->type->end(observer, run, status == LK_OK));

@@ -16,7 +16,7 @@ typedef struct lk_observer_type {
   /* If the backward fails for a reason other than a collective. After a failure here, no other is called. */
   lk_status (*abandon)(lk_observer *observer, const char *reason);
   /* Always. It waits for what it has started, and may fail the backward. */
-  lk_status (*settle)(lk_observer *observer);
+  lk_status (*finish)(lk_observer *observer);
   /* Always. `succeeded` says whether this rank's own nodes did. */
   lk_status (*end)(lk_observer *observer, const lk_run *run, bool succeeded);
 } lk_observer_type;

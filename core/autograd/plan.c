@@ -60,7 +60,7 @@ lk_status lk_node_check_saved(const lk_node *node) {
 
 bool lk_node_wants(const lk_node *node, int input) {
   const lk_node *source = node->inputs[input].node;
-  return source && (task_of(source)->runs || task_of(source)->captured);
+  return source && (task_of(source)->runs || task_of(source)->is_requested);
 }
 
 lk_status lk_run_select_tasks(lk_run *run) {

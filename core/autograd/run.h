@@ -9,7 +9,7 @@ typedef struct task {
   int awaited;       /* edges that have yet to deliver */
   bool runs;         /* its backward leads somewhere that matters */
   size_t position;   /* n once it is the nth to have run */
-  bool captured, communicates;
+  bool is_requested, communicates;
   bool written;      /* a leaf whose gradient an op has written directly */
   lk_run *outer_run; /* a hook may start a backward over the same nodes, so their marks are put back */
   size_t outer_task;
@@ -32,10 +32,10 @@ static inline task *task_of(const lk_node *node) { return &node->run->tasks[node
 /* engine.c */
 
 /* Passes the gradient through those of the first `count` tasks that are marked to run, and leaves it at each
- * of them and at those that are captured. It calls no hook, and changes no leaf. */
-lk_status lk_run_rehearse(lk_run *run, size_t count);
+ * of them and at those whose gradient is requested. It calls no hook, and changes no leaf. */
+lk_status lk_run_dry_run(lk_run *run, size_t count);
 /* Multiplies a scalar by the factor of a node that is a scaling, and gives the node's input. */
-lk_status lk_run_rehearse_scaling(lk_run *run, lk_node **node, lk_tensor **scalar);
+lk_status lk_run_dry_run_scaling(lk_run *run, lk_node **node, lk_tensor **scalar);
 
 /* terms.c */
 

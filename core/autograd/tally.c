@@ -2,13 +2,10 @@
 
 #include "autograd/run.h"
 
-static void (*locator)(lk_call_site *site);
-
-void lk_call_site_set_locator(void (*locate)(lk_call_site *site)) { locator = locate; }
-
 void lk_call_site_locate(lk_call_site *site) {
   *site = (lk_call_site){0};
-  if (locator) locator(site);
+  const lk_embedder *embedder = lk_embedder_get();
+  if (embedder->locate_call) embedder->locate_call(site);
 }
 
 void lk_node_set_tally(lk_node *node, lk_tally *tally, lk_tally_kind kind, double count,

@@ -3,16 +3,10 @@
 #pragma once
 
 #include "autograd/graph.h"
+#include "base/embedder.h"
 
 LK_BEGIN_C
 
-typedef struct lk_call_site {
-  char text[96]; /* "train.lua:12", or empty */
-  uint64_t id;   /* the same for each run of one call in this process, and different for two on one line */
-} lk_call_site;
-
-/* The embedder says where its script is. Without a locator, all calls count as one. */
-void lk_call_site_set_locator(void (*locate)(lk_call_site *site));
 void lk_call_site_locate(lk_call_site *site);
 
 typedef enum lk_tally_kind {

@@ -19,12 +19,12 @@ typedef struct finding {
 } finding;
 
 /* The tasks from `count` on are hidden, which is most of a model, so no pass looks at them. */
-typedef struct survey {
+typedef struct graph_head {
   lk_run *run;
   lk_term_search search;
   finding *findings; /* by task */
   size_t count;
-} survey;
+} graph_head;
 
 static lk_status (*weigher)(lk_run *run);
 
@@ -71,7 +71,7 @@ static unsigned paths_below(const lk_node *node, unsigned paths, lk_term_search 
   return averages_rows && paths == COVERED_LINEAR ? LINEAR : paths;
 }
 
-static void trace_paths(survey *head) {
+static void trace_paths(graph_head *head) {
   head->findings[0].paths = LINEAR;
   for (size_t i = 0; i < head->count; i++) {
     const lk_node *node = head->run->tasks[i].node;
@@ -115,7 +115,7 @@ static lk_status add_run(lk_terms *terms, lk_term_kind kind, const task *current
   return LK_OK;
 }
 
-static lk_status list_terms(const survey *head, lk_terms *terms) {
+static lk_status list_terms(const graph_head *head, lk_terms *terms) {
   int others = 0;
   for (size_t i = 0; i < head->count; i++) {
     const task *current = &head->run->tasks[i];
@@ -159,43 +159,43 @@ static lk_status add_to_total(lk_tensor *value, lk_tensor **total) {
 static lk_status add_factor(lk_run *run, const lk_node *node, lk_tensor *grad, lk_term *term) {
   LK_AUTO lk_tensor *factor = lk_tensor_retain(grad);
   lk_node *below = node->tally && node->is_linear ? node->inputs[0].node : NULL;
-  while (below && below->is_scaling) LK_TRY(lk_run_rehearse_scaling(run, &below, &factor));
+  while (below && below->is_scaling) LK_TRY(lk_run_dry_run_scaling(run, &below, &factor));
   return add_to_total(factor, &term->factor);
 }
 
 /* The factors are the gradients that a rehearsal of the linear nodes brings to the terms. */
-static lk_status measure(const survey *head, lk_terms *terms) {
+static lk_status measure(const graph_head *head, lk_terms *terms) {
   lk_run *run = head->run;
   for (size_t i = head->count; i-- > 0;) {
     task *current = &run->tasks[i];
     if (!(head->findings[i].paths & (LINEAR | COVERED_LINEAR))) continue;
     const lk_term *term = head->findings[i].term ? &terms->items[head->findings[i].term - 1] : NULL;
-    current->captured = term && term->is_linear && is_wanted(term, head->search);
+    current->is_requested = term && term->is_linear && is_wanted(term, head->search);
     for (int input = 0; input < current->node->input_count && current->node->is_linear; input++)
       current->runs = current->runs || lk_node_wants(current->node, input);
   }
-  LK_TRY(lk_run_rehearse(run, head->count));
+  LK_TRY(lk_run_dry_run(run, head->count));
   for (size_t i = 0; i < head->count; i++) {
     lk_term *term = head->findings[i].term ? &terms->items[head->findings[i].term - 1] : NULL;
     if (!term || !is_wanted(term, head->search)) continue;
     const task *current = &run->tasks[i];
     const lk_tally *tally = current->node->tally;
     lk_tensor *grad = run->grads.items[current->first_grad];
-    if (current->captured && grad) LK_TRY(add_factor(run, current->node, grad, term));
+    if (current->is_requested && grad) LK_TRY(add_factor(run, current->node, grad, term));
     if (tally && tally->device_count) LK_TRY(add_to_total(tally->device_count, &term->device_count));
     if (tally) term->count += tally->count;
   }
   return LK_OK;
 }
 
-static void undo_rehearsal(const survey *head, lk_tensor *seed) {
+static void undo_dry_run(const graph_head *head, lk_tensor *seed) {
   lk_run *run = head->run;
   for (size_t i = 0; i < head->count; i++) {
     task *current = &run->tasks[i];
-    for (int output = 0; output < current->node->output_count && (current->runs || current->captured);
+    for (int output = 0; output < current->node->output_count && (current->runs || current->is_requested);
          output++)
       lk_tensor_clear(&run->grads.items[current->first_grad + (size_t)output]);
-    current->runs = current->captured = false;
+    current->runs = current->is_requested = false;
   }
   lk_tensor_share(seed, &run->grads.items[0]);
 }
@@ -212,13 +212,13 @@ lk_status lk_run_find_terms(lk_run *run, lk_term_search search, lk_terms *out) {
   if (run->tasks[0].node->output_count != 1) return LK_OK; /* such a node is not linear, and has no tally */
   LK_AUTO_FREE finding *findings = NULL;
   LK_TRY(LK_NEW(findings, run->task_count));
-  survey head = {run, search, findings, 1};
+  graph_head head = {run, search, findings, 1};
   trace_paths(&head);
   lk_status status = list_terms(&head, out);
   if (status == LK_OK && out->count > 0) {
     LK_AUTO lk_tensor *seed = lk_tensor_retain(run->grads.items[0]);
     status = measure(&head, out);
-    undo_rehearsal(&head, seed);
+    undo_dry_run(&head, seed);
   }
   if (status == LK_OK)
     drop_unwanted(out, search);

@@ -1,4 +1,5 @@
-/* For work that must go on after a failure, and then report the first one. */
+/* Some work must go on after a failure. This keeps the first failure, so that it can be reported at the
+ * end. */
 #pragma once
 
 #include "base/heap.h"
@@ -15,7 +16,7 @@ static inline void lk_first_failure_note(lk_first_failure *first, lk_status stat
     *first = (lk_first_failure){status, strdup(lk_error_message())};
 }
 
-/* Puts its message back, and returns its status. */
+/* Restores the first failure's message, and returns its status. */
 static inline lk_status lk_first_failure_end(lk_first_failure *first) {
   if (first->message) lk_error_set("%s", first->message);
   free(first->message);

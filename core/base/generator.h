@@ -8,7 +8,7 @@
 
 LK_BEGIN_C
 
-/* It has no padding, so its bytes can be compared. */
+/* This has no padding, so its bytes can be compared. */
 typedef struct lk_generator {
   lk_random common;
   uint64_t lane_position; /* in blocks. It serves every lane, so no two draws overlap. */
@@ -19,10 +19,10 @@ typedef struct lk_generator {
 lk_generator lk_generator_state(void);
 void lk_generator_set_state(lk_generator state);
 
-/* Where the next draw from a lane, or for 0 from the common stream, would begin. */
+/* Returns where the next draw from a lane would begin. Lane 0 stands for the common stream. */
 lk_random lk_generator_stream(const lk_generator *state, uint64_t lane);
-/* The reverse: the lane of a stream that came from this seed. For any other it is, in effect, a huge number.
- */
+/* Returns the lane of a stream that came from this seed. For any other stream the result is, in effect, a
+ * huge number. */
 uint64_t lk_generator_lane_of(const lk_generator *state, lk_random stream);
 
 LK_END_C

@@ -1,4 +1,4 @@
-/* A running digest (FNV-1a), for checking that ranks agree on something too long to post whole. */
+/* A running hash (FNV-1a) lets ranks check that they agree on something too long to post whole. */
 #pragma once
 
 #include <stddef.h>
@@ -8,7 +8,7 @@
 
 static inline uint64_t lk_hash_add(uint64_t hash, const void *data, size_t bytes) {
   for (size_t i = 0; i < bytes; i++) {
-    /* The analyser takes the later bytes of a wider value for unset. */
+    /* The analyser wrongly believes that the later bytes of a wider value are unset. */
     /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult) */
     hash = (hash ^ ((const unsigned char *)data)[i]) * UINT64_C(0x100000001b3);
   }

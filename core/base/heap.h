@@ -1,4 +1,5 @@
-/* Host memory for bookkeeping, and reference counts. Tensor data comes from device/memory.h. */
+/* These functions allocate host memory for bookkeeping, and count references. Tensor data comes from
+ * device/memory.h. */
 #pragma once
 
 #include "base/status.h"
@@ -24,8 +25,8 @@ lk_status lk_heap_copy_string(const char *text, char **out);
 #define LK_AUTO_FREE __attribute__((cleanup(lk_heap_cleanup)))
 void lk_heap_cleanup(void *address);
 
-/* The first member of anything counted that a lower layer must be able to release.
- * Counts are not atomic: one thread at a time calls into the runtime. */
+/* This is the first member of anything counted that a lower layer must be able to release. Counts are not
+ * atomic: one thread at a time calls into the runtime. */
 typedef struct lk_counted {
   long references;
   void (*destroy)(struct lk_counted *);

@@ -1,4 +1,4 @@
-/* The few compiler extensions that the runtime relies on. GCC, Clang and nvcc have them all. */
+/* These are the few compiler extensions that the runtime relies on. GCC, Clang and nvcc have them all. */
 #pragma once
 
 #ifdef __cplusplus
@@ -27,8 +27,8 @@
 #define LK_COUNT_ARGUMENTS(...) LK_FIFTH_ARGUMENT(__VA_ARGS__, 4, 3, 2, 1, 0)
 #define LK_FIFTH_ARGUMENT(a, b, c, d, fifth, ...) fifth
 
-/* Lists that the linker assembles, so that adding an op or a kernel edits no central table.
- * LK_ENLIST adds a pointer to a list; LK_LIST names the bounds of this shared object's own copy. */
+/* The linker assembles these lists, so that adding an op or a kernel edits no central table. LK_ENLIST adds a
+ * pointer to a list; LK_LIST names the bounds of this shared object's own copy. */
 #define LK_ENLIST(list, type, pointer) \
   static const type *const LK_JOIN(enlisted_, __COUNTER__) __attribute__((used, section(#list))) = (pointer)
 #define LK_LIST(list, type, first, end)                                                             \

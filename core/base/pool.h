@@ -1,5 +1,5 @@
-/* Keeps freed objects of one size for reuse. A step frees and remakes hundreds of tensor headers, far more
- * than malloc's own fast cache holds. */
+/* A pool keeps freed objects of one size for reuse. A step frees and remakes hundreds of tensor headers, far
+ * more than malloc's own fast cache holds. */
 #pragma once
 
 #include <stdlib.h>
@@ -18,7 +18,7 @@ typedef struct lk_pool {
   int count;
 } lk_pool;
 
-/* NULL when memory has run out. The contents are unspecified. */
+/* Returns NULL when memory has run out. The contents are unspecified. */
 static inline void *lk_pool_take(lk_pool *pool, size_t bytes) {
   struct lk_pooled *object = pool->first;
   if (!object) return malloc(bytes);

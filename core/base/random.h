@@ -1,4 +1,4 @@
-/* Counter-based random numbers (Philox 4x32-10). A value depends only on the seed and its position in the
+/* Random numbers are counter-based (Philox 4x32-10). A value depends only on the seed and its position in the
  * stream, so every device and every thread count draws the same ones. */
 #pragma once
 
@@ -20,7 +20,7 @@ typedef struct lk_random_block {
 /* The process has one generator, shared by all devices. */
 lk_random lk_random_state(void);
 void lk_random_set_state(lk_random state);
-/* Reserves the next `blocks` blocks of it. */
+/* Reserves the next `blocks` blocks of the generator's stream. */
 lk_random lk_random_take(uint64_t blocks);
 
 LK_SHARED lk_random_block lk_random_block_at(lk_random stream, uint64_t index) {
@@ -40,7 +40,7 @@ LK_SHARED lk_random_block lk_random_block_at(lk_random stream, uint64_t index) {
   return block;
 }
 
-/* The first or second 64 bits of a block, low word first, as they lie in memory. */
+/* Returns the first or second 64 bits of a block, low word first, as they lie in memory. */
 LK_SHARED uint64_t lk_random_half(lk_random_block block, int half) {
   return half ? (uint64_t)block.word[3] << 32 | block.word[2] : (uint64_t)block.word[1] << 32 | block.word[0];
 }

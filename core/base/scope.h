@@ -1,5 +1,6 @@
-/* Dynamic settings such as no_grad and no_sync: a chain of scopes in which the innermost of a key wins.
- * Whoever opens a scope owns its memory. An embedder with coroutines keeps a chain for each and switches. */
+/* A scope holds a dynamic setting, such as no_grad or no_sync. Open scopes form a chain, in which the
+ * innermost scope of each key wins. Whoever opens a scope owns its memory. An embedder with coroutines keeps
+ * a chain for each and switches. */
 #pragma once
 
 #include "base/macros.h"
@@ -17,7 +18,7 @@ typedef struct lk_scope {
 
 const lk_scope *lk_scope_innermost(void);
 void lk_scope_switch(const lk_scope *innermost);
-/* The innermost open scope of `key`, or NULL. */
+/* Returns the innermost open scope of `key`, or NULL. */
 const lk_scope *lk_scope_find(const void *key);
 
 /* Keeps a scope open until the enclosing block ends. */

@@ -1,6 +1,6 @@
-/* A series is a stretch of work, such as one backward, whose collectives stand or fall together. It may have
- * started several by the time that one of them turns out to be a mismatch. The peers have made only that one,
- * so the rest are withdrawn, and the ranks are in step again. Only the script's thread uses this. */
+/* A series is a stretch of work, such as one backward, whose collectives succeed or fail together. It may
+ * have started several by the time that one of them turns out to be a mismatch. The peers have made only that
+ * one, so the rest are withdrawn, and the ranks are in step again. Only the script's thread uses this. */
 #pragma once
 
 #include "base/macros.h"
@@ -9,7 +9,7 @@
 
 LK_BEGIN_C
 
-/* The number of the open series, from 1, or 0 outside any. */
+/* Returns the number of the open series, from 1, or 0 outside any. */
 int64_t lk_series_current(void);
 
 /* Makes the rest of the enclosing block a series, unless it is part of one already. */

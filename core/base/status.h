@@ -1,5 +1,9 @@
-/* Errors. A function that can fail returns a status and leaves a message for the calling thread.
- * Messages count dimensions and positions from 1, as scripts do; the C API counts them from 0. */
+/* base/ holds the utilities that every layer uses, and this header defines how all of them report errors.
+ *
+ * A status says whether a call failed, and what kind of failure it was. The invariant is that a function
+ * which returns a failure has left a message for the calling thread. Nothing in core/ exits or jumps out of
+ * its caller. Messages count dimensions and positions from 1, as scripts do, while C code counts them from
+ * 0. */
 #pragma once
 
 #include "base/macros.h"
@@ -19,7 +23,7 @@ typedef enum lk_status {
 
 enum { LK_ERROR_CAPACITY = 8192 };
 
-/* The message of this thread's latest failure. */
+/* Returns the message of this thread's latest failure. */
 const char *lk_error_message(void);
 /* The arguments of these two may include the current message. */
 void lk_error_set(const char *format, ...) LK_PRINTF(1, 2);

@@ -1,5 +1,5 @@
-/* A record of what this process did and when. It is kept in memory that the launcher shares, so it outlives a
- * crash. While tracing is off, a span costs one test of a pointer. */
+/* The trace is a record of what this process did and when. It is kept in memory that the launcher shares, so
+ * it outlives a crash. While tracing is off, a span costs one test of a pointer. */
 #pragma once
 
 #include "base/macros.h"
@@ -23,22 +23,22 @@ typedef struct lk_trace_log {
   lk_trace_record records[LK_TRACE_CAPACITY];
 } lk_trace_log;
 
-/* NULL while tracing is off. */
+/* This is NULL while tracing is off. */
 extern lk_trace_log *lk_trace;
 
-/* 0 is no span. */
+/* A span is one timed stretch of the trace. The value 0 stands for none. */
 typedef uint64_t lk_span;
 
-/* Only while tracing, and on the script's thread. The strings are copied. */
+/* Call this only while tracing, and on the script's thread. It copies the strings. */
 lk_span lk_span_begin(const char *category, const char *name, const char *detail, bool concurrent);
-/* On any thread. */
+/* Any thread may call this. */
 void lk_span_end(lk_span span);
 
 static inline void lk_span_cleanup(const lk_span *span) {
   if (*span) lk_span_end(*span);
 }
 
-/* A span from here to the end of the block. Its arguments are evaluated only while tracing. */
+/* Opens a span that lasts until the end of the block. Its arguments are evaluated only while tracing. */
 #define LK_TRACE(category, name)                                                             \
   __attribute__((cleanup(lk_span_cleanup), unused)) const lk_span LK_JOIN(span_, __LINE__) = \
       lk_trace ? lk_span_begin(category, name, "", false) : 0

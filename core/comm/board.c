@@ -100,7 +100,7 @@ static bool agree(const lk_descriptor *a, const lk_descriptor *b) {
   /* A channel between two ranks holds only sends and their recvs. */
   bool paired = a->kind == LK_SEND || a->kind == LK_RECV;
   if (!paired && (a->kind != b->kind || a->op != b->op || a->peer != b->peer)) return false;
-  if (!purposes_agree(a->purpose, b->purpose) || a->recorded_as != b->recorded_as) return false;
+  if (!purposes_agree(a->purpose, b->purpose) || a->captured_as != b->captured_as) return false;
   if (a->kind == LK_SCATTER)
     return a->device_type == b->device_type || a->device_type < 0 || b->device_type < 0;
   if (a->device_type != b->device_type || a->dtype != b->dtype || a->shape.ndim != b->shape.ndim)

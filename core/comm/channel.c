@@ -5,7 +5,7 @@
 #include "comm/flight_recorder.h"
 #include "comm/generation.h"
 #include "comm/observer.h"
-#include "device/recording.h"
+#include "device/capturing.h"
 #include "job/blame.h"
 #include "job/futex.h"
 
@@ -60,7 +60,7 @@ void lk_channel_disconnect(lk_channel *channel) {
   for (int type = 0; type < LK_DEVICE_TYPE_COUNT; type++) {
     lk_communicator *communicator = &channel->communicators[type];
     if (!communicator->state) continue;
-    if (lk_transport_for((lk_device_type)type)->queued) lk_recordings_release_communicator(communicator);
+    if (lk_transport_for((lk_device_type)type)->queued) lk_capture_release_communicator(communicator);
     lk_transport_for((lk_device_type)type)->disconnect(communicator, channel->broken);
     communicator->state = NULL;
   }

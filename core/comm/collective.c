@@ -1,20 +1,18 @@
 /* Every collective starts here. This file checks the request, stages the tensor, and submits the call. */
 #include "autograd/in_place.h"
 #include "autograd/leaf.h"
+#include "base/embedder.h"
 #include "base/heap.h"
 #include "base/series.h"
 #include "comm/generation.h"
 #include "comm/observer.h"
 #include "comm/progress.h"
-#include "device/recording.h"
+#include "device/capturing.h"
 #include "tensor/copy.h"
 
 #include <stdio.h>
 
-static void (*site_locator)(lk_site *site);
 static uint64_t collective_count;
-
-void lk_site_set_locator(void (*locate)(lk_site *site)) { site_locator = locate; }
 
 uint64_t lk_job_collective_count(void) { return collective_count; }
 
@@ -66,8 +64,8 @@ static void describe(const lk_request *request, lk_descriptor *call) {
   if (request->purpose) snprintf(call->purpose, sizeof call->purpose, "%s", request->purpose);
   if (request->site)
     call->site = *request->site;
-  else if (site_locator)
-    site_locator(&call->site);
+  else if (lk_embedder_get()->locate_line)
+    lk_embedder_get()->locate_line(call->site.text, sizeof call->site.text);
 }
 
 /* Member 0 makes the unique id, and the CPU transport carries it along the same channel. */
@@ -138,7 +136,7 @@ static lk_status route(lk_work *work, const lk_request *request) {
 
 /* A recorded call is always launched unverified, since its replays will be. */
 static bool may_launch_unverified(const lk_work *work) {
-  bool is_held = work->group->verifies_series && lk_series_current() && !lk_active_recording;
+  bool is_held = work->group->verifies_series && lk_series_current() && !lk_is_capturing();
   return !work->channel->is_typed && (!is_held || work->call.kind == LK_SEND || work->call.kind == LK_RECV);
 }
 

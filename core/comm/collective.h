@@ -48,9 +48,6 @@ int lk_group_next_number(lk_group *group);
  * group survives a mismatch there. The host then waits for the other hosts, though not for its device. */
 void lk_group_verify_series(lk_group *group);
 
-/* Sets the function by which the embedder says where its script is. */
-void lk_site_set_locator(void (*locate)(lk_site *site));
-
 typedef struct lk_request {
   lk_collective_kind kind;
   lk_tensor *tensor;

@@ -71,7 +71,7 @@ void lk_flight_recorder_add(lk_work *work) {
   work->serial = ++call_count;
   lk_flight_record *past = call_of(work->serial);
   release_events(past);
-  bool queued = work->transport && work->transport->queued && !work->recording;
+  bool queued = work->transport && work->transport->queued && !work->capture;
   past->serial = work->serial;
   past->channel = work->channel;
   past->sequence = work->sequence;

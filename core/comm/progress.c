@@ -303,7 +303,7 @@ void lk_progress_watch(lk_channel *channel) {
   channel->next = channels;
   channels = channel;
   pthread_mutex_unlock(&lock);
-  lk_device_set_watchdog(during_device_wait);
+  lk_device_set_wait_callback(during_device_wait);
 }
 
 lk_status lk_progress_submit(lk_work *work, bool async) {

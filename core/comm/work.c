@@ -3,7 +3,7 @@
 #include "comm/flight_recorder.h"
 #include "comm/generation.h"
 #include "comm/progress.h"
-#include "device/recording.h"
+#include "device/capturing.h"
 #include "ops/elementwise.h"
 #include "tensor/copy.h"
 
@@ -22,9 +22,9 @@ void lk_work_track(lk_work *work) {
   if (work->target) TAILQ_INSERT_TAIL(&writing_back, work, in_writing_back);
 }
 
-const lk_work *lk_works_find_undelivered(uint64_t recording) {
+const lk_work *lk_works_find_undelivered(uint64_t capture) {
   const lk_work *work = TAILQ_FIRST(&undelivered);
-  while (work && work->recording != recording) work = TAILQ_NEXT(work, in_undelivered);
+  while (work && work->capture != capture) work = TAILQ_NEXT(work, in_undelivered);
   return work;
 }
 
@@ -41,15 +41,15 @@ static lk_event *mark_compute_stream(lk_device *device) {
 static lk_status deliver(lk_work *work) {
   lk_status ordered = LK_OK;
   lk_event *reached = NULL;
-  if (work->recording != lk_recording_number())
-    ordered = lk_recording_interrupt("it waited for a collective that was started outside it");
+  if (work->capture != lk_capture_number())
+    ordered = lk_capture_interrupt("it waited for a collective that was started outside it");
   /* A launched graph lies wholly on the compute stream, so it is already in order, and its events mean
    * nothing outside it. */
-  bool is_in_order = work->recording && !lk_active_recording;
+  bool is_in_order = work->capture && !lk_is_capturing();
   if (work->queued && !is_in_order && ordered == LK_OK) {
     /* The stream waits even after a failure, because the buffers are about to be released. */
     lk_device *device = work->communicator->device;
-    if (!work->recording) reached = mark_compute_stream(device);
+    if (!work->capture) reached = mark_compute_stream(device);
     ordered = device->table->stream_wait(device, device->compute, work->queued);
   }
   lk_flight_recorder_note_delivery(work, reached);

@@ -29,8 +29,8 @@ struct lk_work {
   lk_tensor *target; /* If `input` had to be a copy, an in-place result is written back here. */
   lk_claim claim;    /* An async call claims its tensor until it is delivered. */
   lk_event *queued;
-  uint64_t recording; /* This is the number of the graph capture that holds the call, or 0. */
-  bool divides;       /* The call is an average, of which the transport takes only the sum. */
+  uint64_t capture; /* This is the number of the graph capture that holds the call, or 0. */
+  bool divides;     /* The call is an average, of which the transport takes only the sum. */
   bool changes_input;
   bool is_awaited; /* A wait for it has begun, and a prompt may be running inside that wait. */
   bool delivered, released;
@@ -67,5 +67,5 @@ lk_status lk_works_tidy(const lk_tensor *next_input);
 /* Waits for every undelivered work, once the script has ended. */
 lk_status lk_works_finish(void);
 /* Returns an undelivered work of that graph capture, or NULL. */
-const lk_work *lk_works_find_undelivered(uint64_t recording);
+const lk_work *lk_works_find_undelivered(uint64_t capture);
 void lk_job_count_collective(void);

@@ -1,9 +1,9 @@
 #include "ddp/means_state.h"
 
-#include "autograd/recorded.h"
 #include "autograd/terms.h"
 #include "base/first_failure.h"
 #include "base/hash.h"
+#include "capture/tensors.h"
 #include "tensor/copy.h"
 
 enum { ENTRY_WORDS = sizeof(lk_means_entry) / sizeof(int64_t), MOST_WRAPPERS = 64 };
@@ -29,7 +29,7 @@ static lk_status prepare_tensors(const lk_reducer *reducer) {
   for (int i = 0; i < LK_LENGTH(tensors); i++) {
     if ((*tensors[i])->storage->device != device_of(reducer))
       LK_TRY(lk_tensor_duplicate(*tensors[i], LK_INT64, device_of(reducer), tensors[i]));
-    LK_TRY(lk_recording_note_tensor(*tensors[i]));
+    LK_TRY(lk_capture_note_tensor(*tensors[i]));
   }
   return LK_OK;
 }

@@ -3,8 +3,8 @@
 
 #include "autograd/tally.h"
 #include "ddp/means.h"
-#include "ddp/means_kernel.h"
 #include "ddp/state.h"
+#include "kernels/means.h"
 
 typedef struct lk_known_term {
   uint32_t key;

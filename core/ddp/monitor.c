@@ -1,7 +1,7 @@
 /* A monitor's life, the replicas that it holds, and hashing them. */
 #include "ddp/monitor_state.h"
 
-#include "autograd/recorded.h"
+#include "capture/tensors.h"
 #include "tensor/copy.h"
 
 struct lk_monitor_list lk_monitors = LIST_HEAD_INITIALIZER(lk_monitors);
@@ -102,7 +102,7 @@ void lk_replica_notice_write(lk_replica *replica) {
   if (lk_storage_has_stamp(replica->tensor->storage, replica->stamp)) return;
   replica->stamp = lk_storage_stamp_of(replica->tensor->storage);
   lk_replica_note_write(replica);
-  replica->written_during = lk_recording_number();
+  replica->written_during = lk_capture_number();
 }
 
 void lk_monitor_notice_writes(lk_monitor *monitor) {
@@ -201,7 +201,7 @@ lk_status lk_monitor_add_piece(lk_monitor *monitor, lk_tensor *tensor, int slot,
   if (place == monitor->held_capacity) LK_TRY(LK_RESERVE(monitor->held, monitor->held_capacity, place + 1));
   if (place == monitor->piece_capacity)
     LK_TRY(LK_RESERVE(monitor->pieces, monitor->piece_capacity, place + 1));
-  if (lk_active_recording) LK_TRY(lk_recording_note_tensor(tensor));
+  if (lk_is_capturing()) LK_TRY(lk_capture_note_tensor(tensor));
   lk_tensor *dense = NULL;
   LK_TRY(lk_tensor_dense(tensor, tensor->dtype, &dense));
   monitor->held[place] = dense;

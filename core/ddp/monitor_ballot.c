@@ -2,7 +2,7 @@
 #include "ddp/monitor_state.h"
 
 #include "base/first_failure.h"
-#include "device/recording.h"
+#include "capture/capture.h"
 #include "job/blame.h"
 #include "tensor/copy.h"
 
@@ -106,11 +106,11 @@ static lk_status cast(lk_monitor *monitor, lk_tensor *cells, bool abstains) {
                                  abstains};
   lk_claim *sent = NULL;
   lk_monitor_notice_writes(monitor);
-  if (lk_active_recording) LK_TRY(lk_monitor_record_cast(monitor, &sent, &arguments.claims.recorded));
+  if (lk_is_capturing()) LK_TRY(lk_monitor_record_cast(monitor, &sent, &arguments.claims.recorded));
   LK_TRY(lk_monitor_make_claims(monitor, true));
   if (sent) memcpy(sent, monitor->claims, (size_t)arguments.claims.count * sizeof *sent);
   LK_TRY(lk_monitor_launch_pieces(monitor, false));
-  if (!lk_active_recording) lk_monitor_prune(monitor);
+  if (!lk_is_capturing()) lk_monitor_prune(monitor);
   return lk_kernel_run(&cast_kernel, monitor->options.device, LK_FLOAT32, &arguments);
 }
 

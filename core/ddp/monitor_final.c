@@ -2,14 +2,14 @@
 #include "ddp/monitor_state.h"
 
 #include "base/first_failure.h"
-#include "device/recording.h"
+#include "capture/capture.h"
 #include "tensor/copy.h"
 
 /* Whether backward or autograd.grad has given it gradients that the script cannot have averaged by hand. A
  * collective of one number is taken for a metric. */
 static bool has_trained_alone(const lk_replica *replica) {
   const lk_leaf *leaf = lk_node_leaf(lk_tensor_node(replica->tensor));
-  return leaf && (leaf->slot.accumulated.serial || leaf->slot.captured.serial) &&
+  return leaf && (leaf->slot.accumulated.serial || leaf->slot.returned.serial) &&
          lk_shared_elements() - leaf->slot.shared_before < LK_MAX(replica->tensor->numel, 2);
 }
 
@@ -42,7 +42,7 @@ static bool is_simple_to_hash(const lk_monitor *monitor) {
         (device != monitor->options.device && !device->table->host_memory))
       return false;
   }
-  return !lk_active_recording;
+  return !lk_is_capturing();
 }
 
 /* Completes `final` with the device's sums, which are then no longer needed. */

@@ -1,8 +1,8 @@
-/* Monitors in a recorded step (device/recording.h). The graph has their kernels. A replay repeats what the
+/* Monitors in a recorded step (capture/capture.h). The graph has their kernels. A replay repeats what the
  * host noted, and sends the claims, which hold the settings and the writes since the last launch. */
 #include "ddp/monitor_state.h"
 
-#include "device/recording.h"
+#include "capture/capture.h"
 
 typedef struct recorded_use {
   lk_monitor *monitor;
@@ -78,16 +78,16 @@ static void release_use(void *state) {
 }
 
 static lk_status add_use(lk_monitor *monitor, recorded_use **out) {
-  static const lk_part_type type = {sizeof(recorded_use), close_use, fit_use, repeat_use,
-                                    .destroy = release_use};
-  LK_TRY(lk_recording_add_part(&type, out));
-  **out = (recorded_use){monitor, monitor->generation, .recording = lk_recording_number()};
+  static const lk_replay_hook_type type = {sizeof(recorded_use), close_use, fit_use, repeat_use,
+                                           .destroy = release_use};
+  LK_TRY(lk_capture_add_hook(&type, out));
+  **out = (recorded_use){monitor, monitor->generation, .recording = lk_capture_number()};
   lk_monitor_hold(monitor);
   return LK_OK;
 }
 
 static lk_status spoil_on_failure(lk_status status) {
-  if (status != LK_OK) lk_recording_spoil("it ran out of memory");
+  if (status != LK_OK) lk_capture_spoil("it ran out of memory");
   return status;
 }
 
@@ -96,8 +96,8 @@ static lk_status add_cast(lk_monitor *monitor, lk_claim **host, const void **dev
   LK_TRY(add_use(monitor, &use));
   LK_TRY(LK_NEW(use->buffers, monitor->options.buffer_slots + 1));
   memcpy(use->buffers, &monitor->given[LK_FIRST_BUFFER_SLOT], buffer_bytes(monitor));
-  LK_TRY(lk_recording_add_variable((size_t)(monitor->slots + 1) * sizeof(lk_claim), (void **)host,
-                                   (void **)device));
+  LK_TRY(lk_capture_add_variable((size_t)(monitor->slots + 1) * sizeof(lk_claim), (void **)host,
+                                 (void **)device));
   use->sent = *host;
   return LK_OK;
 }

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "autograd/leaf.h"
-#include "ddp/digest_kernel.h"
 #include "ddp/monitor.h"
+#include "kernels/digest.h"
 
 #include <sys/queue.h>
 
@@ -22,7 +22,7 @@ typedef struct lk_replica {
   uint32_t left;           /* the part that the host knows, such as the settings */
   uint64_t edits;          /* the steps that found its gradient written since its reduction */
   uint64_t written_before; /* 1 + the monitor's steps when it was last written, or 0 */
-  uint64_t written_during; /* the last recording in which it was seen to have been written */
+  uint64_t written_during; /* the last capture in which it was seen to have been written */
 } lk_replica;
 
 struct lk_monitor {
@@ -51,7 +51,7 @@ struct lk_monitor {
   bool screened_all;       /* of this round's buckets so far */
   bool vouches;            /* the gradients that the last round averaged are finite */
   bool may_have_alarm;
-  int users;         /* steps and recordings that need its replicas */
+  int users;         /* steps and captures that need its replicas */
   bool is_abandoned; /* it is to be sealed as soon as it can be */
   bool is_sealed;
   lk_final_slot *final; /* what the host knew when it was sealed, or NULL if it could not hash then */
@@ -141,7 +141,7 @@ void lk_monitor_let_go(lk_monitor *monitor);
 lk_status lk_stepper_note(lk_stepper *stepper, lk_replica *const *stepping, lk_monitor *monitor,
                           bool adds_pieces);
 
-/* monitor_recorded.c. These need an active recording. */
+/* monitor_recorded.c. These need an active capture. */
 
 /* Before the claims are made. Each launch copies `*host` to `*device`. */
 lk_status lk_monitor_record_cast(lk_monitor *monitor, lk_claim **host, const void **device);

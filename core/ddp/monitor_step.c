@@ -2,7 +2,7 @@
  * step leaves. */
 #include "ddp/monitor_state.h"
 
-#include "device/recording.h"
+#include "capture/capture.h"
 #include "tensor/copy.h"
 
 static lk_kernel nonfinite_kernel = {.name = "find_nonfinite"};
@@ -250,7 +250,7 @@ static lk_status end(lk_stepper *stepper, lk_monitor *monitor) {
     lk_replica *replica = stepper->stepping[i];
     if (replica) replica->stamp = lk_storage_stamp_of(replica->tensor->storage);
   }
-  lk_status status = lk_active_recording ? lk_stepper_record(stepper, monitor) : LK_OK;
+  lk_status status = lk_is_capturing() ? lk_stepper_record(stepper, monitor) : LK_OK;
   if (status == LK_OK) status = lk_stepper_note(stepper, stepper->stepping, monitor, true);
   if (status == LK_OK) status = lk_monitor_launch_pieces(monitor, true);
   lk_monitor_clear_pieces(monitor);

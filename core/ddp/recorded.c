@@ -1,9 +1,9 @@
-/* Rounds in a recorded step (device/recording.h). The graph has their buckets and their ballot. A replay
+/* Rounds in a recorded step (capture/capture.h). The graph has their buckets and their ballot. A replay
  * numbers the round, so that its calls are checked against the peers' as any round's are. */
 #include "ddp/state.h"
 
-#include "autograd/recorded.h"
-#include "comm/recorded.h"
+#include "capture/collectives.h"
+#include "capture/tensors.h"
 
 #include <stdio.h>
 
@@ -35,7 +35,7 @@ static lk_status repeat_round(void *state) {
   for (size_t i = 0; i < recorded->purpose_count; i++) {
     const recorded_purpose *entry = &recorded->purposes[i];
     lk_purpose purpose = lk_round_purpose(reducer, entry->part);
-    lk_recorded_call_rename(entry->purpose.text, purpose.text);
+    lk_captured_call_rename(entry->purpose.text, purpose.text);
   }
   reducer->used.is_unread = lk_used_map_is_summed(reducer);
   for (int i = 0; i < reducer->count; i++)
@@ -56,24 +56,24 @@ static void release_round(void *state) {
 }
 
 lk_status lk_round_record(lk_reducer *reducer) {
-  static const lk_part_type type = {sizeof(lk_recorded_round), .fit = fit_round, .repeat = repeat_round,
-                                    .destroy = release_round};
+  static const lk_replay_hook_type type = {sizeof(lk_recorded_round), .fit = fit_round,
+                                           .repeat = repeat_round, .destroy = release_round};
   lk_round *round = &reducer->round;
-  if (!lk_active_recording || round->recorded || round->has_voted) return LK_OK;
+  if (!lk_is_capturing() || round->recorded || round->has_voted) return LK_OK;
   if (reducer->options.check_finite)
-    return lk_recording_refuse("use DDP's check_finite, which reads the gradients on the host");
+    return lk_capture_refuse("use DDP's check_finite, which reads the gradients on the host");
   for (int i = 0; i < reducer->count; i++) {
     const lk_member *member = &reducer->members[i];
     LK_REQUIRE(member->used || !lk_used_map_is_summed(reducer),
                "a captured function cannot leave %s without a gradient, since the host would have to read "
                "whether another rank has one",
                member->name);
-    lk_recording_note_gradient(member->leaf);
+    lk_capture_note_gradient(member->leaf);
   }
   LK_AUTO_FREE bool *used = NULL;
   LK_TRY(LK_NEW(used, reducer->count));
   for (int i = 0; i < reducer->count; i++) used[i] = reducer->members[i].used;
-  LK_TRY(lk_recording_add_part(&type, &round->recorded));
+  LK_TRY(lk_capture_add_hook(&type, &round->recorded));
   *round->recorded =
       (lk_recorded_round){reducer, (lk_round_kind)round->label.kind, reducer->averaging, .used = used};
   used = NULL;
@@ -83,7 +83,7 @@ lk_status lk_round_record(lk_reducer *reducer) {
 
 void lk_round_record_purpose(lk_recorded_round *recorded, const char *part, const lk_purpose *purpose) {
   if (LK_RESERVE(recorded->purposes, recorded->purpose_capacity, recorded->purpose_count + 1) != LK_OK) {
-    lk_recording_spoil("it ran out of memory");
+    lk_capture_spoil("it ran out of memory");
     return;
   }
   recorded_purpose *entry = &recorded->purposes[recorded->purpose_count++];
@@ -101,11 +101,11 @@ bool lk_reducers_are_at_rest(void) {
 }
 
 static lk_status evict_held_gradients(const lk_reducer *reducer) {
-  for (int i = 0; i < reducer->count; i++) LK_TRY(lk_leaf_evict_held(reducer->members[i].leaf));
+  for (int i = 0; i < reducer->count; i++) LK_TRY(lk_capture_evict_held_gradient(reducer->members[i].leaf));
   return LK_OK;
 }
 
-lk_status lk_reducers_prepare_recording(void) {
+lk_status lk_reducers_prepare_capture(void) {
   lk_status status = LK_OK;
   lk_monitor *monitor = NULL;
   LIST_FOREACH(monitor, &lk_monitors, in_all) lk_monitor_notice_writes(monitor);

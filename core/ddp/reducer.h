@@ -70,7 +70,7 @@ lk_status lk_reducer_await_others(lk_reducer *reducer, int *finisher);
 /* Whether no reducer is in a backward or a join, so that a step may be recorded or replayed. */
 bool lk_reducers_are_at_rest(void);
 /* Just before a step is recorded. */
-lk_status lk_reducers_prepare_recording(void);
+lk_status lk_reducers_prepare_capture(void);
 
 typedef struct lk_reducer_stats {
   uint64_t reductions, rebuilds, backwards;

@@ -8,8 +8,8 @@
 #include "base/series.h"
 #include "base/threads.h"
 #include "base/trace.h"
+#include "capture/capture.h"
 #include "comm/generation.h"
-#include "device/recording.h"
 #include "ops/elementwise.h"
 #include "tensor/reduce.h"
 
@@ -251,7 +251,7 @@ lk_status lk_round_settle(lk_reducer *reducer) {
   bool all_active = round->active == lk_group_size(reducer->options.group);
   if (callbacks->conclude) LK_TRY(callbacks->conclude(callbacks->id, round->source, all_active));
   bool counts_later = can_count_later(reducer);
-  if (!counts_later) LK_TRY(lk_recording_interrupt("DDP had to read the outcome of its backward"));
+  if (!counts_later) LK_TRY(lk_capture_interrupt("DDP had to read the outcome of its backward"));
   if (reducer->options.monitor)
     LK_TRY(lk_monitor_judge(reducer->options.monitor, reducer->layout.digests, counts_later));
   LK_TRY(counts_later ? lk_ballot_count_later(reducer) : count_now(reducer));

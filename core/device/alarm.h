@@ -1,5 +1,5 @@
-/* How a device that runs ahead of the host keeps a failed step from being applied. The CPU needs none of
- * this, since the host knows of a failure before it starts the step. */
+/* An alarm is how a device that runs ahead of the host keeps a failed step from being applied. The CPU needs
+ * none of this, since the host knows of a failure before it starts the step. */
 #pragma once
 
 #include "device/table.h"
@@ -18,8 +18,8 @@ typedef struct lk_alarm_arguments {
   int dtype;
 } lk_alarm_arguments;
 
-/* Called when a wait reports a fault, which for an alarm is LK_ERROR_AUTOGRAD. It may wait for the device
- * again, and may replace the message. */
+/* This is called when a wait reports a fault, which for an alarm is LK_ERROR_AUTOGRAD. It may wait for the
+ * device again, and may replace the message. */
 typedef void (*lk_fault_handler)(lk_device *device, lk_status fault);
 void lk_device_set_fault_handler(lk_fault_handler handler);
 

@@ -1,4 +1,14 @@
-/* Devices and their memory. A device is opened on first use and lives as long as the process. */
+/* A device is a CPU or a GPU, with its memory. It is opened on first use, and lives as long as the process.
+ *
+ * A back end implements one type of device (device/table.h), and registers its kernels (device/kernel.h).
+ * A stream is a queue of work on a device. Kernels run on the compute stream, and collectives on the
+ * communication stream.
+ * An event marks a place in a stream, and has passed once the work before it is done.
+ * A fault is an error that a kernel finds while the host runs ahead. The next host wait reports it.
+ * Live memory is held by tensors, and cached memory is kept for reuse (device/memory.h).
+ *
+ * The invariant is that work on one stream runs in the order in which it was queued, and that the host sees a
+ * result only after a wait. The host waits for a device only in lk_event_await, which can always give up. */
 #pragma once
 
 #include "base/status.h"
@@ -10,11 +20,12 @@ LK_BEGIN_C
 
 typedef struct lk_device lk_device;
 
-/* "cpu", "cpu:1", "cuda" or "cuda:1". Asking for a GPU loads its plug-in, or says why that failed. */
+/* The name is like "cpu", "cpu:1", "cuda" or "cuda:1". Asking for a GPU loads its plug-in, or says why that
+ * failed. */
 lk_status lk_device_get(const char *name, lk_device **out);
 lk_device *lk_device_cpu(void);
 const char *lk_device_name(const lk_device *device);
-/* How many devices of a type ("cuda") there are. With none it fails, saying why. */
+/* Counts the devices of a type, such as "cuda". If there are none, it fails and says why. */
 lk_status lk_device_count(const char *type, int *count);
 
 /* Waits for the work queued on a device, or on every open one when `device` is NULL. */
@@ -32,12 +43,8 @@ lk_memory_stats lk_memory_get_stats(const lk_device *device);
 void lk_memory_set_limit(lk_device *device, size_t bytes);
 void lk_memory_empty_cache(lk_device *device);
 
-/* An embedder with a garbage collector registers it here, since that collector cannot see tensor bytes.
- * It is called inside allocations, and must only release references. */
-typedef void (*lk_collector)(void *data, bool full);
-void lk_memory_set_collector(lk_collector collect, void *data);
-/* The size of that collector's own heap. The smaller it is, the less a collection costs, and the sooner one
- * runs. */
+/* Notes the size of the heap of the embedder's garbage collector. The smaller it is, the less a collection
+ * costs, and the sooner one runs. */
 void lk_memory_note_collector_heap(size_t bytes);
 
 LK_END_C

@@ -1,5 +1,9 @@
-/* The kernel registry. A back end lists its kernels by name and dtype; an op holds an lk_kernel, which looks
- * its name up once for each device type. The header of the op defines the kernel's arguments. */
+/* This is the kernel registry. A back end lists its kernels by name and dtype. An op holds an lk_kernel,
+ * which looks its name up once for each device type.
+ *
+ * A kernel's contract is the struct of its arguments and the comment on it. Most contracts are in kernels/,
+ * so that back ends need not include the ops. A kernel may assume all that its contract says, because the op
+ * has checked it. */
 #pragma once
 
 #include "device/table.h"
@@ -8,7 +12,7 @@ LK_BEGIN_C
 
 enum { LK_KERNEL_DTYPES = 8 };
 
-/* Queues work on the device's compute stream. `arguments` lives only for the call. */
+/* A kernel queues work on the device's compute stream. `arguments` lives only for the call. */
 typedef lk_status (*lk_kernel_function)(lk_device *device, const void *arguments);
 
 typedef struct lk_kernel_entry {
@@ -27,7 +31,7 @@ typedef struct lk_kernel_entry {
 /* A back end hands over that list: LK_LIST(lk_kernels, lk_kernel_entry, first, end). */
 void lk_kernel_register(lk_device_type type, const lk_kernel_entry *const *first,
                         const lk_kernel_entry *const *end);
-/* The entries of that list in turn, then NULL. */
+/* Returns the entries of that list in turn, then NULL. */
 const lk_kernel_entry *lk_kernel_registered(lk_device_type type, size_t index);
 
 typedef struct lk_kernel {
@@ -36,7 +40,7 @@ typedef struct lk_kernel {
   lk_kernel_function run[LK_DEVICE_TYPE_COUNT][LK_KERNEL_DTYPES];
 } lk_kernel;
 
-/* NULL when the device has no such kernel for the dtype. */
+/* Returns NULL when the device has no such kernel for the dtype. */
 lk_kernel_function lk_kernel_find(lk_kernel *kernel, const lk_device *device, int dtype);
 
 LK_END_C

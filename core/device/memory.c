@@ -1,7 +1,8 @@
 #include "device/memory.h"
 
+#include "base/embedder.h"
 #include "base/heap.h"
-#include "device/recording.h"
+#include "device/capturing.h"
 
 #include <sanitizer/asan_interface.h>
 #include <stdint.h>
@@ -33,25 +34,16 @@ struct lk_block_pool {
   bool is_dissolved;
 };
 
-static struct {
-  lk_collector collect;
-  void *data;
-  size_t least_headroom;
-} collector = {.least_headroom = EAGER_HEADROOM};
+static size_t least_headroom = EAGER_HEADROOM;
 
 void lk_memory_note_collector_heap(size_t bytes) {
-  collector.least_headroom = LK_MIN(LK_MAX(bytes, EAGER_HEADROOM), PATIENT_HEADROOM);
-}
-
-void lk_memory_set_collector(lk_collector collect, void *data) {
-  collector.collect = collect;
-  collector.data = data;
+  least_headroom = LK_MIN(LK_MAX(bytes, EAGER_HEADROOM), PATIENT_HEADROOM);
 }
 
 lk_status lk_allocator_create(lk_device *device) {
   LK_TRY(LK_NEW(device->allocator, 1));
   device->allocator->limit = device->capacity;
-  device->allocator->watermark = collector.least_headroom;
+  device->allocator->watermark = least_headroom;
   return LK_OK;
 }
 
@@ -75,7 +67,7 @@ static void expose(const lk_device *device, const lk_block *block, size_t usable
 }
 
 void lk_memory_empty_cache(lk_device *device) {
-  if (lk_active_recording && !device->table->host_memory) return; /* freeing waits for the device */
+  if (lk_is_capturing() && !device->table->host_memory) return; /* freeing waits for the device */
   lk_allocator *allocator = device->allocator;
   for (int size_class = 0; size_class < CLASS_COUNT; size_class++) {
     for (lk_block *block; (block = allocator->cached[size_class]);) {
@@ -101,7 +93,8 @@ void lk_memory_set_limit(lk_device *device, size_t bytes) {
 }
 
 static void collect(bool full) {
-  if (collector.collect) collector.collect(collector.data, full);
+  const lk_embedder *embedder = lk_embedder_get();
+  if (embedder->collect) embedder->collect(full);
 }
 
 /* Most dead tensors are young, so a cheap collection usually makes room. The mark then follows what is really
@@ -110,7 +103,7 @@ static void collect(bool full) {
 static void collect_for(lk_allocator *allocator, size_t bytes) {
   collect(false);
   size_t need = allocator->stats.live + bytes;
-  if (need + collector.least_headroom / 4 > allocator->watermark) {
+  if (need + least_headroom / 4 > allocator->watermark) {
     collect(true);
     need = allocator->stats.live + bytes;
   } else {
@@ -118,7 +111,7 @@ static void collect_for(lk_allocator *allocator, size_t bytes) {
   }
   if (need < allocator->recent_need) need = allocator->recent_need - (allocator->recent_need - need) / 32;
   allocator->recent_need = need;
-  allocator->watermark = need + LK_MAX(need / 10, collector.least_headroom);
+  allocator->watermark = need + LK_MAX(need / 10, least_headroom);
 }
 
 static lk_block *take_from_pool(lk_allocator *allocator, int size_class) {
@@ -232,7 +225,7 @@ void lk_block_pool_open(lk_device *device, lk_block_pool *pool) { device->alloca
 
 void lk_block_pool_close(lk_device *device) { device->allocator->open_pool = NULL; }
 
-/* The collector may release blocks meanwhile, but none that the graph uses: the recording holds those. */
+/* The collector may release blocks meanwhile, but none that the graph uses: the capture holds those. */
 lk_status lk_block_acquire_unpooled(lk_device *device, size_t bytes, lk_block **out) {
   lk_block_pool *pool = device->allocator->open_pool;
   lk_block_pool_close(device);

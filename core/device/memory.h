@@ -1,12 +1,14 @@
-/* The caching allocator. A released block may be reused at once by work on the compute stream, so whoever
- * uses one on another stream keeps it until the compute stream has waited for that use. */
+/* This is the caching allocator. A block is one piece of a device's memory. A released block may be reused at
+ * once by work on the compute stream, so whoever uses one on another stream keeps it until the compute stream
+ * has waited for that use. */
 #pragma once
 
 #include "device/table.h"
 
 LK_BEGIN_C
 
-/* The blocks whose addresses a graph holds. They serve nothing else, whether or not a tensor has them. */
+/* A pool holds the blocks whose addresses a graph uses. They serve nothing else, whether or not a tensor has
+ * them. */
 typedef struct lk_block_pool lk_block_pool;
 
 typedef struct lk_block {
@@ -19,7 +21,7 @@ typedef struct lk_block {
 
 lk_status lk_allocator_create(lk_device *device);
 
-/* May run the collector. */
+/* This may run the embedder's collector, and so any finalizer (base/embedder.h). */
 lk_status lk_block_acquire(lk_device *device, size_t bytes, lk_block **out);
 void lk_block_release(lk_device *device, lk_block *block);
 
@@ -28,7 +30,7 @@ lk_status lk_block_pool_new(lk_block_pool **out);
 void lk_block_pool_open(lk_device *device, lk_block_pool *pool);
 void lk_block_pool_close(lk_device *device);
 lk_status lk_block_acquire_unpooled(lk_device *device, size_t bytes, lk_block **out);
-/* Its blocks go to the cache, each as soon as no tensor has it. Accepts NULL. */
+/* Gives each of the pool's blocks to the cache as soon as no tensor has it. The pool may be NULL. */
 void lk_block_pool_dissolve(lk_device *device, lk_block_pool *pool);
 
 LK_END_C

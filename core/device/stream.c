@@ -2,23 +2,23 @@
 #include "device/alarm.h"
 
 #include "base/threads.h"
-#include "device/recording.h"
+#include "device/capturing.h"
 
 #include <string.h>
 
 static const double spin_seconds = 2e-3, nap_seconds = 50e-6;
-static lk_watchdog active_watchdog;
+static lk_wait_callback wait_callback;
 static lk_fault_handler fault_handler;
-static int in_watchdog;
+static int in_wait_callback;
 
-void lk_device_set_watchdog(lk_watchdog watchdog) { active_watchdog = watchdog; }
+void lk_device_set_wait_callback(lk_wait_callback callback) { wait_callback = callback; }
 
 void lk_device_set_fault_handler(lk_fault_handler handler) { fault_handler = handler; }
 
-static lk_status call_watchdog(double seconds_waited) {
-  in_watchdog++;
-  lk_status status = active_watchdog(seconds_waited);
-  in_watchdog--;
+static lk_status call_wait_callback(double seconds_waited) {
+  in_wait_callback++;
+  lk_status status = wait_callback(seconds_waited);
+  in_wait_callback--;
   return status;
 }
 
@@ -33,13 +33,13 @@ static lk_status query(lk_device *device, lk_event *event, bool *passed) {
 }
 
 lk_status lk_event_await(lk_device *device, lk_event *event) {
-  if (!device->table->host_memory) LK_TRY(lk_recording_refuse("wait for the GPU"));
+  if (!device->table->host_memory) LK_TRY(lk_capture_refuse("wait for the GPU"));
   for (double start = lk_clock_now();;) {
     bool passed = false;
     LK_TRY(query(device, event, &passed));
     double waited = lk_clock_now() - start;
     /* Asked even once the event has passed: mismatched collectives can finish, with wrong data. */
-    if (active_watchdog && !device->table->host_memory) LK_TRY(call_watchdog(passed ? 0 : waited));
+    if (wait_callback && !device->table->host_memory) LK_TRY(call_wait_callback(passed ? 0 : waited));
     if (passed) return LK_OK;
     if (waited > spin_seconds) lk_clock_sleep(nap_seconds);
   }
@@ -59,15 +59,15 @@ lk_status lk_stream_follow(lk_device *waiter_device, lk_stream *waiter, lk_devic
 lk_status lk_device_copy(lk_device *to_device, void *to, lk_device *from_device, const void *from,
                          size_t bytes) {
   if (bytes == 0) return LK_OK;
-  /* The prompt can run inside the watchdog. The copy would be queued behind whatever is stuck, and might take
-   * the staging memory of the one that is waiting. */
-  if (in_watchdog && from_device->table->host_memory != to_device->table->host_memory) {
+  /* The prompt can run inside the wait callback. The copy would be queued behind whatever is stuck, and might
+   * take the staging memory of the one that is waiting. */
+  if (in_wait_callback && from_device->table->host_memory != to_device->table->host_memory) {
     return LK_FAIL(LK_ERROR_DEVICE, "this rank is in the middle of a wait for its GPU, so nothing can be "
                                     "copied to or from there until that ends");
   }
-  if (lk_active_recording && to_device->table->host_memory && !from_device->table->host_memory) {
-    return lk_recording_refuse("read a tensor on the host, since a replay runs no Lua; return the tensor, "
-                               "and read it outside");
+  if (lk_is_capturing() && to_device->table->host_memory && !from_device->table->host_memory) {
+    return lk_capture_refuse("read a tensor on the host, since a replay runs no Lua; return the tensor, "
+                             "and read it outside");
   }
   if (from_device->table->host_memory) return to_device->table->upload(to_device, to, from, bytes);
   if (to_device->table->host_memory) return from_device->table->download(from_device, to, from, bytes);

@@ -1,5 +1,5 @@
-/* What a device back end implements, and what the layers above ask of a device.
- * Work is asynchronous: a call queues it on a stream, and only a host wait observes its result. */
+/* This header says what a device's back end implements, and what the layers above ask of a device. Work is
+ * asynchronous: a call queues it on a stream, and only a host wait observes its result. */
 #pragma once
 
 #include "device/device.h"
@@ -31,19 +31,20 @@ typedef struct lk_device_table {
   lk_status (*event_create)(lk_device *device, lk_event **out);
   void (*event_destroy)(lk_device *device, lk_event *event);
   lk_status (*event_record)(lk_device *device, lk_event *event, lk_stream *stream);
-  /* Never blocks. It also reports a fault that an earlier kernel found, such as an index out of range. */
+  /* This never blocks. It also reports a fault that an earlier kernel found, such as an index out of
+   * range. */
   lk_status (*event_query)(lk_device *device, lk_event *event, bool *passed);
-  /* The same, but it leaves a fault for the script's own wait. */
+  /* This is like event_query, but it leaves any fault for the script's own wait. */
   lk_status (*event_peek)(lk_device *device, lk_event *event, bool *passed);
 
   /* Both are ordered on the compute stream. Once either returns, the host buffer is free to use. */
   lk_status (*upload)(lk_device *device, void *to, const void *host, size_t bytes);
   lk_status (*download)(lk_device *device, void *host, const void *from, size_t bytes);
-  /* From another device of this type; the caller orders the two compute streams. */
+  /* Copies from another device of this type. The caller orders the two compute streams. */
   lk_status (*copy_from_peer)(lk_device *device, void *to, lk_device *peer, const void *from, size_t bytes);
 
-  /* NULL for a device with no graphs. Between the first two, work for the compute stream, and for streams
-   * that follow it, goes into a graph instead. `out` may be NULL, to drop that work. */
+  /* These are NULL for a device with no graphs. Between the first two, work for the compute stream, and for
+   * streams that follow it, goes into a graph instead. `out` may be NULL, to drop that work. */
   lk_status (*graph_begin)(lk_device *device);
   lk_status (*graph_end)(lk_device *device, lk_graph **out);
   lk_status (*graph_launch)(lk_device *device, lk_graph *graph); /* on the compute stream */
@@ -70,11 +71,12 @@ const char *lk_device_type_name(lk_device_type type);
 lk_status lk_stream_follow(lk_device *waiter_device, lk_stream *waiter, lk_device *source_device,
                            lk_stream *source);
 
-/* The one way for the host to wait for a device. It polls, because a blocking call behind a stuck collective
- * would hang, and it gives up when the watchdog fails. */
+/* This is the one way for the host to wait for a device. It polls, because a blocking call behind a stuck
+ * collective would hang, and it gives up when the wait callback fails. */
 lk_status lk_event_await(lk_device *device, lk_event *event);
-typedef lk_status (*lk_watchdog)(double seconds_waited);
-void lk_device_set_watchdog(lk_watchdog watchdog);
+/* comm/progress.c sets this, to make progress and serve safepoints during each wait for a GPU. */
+typedef lk_status (*lk_wait_callback)(double seconds_waited);
+void lk_device_set_wait_callback(lk_wait_callback callback);
 
 /* Copies bytes between any two devices. */
 lk_status lk_device_copy(lk_device *to_device, void *to, lk_device *from_device, const void *from,

@@ -28,5 +28,5 @@ void lk_descriptor_describe(const lk_descriptor *call, lk_text *text) {
   lk_text_add(text, ")");
   if (call->purpose[0]) lk_text_add(text, " for %s", call->purpose);
   if (call->site.text[0]) lk_text_add(text, " at %s", call->site.text);
-  if (call->recorded_as) lk_text_add(text, " (captured as call %llu)", (unsigned long long)call->recorded_as);
+  if (call->captured_as) lk_text_add(text, " (captured as call %llu)", (unsigned long long)call->captured_as);
 }

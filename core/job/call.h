@@ -43,7 +43,7 @@ typedef struct lk_descriptor {
   bool eager; /* An eager call starts before the other ranks have agreed to it. */
   /* For a call in a captured graph, this is its number in its channel at capture, from 1. Otherwise it is 0.
    */
-  uint64_t recorded_as;
+  uint64_t captured_as;
   lk_shape shape;
   char purpose[96];
   lk_site site;

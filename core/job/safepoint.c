@@ -1,12 +1,10 @@
 #include "job/safepoint.h"
 
+#include "base/embedder.h"
 #include "job/futex.h"
 #include "job/job.h"
 
-static lk_safepoint_handler handler;
 static atomic_bool requested;
-
-void lk_safepoint_set_handler(lk_safepoint_handler given) { handler = given; }
 
 void lk_safepoint_request(void) {
   atomic_store(&requested, true);
@@ -18,7 +16,7 @@ bool lk_safepoint_is_requested(void) { return atomic_load(&requested); }
 void lk_safepoint_clear(void) { atomic_store(&requested, false); }
 
 lk_status lk_safepoint_run(void) {
-  if (!handler || !lk_safepoint_is_requested()) return LK_OK;
+  if (!lk_safepoint_is_requested() || !lk_embedder_get()->safepoint) return LK_OK;
   lk_safepoint_clear();
-  return handler();
+  return lk_embedder_get()->safepoint();
 }

@@ -1,15 +1,12 @@
-/* A safepoint is a place where the script's thread can run the embedder's handler, which may run more script
- * code. Every wait for other ranks or for a device is one, and the embedder may add its own. Another thread
- * requests a safepoint, and the script's thread calls the handler in its current or its next one. */
+/* A safepoint is a place where the script's thread can run the embedder's handler (base/embedder.h), which
+ * may run more script code. Every wait for other ranks or for a device is one, and the embedder may add its
+ * own. Another thread requests a safepoint, and the script's thread calls the handler in its current or its
+ * next one. */
 #pragma once
 
 #include "base/status.h"
 
 #include <stdbool.h>
-
-/* Return an error to abort a device wait. A wait for other ranks ends early only by lk_progress_cancel. */
-typedef lk_status (*lk_safepoint_handler)(void);
-void lk_safepoint_set_handler(lk_safepoint_handler given);
 
 /* Any thread may call these three. */
 void lk_safepoint_request(void);

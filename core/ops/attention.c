@@ -1,7 +1,7 @@
 #include "ops/attention.h"
 
 #include "autograd/graph.h"
-#include "ops/attention_kernel.h"
+#include "kernels/attention.h"
 #include "ops/attention_plan.h"
 #include "ops/view.h"
 #include "tensor/copy.h"

@@ -1,7 +1,8 @@
 /* Attention as two batched products around a softmax. It holds a weight for every pair of query and key. */
-#include "ops/attention_kernel.h"
+#include "kernels/attention.h"
 
 #include "ops/arithmetic.h"
+#include "ops/attention.h"
 #include "ops/copy.h"
 #include "ops/create.h"
 #include "ops/matmul.h"

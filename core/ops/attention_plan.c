@@ -1,7 +1,7 @@
 #include "ops/attention_plan.h"
 
 #include "autograd/graph.h"
-#include "ops/attention_kernel.h"
+#include "kernels/attention.h"
 #include "tensor/copy.h"
 
 #include <math.h>

@@ -1,7 +1,7 @@
 #include "ops/channel.h"
 
 #include "autograd/graph.h"
-#include "ops/channel_kernel.h"
+#include "kernels/channel.h"
 #include "ops/elementwise.h"
 #include "ops/op.h"
 #include "tensor/copy.h"

@@ -3,7 +3,7 @@
 #include "autograd/in_place.h"
 #include "base/heap.h"
 #include "device/kernel.h"
-#include "ops/clip_kernel.h"
+#include "kernels/clip.h"
 #include "tensor/loop.h"
 
 static lk_kernel sum_kernel = {.name = "square_sum"}, scale_kernel = {.name = "scale_each"};

@@ -1,7 +1,7 @@
 #include "ops/convolution.h"
 
 #include "autograd/graph.h"
-#include "ops/convolution_kernel.h"
+#include "kernels/convolution.h"
 #include "ops/join.h"
 #include "ops/view.h"
 #include "ops/window.h"

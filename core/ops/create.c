@@ -1,7 +1,7 @@
 #include "ops/create.h"
 
 #include "autograd/autograd.h"
-#include "ops/create_kernel.h"
+#include "kernels/create.h"
 #include "tensor/copy.h"
 
 #include <math.h>

@@ -28,7 +28,7 @@ enum { input_a, input_b, input_c };
 static formula_entry formulas[LK_FORMULA_COUNT] = {
 #define LK_FORMULA(formula, kind, inputs, value, help) {{.name = #formula}, kind, LK_COUNT_ARGUMENTS inputs},
 #define LK_DERIVATIVE(formula, input, operands, value)
-#include "ops/formulas/all.def"
+#include "kernels/formulas/all.def"
 };
 
 static derivative_entry derivatives[LK_FORMULA_COUNT][MAX_INPUTS] = {
@@ -36,7 +36,7 @@ static derivative_entry derivatives[LK_FORMULA_COUNT][MAX_INPUTS] = {
 #define LK_DERIVATIVE(formula, input, operands, value) \
   [lk_formula_##formula][input_##input] = {            \
       {.name = #formula "." #input}, #operands, sizeof #value == 2 && #value[0] == 'g'},
-#include "ops/formulas/all.def"
+#include "kernels/formulas/all.def"
 };
 
 /* The saved slot of an operand letter, or -1. */
@@ -276,4 +276,4 @@ static lk_status call_formula(lk_formula formula, bool in_place, const lk_value 
     return call_formula(lk_formula_##name, true, in, out);                         \
   }
 #define LK_DERIVATIVE(name, input, operands, value)
-#include "ops/formulas/all.def"
+#include "kernels/formulas/all.def"

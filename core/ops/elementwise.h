@@ -1,4 +1,4 @@
-/* Element-wise ops, which broadcast and promote as PyTorch's do. ops/formulas/ defines them. */
+/* Element-wise ops, which broadcast and promote as PyTorch's do. kernels/formulas/ defines them. */
 #pragma once
 
 #include "tensor/tensor.h"
@@ -8,7 +8,7 @@ LK_BEGIN_C
 typedef enum lk_formula {
 #define LK_FORMULA(name, kind, inputs, value, help) lk_formula_##name,
 #define LK_DERIVATIVE(name, input, operands, value)
-#include "ops/formulas/all.def"
+#include "kernels/formulas/all.def"
   LK_FORMULA_COUNT
 } lk_formula;
 

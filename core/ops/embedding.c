@@ -2,8 +2,8 @@
 #include "ops/embedding.h"
 
 #include "autograd/graph.h"
+#include "kernels/index.h"
 #include "ops/arithmetic.h"
-#include "ops/index_kernel.h"
 #include "ops/op.h"
 #include "tensor/copy.h"
 

@@ -1,10 +1,10 @@
 #include "ops/index.h"
 
 #include "autograd/in_place.h"
+#include "kernels/index.h"
 #include "ops/copy.h"
 #include "ops/create.h"
 #include "ops/elementwise.h"
-#include "ops/index_kernel.h"
 #include "ops/slice.h"
 #include "ops/view.h"
 #include "tensor/copy.h"

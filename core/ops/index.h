@@ -19,4 +19,9 @@ lk_status lk_index(lk_tensor *x, int64_t dim, lk_tensor *index, lk_tensor **out)
 /* x[index] = value. Where a position is repeated, any of its values may win. */
 lk_status lk_index_assign(lk_tensor *x, int64_t dim, lk_tensor *index, lk_operand value);
 
+/* Adds `values` into zeros of `shape`, at the positions along `dim` that `index` holds: the backward of
+ * gather. */
+lk_status lk_scatter_into_zeros(const lk_shape *shape, int dim, lk_tensor *index, lk_tensor *values,
+                                lk_tensor **out);
+
 LK_END_C

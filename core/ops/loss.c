@@ -2,11 +2,11 @@
 #include "ops/loss.h"
 
 #include "autograd/tally.h"
+#include "kernels/loss.h"
 #include "ops/autocast.h"
 #include "ops/copy.h"
 #include "ops/elementwise.h"
 #include "ops/index.h"
-#include "ops/loss_kernel.h"
 #include "ops/loss_reduction.h"
 #include "ops/reduce.h"
 #include "ops/slice.h"

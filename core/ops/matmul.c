@@ -1,7 +1,7 @@
 #include "ops/matmul.h"
 
 #include "autograd/graph.h"
-#include "ops/matmul_kernel.h"
+#include "kernels/matmul.h"
 #include "ops/view.h"
 #include "tensor/copy.h"
 #include "tensor/reduce.h"

@@ -1,8 +1,8 @@
 #include "ops/multinomial.h"
 
 #include "autograd/autograd.h"
+#include "kernels/multinomial.h"
 #include "ops/elementwise.h"
-#include "ops/multinomial_kernel.h"
 #include "ops/random.h"
 #include "ops/reduce.h"
 #include "ops/scan.h"

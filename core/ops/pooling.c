@@ -1,8 +1,8 @@
 #include "ops/pooling.h"
 
 #include "autograd/graph.h"
+#include "kernels/pooling.h"
 #include "ops/elementwise.h"
-#include "ops/pooling_kernel.h"
 #include "ops/random.h"
 #include "tensor/copy.h"
 

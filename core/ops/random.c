@@ -1,11 +1,11 @@
 #include "ops/random.h"
 
 #include "autograd/in_place.h"
-#include "device/recording.h"
+#include "device/capturing.h"
+#include "kernels/random.h"
 #include "ops/copy.h"
 #include "ops/create.h"
 #include "ops/elementwise.h"
-#include "ops/random_kernel.h"
 #include "tensor/copy.h"
 
 #include <math.h>
@@ -14,7 +14,7 @@ static lk_kernel uniform_kernel = {.name = "uniform"}, normal_kernel = {.name = 
                  integers_kernel = {.name = "integers"}, keep_mask_kernel = {.name = "keep_mask"};
 
 static lk_status check_not_recorded(void) {
-  return lk_recording_refuse("draw random numbers on the CPU, since every replay would use the same ones");
+  return lk_capture_refuse("draw random numbers on the CPU, since every replay would use the same ones");
 }
 
 static lk_status generate(lk_kernel *kernel, int per_block, lk_random_arguments arguments, lk_tensor *dense) {

@@ -1,9 +1,10 @@
 #include "ops/reduce.h"
 
 #include "autograd/tally.h"
+#include "kernels/index.h"
 #include "ops/copy.h"
 #include "ops/elementwise.h"
-#include "ops/index_kernel.h"
+#include "ops/index.h"
 #include "tensor/copy.h"
 #include "tensor/reduce.h"
 

@@ -1,9 +1,9 @@
 #include "ops/row_norm.h"
 
 #include "autograd/graph.h"
+#include "kernels/row_norm.h"
 #include "ops/arithmetic.h"
 #include "ops/autocast.h"
-#include "ops/row_norm_kernel.h"
 #include "tensor/copy.h"
 
 #include <float.h>

@@ -1,9 +1,9 @@
 #include "ops/scan.h"
 
 #include "autograd/graph.h"
+#include "kernels/scan.h"
 #include "ops/copy.h"
 #include "ops/op.h"
-#include "ops/scan_kernel.h"
 #include "tensor/copy.h"
 
 static lk_kernel cumsum_kernel = {.name = "cumsum"};

@@ -1,8 +1,8 @@
 #include "ops/softmax.h"
 
 #include "autograd/graph.h"
+#include "kernels/softmax.h"
 #include "ops/copy.h"
-#include "ops/softmax_kernel.h"
 #include "ops/view.h"
 #include "tensor/copy.h"
 

@@ -1,8 +1,8 @@
 #include "ops/sort.h"
 
+#include "kernels/sort.h"
 #include "ops/index.h"
 #include "ops/op.h"
-#include "ops/sort_kernel.h"
 #include "tensor/copy.h"
 
 static lk_kernel sort_kernel = {.name = "sort"};

@@ -1,8 +1,8 @@
 /* The checks that convolution and pooling share. */
 #pragma once
 
+#include "kernels/window.h"
 #include "ops/op.h"
-#include "ops/window_kernel.h"
 
 LK_BEGIN_C
 

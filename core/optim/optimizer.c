@@ -2,7 +2,7 @@
 
 #include "autograd/leaf.h"
 #include "base/trace.h"
-#include "device/recording.h"
+#include "device/capturing.h"
 #include "optim/state.h"
 #include "tensor/claim.h"
 #include "tensor/copy.h"
@@ -172,7 +172,8 @@ static lk_status apply_alike(lk_optimizer *optimizer, int64_t first, lk_kernel *
     if (entry->weights->storage->device != device || entry->weights->dtype != dtype) break;
     optimizer->updates[arguments.count++] = describe(entry, moments, &arguments);
   }
-  if (lk_active_recording) LK_TRY(lk_optimizer_record_launch(optimizer, first, moments, &arguments));
+  if (lk_is_capturing())
+    LK_TRY(lk_capturing.observer->optimizer_launch(optimizer, first, moments, &arguments));
   LK_TRY(lk_kernel_run(kernel, device, lk_dtype_widened(dtype), &arguments));
   for (member *entry = &optimizer->members[first]; entry < &optimizer->members[end]; entry++) {
     if (!entry->weights) continue;
@@ -196,7 +197,7 @@ void lk_optimizer_count_step(const lk_tensor *parameter) {
 static lk_status stage_and_apply(lk_optimizer *optimizer, lk_kernel *kernel, int moments,
                                  lk_optimizer_arguments arguments) {
   LK_TRY(lk_optimizer_check(optimizer));
-  if (lk_active_recording) LK_TRY(lk_optimizer_record_step(optimizer, moments));
+  if (lk_is_capturing()) LK_TRY(lk_capturing.observer->optimizer_step(optimizer, moments));
   for (int64_t i = 0; i < optimizer->count; i++) LK_TRY(stage(&optimizer->members[i], moments));
   for (int64_t i = 0; i < optimizer->count; i++) {
     if (optimizer->members[i].weights) LK_TRY(apply_alike(optimizer, i, kernel, moments, arguments));
@@ -207,7 +208,7 @@ static lk_status stage_and_apply(lk_optimizer *optimizer, lk_kernel *kernel, int
 
 static lk_status step(lk_optimizer *optimizer, lk_kernel *kernel, int moments,
                       lk_optimizer_arguments arguments) {
-  if (lk_recording_in_launch()) {
+  if (lk_capture_is_launching()) {
     optimizer->settings = arguments;
     return LK_OK;
   }
@@ -230,7 +231,7 @@ lk_status lk_optimizer_step_adam(lk_optimizer *optimizer, const lk_adam_settings
 
 lk_status lk_optimizer_step_custom(lk_optimizer *optimizer) {
   if (optimizer->mode == LK_STEP_TRIAL) return LK_OK;
-  if (lk_active_recording) LK_TRY(lk_optimizer_record_count(optimizer));
+  if (lk_is_capturing()) LK_TRY(lk_capturing.observer->optimizer_count(optimizer));
   for (int64_t i = 0; i < optimizer->count; i++) lk_optimizer_count_step(optimizer->members[i].parameter);
   return LK_OK;
 }
@@ -271,7 +272,7 @@ static lk_status take_tensor(const lk_optimizer *optimizer, int64_t parameter, l
 static lk_status take_state(lk_optimizer *optimizer, int64_t parameter, const lk_optimizer_state *state,
                             bool may_share) {
   lk_optimizer_state *own = &optimizer->members[parameter].state;
-  LK_TRY(lk_recording_refuse("load an optimizer's state"));
+  LK_TRY(lk_capture_refuse("load an optimizer's state"));
   LK_REQUIRE(state->steps >= 0 && state->steps < INT64_MAX / 2, "the step count %lld is out of range",
              (long long)state->steps);
   __attribute__((cleanup(clear_state))) lk_optimizer_state taken = {0};

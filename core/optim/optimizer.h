@@ -6,6 +6,7 @@
  * rounded value has been written by someone else, and the next step starts from what was written. */
 #pragma once
 
+#include "kernels/optimizer.h"
 #include "tensor/tensor.h"
 
 LK_BEGIN_C
@@ -13,16 +14,6 @@ LK_BEGIN_C
 /* A group of parameters with their state. Settings come with each step, so that a schedule can
  * change them. */
 typedef struct lk_optimizer lk_optimizer;
-
-typedef struct lk_sgd_settings {
-  double lr, momentum, dampening, weight_decay;
-  bool nesterov;
-} lk_sgd_settings;
-
-typedef struct lk_adam_settings {
-  double lr, beta1, beta2, eps, weight_decay;
-  bool decoupled; /* AdamW: the decay shrinks the weights rather than joining the gradient */
-} lk_adam_settings;
 
 lk_status lk_optimizer_new(const lk_tensor_list *parameters, lk_optimizer **out);
 void lk_optimizer_free(lk_optimizer *optimizer);
@@ -46,7 +37,7 @@ lk_status lk_optimizer_check(const lk_optimizer *optimizer);
 /* Whether some parameter has a gradient, and no reducer. */
 bool lk_optimizer_has_loose_gradient(const lk_optimizer *optimizer);
 bool lk_parameter_has_loose_gradient(const lk_tensor *parameter);
-/* A parameter with no gradient is left alone. While a recording is about to be replayed, these only give its
+/* A parameter with no gradient is left alone. While a capture is about to be replayed, these only give its
  * next step of this optimizer their settings. */
 lk_status lk_optimizer_step_sgd(lk_optimizer *optimizer, const lk_sgd_settings *settings);
 lk_status lk_optimizer_step_adam(lk_optimizer *optimizer, const lk_adam_settings *settings);

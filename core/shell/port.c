@@ -1,5 +1,6 @@
 #include "shell/port.h"
 
+#include "base/embedder.h"
 #include "base/heap.h"
 #include "base/threads.h"
 #include "job/messages.h"
@@ -26,7 +27,7 @@ typedef struct message {
   STAILQ_ENTRY(message) in_inbox;
 } message;
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER, interrupting = PTHREAD_MUTEX_INITIALIZER;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t has_message = PTHREAD_COND_INITIALIZER;
 static STAILQ_HEAD(, message) inbox = STAILQ_HEAD_INITIALIZER(inbox);
 static lk_wire prompt = {.fd = -1};
@@ -34,7 +35,6 @@ static lk_snapshot snapshot;
 static double reminder; /* A safepoint is requested at this time, unless it is 0. */
 static bool script_is_receiving;
 static int wakeup = -1;
-static void (*interrupter)(void);
 
 static void wake_thread(void) { eventfd_write(wakeup, 1); }
 
@@ -138,12 +138,6 @@ static int watch(struct pollfd *sockets) {
 
 /* The thread */
 
-static void interrupt_script(void) {
-  pthread_mutex_lock(&interrupting);
-  if (interrupter) interrupter();
-  pthread_mutex_unlock(&interrupting);
-}
-
 /* A script that is in a wait reaches a safepoint by itself, so it is given a moment before it is
  * interrupted. */
 static void *serve(void *unused) {
@@ -170,26 +164,19 @@ static void *serve(void *unused) {
     int milliseconds = is_due ? INTERRUPT_MS : (int)LK_MIN(LK_MAX(until_reminder * 1e3, 0) + 1, TICK_MS);
     int ready = poll(sockets, (nfds_t)count, milliseconds);
     if (ready > 0 && sockets[0].revents) eventfd_read(wakeup, &(eventfd_t){0});
-    if (is_due && lk_safepoint_is_requested()) interrupt_script();
+    if (is_due && lk_safepoint_is_requested()) lk_embedder_interrupt();
   }
   return NULL;
 }
 
 /* The script's side */
 
-lk_status lk_port_open(void (*interrupt)(void)) {
+lk_status lk_port_open(void) {
   if (wakeup >= 0) return LK_OK;
   LK_TRY(lk_shell_listeners_open());
   wakeup = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
   if (wakeup < 0) return LK_FAIL(LK_ERROR_IO, "cannot make an eventfd: %s", strerror(errno));
-  interrupter = interrupt;
   return lk_thread_start("lk-shell", serve, NULL);
-}
-
-void lk_port_stop_interrupting(void) {
-  pthread_mutex_lock(&interrupting);
-  interrupter = NULL;
-  pthread_mutex_unlock(&interrupting);
 }
 
 bool lk_port_is_attached(void) {

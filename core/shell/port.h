@@ -32,10 +32,8 @@ enum { LK_PORT_MAX_FRAME = 16 << 20 };
 typedef enum lk_port_frame { LK_PORT_FRAMES(LK_PORT_ENUMERATOR) } lk_port_frame;
 
 /* Starts the port's thread. If the script does not reach a requested safepoint by itself, the thread calls
- * `interrupt`, which must bring it to one. */
-lk_status lk_port_open(void (*interrupt)(void));
-/* After this returns, `interrupt` is never called again. */
-void lk_port_stop_interrupting(void);
+ * the embedder's `interrupt`. */
+lk_status lk_port_open(void);
 /* Returns the number by which `lockstep attach` knows this job. */
 int lk_port_job(void);
 bool lk_port_is_attached(void);

@@ -1,5 +1,5 @@
-/* Memory that an unfinished operation, such as an async collective, still uses. While its claim stands,
- * nobody else may write those elements, nor read them if the operation writes them. */
+/* A claim marks memory that an unfinished operation, such as an async collective, still uses. Until the claim
+ * is withdrawn, nobody else may write those elements, nor read them if the operation writes them. */
 #pragma once
 
 #include "tensor/layout.h"
@@ -20,17 +20,18 @@ typedef struct lk_claim {
 
 /* The claim must stay where it is until it is withdrawn. */
 void lk_claim_stake(lk_claim *claim);
-/* Does nothing to a claim that does not stand. */
+/* Does nothing if the claim has not been staked, or is already withdrawn. */
 void lk_claim_withdraw(lk_claim *claim);
 
-/* The number of claims that have been staked so far, and the withdrawal of all that came after that many. */
+/* The first returns how many claims have been staked so far. The second withdraws all that were staked after
+ * that many. */
 uint64_t lk_claims_staked(void);
 void lk_claims_withdraw_after(uint64_t count);
 
 /* These fail if a claim forbids the access, and accept NULL. They cost almost nothing when there is none. */
 lk_status lk_claims_check_read(const lk_tensor *tensor);
 lk_status lk_claims_check_write(const lk_tensor *tensor);
-/* The same for an operation that will itself run on `queue`. */
+/* This does the same for an operation that will itself run on `queue`. */
 lk_status lk_claims_check_queued(const lk_tensor *tensor, bool writes, const void *queue);
 
 LK_END_C

@@ -1,4 +1,5 @@
-/* Conversions between dtypes that C lacks or leaves undefined, the same on every device. */
+/* These are the conversions between dtypes that C lacks or leaves undefined. They give the same bits on every
+ * device. */
 #pragma once
 
 #include "base/macros.h"

@@ -1,4 +1,4 @@
-/* Element types, and numbers passed by value. */
+/* A dtype is the type of a tensor's elements, and a scalar is one number that is passed by value. */
 #pragma once
 
 #include "base/status.h"
@@ -9,7 +9,7 @@
 
 LK_BEGIN_C
 
-/* In order of promotion. */
+/* These are in order of promotion. */
 #define LK_DTYPES(X)            \
   X(LK_BOOL, "bool", 1)         \
   X(LK_UINT8, "uint8", 1)       \
@@ -35,7 +35,7 @@ static inline int64_t lk_dtype_size(lk_dtype dtype) {
 
 static inline bool lk_dtype_is_floating(lk_dtype dtype) { return dtype >= LK_FLOAT16; }
 
-/* 0 for bool, 1 for integers, 2 for floating point. */
+/* Returns 0 for bool, 1 for integers, 2 for floating point. */
 static inline int lk_dtype_category(lk_dtype dtype) {
   return (dtype != LK_BOOL) + lk_dtype_is_floating(dtype);
 }
@@ -59,10 +59,11 @@ lk_scalar lk_scalar_integer(int64_t value);
 lk_scalar lk_scalar_real(double value);
 double lk_scalar_to_real(lk_scalar value);
 
-/* One element in host memory. Storing rounds, but refuses a number that an integer dtype cannot hold. */
+/* These load and store one element in host memory. Storing rounds, but refuses a number that an integer dtype
+ * cannot hold. */
 lk_scalar lk_scalar_load(lk_dtype dtype, const void *element);
 lk_status lk_scalar_store(lk_scalar value, lk_dtype dtype, void *element);
-/* The value that would be read back after storing. */
+/* Gives the value that would be read back after storing. */
 lk_status lk_scalar_convert(lk_scalar value, lk_dtype dtype, lk_scalar *out);
 
 LK_END_C

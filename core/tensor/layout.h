@@ -1,4 +1,5 @@
-/* The inside of a tensor, and views that know nothing of autograd. For the runtime only. */
+/* This header has the inside of a tensor, and the views that know nothing of autograd. Only the runtime uses
+ * it. */
 #pragma once
 
 #include "base/heap.h"
@@ -14,7 +15,7 @@ typedef struct lk_layout {
   int64_t offset;
 } lk_layout;
 
-/* What autograd records about a tensor. This layer only releases it. */
+/* A history is what autograd records about a tensor. This layer only releases it. */
 typedef struct lk_history {
   lk_counted *node; /* the lk_node that made it, or a leaf's own */
   int output;
@@ -47,27 +48,28 @@ static inline int64_t lk_tensor_size(const lk_tensor *tensor, int dim) {
 }
 
 lk_layout lk_layout_contiguous(const lk_shape *shape);
-/* The layout that repeats `layout` to a shape that it expands to. */
+/* Returns the layout that repeats `layout` to a shape that it expands to. */
 lk_layout lk_layout_expand(const lk_layout *layout, const lk_shape *shape);
 lk_layout lk_layout_narrow(const lk_layout *layout, int dim, int64_t first, int64_t length);
 lk_layout lk_layout_permute(const lk_layout *layout, const int *order);
-/* The same elements in the same order under another shape. False when no strides can express that. */
+/* Lays out the same elements in the same order under another shape. It returns false if no strides can
+ * express that. */
 bool lk_layout_reshape(const lk_layout *layout, const lk_shape *shape, lk_layout *out);
-/* The number of storage elements from the first that it reaches to the last. */
+/* Returns the number of storage elements from the first that it reaches to the last. */
 int64_t lk_layout_span(const lk_layout *layout);
-/* Whether several positions are one element, as after expand. */
+/* Returns whether several positions are one element, as after expand. */
 bool lk_layout_repeats(const lk_layout *layout);
 
-/* A tensor with no history on a storage, which it retains. */
+/* Makes a tensor with no history on a storage, which it retains. */
 lk_status lk_tensor_on(lk_storage *storage, lk_dtype dtype, const lk_layout *layout, lk_tensor **out);
-/* The same on another tensor's storage. */
+/* Does the same on another tensor's storage. */
 lk_status lk_tensor_alias(const lk_tensor *tensor, lk_layout layout, lk_tensor **out);
 lk_status lk_tensor_new_like(const lk_tensor *model, lk_tensor **out);
 
 /* Gives `tensor` the memory, layout and dtype of a new tensor of its shape, which takes its storage. */
 void lk_tensor_swap_data(lk_tensor *tensor, lk_tensor *fresh);
 
-/* Whether the caller's reference is the only way to its dense memory, so that it may be overwritten
+/* Returns whether the caller's reference is the only way to its dense memory, so that it may be overwritten
  * or kept. */
 bool lk_tensor_is_exclusive(const lk_tensor *tensor);
 lk_status lk_tensor_check_writable(const lk_tensor *tensor);

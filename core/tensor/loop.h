@@ -1,4 +1,5 @@
-/* Iteration over strided operands: the arguments of every element-wise kernel. */
+/* A loop describes an iteration over strided operands. Every element-wise kernel takes one as its
+ * arguments. */
 #pragma once
 
 #include "device/kernel.h"
@@ -33,7 +34,8 @@ lk_status lk_loop_run(lk_kernel *kernel, lk_dtype dtype, lk_tensor *output, cons
                       int input_count);
 
 lk_status lk_kernel_run(lk_kernel *kernel, lk_device *device, lk_dtype dtype, const void *arguments);
-/* `dtype` where the device has that kernel, and otherwise the wider one that the op must convert to. */
+/* Returns `dtype` where the device has that kernel, and otherwise the wider one that the op must convert
+ * to. */
 lk_dtype lk_kernel_dtype(lk_kernel *kernel, const lk_device *device, lk_dtype dtype);
 
 LK_END_C

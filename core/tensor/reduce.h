@@ -1,4 +1,5 @@
-/* Reduction over any set of dimensions, brought to the one form that kernels see. */
+/* These functions reduce over any set of dimensions, by bringing the tensor to the one form that kernels
+ * see. */
 #pragma once
 
 #include "tensor/loop.h"
@@ -24,8 +25,8 @@ typedef struct lk_reduce_arguments {
  */
 lk_status lk_tensor_reduce(lk_kernel *kernel, lk_tensor *input, lk_dim_set dims, double divisor,
                            lk_tensor **out);
-/* For "max" and "min", whose values have the input's dtype. `positions` may be NULL; they count through the
- * reduced dimensions in row-major order. */
+/* This serves "max" and "min", whose values have the input's dtype. `positions` may be NULL; they count
+ * through the reduced dimensions in row-major order. */
 lk_status lk_tensor_choose(lk_kernel *kernel, lk_tensor *input, lk_dim_set dims, lk_tensor **values,
                            lk_tensor **positions);
 lk_status lk_tensor_sum(lk_tensor *input, lk_dim_set dims, double divisor, lk_tensor **out);

@@ -1,4 +1,4 @@
-/* The bytes that tensors view. */
+/* A storage holds the bytes that tensors view. */
 #pragma once
 
 #include "device/memory.h"
@@ -7,7 +7,7 @@
 
 LK_BEGIN_C
 
-/* Whoever lent memory that the allocator did not give. */
+/* An owner has lent memory that did not come from the allocator. */
 typedef struct lk_memory_owner {
   void (*give_back)(void *context);
   void *context;
@@ -28,7 +28,7 @@ typedef struct lk_storage {
   const char *rewriter;      /* the op that made the last of those */
 } lk_storage;
 
-/* Tells whether a storage is still the same one with the same contents, without holding it. */
+/* A stamp tells whether a storage is still the same one with the same contents, without holding it. */
 typedef struct lk_storage_stamp {
   uint64_t serial, version;
 } lk_storage_stamp;
@@ -39,16 +39,16 @@ static inline lk_storage_stamp lk_storage_stamp_of(const lk_storage *storage) {
 }
 
 lk_status lk_storage_new(lk_device *device, size_t bytes, lk_storage **out);
-/* Memory from outside the runtime. The owner's function is called when the storage is freed. */
+/* Wraps memory from outside the runtime. The owner's function is called when the storage is freed. */
 lk_status lk_storage_wrap(lk_device *device, void *data, size_t bytes, lk_memory_owner owner,
                           lk_storage **out);
-/* A slice of another storage with counts of its own, as a gradient is of its bucket. */
+/* Makes a slice of another storage with counts of its own, as a gradient is of its bucket. */
 lk_status lk_storage_borrow(lk_storage *lender, size_t offset, size_t bytes, lk_storage **out);
 /* Moves a borrowed slice, and so every tensor that views it, into memory of its own. */
 lk_status lk_storage_move_out(lk_storage *storage);
-/* Or into a slice of another lender. */
+/* Moves a borrowed slice into a slice of another lender. */
 lk_status lk_storage_move_to(lk_storage *storage, lk_storage *lender, size_t offset);
-/* Between two of one size. It is not counted as a write. */
+/* Copies between two storages of one size. This is not counted as a write. */
 lk_status lk_storage_copy(lk_storage *to, const lk_storage *from);
 void lk_storage_release(lk_storage *storage);
 uint64_t lk_storage_next_serial(void);

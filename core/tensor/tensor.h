@@ -1,4 +1,13 @@
-/* Tensors: counted, strided views of a storage. Arguments are borrowed and results are owned. */
+/* A tensor is a strided view of a storage, with a dtype. Both are counted references.
+ *
+ * A storage is a run of bytes on one device (tensor/storage.h). Its version counts the writes to it.
+ * A layout is a shape with its strides and an offset (tensor/layout.h).
+ * A tensor is dense, or contiguous, if its elements lie in row-major order with no gaps.
+ * An alias is another tensor on the same storage, with no history. A view is an alias that autograd follows.
+ * A dtype's widened form is the one that its arithmetic runs in (tensor/dtype.h).
+ *
+ * The invariant is that every element of a layout lies within its storage, which the tensor keeps alive.
+ * Arguments are borrowed and results are owned. Making a tensor may run finalizers (base/embedder.h). */
 #pragma once
 
 #include "device/device.h"
@@ -9,7 +18,7 @@ LK_BEGIN_C
 
 typedef struct lk_tensor lk_tensor;
 
-/* Contiguous, with unspecified contents. */
+/* Makes a contiguous tensor whose contents are unspecified. */
 lk_status lk_tensor_new(const lk_shape *shape, lk_dtype dtype, lk_device *device, lk_tensor **out);
 /* Both accept NULL. */
 lk_tensor *lk_tensor_retain(lk_tensor *tensor);
@@ -21,11 +30,11 @@ lk_device *lk_tensor_device(const lk_tensor *tensor);
 int64_t lk_tensor_numel(const lk_tensor *tensor);
 bool lk_tensor_is_contiguous(const lk_tensor *tensor);
 
-/* Elements in row-major order, from or to host memory. Reading waits for the device. */
+/* These two copy the elements, in row-major order, to or from host memory. Reading waits for the device. */
 lk_status lk_tensor_read(lk_tensor *tensor, void *host);
 lk_status lk_tensor_write(lk_tensor *tensor, const void *host);
 lk_status lk_tensor_item(lk_tensor *tensor, lk_scalar *out);
-/* A hash of those bytes, for comparing tensors that are in different processes. */
+/* Hashes the elements' bytes, so that tensors in different processes can be compared. */
 lk_status lk_tensor_fingerprint(lk_tensor *tensor, uint64_t *out);
 
 /* Releases a local tensor when its block ends. */
@@ -50,7 +59,7 @@ static inline lk_status lk_tensor_share(lk_tensor *tensor, lk_tensor **to) {
   return lk_tensor_move(&shared, to);
 }
 
-/* Owns its entries, which may be NULL. */
+/* A list owns its entries, which may be NULL. */
 typedef struct lk_tensor_list {
   lk_tensor **items;
   int64_t count;
@@ -60,7 +69,7 @@ lk_status lk_tensor_list_new(int64_t count, lk_tensor_list *out);
 void lk_tensor_list_clear(lk_tensor_list *list);
 #define LK_AUTO_LIST __attribute__((cleanup(lk_tensor_list_clear)))
 
-/* An argument that is a tensor or, when `tensor` is NULL, a number. */
+/* An operand is a tensor or, when `tensor` is NULL, a number. */
 typedef struct lk_operand {
   lk_tensor *tensor;
   lk_scalar number;

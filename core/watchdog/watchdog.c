@@ -1,5 +1,6 @@
 #include "watchdog/watchdog.h"
 
+#include "base/embedder.h"
 #include "base/threads.h"
 #include "comm/flight_recorder.h"
 #include "comm/progress.h"
@@ -8,20 +9,11 @@
 #include "watchdog/report.h"
 #include "watchdog/slow.h"
 
-#include <pthread.h>
 #include <string.h>
 
 static const double default_slow_after = 30, timeout_memory_seconds = 2;
 
 static lk_snapshot snapshot;
-static pthread_mutex_t locating = PTHREAD_MUTEX_INITIALIZER;
-static void (*locator)(lk_text *place);
-
-void lk_watchdog_set_locator(void (*locate)(lk_text *place)) {
-  pthread_mutex_lock(&locating);
-  locator = locate;
-  pthread_mutex_unlock(&locating);
-}
 
 void lk_watchdog_ask(void) {
   lk_activity_edit()->questions++;
@@ -29,9 +21,7 @@ void lk_watchdog_ask(void) {
 }
 
 void lk_watchdog_locate_script(lk_text *place) {
-  pthread_mutex_lock(&locating);
-  if (locator) locator(place);
-  pthread_mutex_unlock(&locating);
+  lk_embedder_find_script(place);
   if (place->length == 0) lk_text_add(place, "running");
 }
 

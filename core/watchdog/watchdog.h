@@ -20,9 +20,6 @@
 
 #include "base/text.h"
 
-/* Sets the function by which the embedder says where its script is. It runs on the control thread, and must
- * return within a fraction of a second. When this returns, the previous locator is no longer running. */
-void lk_watchdog_set_locator(void (*locate)(lk_text *place));
 /* Calls the locator. Any thread but the script's may do so. */
 void lk_watchdog_locate_script(lk_text *place);
 /* Asks every rank to publish where it is, and its latest calls. */

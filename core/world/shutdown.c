@@ -1,14 +1,14 @@
 /* The ways in which a rank ends, and the record of its progress that others read if it is killed. */
 #include "world/world.h"
 
+#include "capture/capture.h"
 #include "comm/progress.h"
-#include "device/recording.h"
 #include "rendezvous/bridge.h"
 #include "watchdog/failure.h"
 #include "watchdog/fault.h"
 
 lk_status lk_job_finish(void) {
-  LK_TRY(lk_recording_interrupt("the script ended"));
+  LK_TRY(lk_capture_interrupt("the script ended"));
   lk_faults_finish();
   LK_TRY(lk_works_finish());
   return lk_progress_finish();

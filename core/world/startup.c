@@ -2,9 +2,9 @@
 #include "world/world.h"
 
 #include "base/hash.h"
+#include "capture/collectives.h"
 #include "comm/group.h"
 #include "comm/observer.h"
-#include "comm/recorded.h"
 #include "rendezvous/bridge.h"
 #include "rendezvous/rendezvous.h"
 #include "watchdog/control.h"
@@ -16,8 +16,8 @@
 #include <string.h>
 
 static const lk_comm_observer_table observer = {
-    .admit_call = lk_recorded_call_admit,
-    .call_submitted = lk_recorded_call_add,
+    .admit_call = lk_captured_call_admit,
+    .call_submitted = lk_captured_call_add,
     .before_call = lk_faults_before_call,
     .row_changed = lk_bridge_row_changed,
     .stalled_on_host = lk_stall_on_host,

@@ -2,9 +2,10 @@
  * for the script's line. */
 #include "bind/interrupt.h"
 
+#include "base/embedder.h"
 #include "job/safepoint.h"
 
-static lua_State *running;
+static lua_State *running, *finalizer_thread;
 static bool collecting;
 
 void bind_enter(lua_State *L, const char *name) {
@@ -93,7 +94,8 @@ bool bind_safepoint(lua_State *L) {
 }
 
 /* Finalizers run on a coroutine kept for the purpose, whatever state the running one's stack is in. */
-static void collect(void *thread, bool full) {
+static void collect(bool full) {
+  lua_State *thread = finalizer_thread;
   bool paused = pause_long_call();
   collecting = true;
   /* A step of size 0 is never a major collection, and it postpones Lua's own, so old garbage would pile
@@ -107,15 +109,13 @@ static void collect(void *thread, bool full) {
 
 /* These two only read frames, which is safe beside another reader. */
 
-static void locate(lk_site *site) { bind_locate(running, site->text, sizeof site->text); }
+static void locate_line(char *text, size_t size) { bind_locate(running, text, size); }
 
 static void locate_call(lk_call_site *site) { bind_locate_call(running, site); }
 
 static void leave_state(void *object) {
   (void)object;
-  lk_memory_set_collector(NULL, NULL);
-  lk_site_set_locator(NULL);
-  lk_call_site_set_locator(NULL);
+  lk_embedder_set(&(lk_embedder){0});
   lk_scope_switch(NULL);
 }
 
@@ -140,10 +140,12 @@ void bind_open_runtime(lua_State *L) {
   bind_define_class(L, &class);
   lua_pop(L, 1);
   bind_new_object(L, &class, sizeof(bind_object));
-  lua_State *thread = lua_newthread(L);
+  finalizer_thread = lua_newthread(L);
   lua_setiuservalue(L, -2, 1);
   lua_rawsetp(L, LUA_REGISTRYINDEX, &key);
-  lk_memory_set_collector(collect, thread);
-  lk_site_set_locator(locate);
-  lk_call_site_set_locator(locate_call);
+  lk_embedder embedder = *lk_embedder_get();
+  embedder.collect = collect;
+  embedder.locate_line = locate_line;
+  embedder.locate_call = locate_call;
+  lk_embedder_set(&embedder);
 }

@@ -75,13 +75,13 @@ end
 --- Restarts this rank's random stream. Under the lockstep program it seeds math.random too.
 ---@param seed integer
 function lk.manual_seed(seed)
-  if require("lockstep.capture.current").recorder then
+  if require("lockstep.capture.current").replay_hooks then
     errors.raise("manual_seed", "a captured function cannot seed the generator; do that before calling it")
   end
   random.seed_math(core.manual_seed(seed))
 end
 
---- Returns a function that does what `fn` does. On a GPU its second call is recorded as a CUDA graph, and later calls
+--- Returns a function that does what `fn` does. On a GPU its second call is captured as a CUDA graph, and later calls
 --- replay that on copies of their tensors, running none of its Lua. Other shapes or arguments are recorded again.
 --- Reading a tensor on the host inside it is an error. On the CPU it just calls `fn`.
 ---@param fn function|lk.Module

@@ -110,9 +110,9 @@ describe("lk.capture on several ranks #device", function()
     end, { timeout = 120 })
   end)
 
-  on_cuda("applies no step whose backward failed on a rank while it was recorded", function()
+  on_cuda("applies no step whose backward failed on a rank while it was captured", function()
     job.on_ranks(2, function(rank, _, device)
-      local unwatched = debug.getregistry -- a count that lk.capture saw would keep it from recording
+      local unwatched = debug.getregistry -- a count that lk.capture saw would keep it from capture
       local step, ddp = descent(device, function(y)
         local calls = (unwatched().calls or 0) + 1
         unwatched().calls = calls
@@ -178,7 +178,7 @@ describe("lk.capture on several ranks #device", function()
     end)
   end
 
-  for moment, calls in pairs({ recorded = 1, replayed = 3 }) do
+  for moment, calls in pairs({ captured = 1, replayed = 3 }) do
     on_cuda(("gives up a step that is %s when a rank is killed, and applies none of it"):format(moment), function()
       local result = job.attempt(2, function(rank, _, device)
         local step, ddp = descent(device, function(y)
@@ -219,7 +219,7 @@ describe("lk.capture on several ranks #device", function()
     end, { env = { LOCKSTEP_SIM_SCHEDULE = "lazy" }, timeout = 120 })
   end)
 
-  on_cuda("lets a prompt read tensors in a recording, and replays nothing that is typed", function()
+  on_cuda("lets a prompt read tensors in a capture, and replays nothing that is typed", function()
     local folder <close> = process.folder()
     local script = folder.write("script.lua", [[
       local lk = require "lockstep"

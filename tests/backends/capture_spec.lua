@@ -64,7 +64,7 @@ describe("lk.capture on a GPU #device", function()
     end)
   end
 
-  on_cuda("records again for another shape, dtype, argument or scope, and keeps the earlier recordings", function()
+  on_cuda("captures again for another shape, dtype, argument or scope, and keeps the earlier captures", function()
     assert.equal(10, capture.compare(function(wrap)
       local weight, results = nn.Parameter(lk.ones({}, { device = device })), {}
       local scale = wrap(function(batch, factor)
@@ -183,7 +183,7 @@ describe("lk.capture on a GPU #device", function()
     end)
   end)
 
-  on_cuda("finishes a recording as an ordinary call when an optimizer must make its state", function()
+  on_cuda("finishes a capture as an ordinary call when an optimizer must make its state", function()
     assert.equal(3, capture.compare(function(wrap)
       local model = capture.model(device):to("bfloat16")
       local optimizer = optim.Adam(model:parameters(), { lr = 0.1 })
@@ -196,7 +196,7 @@ describe("lk.capture on a GPU #device", function()
     end))
   end)
 
-  on_cuda("stays right with more shapes than it keeps, and with too little memory for a recording", function()
+  on_cuda("stays right with more shapes than it keeps, and with too little memory for a capture", function()
     local double = lk.capture(function(x) return (x + x):sum() end)
     for _ = 1, 2 do
       for size = 1, 12 do
@@ -266,7 +266,7 @@ describe("lk.capture on a GPU #device", function()
     assert.equal(0.5, rawget(optimizer.param_groups[1], "lr"))
   end)
 
-  on_cuda("raises what an ordinary call would, once it has been recorded", function()
+  on_cuda("raises what an ordinary call would, once it has been captured", function()
     local model = capture.model(device)
     local optimizer = optim.SGD(model:parameters())
     local step, x, y = lk.capture(training(model, optimizer)), capture.batch(1, device)

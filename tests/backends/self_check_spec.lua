@@ -99,7 +99,7 @@ describe("the first-use check #device #simulator", function()
       expect.raises(lk.synchronize, "an earlier indexing op")
       local step = lk.capture(function(input)
         calls = calls + 1
-        return calls == 1 and input * 2 or input:matmul(input) -- the first product comes while recording
+        return calls == 1 and input * 2 or input:matmul(input) -- the first product comes while capturing
       end)
       for _ = 1, 5 do
         expect.equal(x * 2, step(x))

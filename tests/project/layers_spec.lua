@@ -8,19 +8,23 @@ local LAYERS = {
   { "base" },
   { "device", "net" },
   { "tensor" },
-  { "autograd" },
+  { "kernels", "autograd" },
   { "ops" },
   { "optim", "io", "store" },
   { "job" },
   { "comm" },
   { "rendezvous" },
   { "watchdog" },
+  { "capture" },
   { "world" },
   { "ddp", "shell" },
   { "launch" },
   { "backends" },
   { "api" },
 }
+
+-- A back end knows of these layers only through the contracts in kernels/.
+local HIDDEN_FROM_BACK_ENDS = { autograd = true, ops = true, optim = true, ddp = true }
 
 -- These report to the caller instead: the runtime lives inside other people's processes.
 local FORBIDDEN_CALLS = { "exit", "quick_exit", "abort", "assert", "longjmp", "siglongjmp", "_longjmp" }
@@ -51,6 +55,8 @@ local function include_fault(path, header, quoted)
     return "name a header from core/, starting with its layer"
   elseif to ~= from and height[to] >= height[from] then
     return ("%s/ is not below %s/"):format(to, from)
+  elseif from == "backends" and HIDDEN_FROM_BACK_ENDS[to] then
+    return ("a back end includes kernels/, not %s/"):format(to)
   end
 end
 
@@ -225,6 +231,9 @@ describe("the check of core/", function()
     { "comm/a.c", '#include "watchdog/stall.h"', "watchdog/ is not below comm/" },
     { "ops/a.c", '#include "base/../job/job.h"', "starting with its layer" },
     { "init.c", "#include <lua5.4/lua.h>", "nothing of Lua" },
+    { "backends/cpu/a.c", '#include "ops/matmul.h"', "includes kernels/, not ops/" },
+    { "kernels/a.h", '#include "autograd/graph.h"', "autograd/ is not below kernels/" },
+    { "comm/a.c", '#include "capture/capture.h"', "capture/ is not below comm/" },
     { "extras/a.c", "", "no place in the order" },
     { "base/a.c", 'puts("\\""); exit(1);', "calls exit" },
     { "base/a.c", "/* it's over */ abort ();", "calls abort" },

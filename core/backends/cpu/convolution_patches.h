@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/device.h"
-#include "ops/convolution_kernel.h"
+#include "kernels/convolution.h"
 
 /* Whether the matrices would be large enough to beat oneDNN. */
 bool lk_patches_suit(const lk_convolution *sizes);

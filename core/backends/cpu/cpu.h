@@ -1,5 +1,9 @@
-/* The CPU back end. Files in floating/ are compiled for float32 and float64, and those in numeric/ for int64
- * too. */
+/* The CPU back end runs each kernel at once, on the calling thread and its OpenMP team, so the host never has
+ * to wait for it. Files in floating/ are compiled for float32 and float64, and those in numeric/ for int64
+ * too. T is the element type (element.h).
+ *
+ * A loop's cost estimates its work in element-wise operations, and decides how many threads share it. A range
+ * is one thread's share. Results must not depend on where the ranges are cut. */
 #pragma once
 
 #include "base/threads.h"
@@ -23,5 +27,5 @@ void lk_cpu_register(void);
  * cut. */
 typedef void (*lk_cpu_range)(const void *context, int64_t first, int64_t end);
 void lk_cpu_parallel(int64_t count, int64_t cost, lk_cpu_range body, const void *context);
-/* How many threads it would use, given enough to count. */
+/* Returns how many threads a loop of this cost would use, if it had enough items. */
 int lk_cpu_threads_for(int64_t cost);

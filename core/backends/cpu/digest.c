@@ -1,5 +1,5 @@
+#include "kernels/digest.h"
 #include "backends/cpu/cpu.h"
-#include "ddp/digest_kernel.h"
 
 #include <stdatomic.h>
 

@@ -1,4 +1,5 @@
-/* For a file that the build compiles once for each dtype: T is the element type, and LK_ELEMENT its dtype. */
+/* Include this in a file that the build compiles once for each dtype. T is the element type, and LK_ELEMENT
+ * is its dtype. */
 #pragma once
 
 #include "backends/cpu/cpu.h"
@@ -16,7 +17,7 @@ typedef int64_t T;
 #define LK_ELEMENT LK_INT64
 #endif
 
-/* What sums are kept in, so that their error does not grow with their length. */
+/* Sums are kept in this type, so that their error does not grow with their length. */
 #ifdef LK_ELEMENT_INT64
 typedef int64_t Wide;
 #else

@@ -2,7 +2,7 @@
  * long: a small batch, or a weight's gradient. docs/performance.md has the figures. */
 #pragma once
 
-#include "ops/matmul_kernel.h"
+#include "kernels/matmul.h"
 
 typedef enum lk_gemm_set { LK_GEMM_UNUSABLE, LK_GEMM_AVX2, LK_GEMM_AVX512 } lk_gemm_set;
 lk_gemm_set lk_gemm_best_set(void);

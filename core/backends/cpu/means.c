@@ -1,5 +1,5 @@
+#include "kernels/means.h"
 #include "backends/cpu/cpu.h"
-#include "ddp/means_kernel.h"
 
 static lk_status record(lk_device *device, const void *arguments) {
   (void)device;

@@ -1,5 +1,5 @@
+#include "kernels/multinomial.h"
 #include "backends/cpu/cpu.h"
-#include "ops/multinomial_kernel.h"
 
 static void pick_range(const void *context, int64_t first, int64_t end) {
   const lk_pick_arguments *p = context;

@@ -1,7 +1,7 @@
 /* One face for what differs between oneDNN 2 and 3. */
 #pragma once
 
-#include "ops/convolution_kernel.h"
+#include "kernels/convolution.h"
 
 #include <dnnl.h>
 

@@ -2,11 +2,6 @@
 #include "backends/cuda/attention.h"
 
 #include "backends/cuda/self_check.h"
-#include "ops/arithmetic.h"
-#include "ops/create.h"
-#include "ops/matmul.h"
-#include "ops/reduce.h"
-#include "ops/view.h"
 #include "tensor/copy.h"
 
 #include <math.h>
@@ -48,33 +43,47 @@ static lk_status run_fused(lk_device *device, lk_tensor *const *given, lk_tensor
   return lk_cuda_attention_backward(device, &p);
 }
 
-static lk_status transpose_times(lk_tensor *a, lk_tensor *b, lk_tensor **out) {
-  LK_TRY(lk_transpose(a, 0, 1, out));
-  return lk_matmul(*out, b, out);
+static float *row_of(const lk_tensor *matrix, int row) {
+  return (float *)lk_tensor_data(matrix) + row * lk_tensor_size(matrix, 1);
 }
 
-/* The composed path gives the weights, as its result for the identity. The gradients are written out because
- * a graph made here would join a checkpointed segment that is being recorded. */
-static lk_status run_plain(lk_tensor *const *in, lk_tensor **results) {
-  lk_attention_options options = options_for(in[QUERY]);
-  lk_shape square = {2, {LENGTH, LENGTH}};
-  LK_AUTO lk_tensor *weights = NULL;
-  LK_AUTO lk_tensor *slopes = NULL;
-  LK_AUTO lk_tensor *term = NULL;
-  LK_TRY(lk_tensor_zeros(&square, LK_FLOAT32, lk_device_cpu(), &term));
-  for (int64_t i = 0; i < LENGTH; i++) ((float *)lk_tensor_data(term))[i * LENGTH + i] = 1;
-  LK_TRY(lk_attention_composed(in[QUERY], in[KEY], term, NULL, &options, &square, &weights));
-  LK_TRY(lk_matmul(weights, in[VALUE], &results[RESULT]));
-  LK_TRY(transpose_times(weights, in[GRAD], &results[VALUE]));
+static double dot(const float *a, const float *b, int64_t width) {
+  double sum = 0;
+  for (int64_t i = 0; i < width; i++) sum += (double)a[i] * b[i];
+  return sum;
+}
 
-  LK_TRY(lk_linear(in[GRAD], in[VALUE], NULL, &slopes));
-  LK_TRY(LK_APPLY(mul, &term, LK_TENSOR(slopes), LK_TENSOR(weights)));
-  LK_TRY(lk_sum(term, &(lk_dims){1, {1}}, true, &term));
-  LK_TRY(LK_APPLY(sub, &slopes, LK_TENSOR(slopes), LK_TENSOR(term)));
-  LK_TRY(LK_APPLY(mul, &slopes, LK_TENSOR(slopes), LK_TENSOR(weights)));
-  LK_TRY(LK_APPLY(mul, &slopes, LK_TENSOR(slopes), LK_REAL(options.scale)));
-  LK_TRY(lk_matmul(slopes, in[KEY], &results[QUERY]));
-  return transpose_times(slopes, in[QUERY], &results[KEY]);
+static void add_scaled(float *to, double factor, const float *from, int64_t width) {
+  for (int64_t i = 0; i < width; i++) to[i] += (float)(factor * from[i]);
+}
+
+/* Computes causal attention and its gradients on the host, by their definitions. The samples are small
+ * enough that no exponential overflows. */
+static lk_status run_plain(lk_tensor *const *in, lk_tensor **results) {
+  int64_t width = lk_tensor_size(in[QUERY], 1);
+  double scale = options_for(in[QUERY]).scale;
+  for (int i = 0; i < RESULT_COUNT; i++)
+    LK_TRY(lk_tensor_zeros(&in[QUERY]->layout.shape, LK_FLOAT32, lk_device_cpu(), &results[i]));
+  for (int q = 0; q < LENGTH; q++) {
+    const float *query = row_of(in[QUERY], q), *grad = row_of(in[GRAD], q);
+    double weights[LENGTH], total = 0;
+    for (int k = 0; k <= q; k++) {
+      weights[k] = exp(scale * dot(query, row_of(in[KEY], k), width));
+      total += weights[k];
+    }
+    for (int k = 0; k <= q; k++) {
+      weights[k] /= total;
+      add_scaled(row_of(results[RESULT], q), weights[k], row_of(in[VALUE], k), width);
+      add_scaled(row_of(results[VALUE], k), weights[k], grad, width);
+    }
+    double mean_slope = dot(grad, row_of(results[RESULT], q), width);
+    for (int k = 0; k <= q; k++) {
+      double slope = scale * weights[k] * (dot(grad, row_of(in[VALUE], k), width) - mean_slope);
+      add_scaled(row_of(results[QUERY], q), slope, row_of(in[KEY], k), width);
+      add_scaled(row_of(results[KEY], k), slope, query, width);
+    }
+  }
+  return LK_OK;
 }
 
 static lk_status try_width(lk_device *device, int width, double *error) {

@@ -1,15 +1,15 @@
 #include "backends/cuda/context.h"
 
-#include "device/recording.h"
+#include "capture/capture.h"
 #include "job/rank.h"
 
 lk_status lk_cuda_select(const lk_device *device) {
-  LK_TRY(lk_recording_note_device(device));
+  LK_TRY(lk_capture_note_device(device));
   return LK_CUDA_CALL(device, cudaSetDevice, device->index);
 }
 
 lk_status lk_cuda_poll(const lk_device *device, lk_event *event, bool *passed) {
-  LK_TRY(lk_recording_refuse("wait for the GPU"));
+  LK_TRY(lk_capture_refuse("wait for the GPU"));
   LK_TRY(lk_cuda_select(device));
   cudaError_t error = cudaEventQuery((cudaEvent_t)event);
   *passed = error == cudaSuccess;

@@ -1,5 +1,14 @@
-/* What the CUDA back end keeps for each device. An lk_stream is a cudaStream_t, and an lk_event a
- * cudaEvent_t. */
+/* The CUDA back end keeps a context for each device. An lk_stream is a cudaStream_t, and an lk_event a
+ * cudaEvent_t.
+ *
+ * Staging is the ring of pinned memory through which the host copies (staging.h).
+ * A fault is a kernel's report of a bad index (fault.h).
+ * A fast path uses tensor cores or one of NVIDIA's libraries, and has a self-check (self_check.h).
+ * In kernels/, a team is the threads that reduce one row (team.cuh), and a pack is the elements that one
+ * thread moves at once (pack.cuh).
+ *
+ * The invariant is that every kernel runs on the compute stream, and that every way into the back end first
+ * selects its device. */
 #pragma once
 
 #include "backends/cuda/fault.h"
@@ -33,7 +42,7 @@ static inline cudaStream_t lk_cuda_compute_stream(const lk_device *device) {
 
 /* Makes the device current. Every way into the back end begins with this. */
 lk_status lk_cuda_select(const lk_device *device);
-/* Whether an event has passed. Unlike the table's query, it reports no fault. */
+/* Finds whether an event has passed. Unlike the table's query, it reports no fault. */
 lk_status lk_cuda_poll(const lk_device *device, lk_event *event, bool *passed);
 
 /* Leaves the message for a failed call of CUDA or one of its libraries. */

@@ -2,7 +2,7 @@
 #include "backends/cuda/context.h"
 #include "backends/cuda/graph.h"
 #include "base/heap.h"
-#include "device/recording.h"
+#include "capture/capture.h"
 
 static lk_status count_devices(int *count) {
   cudaError_t error = cudaGetDeviceCount(count);
@@ -105,7 +105,7 @@ static lk_status event_query(lk_device *device, lk_event *event, bool *passed) {
   LK_TRY(lk_cuda_poll(device, event, passed));
   lk_cuda_context *context = lk_cuda_context_of(device);
   /* A replay that has been counted must be launched. */
-  bool reports = *passed && !context->withholds_faults && !lk_recording_in_launch();
+  bool reports = *passed && !context->withholds_faults && !lk_capture_is_launching();
   return reports ? lk_cuda_faults_report(device, &context->faults) : LK_OK;
 }
 

@@ -2,8 +2,8 @@
 
 #include "backends/cuda/context.h"
 #include "job/rank.h"
-#include "ops/index_kernel.h"
-#include "ops/loss_kernel.h"
+#include "kernels/index.h"
+#include "kernels/loss.h"
 
 #include <stdatomic.h>
 

@@ -33,14 +33,15 @@ typedef struct lk_cuda_faults {
 } lk_cuda_faults;
 
 lk_status lk_cuda_faults_open(const lk_device *device, lk_cuda_faults *faults);
-/* Also undoes an open that failed. */
+/* This also undoes an open that failed. */
 void lk_cuda_faults_close(lk_cuda_faults *faults);
 
-/* The record for a kernel that is about to be launched. */
+/* Gives the record for a kernel that is about to be launched. */
 lk_status lk_cuda_faults_arm(const lk_device *device, lk_cuda_faults *out);
-/* Before a collective is aborted, which lets the work behind it run: makes every step there do nothing. */
+/* Makes every optimizer step that is already queued do nothing. Call it before aborting a collective, since
+ * that lets the work behind the collective run. */
 void lk_cuda_faults_halt(const lk_device *device);
-/* Before a later step is queued. */
+/* Call this before a later step is queued. */
 lk_status lk_cuda_faults_resume(lk_device *device);
 /* Fails if there is a record, and clears it. */
 lk_status lk_cuda_faults_report(const lk_device *device, lk_cuda_faults *faults);

@@ -1,4 +1,4 @@
-/* CUDA graphs, by stream capture. An lk_graph is a cudaGraphExec_t. */
+/* CUDA graphs are made by stream capture. An lk_graph is a cudaGraphExec_t. */
 #pragma once
 
 #include "device/table.h"

@@ -2,7 +2,7 @@
 
 #include "backends/cuda/context.h"
 #include "base/random.h"
-#include "device/recording.h"
+#include "capture/capture.h"
 #include "job/rank.h"
 #include "tensor/copy.h"
 
@@ -34,7 +34,7 @@ void lk_cuda_note_declined(const lk_device *device, lk_cuda_library library, con
 }
 
 static lk_status run_trial(lk_device *device, const lk_cuda_self_check *check, double *error) {
-  LK_TRY(lk_recording_interrupt("a fast path checked itself on first use"));
+  LK_TRY(lk_capture_interrupt("a fast path checked itself on first use"));
   lk_cuda_context *context = lk_cuda_context_of(device);
   bool withheld = context->withholds_faults;
   context->withholds_faults = true; /* they are for the script's own next wait */

@@ -14,18 +14,19 @@ typedef struct lk_cuda_self_check {
   uint64_t tried, passed; /* a bit for each device */
 } lk_cuda_self_check;
 
-/* Whether to take the fast path. The first call for a device waits for it, and warns on stderr if the paths
- * disagree. If the trial cannot run, that is an error, and the next call tries again. */
+/* Decides whether to take the fast path. The first call for a device waits for it, and warns on stderr if the
+ * paths disagree. If the trial cannot run, that is an error, and the next call tries again. */
 lk_status lk_cuda_trusts(lk_device *device, lk_cuda_self_check *check, bool *trusted);
 
-/* For a call that a library has no algorithm for, before the plain kernel takes it. It warns on stderr the
- * first time for each library, and fails a self-check that is running, which would compare that kernel with
- * itself. */
+/* Call this when a library has no algorithm for a call, before the plain kernel takes it. It warns on stderr
+ * the first time for each library, and fails a self-check that is running, which would compare that kernel
+ * with itself. */
 typedef enum lk_cuda_library { LK_CUDA_BLAS, LK_CUDA_DNN } lk_cuda_library;
 void lk_cuda_note_declined(const lk_device *device, lk_cuda_library library, const char *format, ...)
     LK_PRINTF(3, 4);
 
-/* Numbers from -2 to 2 that every floating-point dtype holds exactly. The script's generator is not used. */
+/* Makes numbers from -2 to 2 that every floating-point dtype holds exactly. The script's generator is not
+ * used. */
 lk_status lk_cuda_sample(const lk_shape *shape, lk_dtype dtype, lk_device *device, int seed, lk_tensor **out);
 /* Raises `error` to the greatest difference, as a share of the greatest plain value. */
 lk_status lk_cuda_compare(lk_tensor *plain, lk_tensor *fast, double *error);

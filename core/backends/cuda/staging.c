@@ -1,7 +1,7 @@
 #include "backends/cuda/staging.h"
 
 #include "backends/cuda/context.h"
-#include "device/recording.h"
+#include "capture/capture.h"
 
 #include <string.h>
 
@@ -54,11 +54,11 @@ static lk_status send_slot(lk_device *device, const lk_cuda_slot *slot, void *to
   return queue_copy(device, slot, to, slot->landing, bytes, cudaMemcpyDeviceToDevice);
 }
 
-/* By a replay a slot would hold something else, so the recording keeps the bytes. */
-static lk_status record_upload(lk_device *device, void *to, const void *host, size_t bytes) {
+/* By a replay a slot would hold something else, so the capture keeps the bytes. */
+static lk_status capture_upload(lk_device *device, void *to, const void *host, size_t bytes) {
   void *kept = NULL;
   LK_TRY(lk_cuda_select(device));
-  LK_TRY(lk_recording_add_constant(host, bytes, &kept));
+  LK_TRY(lk_capture_add_constant(host, bytes, &kept));
   return device->table->copy_from_peer(device, to, device, kept, bytes);
 }
 
@@ -80,7 +80,7 @@ static lk_status await_vacancy(lk_device *device, const lk_cuda_slot *slot) {
 }
 
 lk_status lk_cuda_upload(lk_device *device, void *to, const void *host, size_t bytes) {
-  if (lk_active_recording) return record_upload(device, to, host, bytes);
+  if (lk_is_capturing()) return capture_upload(device, to, host, bytes);
   for (size_t done = 0; done < bytes; done += slot_bytes) {
     const lk_cuda_slot *slot = next_slot(device);
     LK_TRY(await_vacancy(device, slot));

@@ -2,6 +2,7 @@
 #include "bind/dist/dist.h"
 #include "bind/interrupt.h"
 
+#include "base/embedder.h"
 #include "watchdog/fault.h"
 #include "watchdog/watchdog.h"
 
@@ -13,9 +14,15 @@ static void locate(lk_text *place) {
   if (!bind_find_script(place, locate_seconds)) lk_text_add(place, "in code that cannot be interrupted");
 }
 
+static void set_finder(void (*find_script)(lk_text *place)) {
+  lk_embedder embedder = *lk_embedder_get();
+  embedder.find_script = find_script;
+  lk_embedder_set(&embedder);
+}
+
 static void stop_watching(void *object) {
   (void)object;
-  lk_watchdog_set_locator(NULL);
+  set_finder(NULL);
   bind_forbid_interrupts();
 }
 
@@ -30,7 +37,7 @@ static int watch_script(lua_State *L) {
   bind_wrap_standard_library(L);
   lua_rawgeti(L, LUA_REGISTRYINDEX, LUA_RIDX_MAINTHREAD);
   bind_allow_interrupts(lua_tothread(L, -1));
-  lk_watchdog_set_locator(locate);
+  set_finder(locate);
   return 0;
 }
 

@@ -5,7 +5,7 @@
  * tensor's memory. */
 #include "bind/tensor/tensor.h"
 
-#include "autograd/recorded.h"
+#include "capture/tensors.h"
 #include "tensor/claim.h"
 
 enum { ANCHORS = 1, BASE = 2 /* a view's: the handle of the tensor behind it */ };
@@ -45,7 +45,7 @@ static lk_tensor *find_tensor(lua_State *L, int index, const char *name) {
   if (handle && (handle->freed || !handle->tensor)) bind_error(L, name, "the tensor has been freed");
   if (!handle) return NULL;
   lk_status noted = lk_checkpoint_note_read(handle->tensor);
-  if (noted == LK_OK && lk_active_recording) noted = lk_recording_note_tensor(handle->tensor);
+  if (noted == LK_OK && lk_is_capturing()) noted = lk_capture_note_tensor(handle->tensor);
   if (noted != LK_OK) bind_raise(L, name, noted);
   return handle->tensor;
 }

@@ -1,7 +1,7 @@
 #include "bind/tensor/tensor.h"
 
 #include "autograd/leaf.h"
-#include "device/recording.h"
+#include "capture/capture.h"
 #include "tensor/layout.h"
 
 typedef struct optimizer_object {
@@ -138,12 +138,12 @@ static int restore_if_failed(lua_State *L) {
   return 0;
 }
 
-/* Ends the recording in progress, if there is one. The step goes on as an ordinary one. */
+/* Ends the capture in progress, if there is one. The step goes on as an ordinary one. */
 static int interrupt_for_update(lua_State *L) {
   BIND_CALL(
       L, "step",
-      lk_recording_interrupt("an optimizer's update assigned to a Lua variable or to its state, which a "
-                             "replay would not; keep what changes in tensors, and change those in place"));
+      lk_capture_interrupt("an optimizer's update assigned to a Lua variable or to its state, which a "
+                           "replay would not; keep what changes in tensors, and change those in place"));
   return 0;
 }
 

@@ -2,6 +2,7 @@
 #include "bind/interrupt.h"
 #include "bind/tools/tools.h"
 
+#include "base/embedder.h"
 #include "comm/flight_recorder.h"
 #include "comm/generation.h"
 #include "comm/progress.h"
@@ -25,10 +26,16 @@ static lk_status safepoint_in_wait(void) {
   return cut_short ? LK_FAIL(LK_ERROR_COMM, "interrupted") : LK_OK;
 }
 
+static void serve_safepoints(bool serves) {
+  lk_embedder embedder = *lk_embedder_get();
+  embedder.safepoint = serves ? safepoint_in_wait : NULL;
+  embedder.interrupt = serves ? bind_interrupt : NULL;
+  lk_embedder_set(&embedder);
+}
+
 static void close_port(void *object) {
   (void)object;
-  lk_port_stop_interrupting();
-  lk_safepoint_set_handler(NULL);
+  serve_safepoints(false);
 }
 
 /* Returns the job's number, or nil and why no prompt can come. */
@@ -39,8 +46,8 @@ static int open_port(lua_State *L) {
     bind_new_object(L, &class, sizeof(bind_object));
     lua_rawsetp(L, LUA_REGISTRYINDEX, &class);
   }
-  lk_safepoint_set_handler(safepoint_in_wait);
-  if (lk_port_open(bind_interrupt) == LK_OK) {
+  serve_safepoints(true);
+  if (lk_port_open() == LK_OK) {
     lua_pushinteger(L, lk_port_job());
     return 1;
   }

@@ -1,17 +1,17 @@
---- lk.capture: chooses, for each call, between an ordinary run, a recording and a replay. The ranks that the function
---- communicates with choose together, so they all keep the same recording in the same slot.
+--- For each call, lk.capture chooses between a warm-up, a capture and a replay (core/capture/capture.h defines these).
+--- The ranks that the function communicates with choose together, so they all keep the same capture in the same slot.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local defer = require("lockstep.defer")
 local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
-local recording = require("lockstep.capture.recording")
-local surroundings = require("lockstep.capture.surroundings")
+local captured_call = require("lockstep.capture.call")
+local guards = require("lockstep.capture.guards")
 local values = require("lockstep.capture.values")
 
-local SLOTS, MOST_REHEARSALS = 8, 32
+local SLOTS, MOST_WARM_UPS = 8, 32
 
---- A recording costs several ordinary calls, so it spends a credit, which later calls earn back.
+--- A capture costs several ordinary calls, so it spends a credit, which later calls earn back.
 local MOST_CREDIT, CREDIT_FOR_REPLAY, CREDIT_FOR_ORDINARY_CALL = 16, 1 / 4, 1 / 64
 local MISSES_BEFORE_WARNING = 32
 
@@ -22,11 +22,11 @@ local is_running = false
 ---@field package fn function|table
 ---@field package party lk.Party
 ---@field package slots table<integer, lk.CapturedCall>
----@field package rehearsals lk.Rehearsal[] the newest first
+---@field package warm_ups lk.WarmUp[] the newest first
 ---@field package calls integer
 ---@field package misses integer calls since the last replay
 ---@field package obstacle string? the latest known reason for one of those
----@field package device string? the GPU of the latest rehearsal that had one
+---@field package device string? the GPU of the latest warm-up that had one
 ---@field package credit number
 ---@field package warned table<string, true>
 local Captured = {}
@@ -53,13 +53,13 @@ function Captured:drop(slot)
 end
 
 ---@param key string
----@return lk.Rehearsal?
+---@return lk.WarmUp?
 ---@package
-function Captured:find_rehearsal(key)
-  for _, rehearsal in ipairs(self.rehearsals) do
-    local change = rehearsal.key == key and rehearsal.surroundings:changes()[1]
+function Captured:find_warm_up(key)
+  for _, warm_up in ipairs(self.warm_ups) do
+    local change = warm_up.key == key and warm_up.guards:changes()[1]
     if change == nil then
-      return rehearsal
+      return warm_up
     end
     self.obstacle = change and change.name .. " had changed" or self.obstacle
   end
@@ -69,29 +69,29 @@ end
 --- Collective, once the function has communicated.
 ---@param key string
 ---@return integer? slot to replay
----@return boolean is_ready to record
+---@return boolean is_ready to capture
 ---@return boolean needs_no_gpu
 ---@package
 function Captured:choose(key)
   local own, fits_here = {}, false
   for slot = 1, SLOTS do
-    local fit, obstacle = recording.OUTDATED, nil
+    local fit, obstacle = captured_call.OUTDATED, nil
     if self.slots[slot] then
       fit, obstacle = self.slots[slot]:fit(key)
     end
-    own[slot], fits_here, self.obstacle = fit, fits_here or fit == recording.FITS, obstacle or self.obstacle
+    own[slot], fits_here, self.obstacle = fit, fits_here or fit == captured_call.FITS, obstacle or self.obstacle
   end
-  local rehearsal = not fits_here and self:find_rehearsal(key)
-  own[SLOTS + 1] = self.credit >= 1 and (fits_here or rehearsal and rehearsal.device) and 1 or 0
+  local warm_up = not fits_here and self:find_warm_up(key)
+  own[SLOTS + 1] = self.credit >= 1 and (fits_here or warm_up and warm_up.device) and 1 or 0
 
   local agreed, chosen = self.party:agree(string.char(table.unpack(own))), nil
   for slot = 1, SLOTS do
-    if agreed:byte(slot) == recording.OUTDATED then
+    if agreed:byte(slot) == captured_call.OUTDATED then
       self:drop(slot)
     end
-    chosen = chosen or agreed:byte(slot) == recording.FITS and slot or nil
+    chosen = chosen or agreed:byte(slot) == captured_call.FITS and slot or nil
   end
-  return chosen, agreed:byte(SLOTS + 1) == 1, rehearsal and not rehearsal.device or false
+  return chosen, agreed:byte(SLOTS + 1) == 1, warm_up and not warm_up.device or false
 end
 
 --- An empty one, or else the one that was used longest ago, emptied.
@@ -112,23 +112,23 @@ end
 ---@param arguments lk.CallArguments
 ---@return any ...
 ---@package
-function Captured:rehearse(arguments)
-  local rehearsal, results = recording.rehearse(self.party, self.fn, arguments)
-  self.device = rehearsal.device or self.device
-  table.insert(self.rehearsals, 1, rehearsal)
-  self.rehearsals[MOST_REHEARSALS + 1] = nil
-  self.misses = rehearsal.device and self.misses or 0
+function Captured:run_warm_up(arguments)
+  local warm_up, results = captured_call.warm_up(self.party, self.fn, arguments)
+  self.device = warm_up.device or self.device
+  table.insert(self.warm_ups, 1, warm_up)
+  self.warm_ups[MOST_WARM_UPS + 1] = nil
+  self.misses = warm_up.device and self.misses or 0
   return table.unpack(results, 1, results.n)
 end
 
 ---@param arguments lk.CallArguments
 ---@return any ...
 ---@package
-function Captured:record(arguments)
-  local slot, rehearsal = self:vacate_slot(), self:find_rehearsal(arguments.key)
+function Captured:capture(arguments)
+  local slot, warm_up = self:vacate_slot(), self:find_warm_up(arguments.key)
   self.credit = self.credit - 1
-  local device = assert(rehearsal and rehearsal.device or self.device)
-  local call, left_out, obstacle = recording.record(self.party, self.fn, arguments, device)
+  local device = assert(warm_up and warm_up.device or self.device)
+  local call, left_out, obstacle = captured_call.capture(self.party, self.fn, arguments, device)
   call.last_use = self.calls
   self.slots[slot], self.obstacle = not obstacle and call or nil, obstacle or self.obstacle
   for _, change in ipairs(obstacle and {} or left_out) do
@@ -137,8 +137,8 @@ function Captured:record(arguments)
   return call:finish(arguments.inputs)
 end
 
---- Until the guard closes, the function's own Lua may run.
----@return table guard
+--- Until the result is closed, the function's own Lua may run.
+---@return table closer
 ---@package
 function Captured:enter()
   local known_groups = self.party:count_groups()
@@ -171,14 +171,14 @@ function Captured:call(arguments)
       self.obstacle or "the arguments were new, on this rank or another")
   end
   local _ <close> = self:enter()
-  return (is_ready and self.record or self.rehearse)(self, arguments)
+  return (is_ready and self.capture or self.run_warm_up)(self, arguments)
 end
 
 ---@param fn function|table
 ---@return function
 return function(fn)
   check.argument("capture", "its argument", fn, check.callable)
-  local self = { fn = fn, party = core.party(), slots = {}, rehearsals = {}, warned = {} }
+  local self = { fn = fn, party = core.party(), slots = {}, warm_ups = {}, warned = {} }
   self.calls, self.misses, self.credit = 0, 0, MOST_CREDIT
   setmetatable(self, Captured)
   local captured = core.entry(function(...)
@@ -188,6 +188,6 @@ return function(fn)
     end
     return self:call(values.arguments(context, ...))
   end)
-  surroundings.originals[captured] = fn
+  guards.originals[captured] = fn
   return captured
 end

@@ -4,7 +4,7 @@ local errors = require("lockstep.errors")
 local Function = require("lockstep.autograd.function")
 local ordered_pairs = require("lockstep.pairs")
 local registry = require("lockstep.nn.registry")
-local surroundings = require("lockstep.capture.surroundings")
+local guards = require("lockstep.capture.guards")
 
 local values = {}
 
@@ -12,7 +12,7 @@ local values = {}
 
 ---@class lk.CallArguments
 ---@field list lk.Packed
----@field key string equal for calls that one recording can serve
+---@field key string equal for calls that one capture can serve
 ---@field inputs lk.Tensor[] the tensors to copy, each once
 ---@field objects any[] what is passed as it is, and so known by its identity
 
@@ -101,10 +101,10 @@ end
 ---@param value any
 ---@return boolean
 local function holds_results(value)
-  return type(value) == "table" and not registry.is_module(value) and not surroundings.is_library_object(value)
+  return type(value) == "table" and not registry.is_module(value) and not guards.is_library_object(value)
 end
 
---- In a recording: copies that only the graph writes to. A result may be a parameter, a gradient or an input.
+--- In a capture: copies that only the graph writes to. A result may be a parameter, a gradient or an input.
 ---@param results lk.Packed
 ---@return lk.Packed
 function values.keep_results(results)

@@ -106,25 +106,25 @@ end
 
 --- The numbers that `update` reads are frozen into the graph, so it is replayed only while they stay as they are.
 ---@param optimizer lk.Optimizer
----@param recorder lk.Recorder
-local function record_step(optimizer, recorder)
-  local name, around = optimizer.algorithm.name, require("lockstep.capture.surroundings").of(optimizer.update)
+---@param replay_hooks lk.ReplayHooks
+local function capture_step(optimizer, replay_hooks)
+  local name, watched = optimizer.algorithm.name, require("lockstep.capture.guards").of(optimizer.update)
   local class = getmetatable(optimizer)
   while rawget(class, "super") do
-    around:add(class, name)
+    watched:add(class, name)
     class = class.super
   end
   for _, group in ipairs(optimizer.param_groups) do
     for key in next, optimizer.algorithm.kinds do
       local value = plain.copy_setting(group[key])
-      recorder:assume(("%s's %s had changed, and a replay runs none of its update"):format(name, key), function()
+      replay_hooks:assume(("%s's %s had changed, and a replay runs none of its update"):format(name, key), function()
         return plain.same_setting(group[key], value)
       end)
     end
   end
   -- Conditions are tested before a replay, which is too early for a rate that the replay itself changes.
-  local is_rescheduled = optimizer.internal.rescheduled_in == recorder
-  recorder:assume(("%s's schedule stepped before it did, in the same call"):format(name), function()
+  local is_rescheduled = optimizer.internal.rescheduled_in == replay_hooks
+  replay_hooks:assume(("%s's schedule stepped before it did, in the same call"):format(name), function()
     return not is_rescheduled
   end)
 
@@ -132,7 +132,7 @@ local function record_step(optimizer, recorder)
   for key, value in next, optimizer do
     fields[key] = value
     if key ~= "param_groups" and key ~= "internal" and key ~= "algorithm" then
-      around:add(value, ("%s.%s"):format(name, key))
+      watched:add(value, ("%s.%s"):format(name, key))
     end
   end
   local function is_unchanged()
@@ -143,13 +143,13 @@ local function record_step(optimizer, recorder)
         end
       end
     end
-    return around:changes()[1] == nil
+    return watched:changes()[1] == nil
   end
   step(optimizer)
   if not is_unchanged() then
     core.interrupt_for_update()
   end
-  recorder:assume(("a variable that %s's update reads had changed"):format(name), is_unchanged)
+  replay_hooks:assume(("a variable that %s's update reads had changed"):format(name), is_unchanged)
 end
 
 ---@param held lk.HeldGroup
@@ -193,7 +193,7 @@ function custom.algorithm(name, defaults, parent)
     is_custom = true,
     keeps_state = always,
     step = step,
-    record_step = record_step,
+    capture_step = capture_step,
     get_state = get_state,
     set_state = set_state,
   }

@@ -20,7 +20,7 @@ local optimizer = {}
 ---@field validate? fun(group: table): string?
 ---@field keeps_state fun(group: table): boolean
 ---@field step fun(optimizer: lk.Optimizer)
----@field record_step fun(optimizer: lk.Optimizer, recorder: lk.Recorder) steps, and says what a replay needs
+---@field capture_step fun(optimizer: lk.Optimizer, replay_hooks: lk.ReplayHooks) steps, and says what a replay needs
 ---@field get_state fun(held: lk.HeldGroup, place: integer): table
 ---@field set_state fun(held: lk.HeldGroup, place: integer, entry: table, old: table, source: lk.StateSource)
 
@@ -30,7 +30,7 @@ local optimizer = {}
 ---@field names table<lk.Tensor, string> for each of its parameters; "" if no module has listed it
 ---@field constructed (table<string, any>|false)[] each group's settings as they were given, unless it was added later
 ---@field is_running boolean it has stepped, or loaded a state
----@field rescheduled_in? lk.Recorder the latest in which one of its schedules stepped
+---@field rescheduled_in? lk.ReplayHooks the latest in which one of its schedules stepped
 
 ---@class lk.Optimizer
 ---@field param_groups table[] each has `params` and the settings, which may be changed between steps
@@ -82,23 +82,23 @@ function Optimizer:add_param_group(given)
 end
 
 ---@param self lk.Optimizer
----@param recorder lk.Recorder
-local function record_step(self, recorder)
+---@param replay_hooks lk.ReplayHooks
+local function capture_step(self, replay_hooks)
   local held, otherwise = self.internal.held, "an optimizer's groups or state had been replaced"
   local count = #held
-  recorder:assume(otherwise, function()
+  replay_hooks:assume(otherwise, function()
     return self.internal.held == held and #held == count and #self.param_groups == count
   end)
   for i, group in ipairs(self.param_groups) do
-    recorder:assume(otherwise, function()
+    replay_hooks:assume(otherwise, function()
       return self.param_groups[i] == group and #group.params == #held[i].params
         and pcall(groups.check_settings, self.algorithm, group)
     end)
   end
   stepped.run(self, function()
-    self.algorithm.record_step(self, recorder)
+    self.algorithm.capture_step(self, replay_hooks)
   end)
-  recorder:note_step(self)
+  replay_hooks:note_step(self)
 end
 
 --- Updates every parameter that has a gradient. If any group cannot step, none does.
@@ -119,8 +119,8 @@ function Optimizer:step(...)
     end
   end
   internal.is_running = true
-  if current.recorder then
-    record_step(self, current.recorder)
+  if current.replay_hooks then
+    capture_step(self, current.replay_hooks)
   else
     stepped.run(self, algorithm.step)
   end

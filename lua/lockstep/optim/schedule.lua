@@ -117,10 +117,10 @@ end
 function Schedule:step(...)
   check.nothing("step", ...)
   adopt_groups(check.argument("step", "self", self, self_kind))
-  if current.recorder then
+  if current.replay_hooks then
     local internal = self.optimizer.internal or {}
-    internal.rescheduled_in = current.recorder
-    return current.recorder:always(function()
+    internal.rescheduled_in = current.replay_hooks
+    return current.replay_hooks:always(function()
       self:step()
     end)
   end
@@ -139,8 +139,8 @@ end
 function Schedule:get_last_lr()
   adopt_groups(check.argument("get_last_lr", "self", self, self_kind))
   local rates = self.last_lr
-  if current.recorder then
-    current.recorder:assume("a schedule's rate, which it reads, had changed", function()
+  if current.replay_hooks then
+    current.replay_hooks:assume("a schedule's rate, which it reads, had changed", function()
       return self.last_lr == rates
     end)
   end
@@ -303,7 +303,7 @@ end
 ---@return lk.Schedule
 function schedule.new(rule, optimizer, fields)
   check.argument(rule.name, "the first argument", optimizer, optimizer_kind)
-  if current.recorder then
+  if current.replay_hooks then
     errors.raise(rule.name, "a captured function cannot make a schedule; make it before the first call")
   end
   fields.constructed, fields.last_lr, fields.curve_lrs, fields.scales = {}, {}, {}, {}

@@ -1,9 +1,9 @@
 /* Queries are taken a block at a time, each against all the keys that it can see. A thread therefore holds
  * BLOCK rows of weights, whatever the number of queries, and a causal block skips the keys after it. */
+#include "kernels/attention.h"
 #include "backends/cpu/floating/exponentials.h"
-#include "ops/attention_kernel.h"
-#include "ops/matmul_kernel.h"
-#include "ops/random_kernel.h"
+#include "kernels/matmul.h"
+#include "kernels/random.h"
 #include "tensor/layout.h"
 
 #include <string.h>

@@ -1,6 +1,6 @@
 /* Loops run along `inner` or, where that is 1, along the channels. */
+#include "kernels/channel.h"
 #include "backends/cpu/element.h"
-#include "ops/channel_kernel.h"
 
 typedef lk_channel_sums_arguments sums_arguments;
 typedef lk_channel_affine_arguments affine_arguments;

@@ -1,5 +1,5 @@
+#include "kernels/clip.h"
 #include "backends/cpu/element.h"
-#include "ops/clip_kernel.h"
 
 LK_VECTORISED static Wide sum_of_squares(const T *x, int64_t count) {
   enum { STRIP = 1024 };

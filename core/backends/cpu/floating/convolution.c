@@ -3,7 +3,7 @@
 #include "backends/cpu/convolution_patches.h"
 #include "backends/cpu/convolution_plan.h"
 #include "backends/cpu/element.h"
-#include "ops/convolution_reference.h"
+#include "kernels/convolution_reference.h"
 
 __attribute__((flatten)) static void by_definition(const void *context, int64_t first, int64_t end) {
   const lk_convolution_arguments p = *(const lk_convolution_arguments *)context;

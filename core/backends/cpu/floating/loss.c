@@ -1,5 +1,5 @@
+#include "kernels/loss.h"
 #include "backends/cpu/floating/exponentials.h"
-#include "ops/loss_kernel.h"
 
 #include <string.h>
 

@@ -1,5 +1,5 @@
+#include "kernels/optimizer.h"
 #include "backends/cpu/element.h"
-#include "optim/optimizer_kernel.h"
 
 typedef struct job {
   const lk_optimizer_arguments *arguments;

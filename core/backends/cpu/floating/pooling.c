@@ -1,6 +1,6 @@
 /* Each thread takes whole planes, so a backward may scatter into them. */
+#include "kernels/pooling.h"
 #include "backends/cpu/element.h"
-#include "ops/pooling_kernel.h"
 
 #include <string.h>
 

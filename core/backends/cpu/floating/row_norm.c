@@ -1,6 +1,6 @@
 /* Each pass over a row finds it in the cache, and the row being written serves as scratch. */
+#include "kernels/row_norm.h"
 #include "backends/cpu/element.h"
-#include "ops/row_norm_kernel.h"
 
 #include <string.h>
 

@@ -1,5 +1,5 @@
+#include "kernels/softmax.h"
 #include "backends/cpu/floating/exponentials.h"
-#include "ops/softmax_kernel.h"
 
 LK_VECTORISED static void forward_rows(const void *context, int64_t first, int64_t end) {
   const lk_softmax_arguments *p = context;

@@ -1,5 +1,5 @@
+#include "kernels/create.h"
 #include "backends/cpu/element.h"
-#include "ops/create_kernel.h"
 
 static lk_status arange(lk_device *device, const void *arguments) {
   (void)device;

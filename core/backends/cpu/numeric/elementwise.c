@@ -1,6 +1,6 @@
 /* A kernel for every formula and derivative. */
 #include "backends/cpu/numeric/map.h"
-#include "ops/formulas/support.h"
+#include "kernels/formulas/support.h"
 
 #define READ_1 first[i]
 #define READ_2 READ_1, second[i]
@@ -31,4 +31,4 @@
 #define LK_FORMULA(name, kind, inputs, value, help) kind(#name, map_##name, inputs, value)
 #define LK_DERIVATIVE(name, input, operands, value) \
   FLOATING(#name "." #input, map_##name##_##input, operands, value)
-#include "ops/formulas/all.def"
+#include "kernels/formulas/all.def"

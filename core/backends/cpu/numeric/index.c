@@ -1,7 +1,7 @@
+#include "kernels/index.h"
 #include "backends/cpu/cursor.h"
 #include "backends/cpu/element.h"
 #include "backends/cpu/move.h"
-#include "ops/index_kernel.h"
 
 typedef enum index_action { GATHER, SCATTER, SCATTER_ADD } index_action;
 

@@ -1,8 +1,8 @@
 /* float32 goes to gemm.c or to oneDNN, whose sgemm is the same in versions 2 and 3. Neither has float64 or
  * int64. */
+#include "kernels/matmul.h"
 #include "backends/cpu/element.h"
 #include "backends/cpu/gemm.h"
-#include "ops/matmul_kernel.h"
 
 #include <string.h>
 

@@ -1,5 +1,5 @@
+#include "kernels/random.h"
 #include "backends/cpu/element.h"
-#include "ops/random_kernel.h"
 
 /* Bits are drawn for a batch of blocks and then shaped, so that both loops are vectorised. */
 enum { BLOCKS = 128 };

@@ -1,7 +1,7 @@
 #include "tensor/reduce.h"
 
 #include "backends/cpu/numeric/buffer.h"
-#include "ops/formulas/support.h"
+#include "kernels/formulas/support.h"
 
 /* Columns are reduced a tile at a time, and a long row a piece at a time. Neither depends on the thread
  * count. */

@@ -1,5 +1,5 @@
+#include "kernels/scan.h"
 #include "backends/cpu/element.h"
-#include "ops/scan_kernel.h"
 
 /* Columns are summed side by side, a tile at a time. */
 enum { TILE = 256 };

@@ -1,12 +1,12 @@
-/* What attention's kernels share. They follow FlashAttention-2: each warp keeps 16 queries (or keys) of one
- * head in registers, and the block passes the keys (or queries) through shared memory, a tile at a time. No
- * thread adds to another's result, so every run gives the same bits. */
+/* Attention's kernels share this header. They follow FlashAttention-2: each warp keeps 16 queries (or keys)
+ * of one head in registers, and the block passes the keys (or queries) through shared memory, a tile at a
+ * time. No thread adds to another's result, so every run gives the same bits. */
 #pragma once
 
 #include "backends/cuda/attention.h"
 #include "backends/cuda/kernels/fragments.cuh"
 #include "backends/cuda/kernels/random.cuh"
-#include "ops/random_kernel.h"
+#include "kernels/random.h"
 
 namespace lk {
 
@@ -15,7 +15,7 @@ constexpr int narrow_head = LK_CUDA_WIDEST_HEAD / 2, wide_head = LK_CUDA_WIDEST_
 
 constexpr float log2_of_e = 1.44269504088896340736F;
 
-/* What forward leaves for each query. Its weights are exp2((score - shift) * steepness + log_inverse). */
+/* Forward leaves these for each query. Its weights are exp2((score - shift) * steepness + log_inverse). */
 struct alignas(pack_alignment) Statistics {
   float shift, log_inverse;
   float total; /* of the weights times their gradients; set by backward */
@@ -55,11 +55,11 @@ struct Attention {
   }
   __device__ int first_key() const { return (int)(blockIdx.x % blocks_per_head) * block_rows; }
 
-  /* How many keys the queries before `end` can see. */
+  /* Returns how many keys the queries before `end` can see. */
   __device__ int keys_before(int end) const { return p.options.causal ? LK_MIN(keys, end) : keys; }
 };
 
-/* Which weights dropout keeps, a bit each, of a block's rows against one tile. */
+/* One bit for each weight of a block's rows against one tile says whether dropout keeps it. */
 struct Survivors {
   uint32_t words[block_threads];
 
@@ -82,14 +82,14 @@ struct Survivors {
     words[threadIdx.x] = (uint32_t)(bits >> first % 4);
   }
 
-  /* What a weight is multiplied by. */
+  /* Returns the factor by which dropout multiplies a weight. */
   template <int queries, int keys>
   __device__ float factor(const Attention &work, unsigned query, unsigned key) const {
     return words[query % queries * (keys / 32) + key % keys / 32] >> key % 32 & 1U ? work.kept : 0;
   }
 };
 
-/* One tile of each of two matrices: keys and values, or queries and the result's gradient. */
+/* A stage holds one tile of each of two matrices: keys and values, or queries and the result's gradient. */
 template <int width> struct Stage {
   Tile<width> first, second;
   Statistics statistics[tile_rows];
@@ -138,7 +138,7 @@ __device__ inline int first_row_of_product() {
   return first_row_of_warp() / rows_of_product() * rows_of_product();
 }
 
-/* A warp's scores: the query and the key of each cell. Its rows are keys if `transposed`. */
+/* This gives the query and the key of each cell of a warp's scores. The rows are keys if `transposed`. */
 template <int count, bool transposed> struct Patch {
   int first_query, first_key;
 
@@ -204,7 +204,7 @@ __device__ __forceinline__ void each_tile(const Matrix &a, const Matrix &b, int 
   }
 }
 
-/* The same over the keys and values that this block's queries can see. */
+/* Does the same over the keys and values that this block's queries can see. */
 template <typename Work, typename Start, typename Compute>
 __device__ __forceinline__ void each_key_tile(const Work &work, Start start, Compute compute) {
   Matrix keys = work.matrix(work.p.key, work.keys, work.p.width);
@@ -217,7 +217,7 @@ __device__ __forceinline__ void each_key_tile(const Work &work, Start start, Com
                   start, compute);
 }
 
-/* How many keys the queries can see whose products are made together with this thread's. */
+/* Returns how many keys are visible to the queries whose products are made together with this thread's. */
 __device__ inline int keys_in_sight(const Attention &work) {
   int first = work.first_query() + first_row_of_product();
   return first < work.queries ? work.keys_before(first + rows_of_product()) : 0;

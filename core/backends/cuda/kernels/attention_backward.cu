@@ -81,8 +81,8 @@ __global__ void __launch_bounds__(block_threads, Work::is_lean &&has_warpgroups(
   grad_queries.store(work.matrix(p.grad_query, work.queries, p.width), first_query, work.scale);
 }
 
-/* Like each_key_tile, over the queries that can see this block's keys. One past the last is all zeros, as is
- * its gradient, so it adds nothing. */
+/* This is like each_key_tile, but it goes over the queries that can see this block's keys. A query past the
+ * last is all zeros, as is its gradient, so it adds nothing. */
 template <typename Work, typename Start, typename Compute>
 __device__ __forceinline__ void each_query_tile(const Work &work, Start start, Compute compute) {
   Matrix queries = work.matrix(work.p.query, work.queries, work.p.width);

@@ -4,7 +4,7 @@
 namespace lk {
 namespace {
 
-/* For a thread's two rows. */
+/* This holds the running softmax of a thread's two rows. */
 struct RunningSoftmax {
   float maximum[2] = {-INFINITY, -INFINITY}; /* a NaN is passed over here, and shows in the sum */
   float sum[2] = {0, 0};                     /* this thread's share */

@@ -1,7 +1,7 @@
 /* A network has too few channels to fill a GPU, so each is cut into pieces. A team sums each piece, and a
  * second launch adds the pieces up. */
 #include "backends/cuda/kernels/team.cuh"
-#include "ops/channel_kernel.h"
+#include "kernels/channel.h"
 
 namespace lk {
 namespace {

@@ -1,7 +1,7 @@
 /* One launch covers many tensors, whose descriptions travel as the kernel's arguments. A block takes a chunk
  * of one. */
 #include "backends/cuda/kernels/rows.cuh"
-#include "ops/clip_kernel.h"
+#include "kernels/clip.h"
 
 namespace lk {
 namespace {

@@ -1,8 +1,8 @@
-/* A thread for each element written. */
+/* Each thread writes one element. */
 #include "backends/cuda/convolution.h"
 #include "backends/cuda/kernels/element.cuh"
 #include "backends/cuda/kernels/launch.cuh"
-#include "ops/convolution_reference.h"
+#include "kernels/convolution_reference.h"
 
 #include <array>
 

@@ -1,5 +1,5 @@
 #include "backends/cuda/kernels/launch.cuh"
-#include "ops/create_kernel.h"
+#include "kernels/create.h"
 
 #include <type_traits>
 

@@ -1,7 +1,8 @@
-/* The kernels of ddp/digest_kernel.h. Their items travel as arguments, since an upload may have to wait. */
+/* These kernels follow kernels/digest.h. Their items travel as arguments, since an upload may have to wait.
+ */
 #include "backends/cuda/kernels/fault.cuh"
 #include "backends/cuda/kernels/launch.cuh"
-#include "ddp/digest_kernel.h"
+#include "kernels/digest.h"
 
 namespace lk {
 namespace {
@@ -9,7 +10,7 @@ namespace {
 constexpr int most_blocks_of_piece = 1024, warp_threads = 32;
 constexpr int64_t block_words = 32 * block_threads;
 
-/* Pieces, each of which has a run of blocks. */
+/* A batch holds several pieces, each of which has a run of blocks. */
 template <typename Piece> struct Batch {
   static constexpr int capacity = 3900 / (sizeof(Piece) + sizeof(int));
   int count;
@@ -17,7 +18,7 @@ template <typename Piece> struct Batch {
   Piece pieces[capacity];
 };
 
-/* This thread's piece, its place among the threads that work on that piece, and their number. */
+/* A share is this thread's piece, its place among the threads that work on that piece, and their number. */
 struct Share {
   int piece;
   int64_t thread, threads;

@@ -1,4 +1,5 @@
-/* Single elements: finding them in a loop, and converting between any dtype and the type T computed in. */
+/* These functions find a single element in a loop, and convert it between any dtype and the type T of the
+ * computation. */
 #pragma once
 
 #include "tensor/convert.h"
@@ -13,7 +14,7 @@ constexpr lk_dtype dtype_of = std::is_integral_v<T> ? LK_INT64
                               : sizeof(T) == 4      ? LK_FLOAT32
                                                     : LK_FLOAT64;
 
-/* What sums are kept in, so that their error does not grow with their length. */
+/* Sums are kept in this type, so that their error does not grow with their length. */
 template <typename T> using Wide = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
 
 template <typename To, typename From> __device__ To convert(From value) {
@@ -59,8 +60,8 @@ __device__ inline void move_element(char *to, const char *from, int size) {
   }
 }
 
-/* The address of an operand's element, by its position in the loop. An Index of 32 bits, where that can count
- * the elements, divides in fewer registers. */
+/* Returns the address of an operand's element, by its position in the loop. An Index of 32 bits, where that
+ * can count the elements, divides in fewer registers. */
 template <typename Index> __device__ char *locate(const lk_loop &loop, int operand, Index position) {
   const int64_t *stride = loop.operand[operand].stride;
   char *at = loop.operand[operand].data;

@@ -1,6 +1,6 @@
-/* A kernel for every formula and derivative. */
+/* This file makes a kernel for every formula and derivative. */
 #include "backends/cuda/kernels/map.cuh"
-#include "ops/formulas/support.h"
+#include "kernels/formulas/support.h"
 
 #define KERNEL(registration, label, Formula, operands, value)                                           \
   struct Formula {                                                                                      \
@@ -19,5 +19,5 @@
   KERNEL(FLOATING, #name "." #input, map_##name##_##input, operands, value)
 
 namespace lk {
-#include "ops/formulas/all.def"
+#include "kernels/formulas/all.def"
 } // namespace lk

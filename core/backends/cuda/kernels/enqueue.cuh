@@ -1,4 +1,4 @@
-/* The only launch syntax in the back end. The simulator of the tests replaces this file, and
+/* This is the only launch syntax in the back end. The simulator of the tests replaces this file, and
  * instructions.cuh. */
 #pragma once
 

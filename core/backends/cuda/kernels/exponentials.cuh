@@ -1,4 +1,4 @@
-/* The pass that softmax and cross-entropy share. */
+/* Softmax and cross-entropy share this pass over a row. */
 #pragma once
 
 #include "backends/cuda/kernels/rows.cuh"
@@ -9,7 +9,7 @@ template <typename T> struct Exponentials {
   T maximum;  /* of the row. A NaN is passed over here, and shows in the sum */
   double sum; /* of exp(row - maximum) */
 
-  /* What is subtracted. Until a term counts, the maximum would make them all NaN. */
+  /* Returns what is subtracted from each term. Until a term counts, the maximum would make them all NaN. */
   __device__ T shift() const { return maximum == -INFINITY ? 0 : maximum; }
 
   __device__ void raise_to(T greater) {

@@ -1,4 +1,4 @@
-/* The kernels' side of backends/cuda/fault.h. */
+/* This is the kernels' side of backends/cuda/fault.h. */
 #pragma once
 
 #include "backends/cuda/fault.h"

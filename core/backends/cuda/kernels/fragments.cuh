@@ -1,5 +1,5 @@
-/* Matrices of 16 rows that a warp holds in registers, for the tensor cores. Thread t has rows t / 4 and
- * t / 4 + 8, which are its two halves. Of every 8 columns it has 2 (t % 4) and the next. */
+/* A fragment is a matrix of 16 rows that a warp holds in registers, for the tensor cores. Thread t has rows t
+ * / 4 and t / 4 + 8, which are its two halves. Of every 8 columns it has column 2 (t % 4) and the next. */
 #pragma once
 
 #include "backends/cuda/kernels/instructions.cuh"
@@ -25,7 +25,7 @@ __device__ inline float row_sum(float share) {
   return across_row(share, [](float a, float b) { return a + b; });
 }
 
-/* One of a thread's elements. */
+/* A cell is one of a thread's elements. */
 struct Cell {
   int index;
 
@@ -44,7 +44,8 @@ template <int columns, typename Visit> __device__ __forceinline__ void each_pair
   each_cell<columns, 2>(visit);
 }
 
-/* Rows of bfloat16 in global memory. The width, the stride and the address are multiples of a pack. */
+/* A Matrix is rows of bfloat16 in global memory. The width, the stride and the address are multiples of a
+ * pack. */
 struct Matrix {
   uint16_t *data;
   int64_t stride;
@@ -54,14 +55,14 @@ struct Matrix {
   __device__ uint16_t *at(int row, int column) const { return data + row * stride + column; }
 };
 
-/* The left side of a product, in bfloat16. */
+/* A Factor is the left side of a product, in bfloat16. */
 template <int columns> struct Factor {
   uint32_t pairs[columns / 16][4];
 
   __device__ uint32_t &pair(Cell cell) { return pairs[cell.index / 8][cell.index / 2 % 4]; }
   __device__ float operator[](Cell cell) { return half_of_pair(pair(cell), cell.index % 2); }
 
-  /* With zeros past the matrix's edges. */
+  /* Loads zeros for whatever lies past the matrix's edges. */
   __device__ __forceinline__ void load(const Matrix &from, int first_row) {
     each_pair<columns>([&](Cell cell) {
       int row = first_row + cell.row();
@@ -70,7 +71,7 @@ template <int columns> struct Factor {
   }
 };
 
-/* The result of a product, in float32. */
+/* This holds the result of a product, in float32. */
 template <int columns> struct Sums {
   float cells[columns / 8][4];
 
@@ -95,8 +96,9 @@ template <int columns> struct Sums {
 
 constexpr int tile_rows = 64, panel_columns = 64;
 
-/* The right side of a product: rows in shared memory, cut into panels. The packs of each row of a panel are
- * permuted, which puts 8 rows in different banks. It is the layout that PTX calls the 128-byte swizzle. */
+/* A Tile is the right side of a product: rows in shared memory, cut into panels. The packs of each row of a
+ * panel are permuted, which puts 8 rows in different banks. It is the layout that PTX calls the 128-byte
+ * swizzle. */
 template <int width> struct alignas(1024) Tile {
   uint16_t panels[width / panel_columns][tile_rows][panel_columns];
 

@@ -19,12 +19,12 @@ inline bool can_hold(int64_t columns, std::initializer_list<const void *> operan
          columns <= most_held * block_threads * lanes;
 }
 
-/* Whether a kernel that holds one pack fewer will do. */
+/* Returns whether a kernel that holds one pack fewer will do. */
 inline bool holds_fewer(Teams teams, int64_t columns) {
   return columns <= (most_held - 1) * teams.size * Pack<float>::lanes;
 }
 
-/* The packs of a row that one member holds. */
+/* Slots are the packs of a row that one member holds. */
 template <int held> struct Slots {
   static constexpr int lanes = Pack<float>::lanes;
   int first, step, count;
@@ -41,8 +41,8 @@ template <int held> struct Slots {
   }
 };
 
-/* A member's packs as they lie in memory. Widening one would wait for it, so that is left until it is used.
- */
+/* These are a member's packs as they lie in memory. Widening one would wait for it, so that is left until it
+ * is used. */
 template <int held> class Fetched {
 public:
   __device__ __forceinline__ void fetch(const Slots<held> &slots, const void *data, lk_dtype dtype,
@@ -68,7 +68,7 @@ private:
   bool is_narrow_;
 };
 
-/* Two sums that a team takes together. */
+/* These are two sums that a team takes together. */
 struct SumPair {
   float first, second;
 

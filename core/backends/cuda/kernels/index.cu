@@ -3,7 +3,7 @@
 #include "backends/cuda/kernels/element.cuh"
 #include "backends/cuda/kernels/fault.cuh"
 #include "backends/cuda/kernels/launch.cuh"
-#include "ops/index_kernel.h"
+#include "kernels/index.h"
 
 namespace lk {
 namespace {

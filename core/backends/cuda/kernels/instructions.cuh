@@ -1,6 +1,6 @@
-/* The PTX instructions behind attention. The simulator replaces this file with its reading of NVIDIA's
- * manual, so only the first-use check can tell that the two agree. Before sm_80 they do nothing, which that
- * check reports too. */
+/* These are the PTX instructions behind attention. The simulator replaces this file with its reading of
+ * NVIDIA's manual, so only the first-use check can tell that the two agree. Before sm_80 they do nothing,
+ * which that check reports too. */
 #pragma once
 
 #include <stdint.h>
@@ -23,7 +23,8 @@ namespace lk {
 
 __device__ inline uint32_t shared_address(const void *at) { return (uint32_t)__cvta_generic_to_shared(at); }
 
-/* The whole warp: c[16, 8] += a[16, 16] b[16, 8], with a and b in bfloat16. fragments.cuh has the layouts. */
+/* The whole warp computes c[16, 8] += a[16, 16] b[16, 8], with a and b in bfloat16. fragments.cuh has the
+ * layouts. */
 __device__ inline void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   LK_PTX("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
          "{%0, %1, %2, %3};"
@@ -114,13 +115,13 @@ __device__ __forceinline__ void start_group_product(float (*c)[4], const uint32_
   }
 }
 
-/* The shared memory that a launch asked for. */
+/* Returns the shared memory that a launch asked for. */
 __device__ inline void *requested_memory() {
   extern __shared__ __align__(1024) char requested[];
   return requested;
 }
 
-/* exp2 in one instruction, good to 22 bits. */
+/* Computes exp2 in one instruction, good to 22 bits. */
 __device__ inline float quick_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

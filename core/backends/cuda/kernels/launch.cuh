@@ -1,4 +1,5 @@
-/* Launching and registering kernels. Grids have one dimension, and every block has block_threads threads. */
+/* These helpers launch and register kernels. Grids have one dimension, and every block has block_threads
+ * threads. */
 #pragma once
 
 #include "backends/cuda/context.h"
@@ -26,7 +27,8 @@ inline int64_t blocks_for(int64_t threads) { return LK_CEIL_DIV(threads, block_t
 
 __device__ inline int64_t thread_in_grid() { return (int64_t)blockIdx.x * block_threads + threadIdx.x; }
 
-/* The position of the last of some rising values that is at most `bound`. The first one is. */
+/* Returns the position of the last value that is at most `bound`. The values rise, and the first is at most
+ * `bound`. */
 template <typename Value> __device__ int last_at_most(const Value *values, int count, int64_t bound) {
   int low = 0, high = count;
   while (high - low > 1) {
@@ -36,7 +38,7 @@ template <typename Value> __device__ int last_at_most(const Value *values, int c
   return low;
 }
 
-/* The kernel function that calls one of (device, dtype, arguments). */
+/* Adapts a function of (device, dtype, arguments) to be a kernel function. */
 template <auto run, lk_dtype dtype> lk_status with_dtype(lk_device *device, const void *arguments) {
   return run(device, dtype, arguments);
 }

@@ -1,6 +1,6 @@
 #include "backends/cuda/kernels/exponentials.cuh"
 #include "backends/cuda/kernels/fault.cuh"
-#include "ops/loss_kernel.h"
+#include "kernels/loss.h"
 
 namespace lk {
 namespace {
@@ -42,7 +42,7 @@ __global__ void losses_kernel(lk_cross_entropy_arguments p, lk_dtype dtype, Team
   if (!counted && target != p.ignore_index) record_fault(faults, LK_CUDA_BAD_TARGET, target, p.classes);
 }
 
-/* One block, as one team. */
+/* This runs as one block, which is one team. */
 template <typename T> __global__ void total_kernel(lk_cross_entropy_arguments p) {
   Teams block = {block_threads, 1};
   double losses = 0, weights = 0;

@@ -1,4 +1,4 @@
-/* Element-wise kernels, two for each formula. One computes a pack in each thread, where every operand's rows
+/* Each formula has two element-wise kernels. One computes a pack in each thread, where every operand's rows
  * divide into aligned packs. The other computes one element, whatever the strides and dtypes. Joining them
  * would double the first one's registers, and so halve the loads that it keeps in flight. */
 #pragma once
@@ -10,8 +10,8 @@
 
 namespace lk {
 
-/* Whether the bytes of each `count` elements along an operand's rows are dense and aligned to their size, up
- * to 128 bits. */
+/* Returns whether the bytes of each `count` elements along an operand's rows are dense and aligned to their
+ * size, up to 128 bits. */
 inline bool has_aligned_runs(const lk_loop &loop, int operand, int64_t count) {
   const lk_loop_operand &x = loop.operand[operand];
   uintptr_t offsets = (uintptr_t)x.data;
@@ -20,7 +20,7 @@ inline bool has_aligned_runs(const lk_loop &loop, int operand, int64_t count) {
   return x.stride[0] == size && offsets % LK_MIN(count * size, pack_alignment) == 0;
 }
 
-/* The loop whose elements are the whole runs of `count` in another. */
+/* Returns the loop whose elements are the whole runs of `count` in another. */
 inline lk_loop in_runs_of(int64_t count, lk_loop loop) {
   loop.numel /= count;
   loop.size[0] /= count;

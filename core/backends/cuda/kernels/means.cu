@@ -1,6 +1,6 @@
 /* A loss has a few terms, so one thread does the work. */
 #include "backends/cuda/kernels/launch.cuh"
-#include "ddp/means_kernel.h"
+#include "kernels/means.h"
 
 namespace lk {
 namespace {

@@ -1,5 +1,5 @@
 #include "backends/cuda/kernels/launch.cuh"
-#include "ops/multinomial_kernel.h"
+#include "kernels/multinomial.h"
 
 namespace lk {
 namespace {

@@ -1,8 +1,8 @@
 /* One launch updates many parameters. Their descriptions travel as the kernel's arguments, so nothing is
- * uploaded, except for a recorded step, whose numbers change while its arguments cannot. */
+ * uploaded, except for a captured step, whose numbers change while its arguments cannot. */
 #include "backends/cuda/kernels/launch.cuh"
 #include "backends/cuda/kernels/pack.cuh"
-#include "optim/optimizer_kernel.h"
+#include "kernels/optimizer.h"
 
 namespace lk {
 namespace {
@@ -43,7 +43,7 @@ template <typename T> struct Adam {
   }
 };
 
-/* The last update that starts at or before this block. */
+/* Returns the last update that starts at or before this block. */
 __device__ int owner_of(const Batch &batch, int64_t block) {
   int low = 0, high = batch.count;
   while (high - low > 1) {
@@ -53,7 +53,7 @@ __device__ int owner_of(const Batch &batch, int64_t block) {
   return low;
 }
 
-/* A parameter may be a view, and a hook's bucket packs its gradients. */
+/* A parameter may be a view, and gradients lie packed in a bucket, so neither need be aligned. */
 __device__ bool is_aligned(const lk_update &update) {
   uintptr_t bits = (uintptr_t)update.parameter | (uintptr_t)update.rounded | (uintptr_t)update.grad |
                    (uintptr_t)update.moment[0] | (uintptr_t)update.moment[1];
@@ -107,10 +107,10 @@ template <typename T, lk_dtype dtype, typename Rule>
 __global__ void update_kernel(const __grid_constant__ Batch batch) {
   if (*batch.braked) return;
   int owner = owner_of(batch, blockIdx.x);
-  const lk_optimizer_arguments *recorded = batch.step.recorded;
-  const lk_optimizer_arguments step = recorded ? *recorded : batch.step;
+  const lk_optimizer_arguments *captured = batch.step.captured;
+  const lk_optimizer_arguments step = captured ? *captured : batch.step;
   const lk_update update =
-      recorded ? ((const lk_update *)(recorded + 1))[batch.first_update + owner] : batch.updates[owner];
+      captured ? ((const lk_update *)(captured + 1))[batch.first_update + owner] : batch.updates[owner];
 
   constexpr int lanes = lanes_of<T, dtype>;
   int64_t first = (blockIdx.x - batch.first_block[owner]) * block_elements;

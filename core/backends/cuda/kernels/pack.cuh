@@ -21,7 +21,7 @@ template <typename T, typename Visit> __device__ void each_lane(Visit visit) {
   for (int lane = 0; lane < Pack<T>::lanes; lane++) visit(lane);
 }
 
-/* The pack of value(0), value(1)... */
+/* Makes the pack of value(0), value(1)... */
 template <typename T, typename Value> __device__ Pack<T> pack_of(Value value) {
   Pack<T> pack;
   each_lane<T>([&](int lane) { pack.lane[lane] = value(lane); });
@@ -42,7 +42,7 @@ template <typename T, typename Value> __device__ T sum_of_lanes(Value value) {
   return sum;
 }
 
-/* Two bfloat16 in a word, with the first in the low half. */
+/* Puts two bfloat16 in a word, with the first in the low half. */
 __device__ inline uint32_t bfloat16_pair(float first, float second) {
   __nv_bfloat162_raw pair = __floats2bfloat162_rn(first, second);
   return (uint32_t)pair.y << 16 | pair.x;
@@ -52,7 +52,8 @@ __device__ inline float half_of_pair(uint32_t pair, int half) {
   return lk_float_from_bits(half ? pair & 0xFFFF0000U : pair << 16);
 }
 
-/* Dense elements, seen as T. Under float32 they may be bfloat16, which one kernel then serves as well. */
+/* This class presents dense elements as T. Under float32 they may be bfloat16, which one kernel then serves
+ * as well. */
 template <typename T> class Elements {
 public:
   __host__ __device__ Elements(const void *data, lk_dtype dtype = dtype_of<T>)
@@ -83,7 +84,7 @@ public:
           pack_of<uint32_t>([&](int i) { return bfloat16_pair(pack.lane[2 * i], pack.lane[2 * i + 1]); });
   }
 
-  /* The pack from `first` of `count` elements, with `filler` past their end. */
+  /* Loads the pack from `first` of `count` elements, with `filler` past their end. */
   __device__ Pack<T> load(int64_t first, int64_t count, T filler = 0) const {
     Elements from = *this + first;
     if (from.has_pack(count - first)) return from.load();

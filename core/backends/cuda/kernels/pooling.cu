@@ -1,7 +1,7 @@
-/* A thread for each element written. A backward gathers from the windows over its input, so it needs no
- * atomics and sums in a fixed order. */
+/* Each thread writes one element. A backward gathers from the windows over its input, so it needs no atomics
+ * and sums in a fixed order. */
 #include "backends/cuda/kernels/launch.cuh"
-#include "ops/pooling_kernel.h"
+#include "kernels/pooling.h"
 
 namespace lk {
 namespace {

@@ -2,7 +2,7 @@
 #include "backends/cuda/kernels/random.cuh"
 
 #include "backends/cuda/kernels/launch.cuh"
-#include "ops/random_kernel.h"
+#include "kernels/random.h"
 
 namespace lk {
 namespace {

@@ -1,8 +1,8 @@
-/* A kernel's place in the random stream. A graph freezes its arguments, so there the place is counted from a
- * base in device memory, which each replay sets. */
+/* This is a kernel's place in the random stream. A graph freezes its arguments, so there the place is counted
+ * from a base in device memory, which each replay sets. */
 #pragma once
 
-#include "device/recording.h"
+#include "capture/capture.h"
 
 namespace lk {
 
@@ -17,7 +17,7 @@ struct RandomStream {
 
 inline lk_status random_stream(lk_random taken, RandomStream *out) {
   *out = {taken, nullptr};
-  return lk_active_recording ? lk_recording_rebase_random(&out->own, &out->base) : LK_OK;
+  return lk_is_capturing() ? lk_capture_rebase_random(&out->own, &out->base) : LK_OK;
 }
 
 } // namespace lk

@@ -1,7 +1,7 @@
 /* A team of threads reduces each row or column. When there are too few of those to fill the GPU, each is cut
  * into pieces, and a second launch reduces the pieces' results. */
 #include "backends/cuda/kernels/columns.cuh"
-#include "ops/formulas/support.h"
+#include "kernels/formulas/support.h"
 #include "tensor/reduce.h"
 
 #include <limits>
@@ -66,7 +66,7 @@ template <typename T, bool greatest> struct Extreme {
   }
 };
 
-/* The second launch, whose elements are the first one's partial results. */
+/* This describes the second launch, whose elements are the first one's partial results. */
 template <typename Reduction> struct OverPieces : Reduction {
   using Element = typename Reduction::Partial;
   static __device__ Element of(Element partial, int64_t) { return partial; }

@@ -2,7 +2,7 @@
  * can hold have kernels of their own, in which backward is a single pass. */
 #include "backends/cuda/kernels/columns.cuh"
 #include "backends/cuda/kernels/held_rows.cuh"
-#include "ops/row_norm_kernel.h"
+#include "kernels/row_norm.h"
 
 namespace lk {
 namespace {

@@ -2,12 +2,12 @@
  * goes over its stretch again. */
 #include "backends/cuda/kernels/element.cuh"
 #include "backends/cuda/kernels/team.cuh"
-#include "ops/scan_kernel.h"
+#include "kernels/scan.h"
 
 namespace lk {
 namespace {
 
-/* The sum of the values of the team's earlier members. The whole block must call this. */
+/* Returns the sum of the values of the team's earlier members. The whole block must call this. */
 template <typename Value> __device__ Value sum_before(Teams teams, Value value) {
   Value before = 0;
   for (int distance = teams.spacing; distance < teams.spacing * teams.size; distance *= 2) {

@@ -1,6 +1,6 @@
 #include "backends/cuda/kernels/exponentials.cuh"
 #include "backends/cuda/kernels/held_rows.cuh"
-#include "ops/softmax_kernel.h"
+#include "kernels/softmax.h"
 
 namespace lk {
 namespace {

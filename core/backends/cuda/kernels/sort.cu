@@ -2,7 +2,7 @@
  * and in each longer one by searching the run that joins its own. A run keeps only the `count` that are
  * wanted, so the work of a top-k halves with each pass. */
 #include "backends/cuda/kernels/launch.cuh"
-#include "ops/sort_kernel.h"
+#include "kernels/sort.h"
 #include "tensor/layout.h"
 
 #include <utility>
@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t first_width = 32;
 
-/* The sorted runs of each row, packed. Each stands for `width` columns. */
+/* These are the sorted runs of each row, packed. Each stands for `width` columns. */
 struct Runs {
   int64_t width, kept, per_row;
   int64_t *positions;

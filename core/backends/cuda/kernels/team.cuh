@@ -11,7 +11,7 @@ namespace lk {
 constexpr int warp_threads = 32;
 constexpr int64_t enough_blocks = 1024; /* to fill a GPU; fixed, so that results do not depend on which */
 
-/* The value of thread `threadIdx.x ^ distance`. The whole block must call this. */
+/* Returns the value of thread `threadIdx.x ^ distance`. The whole block must call this. */
 template <typename Value> __device__ Value exchange(Value value, int distance) {
   static_assert(sizeof(Value) % sizeof(uint32_t) == 0);
   constexpr int words = sizeof(Value) / sizeof(uint32_t);
@@ -34,7 +34,7 @@ struct Teams {
   int size;    /* threads in each: a power of two */
   int spacing; /* between a team's threads: 1, or the number of teams in a block */
 
-  /* The smallest team, up to `limit`, whose members have only a few of `length` elements each. */
+  /* Returns the smallest team, up to `limit`, whose members have only a few of `length` elements each. */
   static int size_for(int64_t length, int limit) {
     constexpr int64_t few = 4;
     int size = 1;

@@ -35,8 +35,8 @@ end
 --- For the coming ballot.
 ---@param state lk.DDPState
 function facts.give(state)
-  if current.recorder then
-    current.recorder:always(function()
+  if current.replay_hooks then
+    current.replay_hooks:always(function()
       give(state)
     end)
   else

@@ -85,14 +85,14 @@ end
 
 --- A call in which the replicas are due to be compared is neither replayed nor recorded to its end.
 ---@param state lk.DDPState
----@param recorder lk.Recorder
+---@param replay_hooks lk.ReplayHooks
 ---@param interval integer
-local function record_round(state, recorder, interval)
-  local earlier = recorder:count(state)
-  recorder:on_replay(function()
+local function record_round(state, replay_hooks, interval)
+  local earlier = replay_hooks:count(state)
+  replay_hooks:on_replay(function()
     state.rounds = state.rounds + 1
   end)
-  recorder:assume("the replicas were due to be compared", function()
+  replay_hooks:assume("the replicas were due to be compared", function()
     return interval == 0 or (state.rounds + earlier) % interval ~= 0
   end)
 end
@@ -103,8 +103,8 @@ end
 function events.conclude(state, source, all_active)
   local steps, interval = state.rounds, core.replica_check_interval()
   state.rounds = steps + 1
-  if current.recorder then
-    record_round(state, current.recorder, interval)
+  if current.replay_hooks then
+    record_round(state, current.replay_hooks, interval)
   end
   if state.inputs then
     state.inputs:conclude()

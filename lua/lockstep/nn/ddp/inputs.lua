@@ -60,13 +60,13 @@ end
 --- graph's memory holds of the inputs, which are those of the call before.
 ---@param self lk.InputWatch
 ---@param given lk.Inputs
----@param recorder lk.Recorder
-local function read_before_replays(self, given, recorder)
+---@param replay_hooks lk.ReplayHooks
+local function read_before_replays(self, given, replay_hooks)
   local held, read_at = given.tensors, nil
   for i, tensor in ipairs(held) do
     held[i] = tensor:detach()
   end
-  recorder:assume("a wrapper's inputs were to be read", function()
+  replay_hooks:assume("a wrapper's inputs were to be read", function()
     if not self.is_finished and read_at ~= self.state.rounds then
       read_at, self.forwards = self.state.rounds, self.forwards + 1
       for i, tensor in ipairs(held) do
@@ -94,15 +94,15 @@ function Watch:note(...)
   if self.is_finished or self.forwards >= MOST_FORWARDS then
     return
   end
-  if not (self.on_gpu or current.recorder or is_due(self, self.bytes)) then
+  if not (self.on_gpu or current.replay_hooks or is_due(self, self.bytes)) then
     self.whole, self.forwards = nil, MOST_FORWARDS -- the last inputs tell, so these need not even be listed
     return
   end
   -- A Loader gives each rank other rows, even if they hold equal values.
   local given = not (batches.count > self.drawn and batches.latest.is_current) and digest.list(...)
   local would_wait = given and given.on_gpu and not self.on_gpu
-  if given and not given.is_opaque and current.recorder then
-    return read_before_replays(self, given, current.recorder)
+  if given and not given.is_opaque and current.replay_hooks then
+    return read_before_replays(self, given, current.replay_hooks)
   end
   self.forwards, self.bytes = self.forwards + 1, given and given.bytes or 0
   if not given or given.is_opaque or would_wait or not (self.on_gpu or is_due(self, given.bytes)) then
@@ -148,7 +148,7 @@ end
 
 --- Collective, in a GPU's first reduction only.
 function Watch:conclude()
-  if self.on_gpu and self.state.rounds == 1 and not current.recorder then
+  if self.on_gpu and self.state.rounds == 1 and not current.replay_hooks then
     local is_equal = core.is_equal_on_all(self.state.group, self.first or core.job_rank())
     self.is_finished = self.is_finished or not is_equal
   end

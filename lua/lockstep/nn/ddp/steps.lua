@@ -179,8 +179,8 @@ function steps.run(optimizer, update)
     step.where = core.where()
   end
   note_settings(optimizer, plan)
-  if current.recorder then
-    current.recorder:on_replay(function()
+  if current.replay_hooks then
+    current.replay_hooks:on_replay(function()
       note_settings(optimizer, plan)
     end)
   end

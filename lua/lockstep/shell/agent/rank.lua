@@ -234,9 +234,9 @@ end
 --- back, and restores the script's generation.
 ---@return fun() restore
 local function set_script_aside()
-  local script_random_state, recorder = random.state(), current_capture.recorder
-  current_capture.recorder = nil
-  core.recording_make_way()
+  local script_random_state, replay_hooks = random.state(), current_capture.replay_hooks
+  current_capture.replay_hooks = nil
+  core.capture_make_way()
   if prompt_random_state then
     random.set_state(prompt_random_state)
   else
@@ -245,7 +245,7 @@ local function set_script_aside()
   return function()
     prompt_random_state = random.state()
     random.set_state(script_random_state)
-    current_capture.recorder = recorder
+    current_capture.replay_hooks = replay_hooks
     if lines.generation > 0 then
       core.cancel_generation(lines.generation, "cancelled, since the script went on")
     end

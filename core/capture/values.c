@@ -1,0 +1,144 @@
+/* A graph freezes its kernels' arguments. What changes between replays is therefore read from device memory,
+ * and gathered in pages so that one copy sends it all. */
+#include "capture/state.h"
+
+#include "base/heap.h"
+
+#include <string.h>
+
+enum { PAGE_BYTES = 32 << 10, ALIGNMENT = 64 };
+
+/* Not from the pool, whose blocks the graph may overwrite before it comes to read this one. */
+static lk_status add_page(lk_capture *capture, size_t bytes, bool varies) {
+  LK_TRY(LK_RESERVE(capture->pages, capture->page_capacity, capture->page_count + 1));
+  lk_page page = {.size = LK_MAX(bytes, PAGE_BYTES), .varies = varies};
+  LK_AUTO_FREE char *host = NULL;
+  LK_TRY(LK_NEW(host, page.size));
+  LK_TRY(lk_block_acquire_unpooled(capture->device, page.size, &page.block));
+  page.host = host;
+  host = NULL;
+  capture->pages[capture->page_count++] = page;
+  return LK_OK;
+}
+
+static lk_status reserve(size_t bytes, bool varies, void **host, void **device) {
+  lk_capture *capture = lk_active_capture;
+  bytes = LK_CEIL_DIV(bytes, ALIGNMENT) * ALIGNMENT;
+  size_t place = 0;
+  for (; place < capture->page_count; place++) {
+    const lk_page *page = &capture->pages[place];
+    if (page->varies == varies && page->used + bytes <= page->size) break;
+  }
+  if (place == capture->page_count) LK_TRY(add_page(capture, bytes, varies));
+  lk_page *page = &capture->pages[place];
+  *host = page->host + page->used;
+  *device = (char *)page->block->data + page->used;
+  page->used += bytes;
+  return LK_OK;
+}
+
+lk_status lk_capture_add_variable(size_t bytes, void **host, void **device) {
+  return reserve(bytes, true, host, device);
+}
+
+lk_status lk_capture_add_constant(const void *host, size_t bytes, void **device) {
+  void *copy = NULL;
+  LK_TRY(reserve(bytes, false, &copy, device));
+  memcpy(copy, host, bytes);
+  return LK_OK;
+}
+
+lk_status lk_pages_send(lk_capture *capture) {
+  lk_device *device = capture->device;
+  for (size_t i = 0; i < capture->page_count; i++) {
+    lk_page *page = &capture->pages[i];
+    if (!page->host) continue;
+    LK_TRY(device->table->upload(device, page->block->data, page->host, page->used));
+    if (page->varies) continue;
+    free(page->host);
+    page->host = NULL;
+  }
+  return LK_OK;
+}
+
+void lk_pages_free(lk_capture *capture) {
+  for (size_t i = 0; i < capture->page_count; i++) {
+    lk_block_release(capture->device, capture->pages[i].block);
+    free(capture->pages[i].host);
+  }
+  free(capture->pages);
+}
+
+/* Random numbers */
+
+enum { MOST_STREAMS = 8 }; /* the common one, and a lane for each place that this rank has in a group */
+
+/* Where a launch begins to draw from one stream. */
+typedef struct stream_base {
+  uint64_t lane;
+  lk_random *host;
+  void *device;
+} stream_base;
+
+typedef struct random_hook {
+  lk_generator start;
+  stream_base bases[MOST_STREAMS];
+  int count;
+  uint64_t common_blocks, lane_blocks; /* that a step takes */
+} random_hook;
+
+static lk_status close_random(void *state) {
+  random_hook *hook = state;
+  lk_generator now = lk_generator_state();
+  hook->common_blocks = now.common.position - hook->start.common.position;
+  hook->lane_blocks = now.lane_position - hook->start.lane_position;
+  return LK_OK;
+}
+
+/* A function may be called both inside a wrapper's forward and outside it. */
+static lk_fit fit_random(const void *state) {
+  lk_generator then = ((const random_hook *)state)->start, now = lk_generator_state();
+  return then.lane == now.lane && then.is_private == now.is_private ? LK_FITS : LK_UNFIT;
+}
+
+static lk_status repeat_random(void *state) {
+  random_hook *hook = state;
+  lk_generator now = lk_generator_state();
+  for (int i = 0; i < hook->count; i++) *hook->bases[i].host = lk_generator_stream(&now, hook->bases[i].lane);
+  now.common.position += hook->common_blocks;
+  now.lane_position += hook->lane_blocks;
+  lk_generator_set_state(now);
+  return LK_OK;
+}
+
+static lk_status add_base(random_hook *hook, uint64_t lane) {
+  if (hook->count == MOST_STREAMS)
+    return lk_capture_refuse("draw random numbers in so many groups' wrappers");
+  stream_base *base = &hook->bases[hook->count];
+  lk_status status = lk_capture_add_variable(sizeof *base->host, (void **)&base->host, &base->device);
+  if (status != LK_OK) lk_capture_spoil("it ran out of memory");
+  LK_TRY(status);
+  base->lane = lane;
+  *base->host = lk_generator_stream(&hook->start, lane);
+  hook->count++;
+  return LK_OK;
+}
+
+lk_status lk_capture_rebase_random(lk_random *stream, const lk_random **base) {
+  static const lk_replay_hook_type type = {sizeof(random_hook), .close = close_random, .fit = fit_random,
+                                           .repeat = repeat_random};
+  const lk_generator *generator = &lk_active_capture->random_start;
+  uint64_t lane = lk_generator_lane_of(generator, *stream);
+  lk_random start = lk_generator_stream(generator, lane);
+  if (lane > INT32_MAX || stream->position < start.position)
+    return lk_capture_refuse("repeat random numbers that were drawn before it was called");
+  random_hook *hook = NULL;
+  LK_TRY(lk_capture_get_hook(&type, &hook));
+  hook->start = *generator;
+  int place = 0;
+  while (place < hook->count && hook->bases[place].lane != lane) place++;
+  if (place == hook->count) LK_TRY(add_base(hook, lane));
+  stream->position -= start.position;
+  *base = hook->bases[place].device;
+  return LK_OK;
+}

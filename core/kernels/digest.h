@@ -1,0 +1,297 @@
+/* The kernels that compare replicas, and the arithmetic that every device shares. ddp/monitor.h defines the
+ * terms. All four are registered for float32, whatever the dtypes of their tensors.
+ *
+ * The ballot is averaged, so all that survives of a cell is whether any rank set it. A digest is therefore
+ * written in a Berger code: its bits, and then the number of them that are zero. Laid over each other, equal
+ * code words give that word, and unequal ones never give a code word. A rank abstains by setting no cell. */
+#pragma once
+
+#include "tensor/convert.h"
+#include "tensor/dtype.h"
+
+/* Items in host memory. In a capture the kernel reads `recorded` instead, a copy in device memory. */
+typedef struct lk_items {
+  const void *host, *recorded;
+  int64_t count;
+} lk_items;
+
+/* A monitor's memory on its device is a header, then an entry for each slot, then one for each rank. */
+
+typedef struct lk_digest_header {
+  uint32_t salt, next_salt;
+  uint32_t casts;         /* ballots so far */
+  uint32_t faulted_in;    /* the first of them to show a difference that the host has not read, or 0 */
+  uint32_t total;         /* of the tensors' `now`; facts may differ by rank */
+  uint32_t saw_nonfinite; /* in this rank's own gradients */
+  uint32_t refused;       /* the label of a gradient that stopped a step, or 0 */
+} lk_digest_header;
+
+enum { LK_FOUND_FAULT = 1, LK_FOUND_NOW_DIFFERS = 2, LK_FOUND_LEFT_DIFFERS = 4 };
+
+typedef struct lk_slot_digests {
+  uint32_t now, left;           /* sums that are being taken */
+  uint32_t sent_now, sent_left; /* as the last ballot had them */
+  uint32_t whole;               /* every byte is hashed, rather than a window */
+  uint32_t latest, found;       /* LK_FOUND bits of the last ballot, and of the one that `faulted_in` names */
+} lk_slot_digests;
+
+typedef struct lk_rank_digests {
+  uint32_t total;  /* its code word in the ballot that `faulted_in` names, or 0 if it abstained */
+  uint32_t streak; /* the ballots in a row in which its own gradients were not finite */
+} lk_rank_digests;
+
+LK_SHARED lk_slot_digests *lk_slots_after(lk_digest_header *header) {
+  return (lk_slot_digests *)(header + 1);
+}
+
+LK_SHARED lk_rank_digests *lk_ranks_after(lk_digest_header *header, int slots) {
+  return (lk_rank_digests *)(lk_slots_after(header) + slots);
+}
+
+/* Kernel "digest" adds the hash of each piece to a sum of its slot. */
+
+typedef struct lk_digest_piece {
+  const char *data;
+  int64_t bytes;
+  int32_t slot;
+  int32_t whole; /* whatever its slot says */
+} lk_digest_piece;
+
+typedef struct lk_digest_arguments {
+  const lk_digest_piece *pieces; /* in host memory */
+  int64_t count;
+  lk_digest_header *header;
+  bool is_left; /* which of the two sums */
+} lk_digest_arguments;
+
+/* For one position, no two words give the same, so a change to a single word always shows in the sum. */
+LK_SHARED uint32_t lk_digest_mix(uint32_t word, uint32_t position) {
+  uint32_t hash = (word ^ (position + 1) * 0x9E3779B9U) * 0x85EBCA6BU;
+  hash = (hash ^ hash >> 15) * 0xC2B2AE35U;
+  return hash ^ hash >> 13;
+}
+
+/* For a word that is not aligned, or that the piece ends in. */
+LK_SHARED uint32_t lk_digest_word_by_bytes(const lk_digest_piece *piece, int64_t position) {
+  uint32_t word = 0;
+  for (int64_t i = 0; i < 4 && 4 * position + i < piece->bytes; i++)
+    word |= (uint32_t)(uint8_t)piece->data[4 * position + i] << 8 * i;
+  return word;
+}
+
+enum { LK_LEAST_WINDOW = 64 /* words */, LK_MOST_WINDOWS = 256 };
+
+/* The words to hash. The window moves with the salt, so that every word has its turn. */
+LK_SHARED void lk_digest_window(const lk_digest_piece *piece, lk_digest_header *header, int64_t *first,
+                                int64_t *end) {
+  int64_t words = LK_CEIL_DIV(piece->bytes, 4), width = LK_CEIL_DIV(words, LK_MOST_WINDOWS);
+  if (width < LK_LEAST_WINDOW) width = LK_LEAST_WINDOW;
+  bool whole = piece->whole || lk_slots_after(header)[piece->slot].whole || words <= width;
+  *first = whole ? 0 : (int64_t)(header->salt % (uint32_t)LK_CEIL_DIV(words, width)) * width;
+  *end = whole || *first + width > words ? words : *first + width;
+}
+
+/* Kernel "find_nonfinite". For each piece that holds a NaN or an infinity it sets `*found` to the piece's
+ * label, unless that is set already. */
+
+typedef struct lk_finite_piece {
+  const char *data;
+  int64_t count;
+  int16_t dtype;
+  int16_t margin; /* a number counts too if doubling it this many times would overflow */
+  uint32_t label;
+} lk_finite_piece;
+
+/* The bits of a dtype's exponent. */
+LK_SHARED uint64_t lk_exponent_mask(int dtype) {
+  if (dtype == LK_FLOAT64) return UINT64_C(0x7FF) << 52;
+  return dtype == LK_FLOAT32 ? 0x7F800000U : dtype == LK_FLOAT16 ? 0x7C00U : 0x7F80U;
+}
+
+/* Added to an exponent, this carries into the sign bit only for a number that counts. */
+LK_SHARED uint64_t lk_exponent_step(const lk_finite_piece *piece) {
+  uint64_t mask = lk_exponent_mask(piece->dtype);
+  return (mask & (~mask + 1)) * (uint64_t)(1 + piece->margin);
+}
+
+typedef struct lk_finite_arguments {
+  const lk_finite_piece *pieces; /* in host memory */
+  int64_t count;
+  uint32_t *found;
+  bool raises_alarm; /* see device/alarm.h */
+} lk_finite_arguments;
+
+/* The ballot's cells: a key for the salt, then those of each rank, of each slot, and of the slots' keys. */
+
+enum {
+  LK_DIGEST_BITS = 12,
+  LK_DIGEST_CELLS = 16,
+  LK_KEY_BITS = 27,
+  LK_KEY_CELLS = 32,
+  LK_RANK_CELLS = LK_DIGEST_CELLS + 1,
+  LK_FIRST_FLAG_CELL = 2 * LK_DIGEST_CELLS, /* of a slot, after its two digests */
+  LK_SLOT_CELLS = LK_FIRST_FLAG_CELL + 3
+};
+
+typedef struct lk_cell_layout {
+  char *cells;
+  int dtype;
+  int ranks, slots;
+  int keyed; /* the first slots, whose contents the ranks have not agreed on beforehand */
+} lk_cell_layout;
+
+LK_SHARED int64_t lk_cells_of_rank(int rank) { return LK_KEY_CELLS + (int64_t)rank * LK_RANK_CELLS; }
+
+LK_SHARED int64_t lk_cells_of_slot(const lk_cell_layout *layout, int slot) {
+  return lk_cells_of_rank(layout->ranks) + (int64_t)slot * LK_SLOT_CELLS;
+}
+
+LK_SHARED int64_t lk_cells_of_key(const lk_cell_layout *layout, int slot) {
+  return lk_cells_of_slot(layout, layout->slots) + (int64_t)slot * LK_KEY_CELLS;
+}
+
+LK_SHARED uint32_t lk_count_ones(uint32_t bits) {
+  bits -= bits >> 1 & 0x55555555U;
+  bits = (bits & 0x33333333U) + (bits >> 2 & 0x33333333U);
+  return ((bits + (bits >> 4)) & 0x0F0F0F0FU) * 0x01010101U >> 24;
+}
+
+LK_SHARED uint32_t lk_code_word(uint32_t digest, uint32_t salt, int bits) {
+  uint32_t data = lk_digest_mix(digest, salt) >> (32 - bits);
+  return data | ((uint32_t)bits - lk_count_ones(data)) << bits;
+}
+
+LK_SHARED bool lk_code_words_differ(uint32_t overlaid, int bits) {
+  return overlaid != 0 && overlaid >> bits != (uint32_t)bits - lk_count_ones(overlaid & ((1U << bits) - 1));
+}
+
+#define LK_WRITE_CELLS(type, one) \
+  for (int i = 0; i < count; i++) ((type *)layout->cells)[first + i] = bits >> i & 1 ? (one) : 0
+
+LK_SHARED void lk_write_cells(const lk_cell_layout *layout, int64_t first, int count, uint32_t bits) {
+  if (layout->dtype == LK_FLOAT32)
+    LK_WRITE_CELLS(float, 1.0F);
+  else if (layout->dtype == LK_FLOAT64)
+    LK_WRITE_CELLS(double, 1.0);
+  else
+    LK_WRITE_CELLS(uint16_t, layout->dtype == LK_FLOAT16 ? 0x3C00 : 0x3F80);
+}
+
+#define LK_READ_CELLS(type) \
+  for (int i = 0; i < count; i++) bits |= (uint32_t)(((const type *)layout->cells)[first + i] != 0) << i
+
+LK_SHARED uint32_t lk_read_cells(const lk_cell_layout *layout, int64_t first, int count) {
+  uint32_t bits = 0;
+  if (layout->dtype == LK_FLOAT32)
+    LK_READ_CELLS(float);
+  else if (layout->dtype == LK_FLOAT64)
+    LK_READ_CELLS(double);
+  else
+    LK_READ_CELLS(uint16_t);
+  return bits;
+}
+
+/* Kernel "cast_digests" writes every cell, and starts the sums afresh. */
+
+enum {
+  LK_CLAIM_EXCUSED = 1, /* this rank has written it since it was stepped, and may yet put that right */
+  LK_CLAIM_TOUCHED = 2, /* it has been written since the last ballot, so a window would not be enough */
+  LK_CLAIM_INSISTS = 4, /* no excuse counts */
+  LK_CLAIM_NOW = 8,     /* this rank has a `now` for it */
+  LK_CLAIM_LEFT = 16    /* and a `left` */
+};
+
+/* What the host knows of a slot. Its sums are added to the device's. */
+typedef struct lk_claim {
+  uint32_t flags, key, now, left;
+} lk_claim;
+
+typedef struct lk_cast_arguments {
+  lk_items claims; /* one for each slot, and a last one whose `key` is the next salt */
+  lk_digest_header *header;
+  lk_cell_layout layout;
+  int member;
+  bool abstains;
+} lk_cast_arguments;
+
+LK_SHARED void lk_cast_slot(const lk_cast_arguments *cast, int slot, lk_claim claim) {
+  const lk_cell_layout *layout = &cast->layout;
+  lk_slot_digests *digests = &lk_slots_after(cast->header)[slot];
+  uint32_t salt = cast->header->salt, flags = cast->abstains ? 0 : claim.flags;
+  uint32_t now = digests->now + claim.now, left = digests->left + claim.left;
+  uint32_t words = (flags & LK_CLAIM_NOW ? lk_code_word(now, salt, LK_DIGEST_BITS) : 0) |
+                   (flags & LK_CLAIM_LEFT ? lk_code_word(left, salt, LK_DIGEST_BITS) << LK_DIGEST_CELLS : 0);
+  lk_write_cells(layout, lk_cells_of_slot(layout, slot), 2 * LK_DIGEST_CELLS, words);
+  lk_write_cells(layout, lk_cells_of_slot(layout, slot) + LK_FIRST_FLAG_CELL, 3, flags);
+  if (slot < layout->keyed) {
+    uint32_t key = flags & (LK_CLAIM_NOW | LK_CLAIM_LEFT) ? lk_code_word(claim.key, 0, LK_KEY_BITS) : 0;
+    lk_write_cells(layout, lk_cells_of_key(layout, slot), LK_KEY_CELLS, key);
+  }
+  digests->sent_now = now;
+  digests->sent_left = left;
+  digests->now = digests->left = 0;
+}
+
+LK_SHARED void lk_cast_header(const lk_cast_arguments *cast, lk_claim claim) {
+  const lk_cell_layout *layout = &cast->layout;
+  lk_digest_header *header = cast->header;
+  uint32_t own = lk_code_word(header->total, header->salt, LK_DIGEST_BITS) |
+                 (uint32_t)(header->saw_nonfinite != 0) << LK_DIGEST_CELLS;
+  lk_write_cells(layout, 0, LK_KEY_CELLS, lk_code_word(header->salt, 0, LK_KEY_BITS));
+  for (int member = 0; member < layout->ranks; member++) {
+    bool is_own = member == cast->member && !cast->abstains;
+    lk_write_cells(layout, lk_cells_of_rank(member), LK_RANK_CELLS, is_own ? own : 0);
+  }
+  header->total = header->saw_nonfinite = 0;
+  header->next_salt = claim.key;
+  header->casts++;
+}
+
+/* Kernel "judge_digests" reads the averaged cells. */
+
+typedef struct lk_judge_arguments {
+  lk_digest_header *header;
+  lk_cell_layout layout;
+  bool raises_alarm;
+} lk_judge_arguments;
+
+/* The first findings are kept until the host has read them. */
+LK_SHARED bool lk_findings_are_kept(const lk_digest_header *header) {
+  return header->faulted_in != 0 && header->faulted_in != header->casts;
+}
+
+/* Returns whether the slot is at fault. */
+LK_SHARED bool lk_judge_slot(const lk_judge_arguments *judge, int slot) {
+  const lk_cell_layout *layout = &judge->layout;
+  uint32_t words = lk_read_cells(layout, lk_cells_of_slot(layout, slot), 2 * LK_DIGEST_CELLS);
+  uint32_t flags = lk_read_cells(layout, lk_cells_of_slot(layout, slot) + LK_FIRST_FLAG_CELL, 3);
+  bool now = lk_code_words_differ(words & ((1U << LK_DIGEST_CELLS) - 1), LK_DIGEST_BITS);
+  bool left = lk_code_words_differ(words >> LK_DIGEST_CELLS, LK_DIGEST_BITS);
+  if (now || left) {
+    uint32_t key =
+        slot < layout->keyed ? lk_read_cells(layout, lk_cells_of_key(layout, slot), LK_KEY_CELLS) : 0;
+    if (lk_code_words_differ(key, LK_KEY_BITS) ||
+        lk_code_words_differ(lk_read_cells(layout, 0, LK_KEY_CELLS), LK_KEY_BITS))
+      now = left = false; /* the ranks have hashed different things */
+  }
+  bool is_excused = (flags & LK_CLAIM_EXCUSED) && !(flags & LK_CLAIM_INSISTS);
+  bool is_fault = is_excused ? now && left : now || left;
+
+  lk_slot_digests *digests = &lk_slots_after(judge->header)[slot];
+  digests->whole = now || (flags & LK_CLAIM_TOUCHED);
+  digests->latest =
+      (is_fault ? LK_FOUND_FAULT : 0) | (now ? LK_FOUND_NOW_DIFFERS : 0) | (left ? LK_FOUND_LEFT_DIFFERS : 0);
+  if (lk_findings_are_kept(judge->header)) return is_fault;
+  digests->found = digests->latest;
+  if (is_fault) judge->header->faulted_in = judge->header->casts;
+  return is_fault;
+}
+
+LK_SHARED void lk_judge_rank(const lk_judge_arguments *judge, int member) {
+  lk_digest_header *header = judge->header;
+  lk_rank_digests *rank = lk_ranks_after(header, judge->layout.slots) + member;
+  uint32_t cells = lk_read_cells(&judge->layout, lk_cells_of_rank(member), LK_RANK_CELLS);
+  if (!lk_findings_are_kept(header)) rank->total = cells & ((1U << LK_DIGEST_CELLS) - 1);
+  if (!header->refused) rank->streak = cells >> LK_DIGEST_CELLS ? rank->streak + 1 : 0;
+  if (member == 0) header->salt = header->next_salt;
+}
