@@ -1,4 +1,16 @@
-/* Reverse-mode differentiation. */
+/* Autograd does reverse-mode differentiation.
+ *
+ * A node is one op's entry in the graph, and an edge leads from it to the node of one input (graph.h).
+ * A tensor's history is the node that made it. A leaf has no op behind it, and keeps its gradient (leaf.h).
+ * A run is one backward pass, and a task is one node's part in a run (run.h).
+ * An observer follows a run, as a reducer does (observer.h).
+ * A segment is a checkpointed part of the forward pass, which backward recomputes (segment.h).
+ * A tally says how many items a sum or a mean covers (tally.h), and a term is a sum or a mean that the loss
+ * is made of (terms.h).
+ *
+ * A node holds the nodes of its inputs, and never a tensor with a history, so references form no cycle. Nodes
+ * run in the reverse of the order in which they were made, so ranks that build the same graph issue their
+ * collectives in the same order. A tensor that has changed since a node saved it makes backward fail. */
 #pragma once
 
 #include "base/scope.h"
@@ -14,19 +26,19 @@ bool lk_grad_is_enabled(void);
 bool lk_tensor_requires_grad(const lk_tensor *tensor);
 lk_status lk_tensor_set_requires_grad(lk_tensor *tensor, bool required);
 bool lk_tensor_is_leaf(const lk_tensor *tensor);
-/* The op that made it, or NULL for a leaf. */
+/* Returns the name of the op that made the tensor, or NULL for a leaf. */
 const char *lk_tensor_origin(const lk_tensor *tensor);
-/* For a view, the tensor that is no view behind it, whose history an in-place change rewrites. Borrowed, or
- * NULL. */
+/* Returns the base of a view, or NULL. The base is the original tensor behind the view, whose history an
+ * in-place change rewrites. It is borrowed. */
 lk_tensor *lk_tensor_base(const lk_tensor *tensor);
-/* Rises with every in-place change to its storage. */
+/* The version rises with every in-place change to the tensor's storage. */
 uint64_t lk_tensor_version(const lk_tensor *tensor);
 
-/* Borrowed, or NULL. */
+/* Returns the gradient, which is borrowed, or NULL. */
 lk_tensor *lk_tensor_grad(const lk_tensor *tensor);
-/* NULL drops the gradient. */
+/* A NULL `grad` drops the gradient. */
 lk_status lk_tensor_set_grad(lk_tensor *tensor, lk_tensor *grad);
-/* Keeps the gradient of a tensor that is no leaf. */
+/* Keeps the gradient of a tensor that is not a leaf. */
 lk_status lk_tensor_retain_grad(lk_tensor *tensor);
 /* Converts a leaf and its gradient in place, so that whoever holds it sees the change. */
 lk_status lk_tensor_relocate(lk_tensor *leaf, lk_dtype dtype, lk_device *device);
@@ -37,19 +49,21 @@ lk_status lk_backward(lk_tensor *output, lk_tensor *gradient, bool retain_graph)
 lk_status lk_gradients(lk_tensor *output, lk_tensor *gradient, bool retain_graph,
                        const lk_tensor_list *inputs, lk_tensor_list *out);
 
-/* An alias with no history, for a backward to use later. */
+/* Makes an alias with no history, for a backward to use later. */
 lk_status lk_tensor_save(const lk_tensor *tensor, lk_tensor **out);
-/* Before a write that no backward should see: gives the tensor memory of its own, if any of it has been saved
- * or its elements overlap. */
+/* Gives the tensor memory of its own, if any of it has been saved or its elements overlap. Call this before a
+ * write that no backward should see. */
 lk_status lk_tensor_spare_saved(lk_tensor *tensor);
 
-/* Calls `body`, and keeps none of the tensors that it makes for backward, which calls it `again` instead.
- * That call finds the tensors that the first one wrote to as that one found them, and its own writes are
- * undone. The body must enable gradients, and repeat its random numbers. */
+/* Calls `body`, and keeps none of the tensors that it makes for backward. Backward recomputes them instead,
+ * by calling the body with `again` set. The recompute finds the tensors that the first call wrote to as they
+ * were before that call, and its own writes are undone. The body must enable gradients, and repeat its random
+ * numbers. */
 typedef lk_status (*lk_segment_body)(int64_t id, bool again);
 lk_status lk_checkpoint(lk_segment_body body, int64_t id);
 bool lk_checkpoint_is_running(void);
-/* For each tensor that a body uses, so that backward can tell if it has changed or been replaced since. */
+/* Call this for each tensor that a body uses, so that backward can tell if it has changed or been replaced
+ * since. */
 lk_status lk_checkpoint_note_read(const lk_tensor *tensor);
 
 /* A hook sees a tensor's whole gradient, and may change it or set `replacement`. It sets `expired` to be
@@ -58,7 +72,7 @@ typedef lk_status (*lk_hook_function)(int64_t id, lk_tensor *grad, lk_tensor **r
 /* `id` is the caller's name for the hook. */
 lk_status lk_tensor_add_hook(lk_tensor *tensor, lk_hook_function call, int64_t id);
 
-/* An op whose backward the caller supplies. */
+/* A custom function is an op whose backward the caller supplies. */
 typedef struct lk_function {
   const char *name;
   bool communicates; /* its backward may call a collective */

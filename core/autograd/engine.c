@@ -1,5 +1,6 @@
-/* The backward pass. Nodes run in the reverse of the order in which they were made, which is deterministic
- * and needs no recursion. A leaf is the exception: it runs as soon as its last gradient has arrived. */
+/* This is the backward pass. Nodes run in the reverse of the order in which they were made, which is
+ * deterministic and needs no recursion. A leaf is the exception: it runs as soon as its last gradient has
+ * arrived. */
 #include "autograd/leaf.h"
 #include "autograd/run.h"
 #include "autograd/segment.h"

@@ -1,4 +1,4 @@
-/* Custom functions. */
+/* A custom function is an op whose backward the caller supplies. */
 #include "autograd/observer.h"
 
 #include "autograd/in_place.h"

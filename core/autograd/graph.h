@@ -1,4 +1,5 @@
-/* The graph, as ops record it. A tensor holds its node, and a node holds the nodes of its inputs. */
+/* Ops record the graph through this header. A tensor holds its node, and a node holds the nodes of its
+ * inputs. */
 #pragma once
 
 #include "autograd/autograd.h"
@@ -21,9 +22,10 @@ typedef struct lk_node_type {
    * output. */
   lk_status (*backward)(lk_node *node, lk_tensor *const *grad, lk_tensor **into);
   void (*destroy)(lk_node *node);
-  /* Called before any node runs, by a backward that accumulates into leaves. */
+  /* A backward that accumulates into leaves calls this before any node runs. */
   lk_status (*reached)(lk_node *node, lk_run *run);
-  /* Its backward only moves, adds up or scales the gradient by constants, and may be run twice. */
+  /* A linear node's backward only moves, adds up or scales the gradient by constants, and may be run
+   * twice. */
   bool is_linear;
   bool is_leaf;
 } lk_node_type;
@@ -78,38 +80,39 @@ static inline lk_node *lk_tensor_node(const lk_tensor *tensor) { return (lk_node
 
 uint64_t lk_node_next_sequence(void);
 
-/* Whether an op on these must be recorded. Entries may be NULL. */
+/* Returns whether an op on these must be recorded. Entries may be NULL. */
 bool lk_graph_needed(lk_tensor *const *inputs, int64_t count);
 
-/* The usual end of an op. If a gradient is needed, it gives `result` a node and lends that node; if not,
+/* Most ops end with this call. If a gradient is needed, it gives `result` a node and lends that node; if not,
  * *node is NULL. `result` must be a tensor that nobody else has seen. */
 lk_status lk_node_record(const lk_node_type *type, lk_tensor *const *inputs, int64_t count, lk_tensor *result,
                          lk_node **node);
-/* The same for a view of `input`. */
+/* Does the same for a view of `input`. */
 lk_status lk_node_record_view(const lk_node_type *type, lk_tensor *input, lk_tensor *view, lk_node **node);
 /* Keeps a tensor, which may be NULL, as node->saved[slot]. */
 lk_status lk_node_save(lk_node *node, int slot, lk_tensor *tensor);
 
-/* The parts of lk_node_record, for nodes with several outputs. */
+/* These are the parts of lk_node_record, for nodes with several outputs. */
 lk_status lk_node_new(const lk_node_type *type, lk_tensor *const *inputs, int64_t count, int output_count,
                       lk_node **out);
 void lk_node_attach(lk_node *node, int output, lk_tensor *tensor);
 static inline void lk_node_release(lk_node *node) { lk_counted_release((lk_counted *)node); }
 void lk_node_drop_saved(lk_node *node);
 
-/* Where a tensor's gradient goes, brought up to date with in-place changes. Borrowed. */
+/* Finds where a tensor's gradient goes, after catching up with in-place changes. The edge's node is
+ * borrowed. */
 lk_status lk_tensor_edge(lk_tensor *tensor, lk_edge *out);
 
-/* During backward: whether anything uses the gradient of an input. */
+/* Call these four only during backward. This one returns whether anything uses the gradient of an input. */
 bool lk_node_wants(const lk_node *node, int input);
-/* During backward: lends the dense sum of the gradients that have arrived for an input, for an op to add to a
- * part of. */
+/* Lends the dense sum of the gradients that have arrived for an input, so that an op can add to a part of
+ * it. */
 lk_status lk_node_gradient_sum(lk_node *node, int input, lk_tensor **out);
-/* During backward: a dense tensor like the gradient of one of its outputs, for the last kernel that reads
- * that gradient to write to. It is the gradient itself if nothing else can see it, which spares the cache. */
+/* Gives a dense tensor like `grad`, which the last kernel that reads `grad` may write to. It is the gradient
+ * itself if nothing else can see that, which spares the cache. */
 lk_status lk_node_reuse_gradient(const lk_node *node, lk_tensor *grad, lk_tensor **out);
-/* During backward: a dense tensor for an op to write an input's gradient to, and then give as into[input].
- * For a leaf this is its gradient itself where possible, to be added to if *accumulate. */
+/* Gives a dense tensor to which an op writes an input's gradient, and which it then returns as into[input].
+ * For a leaf this is the leaf's own gradient where possible. The op must add to it if *accumulate is set. */
 lk_status lk_node_gradient_buffer(lk_node *node, int input, lk_dtype dtype, lk_device *device,
                                   lk_tensor **out, bool *accumulate);
 

@@ -1,4 +1,4 @@
-/* Answers where a tensor came from. These functions call no other file of autograd/, so all may use them. */
+/* These functions say where a tensor came from. They call no other file of autograd/, so all may use them. */
 #include "autograd/leaf.h"
 
 bool lk_tensor_is_leaf(const lk_tensor *tensor) {

@@ -8,7 +8,7 @@
 #include "tensor/copy.h"
 #include "tensor/reduce.h"
 
-/* Where a view lies in its base, with offsets from the base's first element. */
+/* A region says where a view lies in its base, with offsets from the base's first element. */
 typedef struct region {
   lk_layout base, view;
 } region;
@@ -30,7 +30,7 @@ static region region_of(const lk_tensor *view, const lk_tensor *base) {
   return where;
 }
 
-/* Zeros laid out as the base was, so that the view's strides find its region in them. */
+/* Makes zeros laid out as the base was, so that the view's strides find its region in them. */
 static lk_status zeros_like_base(const region *where, const lk_tensor *grad, lk_tensor **out) {
   LK_AUTO lk_tensor *flat = NULL;
   lk_shape span = {1, {lk_layout_span(&where->base)}};

@@ -1,4 +1,5 @@
-/* In-place changes, and what they do to the history of the tensors that share the changed storage. */
+/* These functions make in-place changes, and update the history of the tensors that share the changed
+ * storage. */
 #pragma once
 
 #include "autograd/graph.h"
@@ -9,14 +10,14 @@ LK_BEGIN_C
  * is part of the graph. If it is not, the caller writes and then raises the storage's version. */
 lk_status lk_in_place_check(lk_tensor *target, lk_tensor *const *sources, int count, bool *recorded);
 
-/* target = source, broadcast and converted, as part of the graph where needed. */
+/* Assigns `source` to `target`, with broadcasting and conversion. The write joins the graph where needed. */
 lk_status lk_in_place_assign(lk_tensor *target, lk_operand source);
 
-/* A tensor of the same value, to be given a history of its own. It is an alias, unless a write to it would
- * then change a parameter unnoticed. */
+/* Gives a tensor of the same value, to be given a history of its own. It is an alias, unless a write to it
+ * would then change a parameter unnoticed. */
 lk_status lk_in_place_stand_in(lk_tensor *value, lk_tensor **out);
 
-/* For a change that has no derivative. A later backward through `target` fails, naming `op`. */
+/* Records a change that has no derivative. A later backward through `target` fails, naming `op`. */
 void lk_in_place_opaque(lk_tensor *target, const char *op);
 
 LK_END_C

@@ -119,7 +119,7 @@ static int64_t shared_elements;
 
 int64_t lk_shared_elements(void) { return shared_elements; }
 
-/* A tensor in a graph is an activation, and no gradient. */
+/* A tensor that is in a graph is an activation, so it cannot be a gradient. */
 void lk_count_shared_elements(const lk_tensor *tensor) {
   if (tensor && (lk_tensor_is_leaf(tensor) || !lk_tensor_requires_grad(tensor)))
     shared_elements += tensor->numel;
@@ -214,7 +214,8 @@ lk_status lk_tensor_set_grad(lk_tensor *tensor, lk_tensor *grad) {
   lk_node *node = lk_tensor_node(tensor);
   lk_tensor **kept = &node->outputs[tensor->history.output].grad;
   if (lk_node_leaf(node)) note_assignment(&lk_node_leaf(node)->slot, grad);
-  /* A copy, because backward adds to it in place. It moves into the slot when the bucket is next reduced. */
+  /* The gradient is copied, because backward adds to it in place. The copy moves into the slot when the
+   * bucket is next reduced. */
   if (grad) return lk_tensor_duplicate(grad, grad->dtype, grad->storage->device, kept);
   lk_tensor_clear(kept);
 

@@ -1,4 +1,4 @@
-/* Leaves, where gradients come to rest. A leaf's node holds its gradient, and may have a slot: a slice of a
+/* Gradients accumulate in leaves. A leaf's node holds its gradient, and may have a slot: a slice of a
  * reducer's bucket in which that gradient lives. */
 #pragma once
 
@@ -35,7 +35,7 @@ typedef struct lk_leaf {
   lk_grad_slot slot;
 } lk_leaf;
 
-/* NULL when the node is not a leaf's. */
+/* Returns NULL when the node is not a leaf's. */
 static inline lk_leaf *lk_node_leaf(const lk_node *node) {
   return node && node->type->is_leaf ? (lk_leaf *)node->state : NULL;
 }
@@ -45,30 +45,31 @@ void lk_leaf_claim_slot(lk_node *node, const void *owner, const char *name);
 /* Puts the slot in a bucket. A gradient that lives in it moves too. */
 lk_status lk_leaf_move_slot(lk_node *node, lk_tensor *bucket, int64_t offset);
 void lk_leaf_clear_slot(lk_node *node);
-/* The slot's view, with nobody else looking at it: a gradient that a script has kept is first moved
- * elsewhere. NULL if the leaf has no slot, which can become so in any allocation, when the collector frees
- * its owner. */
+/* Gives the slot's view, which nobody else then holds. A gradient that a script has kept is first moved
+ * elsewhere. The result is NULL if the leaf has no slot. A leaf can lose its slot in any allocation, when the
+ * collector frees the slot's owner. */
 lk_status lk_leaf_vacant_slot(lk_node *node, lk_tensor **out);
-/* Moves the gradient into the slot, ready for the bucket to be rewritten. With none, zeros become it. One
- * that a script holds is only copied, so that it stays the gradient. */
+/* Moves the gradient into the slot, so that the bucket can be rewritten. If there is no gradient, it becomes
+ * zeros. A gradient that a script holds is only copied, so that it stays the gradient. */
 lk_status lk_leaf_fill_slot(lk_node *node);
-/* Gives the slot a copy of it, or zeros, so that the gradient itself does not change. */
+/* Gives the slot a copy of the gradient, or zeros, so that the gradient itself does not change. */
 lk_status lk_leaf_fill_slot_apart(lk_node *node);
-/* After either: gives the gradient the slot's value. */
+/* Gives the gradient the slot's value, after either of the two functions above. */
 lk_status lk_leaf_take_slot(lk_node *node);
 /* Sets `carried`, if it is kept and the gradient is a reduced one. */
 lk_status lk_leaf_note_carried(lk_node *node);
 void lk_leaf_discard_gradient(lk_node *node);
 
-/* The elements that the script has put through collectives of its own. It tells whether the script can have
- * averaged its gradients by hand. */
+/* Returns how many elements the script has put through collectives of its own. The count tells whether the
+ * script can have averaged its gradients by hand. */
 int64_t lk_shared_elements(void);
 void lk_count_shared_elements(const lk_tensor *tensor);
 
 /* Adds to the gradient that an output keeps. It may take `grad` over if the caller's is the
  * only reference. */
 lk_status lk_output_accumulate(lk_node *node, int output, lk_tensor *grad);
-/* The leaf's gradient, or the place for its first one, to be written directly. NULL where that cannot be. */
+/* Lends the leaf's gradient, or the place for its first one, so that an op can write it directly. It gives
+ * NULL where that is not possible. */
 lk_status lk_leaf_lend_gradient(lk_node *node, lk_tensor **out, bool *accumulate);
 
 /* Sums a broadcast gradient to a shape and converts it. */

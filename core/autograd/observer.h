@@ -1,23 +1,25 @@
-/* What a running backward tells those who follow it: the reducers. */
+/* An observer, such as a reducer, follows a running backward. */
 #pragma once
 
 #include "autograd/graph.h"
 
 LK_BEGIN_C
 
-/* Each is called for all observers in turn, so that every rank issues its collectives in one order. */
+/* Each function is called for all observers in turn, so that every rank issues its collectives in one
+ * order. */
 typedef struct lk_observer lk_observer;
 typedef struct lk_observer_type {
-  /* Once the graph is known, before any node runs. */
+  /* This runs once the graph is known, before any node runs. */
   lk_status (*begin)(lk_observer *observer, const lk_run *run);
-  /* As leaves become ready, but only once no node that may communicate is left, and only for the first
-   * observer that has not finished. */
+  /* This runs as leaves become ready, but only once no node that may communicate is left, and only for the
+   * first observer that has not finished. */
   lk_status (*ready)(lk_observer *observer, const lk_run *run, bool *finished);
-  /* If the backward fails for a reason other than a collective. After a failure here, no other is called. */
+  /* This runs if the backward fails for a reason other than a collective. After a failure here, no other is
+   * called. */
   lk_status (*abandon)(lk_observer *observer, const char *reason);
-  /* Always. It waits for what it has started, and may fail the backward. */
+  /* This always runs. It waits for what the observer has started, and may fail the backward. */
   lk_status (*finish)(lk_observer *observer);
-  /* Always. `succeeded` says whether this rank's own nodes did. */
+  /* This always runs. `succeeded` says whether this rank's own nodes did. */
   lk_status (*end)(lk_observer *observer, const lk_run *run, bool succeeded);
 } lk_observer_type;
 
@@ -28,14 +30,14 @@ struct lk_observer {
   lk_observer *next;
 };
 
-/* For a node type's `reached`. The node must keep the observer alive. */
+/* Adds an observer. Call it from a node type's `reached`. The node must keep the observer alive. */
 void lk_run_observe(lk_run *run, lk_observer *observer);
-/* The first of them. */
+/* Returns the first of the run's observers. */
 lk_observer *lk_run_observers(const lk_run *run);
 bool lk_run_reaches(const lk_run *run, const lk_node *node);
-/* Whether the node is reached and has yet to run. */
+/* Returns whether the node is reached and has yet to run. */
 bool lk_run_awaits(const lk_run *run, const lk_node *node);
-/* n for the nth node to have run, or 0 if it has not. */
+/* Returns n for the nth node to have run, or 0 if it has not. */
 size_t lk_run_position(const lk_run *run, const lk_node *node);
 bool lk_run_is_over(const lk_run *run);
 bool lk_run_retains_graph(const lk_run *run);

@@ -1,4 +1,4 @@
-/* What a backward works out before any node runs: which nodes it reaches, and which of them matter. */
+/* Before any node runs, a backward works out which nodes it reaches, and which of them matter. */
 #include "autograd/run.h"
 
 static lk_status enlist(lk_run *run, lk_node *node) {

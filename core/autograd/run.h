@@ -1,4 +1,5 @@
-/* One backward pass, as the engine's own files share it. */
+/* A run is one backward pass, and a task is one node's part in it. Only the engine's own files use this
+ * header. */
 #pragma once
 
 #include "autograd/observer.h"

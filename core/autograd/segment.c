@@ -3,7 +3,7 @@
 #include "base/first_failure.h"
 #include "base/hash.h"
 
-/* A node that saved something. */
+/* A saver is a node that saved something. */
 typedef struct saver {
   lk_node *node;   /* held while the segment runs */
   uint64_t digest; /* of its op and of what it saved */
@@ -13,7 +13,7 @@ typedef struct saver {
   uint64_t saved_version[LK_MAX_SAVED];
 } saver;
 
-/* Memory that is older than the segment, and that the segment used. */
+/* An outsider is memory that is older than the segment, and that the segment used. */
 typedef struct outsider {
   lk_tensor *tensor;
   uint64_t version;
@@ -167,7 +167,7 @@ static uint64_t digest_of(const lk_node *node) {
 
 static uint64_t mix(uint64_t digest, uint64_t value) { return lk_hash_add(digest, &value, sizeof value); }
 
-/* A second run may read what the first one made and kept, such as a cached mask. */
+/* A recompute may read what the first one made and kept, such as a cached mask. */
 static uint64_t origin_of(const lk_segment *segment, const lk_storage *storage) {
   const outsider *entry = made(segment, storage) ? NULL : find_outsider(segment, storage);
   if (entry && entry->origin) return entry->origin;
@@ -268,7 +268,7 @@ lk_status lk_checkpoint(lk_segment_body body, int64_t id) {
   return LK_OK;
 }
 
-/* The second run */
+/* The recompute */
 
 /* What the first run wrote, such as a running mean, goes back to what that run found. */
 static lk_status rewind_outsiders(const lk_segment *first, lk_segment *second) {

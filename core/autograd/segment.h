@@ -1,9 +1,11 @@
-/* Activation checkpointing. A segment's nodes stay in the one graph, but give up the tensors that they saved
- * and the segment made. The first of them that backward reaches runs the segment again, to get them back.
+/* A segment is a part of the forward pass under activation checkpointing. Its nodes stay in the one graph,
+ * but give up the tensors that they saved and the segment made. The first of them that backward reaches
+ * recomputes the segment, to get them back.
  *
- * The second run must compute what the first did. Its values are not compared, since that would make the host
- * wait for a device. Instead each tensor has an origin: a digest of the call that made it, with that call's
- * numbers and the origins of its tensors. What a node gets back must have the origin of what it gave up. */
+ * * The recompute must give what the first run did. Its values are not compared, since that would make the
+ * host wait for a device. Instead each tensor has an origin: a digest of the call that made it, with that
+ * call's numbers and the origins of its tensors. What a node gets back must have the origin of what it gave
+ * up. */
 #pragma once
 
 #include "autograd/graph.h"
@@ -12,10 +14,10 @@ LK_BEGIN_C
 
 /* These two tell the running segments, if there are any, what happens in them. */
 lk_status lk_segment_note_save(lk_node *node);
-/* `recorded`: the write is part of the graph. */
+/* `recorded` says whether the write is part of the graph. */
 lk_status lk_segment_note_write(const lk_tensor *target, bool recorded);
 
-/* The moment before a call. */
+/* A mark is the moment before a call. */
 typedef struct lk_segment_mark {
   uint64_t storage, node; /* the next serial and sequence numbers */
 } lk_segment_mark;
@@ -25,14 +27,14 @@ typedef struct lk_segment_mark {
  */
 void lk_segment_note_argument(uint64_t digest, const lk_tensor *tensor);
 lk_status lk_segment_note_result(const lk_tensor *result);
-/* If this is the first call of a second run that saved something else, it returns where to write the caller's
+/* If this is the first call of a recompute that saved something else, it returns where to write the caller's
  * line for the report, which has room for LK_SEGMENT_PLACE characters. Otherwise it returns NULL. */
 char *lk_segment_end_call(lk_segment_mark start);
 enum { LK_SEGMENT_PLACE = 256 };
-/* For a tensor whose values are known to be the same in both runs, however each came by them. */
+/* Call this for a tensor whose values are known to be the same in both runs, however each came by them. */
 lk_status lk_segment_forget_origin(const lk_tensor *tensor);
 
-/* For a node that has a segment. Both leave it with none. */
+/* These two need a node that has a segment, and both leave it with none. */
 lk_status lk_segment_restore(lk_node *node);
 void lk_segment_leave(lk_node *node);
 

@@ -27,8 +27,8 @@ struct lk_tally {
 void lk_node_set_tally(lk_node *node, lk_tally *tally, lk_tally_kind kind, double count,
                        lk_tensor *device_count);
 
-/* During backward: what a mean must divide its gradient by in place of its count, or NULL. It is a scalar on
- * the mean's device, of the mean's dtype widened. */
+/* During backward, this returns what a mean must divide its gradient by in place of its count, or NULL. The
+ * divisor is a scalar on the mean's device, of the mean's dtype widened. */
 lk_tensor *lk_node_divisor(const lk_node *node);
 
 LK_END_C

@@ -5,20 +5,21 @@
 #include "tensor/copy.h"
 #include "tensor/reduce.h"
 
-/* The kinds of path from the loss to a node. A hidden one tells nothing about the node's weight. */
+/* These are the kinds of path from the loss to a node. A hidden one tells nothing about the node's weight. */
 enum { LINEAR = 1, COVERED_LINEAR = 2, NONLINEAR = 4, HIDDEN = 8 };
 
-/* A loop over rows makes one for each row, and all of those have the same factor. */
+/* A loop over rows makes one term for each row, and all of those have the same factor. */
 enum { MOST_OTHER_TERMS = 4 };
 
-/* What the search knows of a task. */
+/* A finding is what the search knows of a task. */
 typedef struct finding {
   unsigned paths;
   const lk_node *cover;
   size_t term; /* 1 + the index of its term, or 0 */
 } finding;
 
-/* The tasks from `count` on are hidden, which is most of a model, so no pass looks at them. */
+/* The head of the graph is its first `count` tasks. The tasks from `count` on are hidden, which is most of a
+ * model, so no pass looks at them. */
 typedef struct graph_head {
   lk_run *run;
   lk_term_search search;
@@ -163,7 +164,7 @@ static lk_status add_factor(lk_run *run, const lk_node *node, lk_tensor *grad, l
   return add_to_total(factor, &term->factor);
 }
 
-/* The factors are the gradients that a rehearsal of the linear nodes brings to the terms. */
+/* The factors are the gradients that a dry run of the linear nodes brings to the terms. */
 static lk_status measure(const graph_head *head, lk_terms *terms) {
   lk_run *run = head->run;
   for (size_t i = head->count; i-- > 0;) {

@@ -1,10 +1,10 @@
-/* The terms of a loss, as a backward finds them before any node runs. This part knows nothing of ranks.
+/* A backward can find the terms of its loss before any node runs. This file knows nothing of ranks.
  *
- * A term is all the runs of one call of a scalar mean or sum. It is linear if it reaches the loss only
+ * * A term is all the runs of one call of a scalar mean or sum. It is linear if it reaches the loss only
  * through sums and constant factors. Its factor, the derivative of the loss by it, is then known in advance.
  * A term is covered if every path from it to the loss passes through a scalar mean, whose items it is part
- * of. What reaches the loss only through a collective, or only through both a mean and a nonlinear op, is no
- * term. */
+ * of. What reaches the loss only through a collective, or only through both a mean and a nonlinear op, is not
+ * a term. */
 #pragma once
 
 #include "autograd/tally.h"
@@ -36,7 +36,8 @@ typedef struct lk_terms {
   size_t count, capacity;
 } lk_terms;
 
-/* Whether the term is a linear mean that ran once, so that another divisor gives it another weight. */
+/* Returns whether the term is a linear mean that ran once, so that another divisor gives it another
+ * weight. */
 bool lk_term_is_simple_mean(const lk_term *term);
 
 /* Labels each node with the union of the labels of the leaves that it depends on, and returns the loss's. */
@@ -47,7 +48,7 @@ typedef struct lk_term_search {
   double rows;    /* of the batch: means of columns of this length count as a division by it */
 } lk_term_search;
 
-/* After lk_run_label_sources. Terms that depend on no labelled leaf are left out. */
+/* Call this after lk_run_label_sources. Terms that depend on no labelled leaf are left out. */
 lk_status lk_run_find_terms(lk_run *run, lk_term_search search, lk_terms *out);
 void lk_terms_clear(lk_terms *terms);
 

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The file's first two numbers. One that is missing, or is "max", gives 0. */
+/* Reads the file's first two numbers. A number that is missing, or is "max", gives 0. */
 static void read_numbers(const char *root, const char *group, const char *name, double numbers[2]) {
   char path[2 * PATH_MAX], line[64] = "", *rest = NULL;
   snprintf(path, sizeof path, "%s%s/%s", root, group, name);

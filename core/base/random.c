@@ -6,8 +6,8 @@ lk_generator lk_generator_state(void) { return generator; }
 
 void lk_generator_set_state(lk_generator state) { generator = state; }
 
-/* Scrambled, since scripts seed their ranks with neighbouring numbers. It is the common stream's last block,
- * which no run reaches. */
+/* The seed is scrambled, since scripts seed their ranks with neighbouring numbers. The result is the common
+ * stream's last block, which no run reaches. */
 static uint64_t seed_before_lanes(const lk_generator *state) {
   return lk_random_half(lk_random_block_at((lk_random){.seed = state->common.seed}, UINT64_MAX), 0);
 }

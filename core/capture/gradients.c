@@ -45,7 +45,7 @@ static bool stays(const gradient *entry) {
   return entry->is_needed && entry->before.data == entry->after.data;
 }
 
-/* Whether anything but the `owners` has the tensor, or a view of it. */
+/* Returns whether anything but the `owners` has the tensor, or a view of it. */
 static bool is_held(const lk_tensor *view, long owners) {
   return view->references > owners || view->storage->references > 1 || view->history.node;
 }

@@ -1,6 +1,6 @@
 #include "capture/tensors.h"
 
-/* A tensor as the step found it. */
+/* An outsider is a tensor that is older than the capture, as the step found it. */
 typedef struct outsider {
   lk_tensor *tensor;
   lk_storage *storage; /* held too, since the tensor may be given another */
@@ -33,7 +33,8 @@ static lk_fit fit_outsiders(const void *state) {
   return fit;
 }
 
-/* So that a backward which saved one of them still notices the change. */
+/* Raises the versions of the tensors that the step writes, so that a backward which saved one still notices
+ * the change. */
 static lk_status repeat_writes(void *state) {
   const outsiders *all = state;
   for (size_t i = 0; i < all->count; i++) all->items[i].storage->version += all->items[i].is_written;

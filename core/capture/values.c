@@ -8,7 +8,8 @@
 
 enum { PAGE_BYTES = 32 << 10, ALIGNMENT = 64 };
 
-/* Not from the pool, whose blocks the graph may overwrite before it comes to read this one. */
+/* The page does not come from the pool, whose blocks the graph may overwrite before it comes to read this
+ * one. */
 static lk_status add_page(lk_capture *capture, size_t bytes, bool varies) {
   LK_TRY(LK_RESERVE(capture->pages, capture->page_capacity, capture->page_count + 1));
   lk_page page = {.size = LK_MAX(bytes, PAGE_BYTES), .varies = varies};
@@ -73,7 +74,7 @@ void lk_pages_free(lk_capture *capture) {
 
 enum { MOST_STREAMS = 8 }; /* the common one, and a lane for each place that this rank has in a group */
 
-/* Where a launch begins to draw from one stream. */
+/* A base is where a launch begins to draw from one stream. */
 typedef struct stream_base {
   uint64_t lane;
   lk_random *host;

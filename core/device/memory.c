@@ -192,7 +192,8 @@ static void add_to_cache(lk_allocator *allocator, lk_block *block) {
   allocator->stats.cached += size_of(block->size_class);
 }
 
-/* The pool that keeps a released block, if any. An older block joins the open one, whose graph may use it. */
+/* Returns the pool that keeps a released block, if any. An older block joins the open one, whose graph may
+ * use it. */
 static lk_block_pool *keeper_of(const lk_allocator *allocator, const lk_block *block) {
   lk_block_pool *pool = block->pool;
   if (!pool) return allocator->open_pool;

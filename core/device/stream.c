@@ -1,4 +1,4 @@
-/* Ordering between streams, and between a stream and the host. */
+/* These functions order work between streams, and between a stream and the host. */
 #include "device/alarm.h"
 
 #include "base/threads.h"
@@ -38,7 +38,8 @@ lk_status lk_event_await(lk_device *device, lk_event *event) {
     bool passed = false;
     LK_TRY(query(device, event, &passed));
     double waited = lk_clock_now() - start;
-    /* Asked even once the event has passed: mismatched collectives can finish, with wrong data. */
+    /* The callback runs even once the event has passed, because mismatched collectives can finish with wrong
+     * data. */
     if (wait_callback && !device->table->host_memory) LK_TRY(call_wait_callback(passed ? 0 : waited));
     if (passed) return LK_OK;
     if (waited > spin_seconds) lk_clock_sleep(nap_seconds);

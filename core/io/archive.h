@@ -1,4 +1,11 @@
-/* What a file of tensors holds: tensors by name, and notes in text. */
+/* io/ reads and writes files of tensors, tokens and text.
+ *
+ * An archive is what a file of tensors holds: tensors by name, and notes in text.
+ * A source is a file that is open for reading (source.h).
+ * A stored type is an element type as a file has it, which may be narrower than any dtype (stored.h).
+ *
+ * A reader trusts nothing in a file, and fails with a message on a bad one. A writer fills a temporary file
+ * and then renames it (replacement.h), so a failure leaves the old file as it was. */
 #pragma once
 
 #include "tensor/tensor.h"
@@ -16,7 +23,7 @@ typedef struct lk_archive_note {
   size_t length;
 } lk_archive_note;
 
-/* Owns its contents. It starts zeroed. */
+/* An archive owns its contents. It starts zeroed. */
 typedef struct lk_archive {
   lk_archive_entry *entries;
   size_t entry_count, entry_capacity;

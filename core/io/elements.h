@@ -1,4 +1,4 @@
-/* A tensor's elements as a stream of bytes, wherever the tensor is. */
+/* These functions present a tensor's elements as a stream of bytes, wherever the tensor is. */
 #pragma once
 
 #include "tensor/tensor.h"
@@ -14,10 +14,10 @@ enum {
 
 typedef lk_status (*lk_byte_sink)(void *sink, const void *bytes, size_t count);
 
-/* Passes them on in row-major order. */
+/* Passes the elements on in row-major order. */
 lk_status lk_elements_pour(lk_tensor *tensor, lk_byte_sink take, void *sink);
 
-/* Their SHA-256. */
+/* Computes the SHA-256 of the elements. */
 lk_status lk_elements_digest(lk_tensor *tensor, uint8_t digest[LK_DIGEST_BYTES]);
 
 LK_END_C

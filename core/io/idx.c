@@ -51,7 +51,7 @@ static lk_status read_header(gzFile file, const element_type **type, lk_shape *s
   return LK_OK;
 }
 
-/* In place, and from the end, because elements may widen. */
+/* Decodes in place, and from the end, because elements may widen. */
 static void decode(const element_type *type, lk_tensor *tensor) {
   uint8_t *data = lk_tensor_data(tensor);
   if (type->dtype == LK_UINT8) return;

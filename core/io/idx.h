@@ -1,4 +1,4 @@
-/* IDX, the format of MNIST and Fashion-MNIST. */
+/* IDX is the format of MNIST and Fashion-MNIST. */
 #pragma once
 
 #include "tensor/tensor.h"

@@ -1,4 +1,5 @@
-/* A file in memory, read-only, that may be truncated meanwhile with no harm to the process. */
+/* A mapping is a read-only file in memory. The file may be truncated meanwhile, with no harm to the
+ * process. */
 #pragma once
 
 #include "io/source.h"
@@ -20,7 +21,7 @@ lk_status lk_mapping_start(lk_mapping *mapping);
 /* Calls `reader`, and then fails if what it saw may not have been the file's. */
 lk_status lk_mapping_use(lk_mapping *mapping, void (*reader)(void *data), void *data);
 
-/* Also closes the file. */
+/* This also closes the file. */
 void lk_mapping_end(lk_mapping *mapping);
 
 LK_END_C

@@ -1,4 +1,4 @@
-/* NumPy's .npy files, in every real dtype of up to 64 bits. */
+/* These functions read and write numPy's .npy files, in every real dtype of up to 64 bits. */
 #pragma once
 
 #include "tensor/tensor.h"

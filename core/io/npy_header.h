@@ -1,4 +1,4 @@
-/* The header of NumPy's .npy format, in versions 1 to 3. */
+/* These functions read the header of NumPy's .npy format, in versions 1 to 3. */
 #pragma once
 
 #include "io/source.h"
@@ -21,7 +21,7 @@ lk_status lk_npy_read_header(const lk_source *file, lk_npy_header *out);
 /* The rest of the file must be exactly the array. */
 lk_status lk_npy_check_size(const lk_source *file, const lk_npy_header *header, int element_bytes);
 
-/* The header and the array, for a file that is open. */
+/* Reads the header and the array from a file that is open. */
 lk_status lk_npy_read_source(const lk_source *file, lk_tensor **out);
 
 LK_END_C

@@ -14,9 +14,9 @@
 enum { MOST_LINKS = 40 }; /* as in Linux */
 
 typedef struct replacement {
-  char target[PATH_MAX], draft[PATH_MAX + 32], folder[PATH_MAX];
+  char target[PATH_MAX], temporary[PATH_MAX + 32], folder[PATH_MAX];
   FILE *file;
-  bool draft_is_named; /* and so must be removed after a failure */
+  bool is_named; /* and so must be removed after a failure */
 } replacement;
 
 static lk_status system_failure(void) { return LK_FAIL(LK_ERROR_IO, "%s", strerror(errno)); }
@@ -48,19 +48,20 @@ static lk_status choose_names(replacement *job, const char *path) {
   uint64_t unique = 0; /* a process id is not, in a folder that several hosts share */
   if (getrandom(&unique, sizeof unique, 0) < 0) return system_failure();
   snprintf(job->folder, sizeof job->folder, "%.*s", LK_MAX(length, 1), length ? job->target : ".");
-  snprintf(job->draft, sizeof job->draft, "%.*s.lockstep-%016llx.tmp", length, job->target,
+  snprintf(job->temporary, sizeof job->temporary, "%.*s.lockstep-%016llx.tmp", length, job->target,
            (unsigned long long)unique);
   return LK_OK;
 }
 
-/* Where the file system allows, the draft has no name until it is whole, so even a kill leaves nothing. */
-static lk_status open_draft(replacement *job) {
+/* Where the file system allows, the temporary file has no name until it is whole, so even a kill leaves
+ * nothing. */
+static lk_status open_temporary(replacement *job) {
   int fd =
       access("/proc/self/fd", F_OK) == 0 ? open(job->folder, O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666) : -1;
   if (fd < 0) {
-    fd = open(job->draft, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
+    fd = open(job->temporary, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666);
     if (fd < 0) return LK_FAIL(LK_ERROR_IO, "cannot make a file in %s: %s", job->folder, strerror(errno));
-    job->draft_is_named = true;
+    job->is_named = true;
   }
   job->file = fdopen(fd, "wb");
   if (job->file) return LK_OK;
@@ -69,16 +70,17 @@ static lk_status open_draft(replacement *job) {
   return status;
 }
 
-static lk_status name_draft(replacement *job) {
-  if (job->draft_is_named) return LK_OK;
+static lk_status name_temporary(replacement *job) {
+  if (job->is_named) return LK_OK;
   char unnamed[32];
   snprintf(unnamed, sizeof unnamed, "/proc/self/fd/%d", fileno(job->file));
-  if (linkat(AT_FDCWD, unnamed, AT_FDCWD, job->draft, AT_SYMLINK_FOLLOW) != 0) return system_failure();
-  job->draft_is_named = true;
+  if (linkat(AT_FDCWD, unnamed, AT_FDCWD, job->temporary, AT_SYMLINK_FOLLOW) != 0) return system_failure();
+  job->is_named = true;
   return LK_OK;
 }
 
-/* Makes the rename last. It has happened either way, and some file systems cannot do this. */
+/* Makes the rename durable. A failure is ignored, because the rename has happened either way, and some file
+ * systems cannot do this. */
 static void flush_folder(const char *folder) {
   int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (fd < 0) return;
@@ -96,12 +98,12 @@ static lk_status replace(replacement *job, const char *path, lk_file_writer writ
   if (exists && access(path, W_OK) != 0) return system_failure();
 
   LK_TRY(choose_names(job, path));
-  LK_TRY(open_draft(job));
+  LK_TRY(open_temporary(job));
   if (exists) fchmod(fileno(job->file), old.st_mode & ACCESSPERMS); /* fails where there are no modes */
   LK_TRY(writer(job->file, data));
   if (fflush(job->file) != 0 || fsync(fileno(job->file)) != 0) return system_failure();
-  LK_TRY(name_draft(job));
-  if (rename(job->draft, job->target) != 0) return system_failure();
+  LK_TRY(name_temporary(job));
+  if (rename(job->temporary, job->target) != 0) return system_failure();
   flush_folder(job->folder);
   return LK_OK;
 }
@@ -117,7 +119,7 @@ lk_status lk_file_replace(const char *path, lk_file_writer writer, void *data) {
   if (job.file) fclose(job.file);
   sigtimedwait(&too_large, NULL, &(struct timespec){0});
   pthread_sigmask(SIG_SETMASK, &blocked, NULL);
-  if (status != LK_OK && job.draft_is_named) unlink(job.draft);
+  if (status != LK_OK && job.is_named) unlink(job.temporary);
   return status;
 }
 

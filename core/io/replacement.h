@@ -1,4 +1,5 @@
-/* Writes a file all at once: whoever opens the path finds the old contents or the new, even after a crash. */
+/* A file is replaced all at once: whoever opens the path finds the old contents or the new, even after a
+ * crash. */
 #pragma once
 
 #include "base/status.h"
@@ -9,12 +10,12 @@ LK_BEGIN_C
 
 typedef lk_status (*lk_file_writer)(FILE *file, void *data);
 
-/* Has `writer` fill a draft beside `path`, flushes that to the disk, and renames it. A failure leaves the old
- * file and no draft. Of several processes that replace one path at once, the last to finish wins. A symbolic
- * link is followed, and the old file's permissions are kept. */
+/* Has `writer` fill a temporary file beside `path`, flushes that to the disk, and renames it. A failure
+ * leaves the old file and no temporary one. Of several processes that replace one path at once, the last to
+ * finish wins. A symbolic link is followed, and the old file's permissions are kept. */
 lk_status lk_file_replace(const char *path, lk_file_writer writer, void *data);
 
-/* For a writer. */
+/* A writer calls this to write bytes. */
 lk_status lk_file_write(FILE *file, const void *bytes, size_t count);
 
 LK_END_C

@@ -1,4 +1,4 @@
-/* The safetensors format: a header's length in 8 bytes, the header in JSON, and then each tensor's elements,
+/* A safetensors file holds a header's length in 8 bytes, the header in JSON, and then each tensor's elements,
  * little-endian and in row-major order. An archive's notes are the header's "__metadata__". */
 #pragma once
 

@@ -1,10 +1,11 @@
-/* What the reader and the writer of safetensors agree on. */
+/* The reader and the writer of safetensors share these definitions. */
 #pragma once
 
 #include "tensor/dtype.h"
 
 #define LK_SAFETENSORS_NOTES "__metadata__"
-/* Our own addition: a last tensor of four bytes, which are the CRC-32 of all the file's others. */
+/* The checksum is our own addition to the format. It is a last tensor of four bytes, which are the CRC-32 of
+ * all the file's others. */
 #define LK_SAFETENSORS_CHECKSUM "__checksum__"
 
 enum { LK_SAFETENSORS_MOST_HEADER = 100000000 }; /* bytes; the reference library's limit */

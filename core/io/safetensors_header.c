@@ -7,7 +7,8 @@
 
 /* The header's text */
 
-/* Only for a file that has failed as safetensors, since a header's length may begin with any of these. */
+/* Call this only for a file that has failed as safetensors, since a header's length may begin with any of
+ * these. */
 static lk_status refuse_other_format(const char *start) {
   static const char *const formats[][2] = {
       {"PK\3\4", "a zip archive, as torch.save writes; convert it with safetensors.torch.save_file"},

@@ -1,4 +1,4 @@
-/* Reads the header of a safetensors file, and checks all of it against the file's size. */
+/* These functions read the header of a safetensors file, and check all of it against the file's size. */
 #pragma once
 
 #include "io/archive.h"
@@ -7,7 +7,7 @@
 
 #include <jansson.h>
 
-/* What the header says of one tensor. The offsets count from the end of the header. */
+/* A record is what the header says of one tensor. The offsets count from the end of the header. */
 typedef struct lk_safetensors_record {
   const char *name;
   const lk_stored_type *stored;

@@ -1,4 +1,4 @@
-/* The reader. The writer is in safetensors_save.c. */
+/* This is the reader. The writer is in safetensors_save.c. */
 #include "io/safetensors_stream.h"
 
 #include "device/table.h"

@@ -1,5 +1,5 @@
-/* Safetensors files that are written and read a piece at a time, as checkpoints are, so that no copy of their
- * tensors needs to fit in memory. They end with a checksum (io/safetensors_format.h). */
+/* These functions write and read safetensors files a piece at a time, as checkpoints need, so that no copy of
+ * their tensors needs to fit in memory. The files end with a checksum (io/safetensors_format.h). */
 #pragma once
 
 #include "io/archive.h"
@@ -11,7 +11,7 @@ LK_BEGIN_C
 typedef lk_status (*lk_entry_source)(void *context, const lk_archive_entry *entry, lk_byte_sink take,
                                      void *sink);
 
-/* As lk_safetensors_save, but the archive's tensors give only their shapes and dtypes. */
+/* This is like lk_safetensors_save, but the archive's tensors give only their shapes and dtypes. */
 lk_status lk_safetensors_save_from(const char *path, lk_archive *archive, lk_entry_source source,
                                    void *context);
 

@@ -23,7 +23,7 @@ static const struct {
     {0, "PAR1\x15", "a Parquet file; export its data first"},
 };
 
-/* POSIX's mark and GNU's, each with a NUL in it. */
+/* Looks for POSIX's mark and GNU's, each of which has a NUL in it. */
 static bool is_tar(const char *start, size_t bytes) {
   enum { AT = 257, LENGTH = 8 };
   return bytes >= AT + LENGTH &&

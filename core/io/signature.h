@@ -1,4 +1,5 @@
-/* Files that are taken for data because any bytes would do, as they would for text or bare token ids. */
+/* Any bytes would pass for text or for bare token ids. A signature, which is a file's first bytes, shows when
+ * the file is really something else. */
 #pragma once
 
 #include "base/status.h"

@@ -1,4 +1,5 @@
-/* A regular file that is open for reading. Messages call it "it", for the caller to put its path before. */
+/* A source is a regular file that is open for reading. Messages call it "it", so the caller must put its path
+ * in front. */
 #pragma once
 
 #include "base/status.h"
@@ -16,12 +17,12 @@ LK_BEGIN_C
 typedef struct lk_source {
   int fd;
   long long size; /* when it was opened */
-  /* Set in place of `fd` for a file inside another, which must then be read in order. */
+  /* This is set in place of `fd` for a file inside another, which must then be read in order. */
   lk_status (*read)(void *context, long long offset, void *buffer, size_t bytes);
   void *context;
 } lk_source;
 
-/* This one's message does name the path. */
+/* Unlike the other messages, this function's does name the path. */
 lk_status lk_source_open(const char *path, lk_source *out);
 lk_status lk_source_read(const lk_source *source, long long offset, void *buffer, size_t bytes);
 void lk_source_close(lk_source *source);

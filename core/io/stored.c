@@ -69,7 +69,7 @@ lk_status lk_stored_decode(const lk_stored_type *type, bool big_endian, uint8_t 
   for (int64_t i = 0; type->dtype == LK_BOOL && i < count; i++) data[i] = data[i] != 0;
   if (type == lk_stored_from_dtype(type->dtype)) return LK_OK;
 
-  /* From the end, so that a widened element overwrites only those that have been read. */
+  /* The loop runs from the end, so that a widened element overwrites only those that have been read. */
   for (int64_t i = count; i-- > 0;) {
     int64_t value = lk_stored_integer(type, data + i * type->bytes);
     LK_EXPECT(value >= 0 || type->name[0] == 'i', "it holds the uint64 %llu, which is too large for int64",

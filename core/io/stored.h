@@ -1,5 +1,5 @@
-/* The element types that files have. An integer type that no tensor has is widened to a dtype that holds its
- * values. */
+/* A stored type is an element type that files have. An integer type that no tensor has is widened to a dtype
+ * that holds its values. */
 #pragma once
 
 #include "tensor/dtype.h"
@@ -20,10 +20,10 @@ typedef struct lk_stored_type {
 /* Both return NULL for a type that is not read. */
 const lk_stored_type *lk_stored_from_npy(const char *code);
 const lk_stored_type *lk_stored_from_safetensors(const char *code);
-/* The type that a tensor is written as. */
+/* Returns the type that a tensor is written as. */
 const lk_stored_type *lk_stored_from_dtype(lk_dtype dtype);
 
-/* The value of one little-endian integer. A uint64 beyond int64's range comes out negative. */
+/* Returns the value of one little-endian integer. A uint64 beyond int64's range comes out negative. */
 int64_t lk_stored_integer(const lk_stored_type *type, const uint8_t *element);
 
 /* Turns `count` stored elements into elements of the type's dtype, in place. `data` has room for those. */

@@ -1,4 +1,4 @@
-/* A whole file of text, which may be gzipped or a pipe. */
+/* This reads a whole file of text, which may be gzipped or a pipe. */
 #pragma once
 
 #include "base/status.h"

@@ -17,7 +17,7 @@ static bool is_bool(lk_operand operand) {
   return (operand.tensor ? operand.tensor->dtype : operand.number.dtype) == LK_BOOL;
 }
 
-/* a + alpha * b, or a - alpha * b. */
+/* Computes a + alpha * b, or a - alpha * b. */
 static lk_status add_or_sub(lk_formula formula, bool in_place, const lk_value *in, lk_results *out) {
   lk_operand inputs[] = {in[0].operand, in[1].operand, LK_NUMBER(in[2].scalar)};
   LK_REQUIRE(formula == lk_formula_add || !(is_bool(inputs[0]) || is_bool(inputs[1])),
@@ -66,7 +66,7 @@ static lk_status negate(bool in_place, const lk_value *in, lk_results *out) {
   return apply(lk_formula_neg, in_place, &in[0].operand, out);
 }
 
-/* As a power, so that it promotes as one. */
+/* The square is computed as a power, so that it promotes as one. */
 static lk_status square(bool in_place, const lk_value *in, lk_results *out) {
   return power(in_place, (lk_value[]){in[0], {.given = true, .operand = LK_INTEGER(2)}}, out);
 }

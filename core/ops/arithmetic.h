@@ -1,4 +1,4 @@
-/* Element-wise ops that check their operands, or choose between formulas. */
+/* These element-wise ops check their operands, or choose between formulas. */
 #pragma once
 
 #include "ops/elementwise.h"

@@ -1,4 +1,5 @@
-/* Attention as two batched products around a softmax. It holds a weight for every pair of query and key. */
+/* This computes attention as two batched products around a softmax. It holds a weight for every pair of query
+ * and key. */
 #include "kernels/attention.h"
 
 #include "ops/arithmetic.h"
@@ -34,7 +35,7 @@ static lk_status hide_later_keys(const lk_shape *scores, lk_tensor **bias) {
   return lk_where(visible, LK_TENSOR(*bias), LK_REAL(-INFINITY), bias);
 }
 
-/* What the mask and causality add to the scores. It is no larger than they make it. */
+/* Makes what the mask and causality add to the scores. It is no larger than they make it. */
 static lk_status make_bias(const lk_tensor *like, lk_tensor *mask, bool causal, const lk_shape *scores,
                            lk_tensor **bias) {
   if (mask && mask->dtype != LK_BOOL) {

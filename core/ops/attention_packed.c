@@ -1,5 +1,5 @@
-/* Self-attention on the packed output of one linear layer. A bfloat16 kernel takes strides for what it writes
- * too, so the heads are never copied apart or together, in forward or in backward. */
+/* This is self-attention on the packed output of one linear layer. A bfloat16 kernel takes strides for what
+ * it writes too, so the heads are never copied apart or together, in forward or in backward. */
 #include "autograd/graph.h"
 #include "ops/attention_plan.h"
 #include "ops/slice.h"

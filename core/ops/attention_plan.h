@@ -1,4 +1,4 @@
-/* What the attention ops share: the checks of a call, and the way to the fused kernels. */
+/* The attention ops share these functions, which check a call and pass it to the fused kernels. */
 #pragma once
 
 #include "base/random.h"
@@ -15,9 +15,9 @@ typedef struct lk_attention_plan {
   lk_random stream;
 } lk_attention_plan;
 
-/* The scale that an op uses when none is given. */
+/* Returns the scale that an op uses when none is given. */
 double lk_attention_usual_scale(int64_t width);
-/* The dtype in which the fused kernels would compute. */
+/* Returns the dtype in which the fused kernels would compute. */
 lk_dtype lk_attention_kernel_dtype(const lk_tensor *query);
 /* Checks the inputs. If a fused kernel takes them, the plan has drawn its dropout and must be run. */
 lk_status lk_attention_make_plan(lk_tensor *const *inputs, const lk_attention_options *options,
@@ -32,7 +32,7 @@ lk_status lk_attention_run_backward(const lk_attention_plan *plan, lk_tensor *co
                                     lk_tensor *statistics, lk_tensor *output, lk_tensor *grad,
                                     lk_tensor *const *gradients);
 
-/* The shape [batch..., rows, columns]. */
+/* Returns the shape [batch..., rows, columns]. */
 lk_shape lk_attention_matrices(lk_shape batch, int64_t rows, int64_t columns);
 
 LK_END_C

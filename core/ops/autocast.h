@@ -1,5 +1,6 @@
-/* Mixed precision. Inside the scope, an op's floating-point arguments are converted before it sees them, with
- * gradients converted back. The ops' C functions never convert, so neither does any backward. */
+/* Autocast gives mixed precision. Inside its scope, an op's floating-point arguments are converted before it
+ * sees them, with gradients converted back. The ops' C functions never convert, so neither does any
+ * backward. */
 #pragma once
 
 #include "ops/op.h"
@@ -11,7 +12,7 @@ extern const char lk_autocast_scope_key;
 bool lk_autocast_is_enabled(void);
 
 /* A few ops on the float32 list are given their first argument as it is, because their kernels can widen it
- * as they read. This is the dtype that it stands for. */
+ * as they read. This returns the dtype that such an argument stands for. */
 lk_dtype lk_autocast_widened(lk_dtype dtype);
 
 /* Calls a declared op, as autocast would have it if that is on. */

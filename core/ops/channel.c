@@ -15,7 +15,7 @@ static lk_status check_input(const lk_tensor *x) {
   return LK_OK;
 }
 
-/* `x` must have elements. */
+/* `x` must not be empty. */
 static lk_channel_sizes sizes_of(const lk_tensor *x) {
   int64_t outer = lk_tensor_size(x, 0), channels = lk_tensor_size(x, 1);
   return (lk_channel_sizes){outer, channels, x->numel / outer / channels};
@@ -68,7 +68,7 @@ static lk_status run_affine(lk_tensor *x, lk_tensor *centre, lk_tensor *scale, l
   return lk_kernel_run(&affine_kernel, x->storage->device, x->dtype, &arguments);
 }
 
-/* dx = (x - mean) * 2 * dvariance / n + dmean / n */
+/* The gradient is dx = (x - mean) * 2 * dvariance / n + dmean / n. */
 static lk_status moments_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
   LK_AUTO lk_tensor *x = NULL;
   LK_AUTO lk_tensor *shares = NULL;
@@ -148,7 +148,7 @@ static lk_status affine_backward(lk_node *node, lk_tensor *const *grad, lk_tenso
   return run_affine(dense, zeros, node->saved[SCALE], zeros, false, &into[INPUT]);
 }
 
-/* Always a copy, so that a running mean may change between a forward and its backward. */
+/* The result is always a copy, so that a running mean may change between a forward and its backward. */
 static lk_status channel_vector(const lk_tensor *x, const char *name, lk_tensor *given, lk_tensor **out) {
   if (!given) return channel_zeros(x, out);
   LK_TRY(lk_tensor_check_floating(given));

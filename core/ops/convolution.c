@@ -12,7 +12,8 @@
 
 static lk_kernel kernel = {.name = "convolution"};
 
-/* The node's inputs and saved tensors, of which the first two are numbered as their roles are. */
+/* These number the node's inputs and saved tensors, of which the first two are numbered as their roles
+ * are. */
 enum { INPUT = LK_CONVOLUTION_INPUT, WEIGHT = LK_CONVOLUTION_WEIGHT, BIAS, INPUTS };
 
 static bool is_aligned(const lk_tensor *x) {

@@ -1,4 +1,4 @@
-/* Convolution of images. Like PyTorch's, it does not flip the kernel. */
+/* This op convolves images. Like PyTorch's, it does not flip the kernel. */
 #pragma once
 
 #include "tensor/tensor.h"

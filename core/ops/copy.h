@@ -1,4 +1,4 @@
-/* Copies, conversions and assignment. */
+/* These ops copy, convert and assign. */
 #pragma once
 
 #include "tensor/tensor.h"
@@ -9,9 +9,10 @@ LK_BEGIN_C
 lk_status lk_to(lk_tensor *x, lk_dtype dtype, lk_device *device, lk_tensor **out);
 lk_status lk_contiguous(lk_tensor *x, lk_tensor **out);
 lk_status lk_clone(lk_tensor *x, lk_tensor **out);
-/* The same memory, with no history. */
+/* Gives a tensor on the same memory, with no history. */
 lk_status lk_detach(lk_tensor *x, lk_tensor **out);
-/* target = source, broadcast and converted. The source may have extra leading dimensions of size 1. */
+/* Assigns `source` to `target`, with broadcasting and conversion. The source may have extra leading
+ * dimensions of size 1. */
 lk_status lk_assign(lk_tensor *target, lk_operand source);
 
 /* Reads a dtype's or a device's name into the matching one of the two. */

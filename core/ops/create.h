@@ -1,4 +1,4 @@
-/* New tensors, with fixed or random contents. */
+/* These ops make new tensors, with fixed or random contents. */
 #pragma once
 
 #include "ops/op.h"
@@ -6,18 +6,18 @@
 LK_BEGIN_C
 
 lk_status lk_full(const lk_shape *shape, lk_scalar value, lk_dtype dtype, lk_device *device, lk_tensor **out);
-/* From `start`, up to but not including `end`. */
+/* Counts from `start`, up to but not including `end`. */
 lk_status lk_arange(lk_scalar start, lk_scalar end, lk_scalar step, lk_dtype dtype, lk_device *device,
                     lk_tensor **out);
 
-/* For the ops that make tensors: their last three parameters. */
+/* These are the last three parameters of every op that makes a tensor. */
 #define LK_CREATION_OPTIONS ", *, dtype? dtype, device? device, bool requires_grad = false -> tensor"
-/* An unfilled tensor with the dtype and device of those options, and the given defaults. */
+/* Makes an unfilled tensor with the dtype and device of those options, and the given defaults. */
 lk_status lk_creation_begin(const lk_value options[3], const lk_shape *shape, lk_dtype dtype,
                             lk_device *device, lk_results *out);
 lk_status lk_creation_begin_like(const lk_value options[3], const lk_tensor *model, lk_results *out);
 
-/* For a number that goes into a tensor whose dtype nobody chose. It refuses an integer that float32 would
+/* Checks a number that goes into a tensor whose dtype nobody chose. It refuses an integer that float32 would
  * round, a finite number that would overflow, and a number among booleans. */
 lk_status lk_check_default_dtype(lk_scalar value, lk_dtype dtype);
 

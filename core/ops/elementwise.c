@@ -39,7 +39,7 @@ static derivative_entry derivatives[LK_FORMULA_COUNT][MAX_INPUTS] = {
 #include "kernels/formulas/all.def"
 };
 
-/* The saved slot of an operand letter, or -1. */
+/* Returns the saved slot of an operand letter, or -1. */
 static int slot_named(char letter) {
   if (letter == 'y') return RESULT_SLOT;
   return letter >= 'a' && letter <= 'c' ? letter - 'a' : -1;
@@ -62,7 +62,7 @@ lk_dtype lk_operands_dtype(const lk_operand *operands, int count) {
   return dtype;
 }
 
-/* A call, with its operands made ready for the kernel. */
+/* A plan is a call whose operands have been made ready for the kernel. */
 typedef struct call_plan {
   lk_shape shape;
   lk_dtype dtype, result_dtype;
@@ -160,7 +160,8 @@ static lk_status formula_backward(lk_node *node, lk_tensor *const *grad, lk_tens
 
 static const lk_node_type formula_type = {"elementwise", sizeof(formula_state), .backward = formula_backward};
 
-/* Whether the result is a sum of the inputs that need a gradient, each times something that needs none. */
+/* Returns whether the result is a sum of the inputs that need a gradient, each times something that needs
+ * none. */
 static bool is_linear(lk_formula formula, const lk_edge *inputs) {
   switch (formula) {
   case lk_formula_add:

@@ -1,4 +1,4 @@
-/* Element-wise ops, which broadcast and promote as PyTorch's do. kernels/formulas/ defines them. */
+/* Element-wise ops broadcast and promote as PyTorch's do. kernels/formulas/ defines them. */
 #pragma once
 
 #include "tensor/tensor.h"
@@ -16,10 +16,10 @@ typedef enum lk_formula {
 lk_status lk_elementwise(lk_formula formula, const lk_operand *inputs, lk_tensor **out);
 /* Writes the result over the first input. */
 lk_status lk_elementwise_in_place(lk_formula formula, const lk_operand *inputs);
-/* LK_APPLY(mul, &y, LK_TENSOR(x), LK_REAL(2)) */
+/* Use it like this: LK_APPLY(mul, &y, LK_TENSOR(x), LK_REAL(2)). */
 #define LK_APPLY(name, out, ...) lk_elementwise(lk_formula_##name, (lk_operand[]){__VA_ARGS__}, out)
 
-/* The dtype in which these operands meet. */
+/* Returns the dtype to which these operands are promoted. */
 lk_dtype lk_operands_dtype(const lk_operand *operands, int count);
 
 LK_END_C

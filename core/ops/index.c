@@ -116,7 +116,7 @@ lk_status lk_index_select(lk_tensor *x, int64_t dim, lk_tensor *index, lk_tensor
   return gather(x, along, positions, false, out);
 }
 
-/* x[index], brought to a list of positions along one dimension. */
+/* A selection is x[index], brought to a list of positions along one dimension. */
 typedef struct selection {
   lk_tensor *table;     /* x, with the dimensions under a mask joined */
   lk_tensor *positions; /* spread over the table */
@@ -216,7 +216,7 @@ static lk_status scatter(lk_tensor *x, int dim, lk_tensor *index, lk_tensor *val
   return lk_tensor_move(&y, out);
 }
 
-/* The part of the source that the index covers. */
+/* Gives the part of the source that the index covers. */
 static lk_status values_for(const lk_tensor *x, const lk_shape *shape, lk_operand source, lk_tensor **out) {
   if (!source.tensor) return lk_full(shape, source.number, x->dtype, x->storage->device, out);
   const lk_shape *given = &source.tensor->layout.shape;

@@ -1,4 +1,4 @@
-/* Joining tensors. Their dtypes are promoted. */
+/* These ops join tensors, whose dtypes are promoted. */
 #pragma once
 
 #include "tensor/tensor.h"

@@ -1,4 +1,4 @@
-/* The losses over classes. */
+/* These are the losses over classes. */
 #include "ops/loss.h"
 
 #include "autograd/tally.h"
@@ -17,7 +17,7 @@
 static lk_kernel forward_kernel = {.name = "cross_entropy"},
                  backward_kernel = {.name = "cross_entropy_backward"};
 
-/* What both kernels read. */
+/* Both kernels read these tensors. */
 enum { LOGITS, TARGET, WEIGHT, NORMS, DIVISOR, OPERAND_COUNT };
 
 typedef struct cross_entropy_state {
@@ -178,7 +178,7 @@ lk_status lk_smoothed_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_ten
   return cross_entropy(logits, target, weight, &how, out);
 }
 
-/* Each row's entry at its label. */
+/* Gives each row's entry at its label. */
 static lk_status pick(lk_tensor *input, lk_tensor *labels, lk_tensor **out) {
   LK_AUTO lk_tensor *rows = NULL;
   LK_TRY(move_classes_last(input, &rows));

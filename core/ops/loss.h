@@ -11,12 +11,12 @@ typedef enum lk_loss_reduction { LK_LOSS_MEAN, LK_LOSS_SUM, LK_LOSS_NONE } lk_lo
  * each class. */
 lk_status lk_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_tensor *weight, int64_t ignore_index,
                            lk_loss_reduction reduction, lk_tensor **out);
-/* The same, with a share of each target, from 0 to 1, spread evenly over the classes. */
+/* Does the same, with a share of each target, from 0 to 1, spread evenly over the classes. */
 lk_status lk_smoothed_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_tensor *weight,
                                     int64_t ignore_index, double smoothing, lk_loss_reduction reduction,
                                     lk_tensor **out);
 
-/* Cross-entropy from log-probabilities and labels. */
+/* Computes cross-entropy from log-probabilities and labels. */
 lk_status lk_nll_loss(lk_tensor *input, lk_tensor *target, lk_tensor *weight, int64_t ignore_index,
                       lk_loss_reduction reduction, lk_tensor **out);
 /* Adds a last dimension. With -1 for `classes` it waits for the device, to find the greatest label. */

@@ -1,4 +1,4 @@
-/* The losses that compare each element of the input with one of the target. */
+/* These losses compare each element of the input with one of the target. */
 #include "ops/elementwise.h"
 #include "ops/loss.h"
 #include "ops/loss_reduction.h"

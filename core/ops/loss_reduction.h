@@ -1,4 +1,4 @@
-/* How every loss ends. */
+/* Every loss ends by reducing its items with these functions. */
 #pragma once
 
 #include "ops/loss.h"

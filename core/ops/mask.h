@@ -1,4 +1,4 @@
-/* Overwriting the part of a tensor that a mask, or a diagonal, marks out. */
+/* These ops overwrite the part of a tensor that a mask, or a diagonal, marks out. */
 #pragma once
 
 #include "tensor/tensor.h"

@@ -16,7 +16,7 @@ static lk_dtype product_dtype(const lk_tensor *x) {
   return lk_kernel_dtype(&matmul_kernel, x->storage->device, x->dtype);
 }
 
-/* A matrix or a batch of them, as one side of a product. */
+/* A factor is a matrix or a batch of them, as one side of a product. */
 typedef struct factor {
   lk_tensor *tensor;
   bool transposed;

@@ -33,7 +33,7 @@ static lk_status check_weights(lk_tensor *weights, int64_t distinct) {
   return LK_OK;
 }
 
-/* In float64, and with 1 as each row's greatest, so that no sum or quotient overflows. */
+/* Converts to float64 and makes each row's greatest weight 1, so that no sum or quotient overflows. */
 static lk_status rescale(lk_tensor *weights, lk_tensor **out) {
   LK_AUTO lk_tensor *greatest = NULL;
   LK_TRY(lk_tensor_dense(weights, LK_FLOAT64, out));

@@ -1,6 +1,12 @@
-/* An op's one declaration. Bindings, help and editor annotations are all made from it.
+/* An op is a function on tensors that scripts can call by name. Its C function checks the arguments, runs
+ * kernels (kernels/), and records a node for backward if one is needed. An op checks all that a kernel's
+ * contract assumes, so that no script can crash a kernel.
  *
- * A signature reads "tensor x, dims? dim, *, bool keepdim = false -> tensor". A `?` marks a parameter that
+ * An op has one declaration, from which its bindings, help and editor annotations are all made. The registry
+ * lists the declarations (registry.h). A formula is an element-wise op that is written as one expression
+ * (kernels/formulas/).
+ *
+ * * A signature reads "tensor x, dims? dim, *, bool keepdim = false -> tensor". A `?` marks a parameter that
  * may be left out. Any parameter may be given by name, and those after `*` only so. Defaults count from 1, as
  * scripts do. */
 #pragma once
@@ -29,7 +35,7 @@ LK_BEGIN_C
 #define LK_TYPE_ENUMERATOR(type, name) type,
 typedef enum lk_type { LK_PARAMETER_TYPES(LK_TYPE_ENUMERATOR) LK_TYPE_COUNT } lk_type;
 
-/* Dimensions, counted from 0 or from the end. */
+/* These dimensions count from 0 or from the end. */
 typedef struct lk_dims {
   int count;
   int64_t dim[LK_MAX_DIMS];

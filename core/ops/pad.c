@@ -69,7 +69,7 @@ static lk_status pad_with_constant(lk_tensor *x, const margins *pad, lk_scalar v
   return lk_tensor_move(&y, out);
 }
 
-/* The position that one outside [0, size) is copied from. */
+/* Returns the position that one outside [0, size) is copied from. */
 static int64_t source_of(int64_t position, int64_t size, lk_pad_mode mode) {
   if (position >= 0 && position < size) return position;
   if (mode == LK_PAD_REFLECT) return position < 0 ? -position : 2 * (size - 1) - position;

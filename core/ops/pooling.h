@@ -1,4 +1,5 @@
-/* Pooling and dropout of images: [batch, channels, height, width], where the batch may be left out. */
+/* These ops do pooling and dropout on images of shape [batch, channels, height, width], where the batch may
+ * be left out. */
 #pragma once
 
 #include "ops/window.h"

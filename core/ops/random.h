@@ -1,4 +1,4 @@
-/* Random ops. They draw from the generator in base/random.h. */
+/* Random ops draw from the generator in base/random.h. */
 #pragma once
 
 #include "base/random.h"
@@ -11,7 +11,7 @@ lk_status lk_fill_uniform(lk_tensor *x, double low, double high);
 lk_status lk_fill_normal(lk_tensor *x, double mean, double deviation);
 lk_status lk_fill_integers(lk_tensor *x, int64_t low, int64_t high);
 
-/* 0 to count - 1 in the order that `stream` gives, as int64 on the CPU. It reads `count` blocks. */
+/* Gives 0 to count - 1 in the order that `stream` gives, as int64 on the CPU. It reads `count` blocks. */
 lk_status lk_permutation(int64_t count, lk_random stream, lk_tensor **out);
 
 /* Zeroes each element with probability p, and scales the rest by 1 / (1 - p). */

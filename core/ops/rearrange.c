@@ -53,7 +53,7 @@ lk_status lk_repeat_interleave(lk_tensor *x, int64_t count, int64_t dim, lk_tens
   return apart_from(x, y, out);
 }
 
-/* A view, if the matrix is contiguous. */
+/* The result is a view, if the matrix is contiguous. */
 static lk_status diagonal_of(lk_tensor *matrix, int64_t diagonal, lk_tensor **out) {
   int64_t rows = lk_tensor_size(matrix, 0), columns = lk_tensor_size(matrix, 1);
   diagonal = LK_MAX(-rows, LK_MIN(diagonal, columns));

@@ -1,4 +1,5 @@
-/* Reductions. A NULL `dims` or `dim` means all dimensions. Integers are summed and multiplied as int64. */
+/* These ops reduce a tensor. A NULL `dims` or `dim` means all dimensions. Integers are summed and multiplied
+ * as int64. */
 #pragma once
 
 #include "ops/op.h"

@@ -1,6 +1,7 @@
-/* Every op that can be called by name, and the one path by which Lua and the C API call it.
+/* The registry lists every op that can be called by name, and has the one path by which Lua and the C API
+ * call it.
  *
- * An entry is an op's declaration with what has been parsed from it. The built-in ops come first, and those
+ * * An entry is an op's declaration with what has been parsed from it. The built-in ops come first, and those
  * of plug-ins follow in the order of their definition. An entry never moves and is never freed. */
 #pragma once
 
@@ -27,7 +28,7 @@ typedef struct lk_op_entry {
   int in_place_flag; /* the parameter that makes it work in place, or 0 */
 } lk_op_entry;
 
-/* Neighbours in the registry. */
+/* A range holds neighbours in the registry. */
 typedef struct lk_op_range {
   int first, count;
 } lk_op_range;
@@ -36,14 +37,14 @@ typedef struct lk_op_range {
 lk_status lk_registry_start(void);
 int lk_registry_count(void);
 lk_op_entry *lk_registry_at(int index);
-/* NULL if no op has that name. */
+/* Returns NULL if no op has that name. */
 lk_op_entry *lk_registry_find(const char *name);
 /* The caller has checked that the name is new. */
 lk_status lk_registry_add(lk_op_entry *entry);
 /* Unlists all but the first `count` entries, as after a plug-in has failed halfway. */
 void lk_registry_truncate(int count);
 
-/* Whether its name ends in an underscore. */
+/* Returns whether the op's name ends in an underscore. */
 bool lk_op_is_in_place(const lk_op *op);
 /* Does nothing to an entry that has been parsed. */
 lk_status lk_op_entry_parse(lk_op_entry *entry);

@@ -172,7 +172,7 @@ lk_status lk_rms_norm(lk_tensor *x, const lk_shape *shape, lk_tensor *weight, do
   return normalise(&(norm){*shape, false, eps, x->dtype}, (lk_tensor *[INPUT_COUNT]){x, weight}, out, NULL);
 }
 
-/* What the two ops share. `options` are their last two parameters, residual and dtype. */
+/* The two ops share this body. `options` are their last two parameters, residual and dtype. */
 static lk_status call(norm how, lk_tensor *x, lk_tensor *weight, lk_tensor *bias, const lk_value *options,
                       lk_results *out) {
   lk_tensor *residual = options[0].tensor;

@@ -1,4 +1,5 @@
-/* Normalisation over the last dimensions, whose sizes are `shape`. The weight and the bias may be NULL. */
+/* These ops normalise over the last dimensions, whose sizes are `shape`. The weight and the bias may be
+ * NULL. */
 #pragma once
 
 #include "tensor/tensor.h"

@@ -1,9 +1,9 @@
-/* The two ops with which optimizers are usually written, besides lerp. */
+/* These are the two ops with which optimizers are usually written, besides lerp. */
 #include "ops/elementwise.h"
 #include "ops/op.h"
 #include "tensor/layout.h"
 
-/* a + value * formula(b, c) */
+/* Computes a + value * formula(b, c). */
 static lk_status add_term(lk_formula formula, bool in_place, const lk_value *in, lk_results *out) {
   lk_operand operands[] = {in[0].operand, in[1].operand, in[2].operand};
   lk_dtype dtype = lk_operands_dtype(operands, 3);

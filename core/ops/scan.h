@@ -4,7 +4,7 @@
 
 LK_BEGIN_C
 
-/* Running sums along a dimension. Integers are summed as int64. */
+/* Computes running sums along a dimension. Integers are summed as int64. */
 lk_status lk_cumsum(lk_tensor *x, int64_t dim, lk_tensor **out);
 
 LK_END_C

@@ -26,7 +26,7 @@ static lk_status count_reduced(const lk_tensor *x, const lk_dims *dims, int64_t 
   return LK_OK;
 }
 
-/* A power whose gradient at 0 is 0, where that of a root would be infinite. */
+/* Computes a power whose gradient at 0 is 0, where that of a root would be infinite. */
 static lk_status power(lk_tensor *x, double exponent, lk_tensor **out) {
   LK_AUTO lk_tensor *base = lk_tensor_retain(x);
   if (exponent < 1 && lk_tensor_requires_grad(x)) {
@@ -127,7 +127,8 @@ lk_status lk_cosine_similarity(lk_tensor *a, lk_tensor *b, int64_t dim, double e
   return lk_to(y, dtype, y->storage->device, out);
 }
 
-/* What keeps the exponentials in range: the maximum, or 0 where subtracting that would give NaN. */
+/* Gives the shift that keeps the exponentials in range: the maximum, or 0 where subtracting that would give
+ * NaN. */
 static lk_status finite_maximum(lk_tensor *x, const lk_dims *dims, lk_tensor **out) {
   LK_NO_GRAD();
   if (x->numel == 0) return lk_sum(x, dims, true, out);

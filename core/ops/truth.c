@@ -1,4 +1,4 @@
-/* The reductions that answer yes or no. */
+/* These reductions answer yes or no. */
 #include "ops/reduce.h"
 
 #include "autograd/graph.h"

@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-/* `state` fills the node's. */
+/* `state` is copied into the node's state. */
 static lk_status make_view(const lk_node_type *type, const void *state, lk_tensor *x, const lk_layout *layout,
                            lk_tensor **out) {
   LK_AUTO lk_tensor *view = NULL;

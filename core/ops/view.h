@@ -1,4 +1,4 @@
-/* Ops whose result shares memory with their input. */
+/* The result of each of these ops shares memory with its input. */
 #pragma once
 
 #include "ops/op.h"

@@ -1,4 +1,4 @@
-/* The checks that convolution and pooling share. */
+/* Convolution and pooling share these checks. */
 #pragma once
 
 #include "kernels/window.h"
@@ -19,7 +19,8 @@ lk_status lk_window_check(const lk_window *window);
 
 /* Accepts floating-point [batch, channels, rows, columns], or the same with no batch. */
 lk_status lk_images_check(const lk_tensor *x);
-/* The two axes of a checked window over checked images. With `ceil_mode`, the last window may overhang. */
+/* Gives the two axes of a checked window over checked images. With `ceil_mode`, the last window may
+ * overhang. */
 lk_status lk_window_slide(const lk_window *window, const lk_tensor *x, bool ceil_mode, lk_axis axes[2]);
 
 LK_END_C

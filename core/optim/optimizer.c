@@ -159,7 +159,7 @@ static lk_update describe(member *entry, int moments, const lk_optimizer_argumen
   return update;
 }
 
-/* Updates the staged members from `first` on that share its device and dtype. */
+/* Updates the staged parameters from `first` on that share its device and dtype. */
 static lk_status apply_alike(lk_optimizer *optimizer, int64_t first, lk_kernel *kernel, int moments,
                              lk_optimizer_arguments arguments) {
   lk_device *device = optimizer->members[first].weights->storage->device;
@@ -184,8 +184,9 @@ static lk_status apply_alike(lk_optimizer *optimizer, int64_t first, lk_kernel *
   return LK_OK;
 }
 
-/* It counts even with no gradient, so that a rank that skipped a backward no longer matches its peers. After
- * a failed one it does not, so that a rank that knew of the failure differs from one that stepped unaware. */
+/* A step counts even with no gradient, so that a rank that skipped a backward no longer matches its peers.
+ * After a failed backward it does not, so that a rank that knew of the failure differs from one that stepped
+ * unaware. */
 void lk_optimizer_count_step(const lk_tensor *parameter) {
   lk_leaf *leaf = lk_node_leaf(lk_tensor_node(parameter));
   if (!leaf) return;

@@ -1,7 +1,8 @@
-/* Fused optimizers: one kernel updates every parameter of a device and dtype, and their state, in
- * one pass.
+/* The optimizers are fused: one kernel updates every parameter of a device and dtype, and their state, in one
+ * pass. A moment is a running average that an optimizer keeps for a parameter. A step first stages its
+ * parameters, which does all its allocating, so that running out of memory changes no weight.
  *
- * Most steps are too small to change a 16-bit weight. Such a parameter therefore has master weights in
+ * * Most steps are too small to change a 16-bit weight. Such a parameter therefore has master weights in
  * float32, which take the steps, and it holds their rounded values. An element that is not its master's
  * rounded value has been written by someone else, and the next step starts from what was written. */
 #pragma once
@@ -11,8 +12,8 @@
 
 LK_BEGIN_C
 
-/* A group of parameters with their state. Settings come with each step, so that a schedule can
- * change them. */
+/* An optimizer is a group of parameters with their state. Settings come with each step, so that a schedule
+ * can change them. */
 typedef struct lk_optimizer lk_optimizer;
 
 lk_status lk_optimizer_new(const lk_tensor_list *parameters, lk_optimizer **out);
@@ -26,15 +27,16 @@ typedef enum lk_step_mode {
 
 void lk_optimizer_set_mode(lk_optimizer *optimizer, lk_step_mode mode);
 
-/* Whether it has a reducer, and a gradient of which a part is only this rank's. */
+/* Returns whether the parameter has a reducer, and a gradient of which a part is only this rank's. */
 bool lk_parameter_is_unreduced(const lk_tensor *parameter);
-/* For one whose gradient was set aside, and has been put back. */
+/* Call this for a parameter whose unreduced gradient was set aside, and has been put back. */
 void lk_parameter_mark_unreduced(lk_tensor *parameter);
-/* Fails if it has, unless that reducer allows it. */
+/* Fails if the parameter is unreduced, unless its reducer allows that. */
 lk_status lk_parameter_check_reduced(const lk_tensor *parameter);
-/* The same for all of them, which no async collective may be using either. Steps begin with it. */
+/* Checks every parameter in that way, and that no async collective is using one. Every step begins with
+ * this. */
 lk_status lk_optimizer_check(const lk_optimizer *optimizer);
-/* Whether some parameter has a gradient, and no reducer. */
+/* Returns whether some parameter has a loose gradient, which is one that no reducer covers. */
 bool lk_optimizer_has_loose_gradient(const lk_optimizer *optimizer);
 bool lk_parameter_has_loose_gradient(const lk_tensor *parameter);
 /* A parameter with no gradient is left alone. While a capture is about to be replayed, these only give its
@@ -43,7 +45,7 @@ lk_status lk_optimizer_step_sgd(lk_optimizer *optimizer, const lk_sgd_settings *
 lk_status lk_optimizer_step_adam(lk_optimizer *optimizer, const lk_adam_settings *settings);
 lk_status lk_optimizer_zero_grad(lk_optimizer *optimizer);
 
-/* For a step whose arithmetic is the caller's. This counts it, as ranks must agree on the number of steps. */
+/* Counts a step whose arithmetic is the caller's, since ranks must agree on the number of steps. */
 lk_status lk_optimizer_step_custom(lk_optimizer *optimizer);
 /* On a GPU, such a step may follow a failure that the host has yet to see (device/alarm.h). If it does, this
  * gives a tensor that the step wrote the value of `before`, a contiguous copy. The host does not wait. */
@@ -60,7 +62,8 @@ typedef struct lk_optimizer_state {
 /* The tensors are borrowed from the optimizer, and copied into it. */
 lk_optimizer_state lk_optimizer_get_state(const lk_optimizer *optimizer, int64_t parameter);
 lk_status lk_optimizer_set_state(lk_optimizer *optimizer, int64_t parameter, const lk_optimizer_state *state);
-/* The same, but it keeps the tensors themselves where they have the right dtype, device and layout. */
+/* This is like lk_optimizer_set_state, but it keeps the tensors themselves where they have the right dtype,
+ * device and layout. */
 lk_status lk_optimizer_adopt_state(lk_optimizer *optimizer, int64_t parameter,
                                    const lk_optimizer_state *state);
 

@@ -1,4 +1,4 @@
-/* The inside of an optimizer. */
+/* This header has the inside of an optimizer, which capture/optimizers.c needs too. */
 #pragma once
 
 #include "kernels/optimizer.h"

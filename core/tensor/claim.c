@@ -31,7 +31,7 @@ void lk_claims_withdraw_after(uint64_t count) {
   }
 }
 
-/* Some of a tensor's elements, which are never none. */
+/* A region is a non-empty set of a tensor's elements. */
 typedef struct region {
   uintptr_t storage;
   int64_t element_size;
@@ -50,7 +50,7 @@ static uintptr_t bytes_spanned(const region *part) {
   return (uintptr_t)(lk_layout_span(&part->layout) * part->element_size);
 }
 
-/* The dimension with the greatest stride, or -1 if the elements leave no gap between them. */
+/* Returns the dimension with the greatest stride, or -1 if the elements leave no gap between them. */
 static int dimension_to_halve(const lk_layout *layout) {
   int widest = -1;
   int64_t distinct = 1;

@@ -4,8 +4,8 @@
 
 #include <string.h>
 
-/* Eight bytes at a time, since it may be asked of a whole model at every step. Each step is one-to-one, so a
- * change to a single word always shows. */
+/* This hashes eight bytes at a time, since it may cover a whole model at every step. Each round is
+ * one-to-one, so a change to a single word always shows. */
 lk_status lk_tensor_fingerprint(lk_tensor *tensor, uint64_t *out) {
   size_t bytes = lk_tensor_bytes(tensor);
   LK_AUTO_FREE char *copy = NULL;

@@ -33,7 +33,7 @@ bool lk_patches_suit(const lk_convolution *c) {
          band_height(c) * c->columns.output <= MOST_ELEMENTS / patch_length(c);
 }
 
-/* What one tap reads for a band. */
+/* This describes what one tap reads for a band. */
 typedef struct tap {
   lk_window_span rows, columns; /* of the band: those that read the image, and not its padding */
   int64_t origin;               /* in an input plane, what the band's first position would read */

@@ -8,11 +8,11 @@
 
 #include <string.h>
 
-/* Operands are numbered by role, and then these. */
+/* Operands are numbered by role, and these come after them. */
 enum { BIAS = LK_CONVOLUTION_ROLES, SCRATCH, OPERANDS };
 enum { MOST_PLANS = 256 };
 
-/* It has no padding, so memcmp compares it. */
+/* The key has no padding, so memcmp compares it. */
 typedef struct plan_key {
   lk_convolution sizes;
   int64_t written, has_bias, threads;
@@ -26,7 +26,7 @@ typedef struct plan {
   const lk_onednn_layout *chosen[OPERANDS]; /* the primitive owns them */
 } plan;
 
-/* What oneDNN calls each operand, by the role that is written. */
+/* This table says what oneDNN calls each operand, by the role that is written. */
 static const int argument_names[LK_CONVOLUTION_ROLES][OPERANDS] = {
     [LK_CONVOLUTION_INPUT] = {DNNL_ARG_DIFF_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DIFF_DST, 0, DNNL_ARG_SCRATCHPAD},
     [LK_CONVOLUTION_WEIGHT] = {DNNL_ARG_SRC, DNNL_ARG_DIFF_WEIGHTS, DNNL_ARG_DIFF_DST, 0,
@@ -71,7 +71,8 @@ static dnnl_status_t choose(const plan_key *key, dnnl_primitive_desc_t *out) {
                                    .stride = {c->rows.stride, c->columns.stride},
                                    .gaps = {c->rows.dilation - 1, c->columns.dilation - 1},
                                    .padding = {c->rows.padding, c->columns.padding}};
-  /* With a grey input, its choice for the weight's gradient is several times slower than our layout. */
+  /* With one input channel, oneDNN's choice for the weight's gradient is several times slower than our
+   * layout. */
   bool plain = key->written == LK_CONVOLUTION_WEIGHT && c->groups * c->inputs == 1;
   for (int role = 0; role < LK_CONVOLUTION_ROLES; role++)
     LK_ONEDNN_TRY(describe(c, role, plain, &problem.layouts[role]));
@@ -136,7 +137,7 @@ static dnnl_status_t find_plan(const plan_key *key, const plan **out) {
   return dnnl_success;
 }
 
-/* What one call holds. */
+/* An execution holds the objects of one call. */
 typedef struct execution {
   lk_device *device;
   lk_block *blocks[OPERANDS];
@@ -175,7 +176,7 @@ static dnnl_status_t execute(const plan *p, const lk_convolution_arguments *give
   return dnnl_stream_wait(stream);
 }
 
-/* Its kernels count an image's bytes in 32 bits, and do not all check that they fit. */
+/* oneDNN's kernels count an image's bytes in 32 bits, and do not all check that they fit. */
 static bool is_in_range(const lk_convolution *c) {
   enum { LARGEST_STEP = 1 << 10, MOST_ELEMENTS = 1 << 28 };
   for (int role = 0; role < LK_CONVOLUTION_ROLES; role++) {

@@ -1,4 +1,4 @@
-/* float32 convolution through oneDNN. */
+/* This computes float32 convolution through oneDNN. */
 #pragma once
 
 #include "device/device.h"

@@ -1,4 +1,4 @@
-/* Walks an lk_loop row by row, a row being its innermost dimension. */
+/* A cursor walks an lk_loop row by row, a row being its innermost dimension. */
 #pragma once
 
 #include "tensor/loop.h"

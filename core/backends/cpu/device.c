@@ -1,4 +1,4 @@
-/* CPU devices. All work completes at once, so streams and events hold nothing. */
+/* On a CPU device all work completes at once, so streams and events hold nothing. */
 #include "backends/cpu/cpu.h"
 
 #include <stdlib.h>

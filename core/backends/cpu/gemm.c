@@ -1,5 +1,5 @@
-/* Goto's scheme. A block of b is copied into panels of 16 columns, and stays in the second-level cache. Six
- * rows of a stay in the first while they meet the panels, and their sums stay in registers. */
+/* This follows goto's scheme. A block of b is copied into panels of 16 columns, and stays in the second-level
+ * cache. Six rows of a stay in the first while they meet the panels, and their sums stay in registers. */
 #include "backends/cpu/gemm.h"
 
 #include "backends/cpu/cpu.h"
@@ -26,7 +26,8 @@ static strided strided_of(const lk_matrix *matrix) {
 
 /* Packing */
 
-/* Too large for a stack, and so for thread-local storage, which is cut from each new thread's stack. */
+/* This is too large for a stack, and so for thread-local storage, which is cut from each new thread's
+ * stack. */
 typedef struct scratch {
   _Alignas(64) float panels[B_BLOCK];
   _Alignas(64) float strips[A_ROWS / ROWS * DEPTH * VECTOR];
@@ -62,7 +63,7 @@ AVX2 static INLINE void transpose_piece(float *to, const float *column, int64_t 
   _mm256_store_ps(to + 3L * COLUMNS, _mm256_shuffle_ps(high[0], high[1], 0xee));
 }
 
-/* Rows [first, depth) of one panel, with zeros after `width`. */
+/* Packs rows [first, depth) of one panel, with zeros after `width`. */
 AVX2 static void pack_edge(float *panel, strided b, int64_t first, int64_t depth, int64_t width) {
   memset(panel + first * COLUMNS, 0, (size_t)(depth - first) * COLUMNS * sizeof *panel);
   for (int64_t j = 0; j < width; j++) {
@@ -135,7 +136,7 @@ static void multiply_block(const block *at, strided a, int64_t m, float *strips)
   }
 }
 
-/* The length of equal pieces, none longer than `most`. */
+/* Returns the length of equal pieces, none longer than `most`. */
 static int64_t even_share(int64_t length, int64_t most, int64_t unit) {
   int64_t pieces = LK_CEIL_DIV(length, most - most % unit);
   return LK_CEIL_DIV(length, pieces * unit) * unit;

@@ -1,5 +1,5 @@
-/* The inner loops of gemm.c: a strip of a, of at most ROWS rows, times a packed block of b. Every kernel adds
- * the same products in the same order, and so gives the same bits. */
+/* These are the inner loops of gemm.c: a strip of a, of at most ROWS rows, times a packed block of b. Every
+ * kernel adds the same products in the same order, and so gives the same bits. */
 #pragma once
 
 #include <immintrin.h>

@@ -1,4 +1,4 @@
-/* Moves elements without looking at them. */
+/* These functions move elements without looking at them. */
 #pragma once
 
 #include <stdint.h>

@@ -1,4 +1,4 @@
-/* One face for what differs between oneDNN 2 and 3. */
+/* These functions hide the differences between oneDNN 2 and 3. */
 #pragma once
 
 #include "kernels/convolution.h"
@@ -13,14 +13,14 @@
 
 lk_status lk_onednn_check(dnnl_status_t status);
 
-/* A memory descriptor. Both versions' functions take a pointer to one. */
+/* A layout is a memory descriptor. Both versions' functions take a pointer to one. */
 #if DNNL_VERSION_MAJOR >= 3
 typedef struct dnnl_memory_desc lk_onednn_layout;
 #else
 typedef dnnl_memory_desc_t lk_onednn_layout;
 #endif
 
-/* Of float32. On failure *out must still be destroyed; NULL may be. */
+/* Makes a layout of float32. On failure *out must still be destroyed, and destroying NULL is allowed. */
 dnnl_status_t lk_onednn_layout_create(const lk_shape *shape, dnnl_format_tag_t tag, lk_onednn_layout **out);
 void lk_onednn_layout_destroy(lk_onednn_layout *layout);
 

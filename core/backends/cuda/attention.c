@@ -1,4 +1,4 @@
-/* Which calls the fused kernels take, and the check that comes before the first. */
+/* This file decides which calls the fused kernels take, and checks those kernels before their first call. */
 #include "backends/cuda/attention.h"
 
 #include "backends/cuda/self_check.h"
@@ -9,7 +9,7 @@
 enum { QUERY, KEY, VALUE, GRAD, INPUT_COUNT };
 enum { RESULT = GRAD, RESULT_COUNT }; /* after the gradients of the first three */
 
-/* More than one block takes, and no multiple of a tile. */
+/* This length is more than one block takes, and is not a multiple of a tile. */
 enum { LENGTH = 139 };
 
 static lk_attention_options options_for(const lk_tensor *query) {

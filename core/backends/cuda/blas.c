@@ -1,4 +1,5 @@
-/* Matrix products through cuBLASLt. It is column-major, so it is asked for the transpose: c' = b' a'. */
+/* These matrix products go through cuBLASLt. It is column-major, so it is asked for the transpose: c' = b'
+ * a'. */
 #include "backends/cuda/matmul.h"
 
 #include "backends/cuda/context.h"
@@ -15,12 +16,13 @@
 
 enum { BEST_ALIGNMENT = 256, KEPT_PLANS = 256 };
 
-/* Column-major, as it lies in memory. */
+/* This describes a matrix in column-major terms, as it lies in memory. */
 typedef struct stored_matrix {
   int64_t rows, columns, leading, batch_stride, transposed, alignment;
 } stored_matrix;
 
-/* All that the choice of an algorithm depends on. It has no padding, so it can be compared as bytes. */
+/* A problem holds all that the choice of an algorithm depends on. It has no padding, so it can be compared as
+ * bytes. */
 typedef struct problem {
   stored_matrix left, right, result;
   int64_t batch, dtype, has_bias;

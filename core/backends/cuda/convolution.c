@@ -1,4 +1,4 @@
-/* Convolution through cuDNN. Each pass always uses the same algorithm, which is deterministic. */
+/* Convolution goes through cuDNN. Each pass always uses the same algorithm, which is deterministic. */
 #include "backends/cuda/convolution.h"
 
 #include "backends/cuda/context.h"
@@ -171,7 +171,7 @@ static lk_status run_cudnn(lk_device *device, lk_dtype dtype, const lk_convoluti
   return given->bias ? lk_cuda_add_convolution_bias(device, dtype, given) : LK_OK;
 }
 
-/* Each of the three passes, with groups, and with rows and columns that differ in every way. */
+/* Tries each of the three passes, with groups, and with rows and columns that differ in every way. */
 static lk_status try_dtype(lk_device *device, int dtype, double *error) {
   lk_convolution_arguments trial = {
       .sizes = {.batch = 2,

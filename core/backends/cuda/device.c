@@ -1,4 +1,4 @@
-/* The device table for CUDA. */
+/* This is the device table for CUDA. */
 #include "backends/cuda/context.h"
 #include "backends/cuda/graph.h"
 #include "base/heap.h"

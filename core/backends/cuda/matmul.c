@@ -1,10 +1,11 @@
-/* Chooses between cuBLASLt and the tiled kernel. */
+/* This file chooses between cuBLASLt and the tiled kernel. */
 #include "backends/cuda/matmul.h"
 
 #include "backends/cuda/self_check.h"
 #include "tensor/copy.h"
 
-/* A linear layer's three products, and a batch. The sizes are ones that tensor cores take. */
+/* The self-check runs a linear layer's three products, and a batch. The sizes are ones that tensor cores
+ * take. */
 enum { BATCH = 2, M = 8, N = 16, K = 24 };
 static const lk_matmul_arguments trials[] = {
     {1, M, N, K, .a = {.leading = K}, .b = {.leading = K, .transposed = true}},

@@ -12,7 +12,7 @@
 
 _Static_assert(LK_MAX_DEVICES <= 64, "a check has a bit for each device");
 
-/* A few roundings to bfloat16. A misread layout is wrong by the whole value. */
+/* The tolerance allows for a few roundings to bfloat16. A misread layout is wrong by the whole value. */
 static const double tolerance = 0.02;
 
 static bool in_trial, trial_was_declined;

@@ -54,7 +54,7 @@ static lk_status send_slot(lk_device *device, const lk_cuda_slot *slot, void *to
   return queue_copy(device, slot, to, slot->landing, bytes, cudaMemcpyDeviceToDevice);
 }
 
-/* By a replay a slot would hold something else, so the capture keeps the bytes. */
+/* A staging slot would hold something else by the time of a replay, so the capture keeps the bytes. */
 static lk_status capture_upload(lk_device *device, void *to, const void *host, size_t bytes) {
   void *kept = NULL;
   LK_TRY(lk_cuda_select(device));

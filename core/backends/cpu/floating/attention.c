@@ -85,7 +85,7 @@ LK_VECTORISED static void softmax_rows(const lk_attention_arguments *p, const bl
   for (int64_t row = 0; row < at->rows; row++) {
     T *x = at->weights + row * at->keys;
     int64_t query = at->first + row, seen = p->options.causal ? LK_MIN(at->keys, query + 1) : at->keys;
-    /* Whole vectors are quicker than a ragged end. */
+    /* Whole vectors are quicker than a partial one at the end. */
     int64_t count = LK_MIN(at->keys, LK_CEIL_DIV(seen, LK_LANES) * LK_LANES);
     for (int64_t j = 0; j < count; j++) x[j] = j < seen ? x[j] * scale : -INFINITY;
     if (p->mask.data) apply_mask(p, offset_of(p, &p->mask, at->head, query), x, seen);

@@ -33,7 +33,8 @@ LK_VECTORISED static void sum_columns(const void *context, int64_t first, int64_
   }
 }
 
-/* Four doubles, so that the partial sums stay in registers and their order is the same on every machine. */
+/* A quad is four doubles, so that the partial sums stay in registers and their order is the same on every
+ * machine. */
 typedef double quad __attribute__((vector_size(4 * sizeof(double))));
 #define QUAD_AT(x) ((quad){(x)[0], (x)[1], (x)[2], (x)[3]})
 

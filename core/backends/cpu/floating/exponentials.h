@@ -1,4 +1,4 @@
-/* The two passes that softmax and cross-entropy share. */
+/* Softmax and cross-entropy share these two passes. */
 #pragma once
 
 #include "backends/cpu/element.h"
@@ -11,7 +11,7 @@ static inline T lk_cpu_row_maximum(const T *row, int64_t count) {
   return maximum;
 }
 
-/* The sum of exp(row - shift). The terms go to `terms`, unless that is NULL. */
+/* Returns the sum of exp(row - shift). The terms go to `terms`, unless that is NULL. */
 __attribute__((always_inline)) static inline Wide lk_cpu_sum_exponentials(const T *row, int64_t count,
                                                                           T shift, T *terms) {
   enum { BLOCK = 1024 };

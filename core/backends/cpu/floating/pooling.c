@@ -6,7 +6,8 @@
 
 typedef lk_pooling_arguments arguments;
 
-/* One plane of the input, and the place `at` in the output and the positions that is being worked on. */
+/* This holds one plane of the input, and the place `at` in the output and the positions that is being worked
+ * on. */
 typedef struct plane {
   T *input, *output;
   int64_t *positions, at;
@@ -22,7 +23,7 @@ static plane plane_at(const arguments *p, int64_t index) {
 
 static inline int beats(T value, T best) { return (value > best) | (value != value); }
 
-/* Who wins is unpredictable, so it must not be a branch. */
+/* Which value is larger is unpredictable, so it must not be a branch. */
 static inline void keep_larger(T value, int64_t at, T *best, int64_t *position) {
   int64_t wins = beats(value, *best);
   T larger = value > *best ? value : *best;
@@ -30,7 +31,7 @@ static inline void keep_larger(T value, int64_t at, T *best, int64_t *position) 
   *position ^= (*position ^ at) & -wins;
 }
 
-/* Some neighbouring columns of the output, whose windows are found once for all rows. */
+/* A strip is some neighbouring columns of the output, whose windows are found once for all rows. */
 enum { STRIP_COLUMNS = 128 };
 typedef struct strip {
   int64_t first, count;
@@ -76,7 +77,8 @@ static bool takes_pairs(const lk_axis *axis) {
          2 * axis->output <= axis->input;
 }
 
-/* A constant number of 2 x 2 windows. Their corners are numbered narrowly, so that more fit in a vector. */
+/* Pools a constant number of 2 x 2 windows. Their corners are numbered narrowly, so that more fit in a
+ * vector. */
 __attribute__((always_inline)) static inline void max_of_run(plane p, int64_t width, int64_t row,
                                                              int64_t column, const int count) {
   int64_t origin = 2 * (row * width + column);

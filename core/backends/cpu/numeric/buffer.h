@@ -1,4 +1,4 @@
-/* Moves runs of elements of any dtype into and out of T. Strides are in bytes. */
+/* These functions move runs of elements of any dtype into and out of T. Strides are in bytes. */
 #pragma once
 
 #include "backends/cpu/element.h"

@@ -1,4 +1,4 @@
-/* A kernel for every formula and derivative. */
+/* This file makes a kernel for every formula and derivative. */
 #include "backends/cpu/numeric/map.h"
 #include "kernels/formulas/support.h"
 

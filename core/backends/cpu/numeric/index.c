@@ -14,8 +14,8 @@ static inline void act(index_action action, const lk_loop *loop, char *values, c
     *(T *)(table + i * table_stride) += *(T *)(values + i * value_stride);
 }
 
-/* One thread, so that repeated indices add up in one order. Where a row shares its index, it moves as a
- * whole. */
+/* This uses one thread, so that repeated indices add up in one order. Where a row shares its index, it moves
+ * as a whole. */
 static inline lk_status visit(const lk_index_arguments *arguments, index_action action) {
   const lk_loop *loop = &arguments->loop;
   int64_t run = loop->operand[1].stride[0] == 0 ? loop->size[0] : 1;

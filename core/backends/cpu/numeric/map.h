@@ -1,5 +1,5 @@
-/* Element-wise kernels. A formula is compiled as one dense loop over T; an operand that is strided, broadcast
- * or of another dtype passes through a small buffer on its way in or out. */
+/* For an element-wise kernel, a formula is compiled as one dense loop over T; an operand that is strided,
+ * broadcast or of another dtype passes through a small buffer on its way in or out. */
 #pragma once
 
 #include "backends/cpu/element.h"

@@ -31,7 +31,7 @@ static lk_status over_tiles(const lk_reduce_arguments *reduce, lk_cpu_range body
   return LK_OK;
 }
 
-/* Columns [first, first + width) of one outer index. Its start counts elements of the input. */
+/* A tile is columns [first, first + width) of one outer index. Its start counts elements of the input. */
 typedef struct tile {
   int64_t start, first_output, width;
 } tile;
@@ -42,7 +42,7 @@ static inline tile tile_at(const lk_reduce_arguments *reduce, int64_t index) {
                 LK_MIN(TILE, reduce->inner - first)};
 }
 
-/* Some rows of a tile, as T. */
+/* A block is some rows of a tile, as T. */
 typedef struct block {
   const T *rows;
   int64_t count, stride;
@@ -50,7 +50,8 @@ typedef struct block {
 
 enum { BUFFERED = 8 * TILE };
 
-/* The rows from `first` up to `end` where they lie or, of a narrower dtype, as many as the buffer holds. */
+/* Gives the rows from `first` up to `end` where they lie. For a narrower dtype, it converts as many as the
+ * buffer holds. */
 static inline block block_at(const lk_reduce_arguments *reduce, tile part, int64_t first, int64_t end,
                              T buffer[BUFFERED]) {
   int64_t start = part.start + first * reduce->inner;
@@ -71,7 +72,7 @@ static inline T divided(Wide sum, const lk_reduce_arguments *reduce) {
   return reduce->divisor == 1 ? (T)sum : (T)((double)sum / reduce->divisor);
 }
 
-/* Four at a time, so that the sums are loaded and stored less often. */
+/* This adds four at a time, so that the sums are loaded and stored less often. */
 __attribute__((always_inline)) static inline void add_rows(Wide *restrict sums, block some, int64_t width) {
   const T *row = some.rows;
   int64_t count = some.count, stride = some.stride;
@@ -165,7 +166,7 @@ static inline bool beats(T value, T best, bool greatest) {
   return !LK_IS_NAN(best) && !(greatest ? value <= best : value >= best);
 }
 
-/* `count` rows of `width`, `stride` apart. */
+/* The input has `count` rows of `width` elements, which are `stride` apart. */
 __attribute__((always_inline)) static inline void choose(const T *input, int64_t count, int64_t stride,
                                                          int64_t width, bool greatest, T *best,
                                                          int64_t *positions) {
@@ -184,7 +185,8 @@ __attribute__((always_inline)) static inline void choose(const T *input, int64_t
   }
 }
 
-/* A row is chosen from as columns of lanes, and then across the lanes and what is left over. */
+/* A row is first treated as columns of lanes. The choice is then made among the lanes and the elements that
+ * are left over. */
 __attribute__((always_inline)) static inline void choose_in_row(const T *row, int64_t size, bool greatest,
                                                                 T *best, int64_t *positions) {
   int64_t whole = size / LK_LANES, winner = 0;

@@ -1,5 +1,5 @@
-/* A merge sort of candidates. When only a few of a row are wanted, the candidates are cut back to that many
- * whenever their buffer fills, and after that most elements cost one comparison. */
+/* This is a merge sort of candidates. When only a few of a row are wanted, the candidates are cut back to
+ * that many whenever their buffer fills, and after that most elements cost one comparison. */
 #include "kernels/sort.h"
 #include "backends/cpu/element.h"
 #include "base/heap.h"
