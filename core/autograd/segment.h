@@ -2,7 +2,8 @@
  * but give up the tensors that they saved and the segment made. The first of them that backward reaches
  * recomputes the segment, to get them back.
  *
- * * The recompute must give what the first run did. Its values are not compared, since that would make the
+ *
+ * The recompute must give what the first run did. Its values are not compared, since that would make the
  * host wait for a device. Instead each tensor has an origin: a digest of the call that made it, with that
  * call's numbers and the origins of its tensors. What a node gets back must have the origin of what it gave
  * up. */

@@ -8,7 +8,8 @@
  *   node, optimizer, reducer or capture. So hold a reference to whatever you still need after an allocation,
  *   and read borrowed state again. Finalizers start no op and no collective. base/heap.h never runs them.
  * - Any wait for other ranks or for a GPU is a safepoint (job/safepoint.h), and may run any script code on
- *   the script's thread. So hold no lock across a wait, and expect the runtime to be entered again.
+ *   the script's thread. So hold no lock across a wait, and expect the runtime to be entered again. On a GPU,
+ *   a copy to or from the host may wait, and so may an allocation, which can empty the cache.
  * - Otherwise script code runs only through a function that the caller passed in, such as a gradient hook, a
  *   custom function's backward, a checkpointed segment or a replay hook. That too is on the script's thread.
  * - No other thread runs finalizers or script code. */

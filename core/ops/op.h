@@ -2,11 +2,12 @@
  * kernels (kernels/), and records a node for backward if one is needed. An op checks all that a kernel's
  * contract assumes, so that no script can crash a kernel.
  *
+ *
  * An op has one declaration, from which its bindings, help and editor annotations are all made. The registry
  * lists the declarations (registry.h). A formula is an element-wise op that is written as one expression
  * (kernels/formulas/).
  *
- * * A signature reads "tensor x, dims? dim, *, bool keepdim = false -> tensor". A `?` marks a parameter that
+ * A signature reads "tensor x, dims? dim, *, bool keepdim = false -> tensor". A `?` marks a parameter that
  * may be left out. Any parameter may be given by name, and those after `*` only so. Defaults count from 1, as
  * scripts do. */
 #pragma once

@@ -1,7 +1,8 @@
 /* The registry lists every op that can be called by name, and has the one path by which Lua and the C API
  * call it.
  *
- * * An entry is an op's declaration with what has been parsed from it. The built-in ops come first, and those
+ *
+ * An entry is an op's declaration with what has been parsed from it. The built-in ops come first, and those
  * of plug-ins follow in the order of their definition. An entry never moves and is never freed. */
 #pragma once
 

@@ -2,7 +2,8 @@
  * pass. A moment is a running average that an optimizer keeps for a parameter. A step first stages its
  * parameters, which does all its allocating, so that running out of memory changes no weight.
  *
- * * Most steps are too small to change a 16-bit weight. Such a parameter therefore has master weights in
+ *
+ * Most steps are too small to change a 16-bit weight. Such a parameter therefore has master weights in
  * float32, which take the steps, and it holds their rounded values. An element that is not its master's
  * rounded value has been written by someone else, and the next step starts from what was written. */
 #pragma once

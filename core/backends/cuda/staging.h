@@ -1,7 +1,8 @@
 /* Copies between the host and a GPU pass through a ring of pinned slots, because a copy from ordinary memory
  * may block the host, and so that the caller's buffer is free as soon as the call returns.
  *
- * * A large upload crosses the bus on a stream of its own, while earlier kernels still run. Those may be
+ *
+ * A large upload crosses the bus on a stream of its own, while earlier kernels still run. Those may be
  * using its destination, so it lands beside the slot, and the compute stream copies it from there. */
 #pragma once
 

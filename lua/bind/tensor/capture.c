@@ -1,4 +1,4 @@
-/* What lk.capture needs of core: capturing a call, replaying it, and agreeing on either with other ranks. */
+/* These functions let lk.capture capture a call, replay it, and agree on either with other ranks. */
 #include "bind/tensor/tensor.h"
 
 #include "base/hash.h"
@@ -56,7 +56,7 @@ static int count_groups(lua_State *L) {
   return 1;
 }
 
-/* party:agree(bytes) returns the least of each. */
+/* party:agree(bytes) returns the least value of each byte over the ranks. */
 static int agree(lua_State *L) {
   size_t count = 0;
   const char *own = luaL_checklstring(L, 2, &count);
@@ -68,7 +68,7 @@ static int agree(lua_State *L) {
   return 1;
 }
 
-/* party:warm_up(fn) calls it, and returns the names of the GPUs that it used. */
+/* party:warm_up(fn) calls fn, and returns the names of the GPUs that it used. */
 static int warm_up(lua_State *L) {
   luaL_checktype(L, 2, LUA_TFUNCTION);
   int64_t id = bind_number_callback(L, 2);
@@ -88,7 +88,7 @@ static int warm_up(lua_State *L) {
 
 /* Captures */
 
-/* party:capture(device, fn) calls it, and returns the capture, or nil and why there is none. */
+/* party:capture(device, fn) calls fn, and returns the capture, or nil and why there is none. */
 static int capture_step(lua_State *L) {
   lk_party *party = check_party(L);
   lk_device *device = NULL;
@@ -136,7 +136,7 @@ static int free_capture(lua_State *L) {
 
 /* The capture in progress */
 
-/* on_replay(fn): the caller keeps the function alive. */
+/* on_replay(fn) adds a replay hook that calls fn. The caller keeps the function alive. */
 static int on_replay(lua_State *L) {
   static const lk_replay_hook_type type = {sizeof(int64_t), .repeat = call_back};
   luaL_checktype(L, 1, LUA_TFUNCTION);
@@ -164,7 +164,7 @@ static int has_used(lua_State *L) {
   return 1;
 }
 
-/* Nothing, where a call cannot be captured. Otherwise a number for the scopes that are open. */
+/* Returns a number that identifies the open scopes, or nothing where a call cannot be captured. */
 static int capture_context(lua_State *L) {
   if (!lk_device_any_is_open(LK_DEVICE_CUDA) || lk_capture_is_launching() || lk_checkpoint_is_running() ||
       !lk_reducers_are_at_rest())

@@ -7,7 +7,7 @@ local snapshot = require("lockstep.nn.snapshot")
 local guards = require("lockstep.capture.guards")
 local values = require("lockstep.capture.values")
 
---- The first three are core's lk_fit.
+--- These three values are core's lk_fit.
 local captured_call = { OUTDATED = 0, UNFIT = 1, FITS = 2 }
 
 ---@class lk.WarmUp
@@ -41,7 +41,7 @@ local function watch(fn, arguments)
   end)
 end
 
---- An ordinary call, which does all that happens only once, and shows where the function works.
+--- A warm-up is an ordinary call. It does all that happens only once, and shows where the function works.
 ---@param party lk.Party
 ---@param fn function|table
 ---@param arguments lk.CallArguments
@@ -176,7 +176,7 @@ function Call:replay(inputs)
   return self:finish(inputs)
 end
 
---- Gives its memory back now, since the collector cannot see how much that is.
+--- Gives the graph's memory back now, since the collector cannot see how much that is.
 function Call:free()
   if self.graph then
     self.graph:free()

@@ -9,7 +9,7 @@ local registry = require("lockstep.nn.registry")
 
 local guards = {}
 
---- For each function that lk.capture has made, the one that it calls.
+--- This maps each function that lk.capture has made to the one that it calls.
 guards.originals = setmetatable({}, { __mode = "k" })
 
 --- Every call compares what is watched. So a table with more entries is taken for data, and only a module is looked
@@ -45,7 +45,7 @@ local STANDARD = { "_G", "coroutine", "debug", "io", "math", "os", "package", "s
 local Guards = {}
 Guards.__index = Guards
 
---- An optimizer, a loader and so on.
+--- Returns whether the value is one of the library's objects, such as an optimizer or a loader.
 ---@param value table
 ---@return boolean
 function guards.is_library_object(value)
@@ -53,7 +53,7 @@ function guards.is_library_object(value)
   return tostring(metatable and rawget(metatable, "__name")):find("^lockstep%.") ~= nil
 end
 
---- The names among a function's constants, which include those of its globals.
+--- Returns the names among a function's constants, which include those of its globals.
 ---@param fn function
 ---@return table<string, true>
 function guards.names_in(fn)
@@ -118,7 +118,7 @@ function Guards:add_function(fn)
   end
 end
 
---- The methods of a value's class, and of those that it extends.
+--- Watches the methods of a value's class, and of those that it extends.
 ---@param value table
 ---@package
 function Guards:add_methods(value)
@@ -228,7 +228,7 @@ local function add_changed_fields(watched, changes)
   end
 end
 
---- What is no longer as it was found.
+--- Lists what is no longer as it was found.
 ---@return lk.Change[]
 function Guards:changes()
   local changes = {}
@@ -265,7 +265,7 @@ function Guards:changes()
   return changes
 end
 
---- The value above which a changed number makes no difference to any function that is watched, if it has got there.
+--- Returns the value above which a changed number makes no difference to any watched function, if it has got there.
 ---@param change lk.Change
 ---@return number?
 local function counts_above(change)
@@ -279,9 +279,9 @@ local function counts_above(change)
   return change.new > last and last or nil
 end
 
---- Once the function has run. What it assigned must be as before when it is replayed, and is then assigned again. That
---- is no use for a result that it keeps or a mere count of its calls, which never come back, so those are left out. A
---- number that it uses is not, so a function that branches on its count is never replayed.
+--- Call this once the function has run. Whatever it assigned must have its old value before a replay, which then
+--- assigns it again. A result that it keeps, or a mere count of its calls, never returns to its old value, so those are
+--- left out. A number that the function uses is not left out, so one that branches on its count is never replayed.
 ---@return lk.Change[] left_out
 function Guards:settle()
   local left_out = {}

@@ -66,7 +66,7 @@ function Captured:find_warm_up(key)
   return nil
 end
 
---- Collective, once the function has communicated.
+--- This is a collective once the function has communicated.
 ---@param key string
 ---@return integer? slot to replay
 ---@return boolean is_ready to capture
@@ -94,7 +94,7 @@ function Captured:choose(key)
   return chosen, agreed:byte(SLOTS + 1) == 1, warm_up and not warm_up.device or false
 end
 
---- An empty one, or else the one that was used longest ago, emptied.
+--- Returns an empty slot. If there is none, it empties the one that was used longest ago.
 ---@return integer
 ---@package
 function Captured:vacate_slot()

@@ -1,4 +1,4 @@
---- The arguments and results of a captured function, whose tensors a graph knows by their addresses.
+--- This module handles the arguments and results of a captured function, whose tensors a graph knows by their addresses.
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local Function = require("lockstep.autograd.function")
@@ -62,7 +62,7 @@ function values.arguments(context, ...)
   return arguments
 end
 
---- A copy in which each tensor is converted, once.
+--- Returns a copy in which each tensor is converted, once.
 ---@param value any
 ---@param convert fun(tensor: lk.Tensor): lk.Tensor
 ---@param enters fun(value: any): boolean which tables to copy
@@ -84,7 +84,7 @@ local function map(value, convert, enters, made)
   return made[value]
 end
 
---- The arguments, with a buffer in place of each input.
+--- Returns the arguments, with a buffer in place of each input.
 ---@param arguments lk.CallArguments
 ---@param buffers lk.Tensor[]
 ---@return lk.Packed
@@ -104,7 +104,7 @@ local function holds_results(value)
   return type(value) == "table" and not registry.is_module(value) and not guards.is_library_object(value)
 end
 
---- In a capture: copies that only the graph writes to. A result may be a parameter, a gradient or an input.
+--- In a capture, this makes copies that only the graph writes to. A result may be a parameter, a gradient or an input.
 ---@param results lk.Packed
 ---@return lk.Packed
 function values.keep_results(results)
@@ -131,7 +131,7 @@ local function fresh_copy(kept)
   return kept.requires_grad and Sealed(kept) or kept:clone()
 end
 
---- Copies that no later replay overwrites.
+--- Returns copies that no later replay overwrites.
 ---@param kept lk.Packed
 ---@return any ...
 function values.fresh_results(kept)
