@@ -1,4 +1,4 @@
---- This module handles the arguments and results of a captured function, whose tensors a graph knows by their addresses.
+--- This module handles the arguments and results of a captured function. A graph knows their tensors by address.
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local Function = require("lockstep.autograd.function")
