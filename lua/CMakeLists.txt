@@ -11,6 +11,8 @@ add_library(lockstep_lua MODULE ${binding_sources})
 target_include_directories(lockstep_lua PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(lockstep_lua SYSTEM PRIVATE ${LUA_INCLUDE_DIRS})
 target_link_libraries(lockstep_lua PRIVATE lockstep PkgConfig::JANSSON)
+# An op makes dozens of calls into Lua and the runtime, and this saves a jump in each.
+target_compile_options(lockstep_lua PRIVATE -fno-plt)
 set_target_properties(lockstep_lua PROPERTIES
   PREFIX "" OUTPUT_NAME core C_VISIBILITY_PRESET hidden
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/lua/5.4/lockstep)

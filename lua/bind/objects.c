@@ -4,8 +4,8 @@
 #include <string.h>
 
 void *bind_test_object(lua_State *L, int index, const bind_class *class) {
-  if (lua_type(L, index) != LUA_TUSERDATA || lua_rawlen(L, index) < sizeof(bind_object)) return NULL;
   bind_object *object = lua_touserdata(L, index);
+  if (!object || lua_rawlen(L, index) < sizeof(bind_object)) return NULL; /* A light userdata has no length. */
   return object->class == class ? object : NULL;
 }
 

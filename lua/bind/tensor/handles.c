@@ -69,10 +69,13 @@ lk_tensor *bind_check_tensor(lua_State *L, int index, const char *name) {
   return readable(L, bind_peek_tensor(L, index, name), name);
 }
 
-static bool is_in_graph(lua_State *L, int index) {
-  const bind_handle *handle = bind_test_object(L, index, &bind_tensor_class);
+static bool handle_is_in_graph(const bind_handle *handle) {
   /* A handle may be freed while an async collective has yet to use its autograd history. */
   return handle && (!handle->tensor || lk_tensor_requires_grad(handle->tensor));
+}
+
+static bool is_in_graph(lua_State *L, int index) {
+  return handle_is_in_graph(bind_test_object(L, index, &bind_tensor_class));
 }
 
 /* Pops a value into the array below it. */
@@ -106,8 +109,7 @@ void bind_keep(lua_State *L, int handle, int value) {
 
 /* A layer with inplace = true leaves its input unchanged, where PyTorch's overwrites it. Only a later use of
  * the input could tell the difference, so that is an error. */
-static void refuse_replaced(lua_State *L, int index) {
-  const bind_handle *handle = bind_test_object(L, index, &bind_tensor_class);
+static void refuse_replaced(lua_State *L, const bind_handle *handle) {
   if (!handle || !handle->replaced_by) return;
   bind_error(
       L, handle->replaced_by,
@@ -130,7 +132,7 @@ lk_tensor_list *bind_check_list(lua_State *L, int index, lua_Integer sparse_coun
                  bind_describe(L, -1));
     }
     if (is_in_graph(L, -1)) {
-      if (sparse_count < 0 && lk_grad_is_enabled()) refuse_replaced(L, -1);
+      if (sparse_count < 0 && lk_grad_is_enabled()) refuse_replaced(L, lua_touserdata(L, -1));
       bind_push_anchors(L, -2);
       bind_push_anchors(L, -2);
       append(L);
@@ -142,13 +144,16 @@ lk_tensor_list *bind_check_list(lua_State *L, int index, lua_Integer sparse_coun
 }
 
 static void inherit_anchors(lua_State *L, int heir, int argument_count) {
-  for (int i = 1; i <= argument_count; i++) refuse_replaced(L, i);
   bind_keep_running_checkpoint(L, heir);
   bind_push_anchors(L, heir);
+  lua_Integer count = (lua_Integer)lua_rawlen(L, -1);
+  const void *own = lua_touserdata(L, heir);
   for (int i = 1; i <= argument_count; i++) {
-    if (lua_rawequal(L, i, heir) || !(is_in_graph(L, i) || bind_test_object(L, i, &list_class))) continue;
+    const bind_handle *handle = bind_test_object(L, i, &bind_tensor_class);
+    refuse_replaced(L, handle);
+    if (handle ? handle == own || !handle_is_in_graph(handle) : !bind_test_object(L, i, &list_class)) continue;
     bind_push_anchors(L, i);
-    append(L);
+    lua_rawseti(L, -2, ++count);
   }
   lua_pop(L, 1);
 }
