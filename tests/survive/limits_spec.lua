@@ -99,7 +99,7 @@ CHECKS["Faults waiting on a rank | 16"] = function()
 end
 
 CHECKS["Cancelled calls at a prompt | 65,535"] = function()
-  refuses(function() core.set_epoch(65536, true) end, "too many cancelled calls", "65535")
+  refuses(function() core.set_generation(65536, true) end, "too many cancelled calls", "65535")
 end
 
 CHECKS["A store's key | 4 KiB"] = function()
