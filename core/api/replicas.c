@@ -2,7 +2,7 @@
 
 #include "base/hash.h"
 #include "base/text.h"
-#include "world/farewell.h"
+#include "world/exit_record.h"
 
 #include <string.h>
 
@@ -80,7 +80,7 @@ static void explain_fault(lk_text *text, const watched_model *model) {
   lk_text_add(text, "parameter %s differs between ", model->names[parameter]);
   add_parties(text, model->group, digests);
   for (int hint = 0; hint < LK_SETTING_COUNT; hint++) {
-    if (!lk_monitor_slot_finding(model->monitor, FIRST_HINT_SLOT + hint).left_differs) continue;
+    if (!lk_monitor_slot_finding(model->monitor, FIRST_HINT_SLOT + hint).post_step_differs) continue;
     lk_text_add(text, ", because the optimizer's %s differed", settings[hint]);
     break;
   }
@@ -153,13 +153,13 @@ lk_status lk_replicas_new_reducer(const lk_tensor_list *parameters, const char *
 
 /* At exit */
 
-enum { HAS_LEFT = 1, EXCUSED = 2, STEPPED = 4, DOUBTFUL = 8 };
+enum { HAS_POST_STEP = 1, DIRTY = 2, STEPPED = 4, DOUBTFUL = 8 };
 
-/* A rank's last digests of one model. Its farewell is as many of these as fit, newest first. */
+/* A rank's last digests of one model. Its exit record is as many of these as fit, newest first. */
 typedef struct summary {
   uint32_t key, was_reported;
   struct final_entry {
-    uint32_t whole, left, flags;
+    uint32_t whole, post_step, flags;
   } entries[MOST_ENTRIES];
 } summary;
 
@@ -171,7 +171,7 @@ static lk_status summarise(const watched_model *model, summary *out) {
   LK_AUTO_FREE lk_final_slot *slots = NULL;
   bool was_reported = false;
   LK_TRY(LK_NEW(slots, lk_monitor_slot_count(model->monitor)));
-  LK_TRY(lk_monitor_conclude(model->monitor, slots, &was_reported));
+  LK_TRY(lk_monitor_final_digests(model->monitor, slots, &was_reported));
   out->key = model->key;
   out->was_reported = was_reported;
   for (int i = 0; i < model->count; i++) {
@@ -179,8 +179,8 @@ static lk_status summarise(const watched_model *model, summary *out) {
     struct final_entry *entry = &out->entries[i / parameters_per_entry(model)];
     if (!slot->is_present) continue;
     entry->whole = entry->whole * 31 + slot->whole;
-    entry->left = entry->left * 31 + (slot->has_left ? slot->left : 0);
-    entry->flags |= (slot->has_left ? HAS_LEFT : 0) | (slot->is_excused ? EXCUSED : 0) |
+    entry->post_step = entry->post_step * 31 + (slot->has_post_step ? slot->post_step : 0);
+    entry->flags |= (slot->has_post_step ? HAS_POST_STEP : 0) | (slot->is_dirty ? DIRTY : 0) |
                     (slot->was_ever_stepped ? STEPPED : 0) | (slot->is_doubtful ? DOUBTFUL : 0);
   }
   return LK_OK;
@@ -190,7 +190,7 @@ static lk_status summarise(const watched_model *model, summary *out) {
 static lk_status find_summary(int rank, uint32_t key, const summary **out) {
   const char *bytes = NULL;
   size_t length = 0;
-  LK_TRY(lk_farewell_of(rank, &bytes, &length));
+  LK_TRY(lk_exit_record_of(rank, &bytes, &length));
   *out = NULL;
   for (size_t i = 0; i < length / sizeof(summary); i++) {
     if (((const summary *)bytes)[i].key == key) *out = (const summary *)bytes + i;
@@ -202,17 +202,17 @@ static lk_status find_summary(int rank, uint32_t key, const summary **out) {
  * step itself left it equal. */
 static bool is_fault(const summary *const *summaries, int size, int place) {
   uint32_t flags = 0;
-  bool differs = false, left_differs = false;
+  bool differs = false, post_step_differs = false;
   const struct final_entry *stepped = NULL;
   for (int member = 0; member < size; member++) {
     const struct final_entry *entry = &summaries[member]->entries[place];
     flags |= entry->flags;
     differs |= entry->whole != summaries[0]->entries[place].whole;
-    if (!(entry->flags & HAS_LEFT)) continue;
-    left_differs |= stepped && stepped->left != entry->left;
+    if (!(entry->flags & HAS_POST_STEP)) continue;
+    post_step_differs |= stepped && stepped->post_step != entry->post_step;
     stepped = entry;
   }
-  return differs && (!(flags & EXCUSED) || left_differs || (flags & (DOUBTFUL | STEPPED)) == DOUBTFUL);
+  return differs && (!(flags & DIRTY) || post_step_differs || (flags & (DOUBTFUL | STEPPED)) == DOUBTFUL);
 }
 
 static lk_status compare(const watched_model *model) {
@@ -237,7 +237,7 @@ static lk_status compare(const watched_model *model) {
 }
 
 lk_status lk_replicas_compare_at_exit(void) {
-  enum { MOST_SUMMARIES = LK_FAREWELL_BYTES / sizeof(summary) };
+  enum { MOST_SUMMARIES = LK_EXIT_RECORD_BYTES / sizeof(summary) };
   static bool has_compared;
   if (has_compared) return LK_OK;
   has_compared = true;
@@ -250,7 +250,7 @@ lk_status lk_replicas_compare_at_exit(void) {
     LK_TRY(summarise(model, &summaries[count]));
     models[count++] = model;
   }
-  if (count > 0) LK_TRY(lk_farewell_leave((const char *)summaries, count * sizeof *summaries));
+  if (count > 0) LK_TRY(lk_exit_record_publish((const char *)summaries, count * sizeof *summaries));
   for (size_t i = 0; i < count; i++) LK_TRY(compare(models[i]));
   return LK_OK;
 }

@@ -8,26 +8,27 @@ void lk_generator_set_state(lk_generator state) { generator = state; }
 
 /* The seed is scrambled, since scripts seed their ranks with neighbouring numbers. The result is the common
  * stream's last block, which no run reaches. */
-static uint64_t seed_before_lanes(const lk_generator *state) {
+static uint64_t seed_before_substreams(const lk_generator *state) {
   return lk_random_half(lk_random_block_at((lk_random){.seed = state->common.seed}, UINT64_MAX), 0);
 }
 
-lk_random lk_generator_stream(const lk_generator *state, uint64_t lane) {
-  return lane == 0 ? state->common : (lk_random){seed_before_lanes(state) + lane, state->lane_position};
+lk_random lk_generator_stream(const lk_generator *state, uint64_t substream) {
+  return substream == 0 ? state->common
+                        : (lk_random){seed_before_substreams(state) + substream, state->substream_position};
 }
 
-uint64_t lk_generator_lane_of(const lk_generator *state, lk_random stream) {
-  return stream.seed == state->common.seed ? 0 : stream.seed - seed_before_lanes(state);
+uint64_t lk_generator_substream_of(const lk_generator *state, lk_random stream) {
+  return stream.seed == state->common.seed ? 0 : stream.seed - seed_before_substreams(state);
 }
 
 lk_random lk_random_state(void) { return generator.common; }
 
 void lk_random_set_state(lk_random state) {
-  generator = (lk_generator){.common = state, .lane_position = state.position};
+  generator = (lk_generator){.common = state, .substream_position = state.position};
 }
 
 lk_random lk_random_take(uint64_t blocks) {
-  lk_random taken = lk_generator_stream(&generator, generator.lane);
-  *(generator.lane == 0 ? &generator.common.position : &generator.lane_position) += blocks;
+  lk_random taken = lk_generator_stream(&generator, generator.substream);
+  *(generator.substream == 0 ? &generator.common.position : &generator.substream_position) += blocks;
   return taken;
 }

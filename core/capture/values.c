@@ -72,11 +72,11 @@ void lk_pages_free(lk_capture *capture) {
 
 /* Random numbers */
 
-enum { MOST_STREAMS = 8 }; /* the common one, and a lane for each place that this rank has in a group */
+enum { MOST_STREAMS = 8 }; /* the common one, and a substream for each place that this rank has in a group */
 
 /* A base is where a launch begins to draw from one stream. */
 typedef struct stream_base {
-  uint64_t lane;
+  uint64_t substream;
   lk_random *host;
   void *device;
 } stream_base;
@@ -85,42 +85,43 @@ typedef struct random_hook {
   lk_generator start;
   stream_base bases[MOST_STREAMS];
   int count;
-  uint64_t common_blocks, lane_blocks; /* that a step takes */
+  uint64_t common_blocks, substream_blocks; /* that a step takes */
 } random_hook;
 
 static lk_status close_random(void *state) {
   random_hook *hook = state;
   lk_generator now = lk_generator_state();
   hook->common_blocks = now.common.position - hook->start.common.position;
-  hook->lane_blocks = now.lane_position - hook->start.lane_position;
+  hook->substream_blocks = now.substream_position - hook->start.substream_position;
   return LK_OK;
 }
 
 /* A function may be called both inside a wrapper's forward and outside it. */
 static lk_fit fit_random(const void *state) {
   lk_generator then = ((const random_hook *)state)->start, now = lk_generator_state();
-  return then.lane == now.lane && then.is_private == now.is_private ? LK_FITS : LK_UNFIT;
+  return then.substream == now.substream && then.is_private == now.is_private ? LK_FITS : LK_UNFIT;
 }
 
 static lk_status repeat_random(void *state) {
   random_hook *hook = state;
   lk_generator now = lk_generator_state();
-  for (int i = 0; i < hook->count; i++) *hook->bases[i].host = lk_generator_stream(&now, hook->bases[i].lane);
+  for (int i = 0; i < hook->count; i++)
+    *hook->bases[i].host = lk_generator_stream(&now, hook->bases[i].substream);
   now.common.position += hook->common_blocks;
-  now.lane_position += hook->lane_blocks;
+  now.substream_position += hook->substream_blocks;
   lk_generator_set_state(now);
   return LK_OK;
 }
 
-static lk_status add_base(random_hook *hook, uint64_t lane) {
+static lk_status add_base(random_hook *hook, uint64_t substream) {
   if (hook->count == MOST_STREAMS)
     return lk_capture_refuse("draw random numbers in so many groups' wrappers");
   stream_base *base = &hook->bases[hook->count];
   lk_status status = lk_capture_add_variable(sizeof *base->host, (void **)&base->host, &base->device);
   if (status != LK_OK) lk_capture_spoil("it ran out of memory");
   LK_TRY(status);
-  base->lane = lane;
-  *base->host = lk_generator_stream(&hook->start, lane);
+  base->substream = substream;
+  *base->host = lk_generator_stream(&hook->start, substream);
   hook->count++;
   return LK_OK;
 }
@@ -129,16 +130,16 @@ lk_status lk_capture_rebase_random(lk_random *stream, const lk_random **base) {
   static const lk_replay_hook_type type = {sizeof(random_hook), .close = close_random, .fit = fit_random,
                                            .repeat = repeat_random};
   const lk_generator *generator = &lk_active_capture->random_start;
-  uint64_t lane = lk_generator_lane_of(generator, *stream);
-  lk_random start = lk_generator_stream(generator, lane);
-  if (lane > INT32_MAX || stream->position < start.position)
+  uint64_t substream = lk_generator_substream_of(generator, *stream);
+  lk_random start = lk_generator_stream(generator, substream);
+  if (substream > INT32_MAX || stream->position < start.position)
     return lk_capture_refuse("repeat random numbers that were drawn before it was called");
   random_hook *hook = NULL;
   LK_TRY(lk_capture_get_hook(&type, &hook));
   hook->start = *generator;
   int place = 0;
-  while (place < hook->count && hook->bases[place].lane != lane) place++;
-  if (place == hook->count) LK_TRY(add_base(hook, lane));
+  while (place < hook->count && hook->bases[place].substream != substream) place++;
+  if (place == hook->count) LK_TRY(add_base(hook, substream));
   stream->position -= start.position;
   *base = hook->bases[place].device;
   return LK_OK;

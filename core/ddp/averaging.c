@@ -24,7 +24,7 @@ lk_status lk_averaging_start(lk_reducer *reducer, int bucket) {
 
   char part[32];
   snprintf(part, sizeof part, "bucket %d", bucket + 1);
-  lk_purpose purpose = lk_round_purpose(reducer, part);
+  lk_purpose purpose = lk_reduction_purpose(reducer, part);
   lk_tensor *buffer = reducer->layout.buckets[bucket].buffer;
   LK_AUTO lk_tensor *compressed = NULL;
   if (reducer->averaging != LK_AVERAGE_EXACTLY && lk_dtype_size(buffer->dtype) > 2)
@@ -34,24 +34,25 @@ lk_status lk_averaging_start(lk_reducer *reducer, int bucket) {
                         .op = compressed ? LK_SUM : LK_AVG,
                         .async = true,
                         .purpose = purpose.text};
-  LK_TRY(lk_collective_start(reducer->options.group, &request, &reducer->flights[bucket].work));
-  return lk_tensor_move(&compressed, &reducer->flights[bucket].compressed);
+  LK_TRY(lk_collective_start(reducer->options.group, &request, &reducer->bucket_works[bucket].work));
+  return lk_tensor_move(&compressed, &reducer->bucket_works[bucket].compressed);
 }
 
-static lk_status land(lk_flight *flight, lk_tensor *buffer) {
-  LK_AUTO lk_tensor *compressed = flight->compressed;
-  lk_status status = lk_work_wait(flight->work, NULL);
-  lk_work_release(flight->work);
-  *flight = (lk_flight){0};
+static lk_status wait_for_average(lk_bucket_work *work_in_flight, lk_tensor *buffer) {
+  LK_AUTO lk_tensor *compressed = work_in_flight->compressed;
+  lk_status status = lk_work_wait(work_in_flight->work, NULL);
+  lk_work_release(work_in_flight->work);
+  *work_in_flight = (lk_bucket_work){0};
   return status == LK_OK && compressed ? lk_tensor_copy(buffer, compressed) : status;
 }
 
 lk_status lk_averaging_finish(lk_reducer *reducer, int bucket) {
   const lk_reducer_callbacks *callbacks = &reducer->options.callbacks;
   const lk_bucket *averaged = &reducer->layout.buckets[bucket];
-  LK_TRY(reducer->averaging == LK_AVERAGE_BY_HOOK ? callbacks->finish_bucket(callbacks->id, bucket)
-                                                  : land(&reducer->flights[bucket], averaged->buffer));
-  int size = lk_group_size(reducer->options.group), contributors = reducer->round.contributors;
+  LK_TRY(reducer->averaging == LK_AVERAGE_BY_HOOK
+             ? callbacks->finish_bucket(callbacks->id, bucket)
+             : wait_for_average(&reducer->bucket_works[bucket], averaged->buffer));
+  int size = lk_group_size(reducer->options.group), contributors = reducer->reduction.contributors;
   if (!reducer->join.divide_by_active || contributors == size) return LK_OK;
   return scale(averaged->gradients, (double)size / contributors);
 }

@@ -7,21 +7,22 @@
 
 #include <stdio.h>
 
-static bool is_frozen(const lk_member *member) { return lk_node_leaf(member->leaf)->frozen; }
+static bool is_frozen(const lk_ddp_parameter *param) { return lk_node_leaf(param->leaf)->frozen; }
 
 static bool share_group(const lk_observer *a, const lk_observer *b) {
   return b && ((const lk_reducer *)a)->options.group == ((const lk_reducer *)b)->options.group;
 }
 
 /* The wrappers of one group fail together, since the same ranks read their ballots. Others must be told. */
-static void vote(lk_reducer *reducer, const lk_run *run, lk_vote cause, const lk_member *member) {
-  lk_ballot_vote(reducer, cause, member);
+static void set_error(lk_reducer *reducer, const lk_run *run, lk_flag_kind cause,
+                      const lk_ddp_parameter *param) {
+  lk_error_flags_set(reducer, cause, param);
   for (lk_observer *other = lk_run_observers(run); other; other = other->next) {
     if (share_group(&reducer->observer, other)) continue;
     char reason[512];
     snprintf(reason, sizeof reason, "it %s %s, in another wrapper; see find_unused_parameters",
-             cause == LK_VOTE_UNUSED ? "gave no gradient to" : "changed whether it uses", member->name);
-    lk_ballot_vote_error((lk_reducer *)other, reason);
+             cause == LK_FLAG_UNUSED ? "gave no gradient to" : "changed whether it uses", param->name);
+    lk_error_flags_set_failed((lk_reducer *)other, reason);
   }
 }
 
@@ -38,61 +39,62 @@ static lk_status begin(lk_observer *observer, const lk_run *run) {
   lk_reducer *reducer = (lk_reducer *)observer;
   const lk_reducer_options *options = &reducer->options;
   bool all_must_be_used = !options->find_unused_parameters && !options->static_graph;
-  for (lk_member *member = reducer->members; member < reducer->members + reducer->count; member++) {
-    bool reached = lk_run_reaches(run, member->leaf) && !is_frozen(member);
-    member->expected = member->expected && !is_frozen(member);
-    member->reached = reached || lk_slot_of(member)->unreduced;
-    member->used = member->reached || (member->expected && all_must_be_used);
-    if (!member->expected) continue;
-    if (all_must_be_used && !reached) vote(reducer, run, LK_VOTE_UNUSED, member);
-    if (member->habit == (member->reached ? LK_HABIT_UNUSED : LK_HABIT_USED))
-      vote(reducer, run, LK_VOTE_CHANGED, member);
+  for (lk_ddp_parameter *param = reducer->params; param < reducer->params + reducer->count; param++) {
+    bool reached = lk_run_reaches(run, param->leaf) && !is_frozen(param);
+    param->expected = param->expected && !is_frozen(param);
+    param->reached = reached || lk_slot_of(param)->unreduced;
+    param->used = param->reached || (param->expected && all_must_be_used);
+    if (!param->expected) continue;
+    if (all_must_be_used && !reached) set_error(reducer, run, LK_FLAG_UNUSED, param);
+    if (param->static_usage == (param->reached ? LK_USAGE_UNUSED : LK_USAGE_USED))
+      set_error(reducer, run, LK_FLAG_USAGE_CHANGED, param);
   }
   introduce_monitor(options->monitor, run);
-  lk_round_begin(reducer, LK_BACKWARD_ROUND);
-  for (int i = 0; i < reducer->count; i++) LK_TRY(lk_reducer_check_slot(reducer, &reducer->members[i]));
+  lk_reduction_begin(reducer, LK_REDUCING_IN_BACKWARD);
+  for (int i = 0; i < reducer->count; i++) LK_TRY(lk_reducer_check_slot(reducer, &reducer->params[i]));
   return LK_OK;
 }
 
-static lk_status ready(lk_observer *observer, const lk_run *run, bool *finished) {
+static lk_status mark_buckets_ready(lk_observer *observer, const lk_run *run, bool *finished) {
   lk_reducer *reducer = (lk_reducer *)observer;
-  lk_round *round = &reducer->round;
-  for (; round->launched < reducer->layout.bucket_count; round->ready_members = 0) {
-    const lk_bucket *bucket = &reducer->layout.buckets[round->launched];
-    for (; round->ready_members < bucket->count; round->ready_members++) {
-      if (lk_run_awaits(run, lk_member_at(reducer, bucket, round->ready_members)->leaf)) return LK_OK;
+  lk_ddp_reduction *reduction = &reducer->reduction;
+  for (; reduction->launched < reducer->layout.bucket_count; reduction->ready_parameters = 0) {
+    const lk_bucket *bucket = &reducer->layout.buckets[reduction->launched];
+    for (; reduction->ready_parameters < bucket->count; reduction->ready_parameters++) {
+      if (lk_run_awaits(run, lk_bucket_parameter(reducer, bucket, reduction->ready_parameters)->leaf))
+        return LK_OK;
     }
     /* The group's very last bucket carries the last chance to tell its ranks of a failure. */
     bool is_very_last =
-        round->launched == reducer->layout.bucket_count - 1 && !share_group(observer, observer->next);
+        reduction->launched == reducer->layout.bucket_count - 1 && !share_group(observer, observer->next);
     if (is_very_last && !lk_run_is_over(run)) return LK_OK;
-    LK_TRY(lk_round_launch_next(reducer));
+    LK_TRY(lk_reduction_launch_bucket(reducer));
   }
   *finished = true;
   return LK_OK;
 }
 
 static lk_status abandon(lk_observer *observer, const char *reason) {
-  return lk_round_abandon((lk_reducer *)observer, reason);
+  return lk_reduction_abandon((lk_reducer *)observer, reason);
 }
 
-static lk_status settle(lk_observer *observer) {
-  lk_status status = lk_round_settle((lk_reducer *)observer);
+static lk_status finish(lk_observer *observer) {
+  lk_status status = lk_reduction_finish((lk_reducer *)observer);
   for (lk_observer *other = lk_run_observers(observer->run); other && status != LK_OK; other = other->next) {
-    if (share_group(observer, other)) ((lk_reducer *)other)->round.has_failed = true;
+    if (share_group(observer, other)) ((lk_reducer *)other)->reduction.has_failed = true;
   }
   return status;
 }
 
 static lk_status end(lk_observer *observer, const lk_run *run, bool succeeded) {
   lk_reducer *reducer = (lk_reducer *)observer;
-  succeeded = succeeded && !reducer->round.has_failed;
-  for (lk_member *member = reducer->members; member < reducer->members + reducer->count; member++) {
-    if (succeeded && member->expected && reducer->options.static_graph)
-      member->habit = member->reached ? LK_HABIT_USED : LK_HABIT_UNUSED;
-    member->expected = false;
+  succeeded = succeeded && !reducer->reduction.has_failed;
+  for (lk_ddp_parameter *param = reducer->params; param < reducer->params + reducer->count; param++) {
+    if (succeeded && param->expected && reducer->options.static_graph)
+      param->static_usage = param->reached ? LK_USAGE_USED : LK_USAGE_UNUSED;
+    param->expected = false;
   }
-  return lk_round_end(reducer, run, succeeded);
+  return lk_reduction_end(reducer, run, succeeded);
 }
 
 typedef struct tag {
@@ -110,7 +112,7 @@ static lk_status tag_backward(lk_node *node, lk_tensor *const *grad, lk_tensor *
 }
 
 static lk_status tag_reached(lk_node *node, lk_run *run) {
-  static const lk_observer_type type = {begin, ready, abandon, settle, end};
+  static const lk_observer_type type = {begin, mark_buckets_ready, abandon, finish, end};
   const tag *state = node->state;
   lk_reducer *reducer = state->reducer;
   if (is_paused(reducer)) return LK_OK;
@@ -123,7 +125,7 @@ static lk_status tag_reached(lk_node *node, lk_run *run) {
     reducer->observer.type = &type;
     lk_run_observe(run, &reducer->observer);
   }
-  for (int i = 0; i < reducer->count; i++) reducer->members[i].expected |= state->trainable[i];
+  for (int i = 0; i < reducer->count; i++) reducer->params[i].expected |= state->trainable[i];
   return LK_OK;
 }
 
@@ -140,7 +142,7 @@ lk_status lk_reducer_tag(lk_reducer *reducer, lk_tensor *output, lk_tensor **out
   LK_AUTO_FREE bool *trainable = NULL;
   LK_TRY(LK_NEW(trainable, reducer->count));
   bool any = false;
-  for (int i = 0; i < reducer->count; i++) any |= trainable[i] = !is_frozen(&reducer->members[i]);
+  for (int i = 0; i < reducer->count; i++) any |= trainable[i] = !is_frozen(&reducer->params[i]);
   if (!any) return lk_tensor_share(output, out);
 
   LK_AUTO lk_tensor *alias = NULL;

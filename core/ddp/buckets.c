@@ -5,26 +5,26 @@
 enum { FIRST_CAP = 1 << 20, ALIGNMENT = 64 /* bytes: kernels want each gradient aligned */ };
 
 /* A bucket while it fills. */
-typedef struct draft {
+typedef struct open_bucket {
   const lk_tensor *model;
   int64_t numel;
   size_t bytes;
   int last; /* the place in the order at which it becomes ready */
   bool closed;
-} draft;
+} open_bucket;
 
-static int open_draft_for(draft *drafts, int *count, const lk_tensor *parameter) {
+static int open_bucket_for(open_bucket *open_buckets, int *count, const lk_tensor *parameter) {
   for (int i = *count - 1; i >= 0; i--) {
-    const lk_tensor *model = drafts[i].model;
+    const lk_tensor *model = open_buckets[i].model;
     if (model->dtype != parameter->dtype || model->storage->device != parameter->storage->device) continue;
-    if (drafts[i].closed) break;
+    if (open_buckets[i].closed) break;
     return i;
   }
-  drafts[*count] = (draft){.model = parameter};
+  open_buckets[*count] = (open_bucket){.model = parameter};
   return (*count)++;
 }
 
-static lk_status allocate(lk_bucket *bucket, const draft *ready, int64_t spare, lk_tensor **spare_out) {
+static lk_status allocate(lk_bucket *bucket, const open_bucket *ready, int64_t spare, lk_tensor **spare_out) {
   LK_TRY(lk_tensor_zeros(&(lk_shape){1, {ready->numel + spare}}, ready->model->dtype,
                          ready->model->storage->device, &bucket->buffer));
   const lk_layout *whole = &bucket->buffer->layout;
@@ -34,21 +34,21 @@ static lk_status allocate(lk_bucket *bucket, const draft *ready, int64_t spare, 
 
 lk_status lk_bucket_layout_new(const lk_tensor_list *parameters, const int *order, lk_bucket_rules rules,
                                lk_bucket_layout *out) {
-  int count = (int)parameters->count, draft_count = 0;
-  LK_AUTO_FREE draft *drafts = NULL;
-  LK_AUTO_FREE int *draft_at = NULL;
+  int count = (int)parameters->count, open_count = 0;
+  LK_AUTO_FREE open_bucket *open_buckets = NULL;
+  LK_AUTO_FREE int *bucket_at = NULL;
   LK_AUTO_FREE int *previous = NULL; /* the place before this one in the same draft, or -1 */
-  LK_TRY(LK_NEW(drafts, count));
-  LK_TRY(LK_NEW(draft_at, count));
+  LK_TRY(LK_NEW(open_buckets, count));
+  LK_TRY(LK_NEW(bucket_at, count));
   LK_TRY(LK_NEW(previous, count));
-  LK_TRY(LK_NEW(out->members, count));
+  LK_TRY(LK_NEW(out->indices, count));
   LK_TRY(LK_NEW(out->offsets, count));
   LK_TRY(LK_NEW(out->buckets, count));
 
   for (int place = 0; place < count; place++) {
     const lk_tensor *parameter = parameters->items[order[place]];
-    int known = draft_count, index = draft_at[place] = open_draft_for(drafts, &draft_count, parameter);
-    draft *bucket = &drafts[index];
+    int known = open_count, index = bucket_at[place] = open_bucket_for(open_buckets, &open_count, parameter);
+    open_bucket *bucket = &open_buckets[index];
     int64_t step = rules.packed ? 1 : ALIGNMENT / lk_dtype_size(parameter->dtype);
     out->offsets[order[place]] = LK_CEIL_DIV(bucket->numel, step) * step;
     bucket->numel = out->offsets[order[place]] + parameter->numel;
@@ -59,18 +59,18 @@ lk_status lk_bucket_layout_new(const lk_tensor_list *parameters, const int *orde
   }
 
   for (int place = 0, filled = 0; place < count; place++) {
-    const draft *ready = &drafts[draft_at[place]];
+    const open_bucket *ready = &open_buckets[bucket_at[place]];
     if (ready->last != place) continue;
     lk_bucket *bucket = &out->buckets[out->bucket_count++];
     bucket->first = filled;
-    for (int member = place; member >= 0; member = previous[member]) bucket->count++;
+    for (int at = place; at >= 0; at = previous[at]) bucket->count++;
     filled += bucket->count;
-    for (int member = place, slot = filled; member >= 0; member = previous[member])
-      out->members[--slot] = order[member];
-    LK_TRY(allocate(bucket, ready, filled == count ? rules.spare + rules.digests : 0, &out->tail));
+    for (int at = place, slot = filled; at >= 0; at = previous[at]) out->indices[--slot] = order[at];
+    LK_TRY(allocate(bucket, ready, filled == count ? rules.error_flags + rules.digests : 0, &out->tail));
   }
-  LK_TRY(lk_tensor_alias(out->tail, lk_layout_narrow(&out->tail->layout, 0, 0, rules.spare), &out->spare));
-  return lk_tensor_alias(out->tail, lk_layout_narrow(&out->tail->layout, 0, rules.spare, rules.digests),
+  LK_TRY(lk_tensor_alias(out->tail, lk_layout_narrow(&out->tail->layout, 0, 0, rules.error_flags),
+                         &out->error_flags));
+  return lk_tensor_alias(out->tail, lk_layout_narrow(&out->tail->layout, 0, rules.error_flags, rules.digests),
                          &out->digests);
 }
 
@@ -80,10 +80,10 @@ void lk_bucket_layout_clear(lk_bucket_layout *layout) {
     lk_tensor_release(layout->buckets[i].gradients);
   }
   lk_tensor_release(layout->tail);
-  lk_tensor_release(layout->spare);
+  lk_tensor_release(layout->error_flags);
   lk_tensor_release(layout->digests);
   free(layout->buckets);
-  free(layout->members);
+  free(layout->indices);
   free(layout->offsets);
   *layout = (lk_bucket_layout){0};
 }

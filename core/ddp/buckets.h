@@ -12,16 +12,16 @@ typedef struct lk_bucket {
 typedef struct lk_bucket_layout {
   lk_bucket *buckets; /* in launch order */
   int bucket_count;
-  int *members;
-  int64_t *offsets;           /* by parameter: elements into its bucket */
-  lk_tensor *tail;            /* the elements that end the last bucket, which are these two: */
-  lk_tensor *spare, *digests; /* the ballot's votes, and the monitor's cells */
+  int *indices;
+  int64_t *offsets;                 /* by parameter: elements into its bucket */
+  lk_tensor *tail;                  /* the elements that end the last bucket, which are these two: */
+  lk_tensor *error_flags, *digests; /* the ballot's votes, and the monitor's cells */
 } lk_bucket_layout;
 
 typedef struct lk_bucket_rules {
   size_t cap;
-  bool packed;            /* no gaps between gradients, which are otherwise aligned for the kernels */
-  int64_t spare, digests; /* elements to add to the last bucket */
+  bool packed;                  /* no gaps between gradients, which are otherwise aligned for the kernels */
+  int64_t error_flags, digests; /* elements to add to the last bucket */
 } lk_bucket_rules;
 
 /* `order` lists the parameters as their gradients are expected. A bucket holds one dtype and device, and

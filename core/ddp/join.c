@@ -11,7 +11,7 @@ enum { DEEPEST = 32 };
 typedef struct answer {
   int64_t wrapper; /* whose round this rank is starting, or 0 if it has run out */
   int64_t holding; /* a bit for each depth of join whose wrapper has unreduced gradients here */
-  lk_round_label label;
+  lk_reduction_label label;
 } answer;
 
 typedef struct roll {
@@ -48,30 +48,30 @@ static lk_status call_roll(const lk_reducer *reducer, const answer *own, roll *o
 }
 
 static void note_roll(lk_reducer *reducer, const roll *called) {
-  reducer->round.source = called->source;
-  reducer->round.active = called->active;
-  reducer->round.contributors = called->active + called->holders[reducer->join.depth];
+  reducer->reduction.source = called->source;
+  reducer->reduction.active = called->active;
+  reducer->reduction.contributors = called->active + called->holders[reducer->join.depth];
   if (called->active < lk_group_size(reducer->options.group)) reducer->join.finisher = called->source;
 }
 
 lk_status lk_join_announce(lk_reducer *reducer) {
   roll called;
-  LK_TRY(call_roll(reducer, &(answer){reducer->number, 0, reducer->round.label}, &called));
+  LK_TRY(call_roll(reducer, &(answer){reducer->number, 0, reducer->reduction.label}, &called));
   note_roll(reducer, &called);
   return LK_OK;
 }
 
 lk_status lk_join_announce_counts(lk_reducer *reducer) {
   roll called;
-  return call_roll(reducer, &(answer){reducer->number, 0, {.kind = LK_COUNTS_ROUND}}, &called);
+  return call_roll(reducer, &(answer){reducer->number, 0, {.kind = LK_COMPARING_COUNTS}}, &called);
 }
 
 /* A gradient from an earlier round is on every rank that contributes, so averaging it with the others' zeros
  * has shrunk it. */
 lk_status lk_join_restore_carried(lk_reducer *reducer) {
-  int size = lk_group_size(reducer->options.group), absent = size - reducer->round.contributors;
+  int size = lk_group_size(reducer->options.group), absent = size - reducer->reduction.contributors;
   for (int i = 0; i < reducer->count && reducer->join.depth > 0; i++) {
-    lk_grad_slot *slot = lk_slot_of(&reducer->members[i]);
+    lk_grad_slot *slot = lk_slot_of(&reducer->params[i]);
     LK_AUTO lk_tensor *carried = NULL;
     lk_tensor_move(&slot->carried, &carried);
     if (!carried || !slot->view || absent == 0 || reducer->join.divide_by_active) continue;
@@ -84,7 +84,7 @@ lk_status lk_join_restore_carried(lk_reducer *reducer) {
 
 static bool has_unreduced(const lk_reducer *reducer) {
   for (int i = 0; i < reducer->count; i++) {
-    if (lk_slot_of(&reducer->members[i])->unreduced) return true;
+    if (lk_slot_of(&reducer->params[i])->unreduced) return true;
   }
   return false;
 }
@@ -94,13 +94,14 @@ static lk_status shadow(lk_reducer *reducer, const roll *called) {
   LK_TRY(lk_reducer_check_idle(reducer));
   if (!has_unreduced(reducer)) lk_reducer_discard_gradients(reducer);
   for (int i = 0; i < reducer->count; i++)
-    reducer->members[i].used = lk_slot_of(&reducer->members[i])->unreduced;
-  lk_round_begin(reducer, called->leader.label.kind == LK_SYNC_ROUND ? LK_SYNC_ROUND : LK_BACKWARD_ROUND);
-  reducer->round.label = called->leader.label;
-  reducer->round.is_shadow = true;
+    reducer->params[i].used = lk_slot_of(&reducer->params[i])->unreduced;
+  lk_reduction_begin(reducer, called->leader.label.kind == LK_REDUCING_IN_SYNC ? LK_REDUCING_IN_SYNC
+                                                                               : LK_REDUCING_IN_BACKWARD);
+  reducer->reduction.label = called->leader.label;
+  reducer->reduction.is_shadow = true;
   note_roll(reducer, called);
   reducer->references++;
-  lk_status status = lk_round_complete(reducer);
+  lk_status status = lk_reduction_run(reducer);
   lk_reducer_release(reducer);
   return status;
 }
@@ -128,7 +129,7 @@ static lk_status shadow_until_all_are_out(lk_reducer *reducer) {
     }
     LK_REQUIRE(announced, "rank %d is reducing wrapper %lld, which is not in a join here", called.source,
                (long long)called.leader.wrapper);
-    bool compares_counts = called.leader.label.kind == LK_COUNTS_ROUND;
+    bool compares_counts = called.leader.label.kind == LK_COMPARING_COUNTS;
     LK_TRY(compares_counts ? lk_means_shadow(announced) : shadow(announced, &called));
   }
 }
@@ -143,8 +144,8 @@ lk_status lk_reducer_await_others(lk_reducer *reducer, int *finisher) {
   *finisher = reducer->join.finisher;
   /* The ranks took different numbers of steps. They will be made equal, so they count on from one number. */
   for (int i = 0; i < reducer->count && *finisher >= 0; i++) {
-    lk_slot_of(&reducer->members[i])->steps = (uint64_t)reducer->rounds[0].count;
-    lk_slot_of(&reducer->members[i])->discarded = false;
+    lk_slot_of(&reducer->params[i])->steps = (uint64_t)reducer->reduction_counts[0].count;
+    lk_slot_of(&reducer->params[i])->discarded = false;
   }
   return *finisher >= 0 && reducer->options.monitor ? lk_monitor_forget_steps(reducer->options.monitor)
                                                     : LK_OK;
@@ -153,7 +154,7 @@ lk_status lk_reducer_await_others(lk_reducer *reducer, int *finisher) {
 static void set_join(lk_reducer *reducer, lk_join join) {
   reducer->join = join;
   for (int i = 0; i < reducer->count; i++) {
-    lk_grad_slot *slot = lk_slot_of(&reducer->members[i]);
+    lk_grad_slot *slot = lk_slot_of(&reducer->params[i]);
     slot->keeps_carried = join.depth > 0 && !join.divide_by_active;
     lk_tensor_clear(&slot->carried);
   }

@@ -8,14 +8,14 @@
 static lk_status lay_out(lk_reducer *reducer, const int *order) {
   bool is_first = reducer->layout.bucket_count == 0;
   for (int i = 0; i < reducer->count && !is_first; i++)
-    LK_TRY(lk_reducer_check_slot(reducer, &reducer->members[i]));
+    LK_TRY(lk_reducer_check_slot(reducer, &reducer->params[i]));
   lk_bucket_rules rules = {
       .cap = reducer->options.bucket_bytes,
       .packed = reducer->averaging == LK_AVERAGE_BY_HOOK,
-      .spare = lk_ballot_length(reducer),
-      .digests = reducer->options.monitor ? lk_monitor_cell_count(reducer->options.monitor) : 0};
+      .error_flags = lk_error_flags_length(reducer),
+      .digests = reducer->options.monitor ? lk_monitor_code_length(reducer->options.monitor) : 0};
   __attribute__((cleanup(lk_bucket_layout_clear))) lk_bucket_layout other = {0};
-  LK_TRY(lk_bucket_layout_new(&reducer->parameters, order, rules, &other));
+  LK_TRY(lk_bucket_layout_new(&reducer->tensors, order, rules, &other));
   lk_bucket_layout fresh = other;
   other = reducer->layout;
   reducer->layout = fresh;
@@ -24,11 +24,11 @@ static lk_status lay_out(lk_reducer *reducer, const int *order) {
   lk_first_failure failure = {0};
   for (const lk_bucket *bucket = fresh.buckets; bucket < fresh.buckets + fresh.bucket_count; bucket++) {
     for (int place = 0; place < bucket->count; place++) {
-      lk_member *member = lk_member_at(reducer, bucket, place);
-      if (is_first) lk_leaf_claim_slot(member->leaf, reducer, member->name);
-      lk_slot_of(member)->allow_unreduced = reducer->options.allow_unsynced_step;
-      lk_first_failure_note(&failure, lk_leaf_move_slot(member->leaf, bucket->buffer,
-                                                        fresh.offsets[member - reducer->members]));
+      lk_ddp_parameter *param = lk_bucket_parameter(reducer, bucket, place);
+      if (is_first) lk_leaf_claim_slot(param->leaf, reducer, param->name);
+      lk_slot_of(param)->allow_unreduced = reducer->options.allow_unsynced_step;
+      lk_first_failure_note(
+          &failure, lk_leaf_move_slot(param->leaf, bucket->buffer, fresh.offsets[param - reducer->params]));
     }
   }
   return lk_first_failure_end(&failure);
@@ -43,13 +43,13 @@ lk_status lk_layout_first(lk_reducer *reducer) {
 
 typedef struct arrival {
   int64_t position;
-  int member;
+  int param;
 } arrival;
 
 static int earliest_first(const void *a, const void *b) {
   const arrival *x = a, *y = b;
   if (x->position != y->position) return x->position < y->position ? -1 : 1;
-  return y->member - x->member;
+  return y->param - x->param;
 }
 
 /* A parameter that the source did not use goes last, since another rank may finish it at any time. */
@@ -63,16 +63,16 @@ lk_status lk_layout_rebuild(lk_reducer *reducer, const lk_run *run) {
 
   int64_t *positions = lk_tensor_data(shared);
   for (int i = 0; i < reducer->count && run; i++)
-    positions[i] = (int64_t)lk_run_position(run, reducer->members[i].leaf);
-  lk_purpose purpose = lk_round_purpose(reducer, "the order of buckets");
+    positions[i] = (int64_t)lk_run_position(run, reducer->params[i].leaf);
+  lk_purpose purpose = lk_reduction_purpose(reducer, "the order of buckets");
   lk_request request = {
-      .kind = LK_BROADCAST, .tensor = shared, .peer = reducer->round.source, .purpose = purpose.text};
+      .kind = LK_BROADCAST, .tensor = shared, .peer = reducer->reduction.source, .purpose = purpose.text};
   LK_TRY(lk_collective(reducer->options.group, &request, NULL));
 
   for (int i = 0; i < reducer->count; i++)
     arrivals[i] = (arrival){positions[i] ? positions[i] : INT64_MAX, i};
   qsort(arrivals, (size_t)reducer->count, sizeof *arrivals, earliest_first);
-  for (int i = 0; i < reducer->count; i++) order[i] = arrivals[i].member;
+  for (int i = 0; i < reducer->count; i++) order[i] = arrivals[i].param;
   LK_TRY(lay_out(reducer, order));
   reducer->is_rebuilt = true;
   reducer->stats.rebuilds++;
@@ -85,7 +85,7 @@ const int *lk_reducer_final_order(const lk_reducer *reducer) {
 
 static lk_status forget_final_order(lk_reducer *reducer) {
   if (!reducer->is_rebuilt) return LK_OK;
-  if (reducer->has_unread_ballot) LK_TRY(lk_ballot_count(reducer));
+  if (reducer->has_unchecked_flags) LK_TRY(lk_error_flags_check(reducer));
   LK_TRY(lk_layout_first(reducer));
   reducer->is_rebuilt = false;
   return LK_OK;
@@ -102,7 +102,7 @@ lk_status lk_reducer_set_final_order(lk_reducer *reducer, const int *order, int 
     if (is_whole) listed[order[i]] = true;
   }
   LK_REQUIRE(is_whole, "the layout must list each of the wrapper's %d parameters once", reducer->count);
-  if (reducer->has_unread_ballot) LK_TRY(lk_ballot_count(reducer));
+  if (reducer->has_unchecked_flags) LK_TRY(lk_error_flags_check(reducer));
   LK_TRY(lay_out(reducer, order));
   reducer->is_rebuilt = true;
   return LK_OK;
@@ -114,7 +114,7 @@ lk_status lk_reducer_set_averaging(lk_reducer *reducer, lk_averaging averaging) 
   LK_REQUIRE(reducer->averaging == LK_AVERAGE_EXACTLY, "this wrapper already has a communication hook");
   LK_REQUIRE(averaging != LK_AVERAGE_BY_HOOK || (callbacks->start_bucket && callbacks->finish_bucket),
              "the reducer was given no callbacks for its buckets");
-  if (reducer->has_unread_ballot) LK_TRY(lk_ballot_count(reducer));
+  if (reducer->has_unchecked_flags) LK_TRY(lk_error_flags_check(reducer));
   reducer->averaging = averaging;
   /* A hook sees the whole buffer, so it must hold nothing but gradients. */
   lk_status status = averaging == LK_AVERAGE_BY_HOOK ? lay_out(reducer, reducer->order) : LK_OK;

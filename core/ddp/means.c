@@ -8,7 +8,7 @@
 
 enum { ENTRY_WORDS = sizeof(lk_means_entry) / sizeof(int64_t), MOST_WRAPPERS = 64 };
 
-static lk_kernel record_kernel = {.name = "means_record"}, judge_kernel = {.name = "means_judge"};
+static lk_kernel record_kernel = {.name = "means_record"}, check_kernel = {.name = "means_check"};
 
 static lk_batch_share batch;
 
@@ -16,7 +16,9 @@ void lk_means_set_batch(const lk_batch_share *share) { batch = share ? *share : 
 
 static bool batch_is_suspect(void) { return batch.is_uneven && !batch.allows_uneven; }
 
-static lk_device *device_of(const lk_reducer *reducer) { return reducer->layout.spare->storage->device; }
+static lk_device *device_of(const lk_reducer *reducer) {
+  return reducer->layout.error_flags->storage->device;
+}
 
 static int size_of(const lk_reducer *reducer) { return lk_group_size(reducer->options.group); }
 
@@ -25,7 +27,7 @@ static lk_status clear(lk_tensor *tensor) { return lk_tensor_fill(tensor, lk_sca
 /* A rebuild may move the ballot to another device, and a recorded step must keep the memory alive. */
 static lk_status prepare_tensors(const lk_reducer *reducer) {
   lk_means *means = reducer->means;
-  lk_tensor **tensors[] = {&means->table, &means->window, &means->spare_window, &means->verdict};
+  lk_tensor **tensors[] = {&means->table, &means->window, &means->spare_window, &means->result};
   for (int i = 0; i < LK_LENGTH(tensors); i++) {
     if ((*tensors[i])->storage->device != device_of(reducer))
       LK_TRY(lk_tensor_duplicate(*tensors[i], LK_INT64, device_of(reducer), tensors[i]));
@@ -37,7 +39,7 @@ static lk_status prepare_tensors(const lk_reducer *reducer) {
 /* Whether a backward has added to the gradients since they were last reduced or zeroed. */
 static bool has_window(const lk_reducer *reducer) {
   for (int i = 0; i < reducer->count; i++) {
-    if (lk_slot_of(&reducer->members[i])->unreduced) return true;
+    if (lk_slot_of(&reducer->params[i])->unreduced) return true;
   }
   return false;
 }
@@ -195,14 +197,14 @@ static lk_status hand_out(const listing *list, const lk_tensor *divisors) {
   return LK_OK;
 }
 
-static lk_status judge(const lk_reducer *reducer, const listing *list) {
+static lk_status check_table(const lk_reducer *reducer, const listing *list) {
   LK_AUTO lk_tensor *divisors = NULL;
-  lk_dtype flag_dtype = reducer->layout.spare->dtype;
-  lk_means_judge_arguments arguments = {.table = lk_tensor_data(reducer->means->table),
+  lk_dtype flag_dtype = reducer->layout.error_flags->dtype;
+  lk_means_check_arguments arguments = {.table = lk_tensor_data(reducer->means->table),
                                         .members = size_of(reducer),
                                         .member = lk_group_index(reducer->options.group),
-                                        .verdict = lk_tensor_data(reducer->means->verdict),
-                                        .flag = lk_ballot_error_flag(reducer),
+                                        .result = lk_tensor_data(reducer->means->result),
+                                        .flag = lk_error_flags_failed_address(reducer),
                                         .flag_bytes = (int)lk_dtype_size(flag_dtype)};
   LK_TRY(lk_scalar_store(lk_scalar_integer(1), flag_dtype, &arguments.one));
   lk_status status = LK_OK;
@@ -210,7 +212,7 @@ static lk_status judge(const lk_reducer *reducer, const listing *list) {
     status = lk_tensor_new(&(lk_shape){1, {LK_BACKWARD_ENTRIES}}, LK_FLOAT64, device_of(reducer), &divisors);
   arguments.divisors = divisors ? lk_tensor_data(divisors) : NULL;
   /* Even after that has failed, since the ranks must agree on the verdict. */
-  LK_TRY(lk_kernel_run(&judge_kernel, device_of(reducer), LK_FLOAT64, &arguments));
+  LK_TRY(lk_kernel_run(&check_kernel, device_of(reducer), LK_FLOAT64, &arguments));
   return divisors ? hand_out(list, divisors) : status;
 }
 
@@ -220,8 +222,9 @@ static lk_status compare(lk_reducer *reducer, const listing *list, bool is_shado
   lk_first_failure_note(&failure, filled);
   lk_status exchanged = exchange(reducer, is_shadow);
   lk_first_failure_note(&failure, exchanged);
-  if (exchanged != LK_OK && reducer->observer.run) reducer->round.is_out_of_step = true;
-  if (exchanged == LK_OK) lk_first_failure_note(&failure, judge(reducer, filled == LK_OK ? list : NULL));
+  if (exchanged != LK_OK && reducer->observer.run) reducer->reduction.is_out_of_step = true;
+  if (exchanged == LK_OK)
+    lk_first_failure_note(&failure, check_table(reducer, filled == LK_OK ? list : NULL));
   return lk_first_failure_end(&failure);
 }
 
@@ -301,7 +304,7 @@ static lk_status weigh(lk_run *run) {
     lk_reducer *reducer = (lk_reducer *)observer;
     const lk_terms *found = failure.status == LK_OK ? &terms : NULL;
     if (reducer->means) lk_first_failure_note(&failure, weigh_for(reducer, &all, run, found));
-    if (reducer->round.is_out_of_step) break;
+    if (reducer->reduction.is_out_of_step) break;
   }
   if (failure.status == LK_OK) lk_first_failure_note(&failure, record_for_the_rest(&all, run, &terms));
   lk_terms_clear(&terms);
@@ -321,8 +324,8 @@ lk_status lk_means_attach(lk_reducer *reducer) {
   LK_TRY(lk_tensor_zeros(&table, LK_INT64, device, &means->table));
   LK_TRY(lk_tensor_zeros(&window, LK_INT64, device, &means->window));
   LK_TRY(lk_tensor_zeros(&window, LK_INT64, device, &means->spare_window));
-  LK_TRY(lk_tensor_zeros(&(lk_shape){1, {sizeof(lk_means_verdict) / sizeof(int64_t)}}, LK_INT64, device,
-                         &means->verdict));
+  LK_TRY(lk_tensor_zeros(&(lk_shape){1, {sizeof(lk_means_result) / sizeof(int64_t)}}, LK_INT64, device,
+                         &means->result));
   lk_run_set_weigher(weigh);
   return LK_OK;
 }
@@ -332,7 +335,7 @@ void lk_means_free(lk_means *means) {
   lk_tensor_release(means->table);
   lk_tensor_release(means->window);
   lk_tensor_release(means->spare_window);
-  lk_tensor_release(means->verdict);
+  lk_tensor_release(means->result);
   free(means->known);
   free(means);
 }

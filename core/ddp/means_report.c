@@ -27,7 +27,7 @@ static void add_place(const lk_means *means, uint32_t key, lk_text *text) {
     lk_text_add(text, "on line %u", key >> LK_KEY_LINE_SHIFT); /* only other ranks have run it */
 }
 
-static void describe_uneven(const lk_means *means, const lk_means_verdict *verdict, lk_text *text) {
+static void describe_uneven(const lk_means *means, const lk_means_result *result, lk_text *text) {
   static const char *const causes[] = {
       [LK_MEANS_HAND_WRITTEN] = "is a mean written by hand, which divides by each rank's own count",
       [LK_MEANS_NONLINEAR] = "is a mean that reaches the loss through more than sums and constant factors",
@@ -36,19 +36,19 @@ static void describe_uneven(const lk_means *means, const lk_means_verdict *verdi
       [LK_MEANS_RESCALED] = "is a mean whose factor differs between the ranks, but not by their shares"};
   lk_text_add(text, "hold different numbers of rows from the Loader at %s, and DDP cannot weigh the term ",
               means->loader.text);
-  add_place(means, verdict->key, text);
+  add_place(means, result->key, text);
   lk_text_add(
       text,
       ": it %s. Every rank has discarded its gradients. Use one built-in mean, such as x:mean(), or "
       "dist.global_mean(sum, count), or give the Loader drop_last = true. If the loss already allows for "
       "uneven shares, give the Loader warn_uneven = false",
-      causes[verdict->fault]);
+      causes[result->fault]);
 }
 
-static void describe_counts(const lk_means *means, const lk_means_verdict *verdict, lk_text *text) {
-  bool is_in_window = verdict->fault == LK_MEANS_IN_WINDOW;
+static void describe_counts(const lk_means *means, const lk_means_result *result, lk_text *text) {
+  bool is_in_window = result->fault == LK_MEANS_IN_WINDOW;
   lk_text_add(text, "counted different numbers of items in the mean ");
-  add_place(means, verdict->key, text);
+  add_place(means, result->key, text);
   if (is_in_window)
     lk_text_add(text, " during no_sync, where the ranks cannot compare counts in time to weigh them");
   else
@@ -64,21 +64,20 @@ static void describe_counts(const lk_means *means, const lk_means_verdict *verdi
 
 lk_status lk_means_explain(const lk_reducer *reducer) {
   const lk_means *means = reducer->means;
-  lk_means_verdict verdict = {0};
-  if (means) LK_TRY(lk_tensor_read(means->verdict, &verdict));
-  if (verdict.fault == LK_MEANS_RIGHT) return LK_OK;
-  LK_TRY(lk_tensor_fill(means->verdict, lk_scalar_integer(0)));
+  lk_means_result result = {0};
+  if (means) LK_TRY(lk_tensor_read(means->result, &result));
+  if (result.fault == LK_MEANS_RIGHT) return LK_OK;
+  LK_TRY(lk_tensor_fill(means->result, lk_scalar_integer(0)));
 
   char message[LK_ERROR_CAPACITY];
   lk_text text = lk_text_over(message, sizeof message);
   const lk_group *group = reducer->options.group;
-  lk_text_add(&text, "DDP: rank %d and rank %d ",
-              lk_group_member(group, LK_MIN(verdict.member, verdict.other)),
-              lk_group_member(group, LK_MAX(verdict.member, verdict.other)));
-  if (verdict.fault == LK_MEANS_IN_WINDOW || verdict.fault == LK_MEANS_TOO_MANY)
-    describe_counts(means, &verdict, &text);
+  lk_text_add(&text, "DDP: rank %d and rank %d ", lk_group_member(group, LK_MIN(result.member, result.other)),
+              lk_group_member(group, LK_MAX(result.member, result.other)));
+  if (result.fault == LK_MEANS_IN_WINDOW || result.fault == LK_MEANS_TOO_MANY)
+    describe_counts(means, &result, &text);
   else
-    describe_uneven(means, &verdict, &text);
+    describe_uneven(means, &result, &text);
   lk_job_blame(lk_job_rank()); /* every rank raises this, so it is told once */
   return LK_FAIL(LK_ERROR_AUTOGRAD, "%s", message);
 }

@@ -13,7 +13,7 @@ typedef struct lk_known_term {
 
 /* The tensors lie beside the ballot, and hold the structs of means_kernel.h as int64. */
 struct lk_means {
-  lk_tensor *table, *window, *spare_window, *verdict;
+  lk_tensor *table, *window, *spare_window, *result;
   /* A GPU's verdict is read steps later, so these outlive the graph. */
   lk_known_term *known;
   size_t known_count, known_capacity;

@@ -18,7 +18,7 @@ static void free_replica(lk_replica *replica) {
 }
 
 static void exempt(lk_replica *replica) {
-  replica->monitor->generation += !replica->is_exempt;
+  replica->monitor->revision += !replica->is_exempt;
   replica->is_exempt = true;
 }
 
@@ -33,7 +33,7 @@ static lk_status add_replica(lk_monitor *monitor, lk_tensor *tensor, int slot, u
                           lk_storage_stamp_of(tensor->storage),
                           .is_exempt = !monitor->options.compares_parameters || monitor->members == 1};
   monitor->replicas[monitor->count++] = replica;
-  monitor->generation++;
+  monitor->revision++;
   lk_leaf *leaf = lk_node_leaf(lk_tensor_node(tensor));
   if (leaf && leaf->slot.replica) exempt(leaf->slot.replica); /* wrapping it again has made the ranks equal */
   if (leaf) leaf->slot.replica = replica;
@@ -42,7 +42,7 @@ static lk_status add_replica(lk_monitor *monitor, lk_tensor *tensor, int slot, u
 
 void lk_monitor_drop_replicas(lk_monitor *monitor) {
   while (monitor->count > 0) free_replica(monitor->replicas[--monitor->count]);
-  monitor->generation++;
+  monitor->revision++;
 }
 
 void lk_monitor_prune(lk_monitor *monitor) {
@@ -53,7 +53,7 @@ void lk_monitor_prune(lk_monitor *monitor) {
       monitor->replicas[kept++] = replica;
     } else {
       free_replica(replica);
-      monitor->generation++;
+      monitor->revision++;
       monitor->count--;
     }
   }
@@ -62,8 +62,9 @@ void lk_monitor_prune(lk_monitor *monitor) {
 lk_status lk_monitor_adopt(lk_monitor *monitor, lk_tensor *loose_parameter, int slot, uint32_t key) {
   LK_REQUIRE(slot >= LK_FIRST_LOOSE_SLOT && slot < LK_FIRST_BUFFER_SLOT, "slot %d is not a loose parameter's",
              slot);
-  if (monitor->casts == 0 && !monitor->is_sealed) lk_monitor_prune(monitor); /* it may never see a ballot */
-  return monitor->is_sealed ? LK_OK : add_replica(monitor, loose_parameter, slot, key);
+  if (monitor->encodings == 0 && !monitor->is_finalized)
+    lk_monitor_prune(monitor); /* it may never see a ballot */
+  return monitor->is_finalized ? LK_OK : add_replica(monitor, loose_parameter, slot, key);
 }
 
 void lk_monitor_exempt(lk_monitor *monitor, const lk_tensor *parameter) {
@@ -75,7 +76,7 @@ void lk_monitor_exempt(lk_monitor *monitor, const lk_tensor *parameter) {
 }
 
 void lk_replica_note_write(lk_replica *replica) {
-  replica->is_excused = replica->is_touched = true;
+  replica->is_dirty = replica->needs_whole_hash = true;
   replica->written_before = replica->monitor->steps + 1;
 }
 
@@ -84,9 +85,9 @@ bool lk_replica_was_written(const lk_replica *replica) {
   return replica->written_before > 0 && replica->monitor->steps <= replica->written_before + 1;
 }
 
-bool lk_monitor_is_excused(const lk_monitor *monitor, int slot) {
+bool lk_monitor_is_dirty(const lk_monitor *monitor, int slot) {
   size_t place = (size_t)(slot - monitor->first_hint - LK_HINT_SLOTS);
-  return place < monitor->count && monitor->replicas[place]->is_excused;
+  return place < monitor->count && monitor->replicas[place]->is_dirty;
 }
 
 bool lk_monitor_was_written(const lk_monitor *monitor, int slot) {
@@ -119,7 +120,7 @@ void lk_monitor_release(lk_monitor *monitor) {
   lk_tensor_release(monitor->state);
   free(monitor->replicas);
   free(monitor->given);
-  free(monitor->claims);
+  free(monitor->inputs);
   free(monitor->pieces);
   free(monitor->held);
   free(monitor->final);
@@ -135,7 +136,7 @@ static lk_status new_state(int slots, int members, lk_device *device, lk_tensor 
 static lk_status populate(lk_monitor *monitor, const lk_tensor_list *parameters) {
   LK_TRY(new_state(monitor->slots, monitor->members, monitor->options.device, &monitor->state));
   LK_TRY(LK_NEW(monitor->given, monitor->slots));
-  LK_TRY(LK_NEW(monitor->claims, monitor->slots + 1));
+  LK_TRY(LK_NEW(monitor->inputs, monitor->slots + 1));
   for (int i = 0; i < parameters->count; i++)
     LK_TRY(add_replica(monitor, parameters->items[i], monitor->first_hint + LK_HINT_SLOTS + i, 0));
   return LK_OK;
@@ -146,7 +147,7 @@ lk_status lk_monitor_new(const lk_tensor_list *parameters, const lk_monitor_opti
   LK_REQUIRE(options->buffer_slots >= 0, "a monitor cannot have %d slots for buffers", options->buffer_slots);
   lk_monitor *monitor = NULL;
   LIST_FOREACH(monitor, &lk_monitors, in_all) {
-    if (monitor->is_abandoned) lk_monitor_seal(monitor);
+    if (monitor->is_abandoned) lk_monitor_finalize(monitor);
   }
   LK_TRY(LK_NEW(monitor, 1));
   int first_hint = LK_FIRST_BUFFER_SLOT + options->buffer_slots;
@@ -166,7 +167,7 @@ lk_status lk_monitor_new(const lk_tensor_list *parameters, const lk_monitor_opti
 
 int lk_monitor_slot_count(const lk_monitor *monitor) { return monitor->slots; }
 
-void lk_monitor_note_reported(lk_monitor *monitor) { monitor->reported_after = monitor->casts + 1; }
+void lk_monitor_note_reported(lk_monitor *monitor) { monitor->reported_after = monitor->encodings + 1; }
 
 /* Hashing */
 
@@ -184,7 +185,7 @@ static lk_status digest_apart(lk_tensor *tensor, bool whole, uint32_t *out) {
   lk_digest_arguments arguments = {&piece, 1, state ? lk_tensor_data(state) : &host.header, false};
   LK_TRY(lk_kernel_run(&digest_kernel, device, LK_FLOAT32, &arguments));
   if (state) LK_TRY(lk_tensor_read(state, &host));
-  *out += host.slot.now;
+  *out += host.slot.current;
   return LK_OK;
 }
 
@@ -215,9 +216,9 @@ void lk_monitor_clear_pieces(lk_monitor *monitor) {
   while (monitor->piece_count > 0) lk_tensor_release(monitor->held[--monitor->piece_count]);
 }
 
-lk_status lk_monitor_launch_pieces(lk_monitor *monitor, bool is_left) {
+lk_status lk_monitor_launch_pieces(lk_monitor *monitor, bool is_post_step) {
   lk_digest_arguments arguments = {monitor->pieces, (int64_t)monitor->piece_count, lk_monitor_header(monitor),
-                                   is_left};
+                                   is_post_step};
   lk_status status = lk_kernel_run(&digest_kernel, monitor->options.device, LK_FLOAT32, &arguments);
   lk_monitor_clear_pieces(monitor);
   return status;

@@ -45,9 +45,9 @@ lk_status lk_monitor_adopt(lk_monitor *monitor, lk_tensor *loose_parameter, int 
 /* For a parameter that is meant to differ. It does nothing unless the monitor has it. */
 void lk_monitor_exempt(lk_monitor *monitor, const lk_tensor *parameter);
 /* These two hold for the coming ballot. A buffer is at fault only if some rank insists on it. */
-void lk_monitor_give_fact(lk_monitor *monitor, int slot, uint32_t key, uint32_t value);
-lk_status lk_monitor_give_buffer(lk_monitor *monitor, lk_tensor *buffer, int slot, uint32_t key,
-                                 bool insists);
+void lk_monitor_set_fact(lk_monitor *monitor, int slot, uint32_t key, uint32_t value);
+lk_status lk_monitor_add_buffer(lk_monitor *monitor, lk_tensor *buffer, int slot, uint32_t key,
+                                bool is_strict);
 /* A difference has been reported, so it is not to be reported again at exit. */
 void lk_monitor_note_reported(lk_monitor *monitor);
 
@@ -57,8 +57,8 @@ lk_status lk_tensor_digest(lk_tensor *tensor, uint32_t *out);
 /* Findings */
 
 typedef struct lk_slot_finding {
-  bool is_fault, now_differs, left_differs;
-  uint32_t now, left; /* this rank's, in the last ballot */
+  bool is_fault, current_differs, post_step_differs;
+  uint32_t current, post_step; /* this rank's, in the last ballot */
 } lk_slot_finding;
 
 typedef struct lk_member_finding {
@@ -68,7 +68,7 @@ typedef struct lk_member_finding {
 
 int lk_monitor_slot_count(const lk_monitor *monitor);
 /* For the slot of one of the wrapper's parameters, on this rank. */
-bool lk_monitor_is_excused(const lk_monitor *monitor, int slot);
+bool lk_monitor_is_dirty(const lk_monitor *monitor, int slot);
 /* Whether this rank has written the slot's parameter outside a step, lately enough to be the cause of a
  * fault. */
 bool lk_monitor_was_written(const lk_monitor *monitor, int slot);
@@ -80,15 +80,15 @@ lk_member_finding lk_monitor_member_finding(const lk_monitor *monitor, int membe
 /* The end */
 
 typedef struct lk_final_slot {
-  bool is_present, has_left, is_excused;
+  bool is_present, has_post_step, is_dirty;
   bool was_ever_stepped, was_written;
   bool is_doubtful; /* it differed in the last ballot, or has had gradients that nothing reduced */
-  uint32_t key, whole, left;
+  uint32_t key, whole, post_step;
 } lk_final_slot;
 
 /* Ends its work, and fills an entry for each slot. `was_reported` says that a difference which has been
  * reported may still be there. */
-lk_status lk_monitor_conclude(lk_monitor *monitor, lk_final_slot *slots, bool *was_reported);
+lk_status lk_monitor_final_digests(lk_monitor *monitor, lk_final_slot *slots, bool *was_reported);
 
 /* Steps */
 
@@ -103,12 +103,12 @@ void lk_stepper_release(lk_stepper *stepper);
 /* `group` is -1 for what bears on the step but is no setting of the optimizer's, and so is only a hint. */
 void lk_stepper_set(lk_stepper *stepper, int group, int hint, uint32_t digest);
 
-typedef struct lk_loose_survey {
+typedef struct lk_unmonitored {
   int64_t elements; /* of the parameters that have a gradient from backward, and that no monitor has */
   int64_t monitor;  /* the id of one that has another of the parameters, or followed that backward; or 0 */
-} lk_loose_survey;
+} lk_unmonitored;
 
-lk_loose_survey lk_stepper_survey(const lk_stepper *stepper);
+lk_unmonitored lk_stepper_find_unmonitored(const lk_stepper *stepper);
 bool lk_parameter_is_unmonitored(const lk_tensor *parameter);
 /* Marks as reduced the gradients that the script may have averaged by hand: it has written them since
  * backward, and put as many elements through collectives. If it has not, the monitor finds that out. */

@@ -20,13 +20,13 @@ static lk_status describe(lk_monitor *monitor, lk_final_slot *slots) {
     lk_final_slot *slot = &slots[replica->slot];
     if (replica->is_exempt) continue;
     slot->is_present = true;
-    slot->has_left |= replica->steps > 0;
-    slot->is_excused |= replica->is_excused;
+    slot->has_post_step |= replica->steps > 0;
+    slot->is_dirty |= replica->is_dirty;
     slot->was_ever_stepped |= replica->was_ever_stepped;
     slot->was_written |= lk_replica_was_written(replica);
-    slot->is_doubtful |= monitor->casts == 0 && has_trained_alone(replica);
+    slot->is_doubtful |= monitor->encodings == 0 && has_trained_alone(replica);
     slot->key += replica->key;
-    slot->left += replica->left;
+    slot->post_step += replica->post_step;
     LK_TRY(lk_monitor_add_piece(monitor, replica->tensor, replica->slot, true, &slot->whole));
   }
   return lk_monitor_launch_pieces(monitor, false);
@@ -51,21 +51,21 @@ static void collect(lk_monitor *monitor, lk_digest_header *header) {
   bool differed = false;
   for (int i = 0; i < monitor->slots && monitor->final; i++) {
     lk_final_slot *slot = &monitor->final[i];
-    slot->whole += digests[i].now;
-    slot->left += digests[i].left;
-    bool differs = slot->is_present && (digests[i].latest & LK_FOUND_NOW_DIFFERS);
+    slot->whole += digests[i].current;
+    slot->post_step += digests[i].post_step;
+    bool differs = slot->is_present && (digests[i].latest & LK_FOUND_CURRENT_DIFFERS);
     slot->is_doubtful |= differs;
     differed |= differs;
   }
   /* A later ballot in which the replicas were equal shows that the script has put the difference right. */
-  if (!differed && monitor->casts >= monitor->reported_after) monitor->reported_after = 0;
+  if (!differed && monitor->encodings >= monitor->reported_after) monitor->reported_after = 0;
   monitor->may_have_alarm = false;
   lk_tensor_clear(&monitor->state);
 }
 
-static lk_status seal(lk_monitor *monitor) {
+static lk_status finalize(lk_monitor *monitor) {
   lk_status status = LK_OK;
-  monitor->is_sealed = true;
+  monitor->is_finalized = true;
   if (monitor->members > 1) status = LK_NEW(monitor->final, monitor->slots);
   if (monitor->final) status = describe(monitor, monitor->final);
   if (status != LK_OK) {
@@ -78,30 +78,30 @@ static lk_status seal(lk_monitor *monitor) {
   return status;
 }
 
-void lk_monitor_seal(lk_monitor *monitor) {
+void lk_monitor_finalize(lk_monitor *monitor) {
   monitor->is_abandoned = true;
-  if (monitor->is_sealed || monitor->users > 0 || (monitor->members > 1 && !is_simple_to_hash(monitor)))
+  if (monitor->is_finalized || monitor->users > 0 || (monitor->members > 1 && !is_simple_to_hash(monitor)))
     return;
   lk_first_failure interrupted = {0};
   lk_first_failure_note(&interrupted,
                         LK_ERROR_ARGUMENT); /* keeps the message of whatever is being reported */
-  seal(monitor);
+  finalize(monitor);
   lk_first_failure_end(&interrupted);
 }
 
-void lk_monitor_hold(lk_monitor *monitor) {
+void lk_monitor_pin(lk_monitor *monitor) {
   monitor->references++;
   monitor->users++;
 }
 
-void lk_monitor_let_go(lk_monitor *monitor) {
-  if (--monitor->users == 0 && monitor->is_abandoned) lk_monitor_seal(monitor);
+void lk_monitor_unpin(lk_monitor *monitor) {
+  if (--monitor->users == 0 && monitor->is_abandoned) lk_monitor_finalize(monitor);
   lk_monitor_release(monitor);
 }
 
-lk_status lk_monitor_conclude(lk_monitor *monitor, lk_final_slot *slots, bool *was_reported) {
+lk_status lk_monitor_final_digests(lk_monitor *monitor, lk_final_slot *slots, bool *was_reported) {
   memset(slots, 0, (size_t)monitor->slots * sizeof *slots);
-  if (!monitor->is_sealed) LK_TRY(seal(monitor));
+  if (!monitor->is_finalized) LK_TRY(finalize(monitor));
   if (!monitor->final) return LK_OK;
   if (monitor->state) {
     LK_AUTO lk_tensor *copy = NULL;
@@ -117,12 +117,12 @@ lk_status lk_monitor_forget_steps(lk_monitor *monitor) {
   if (!monitor->state) return LK_OK;
   for (size_t i = 0; i < monitor->count; i++) {
     monitor->replicas[i]->steps = 0;
-    monitor->replicas[i]->left = 0;
+    monitor->replicas[i]->post_step = 0;
   }
   memset(monitor->given, 0, (size_t)monitor->slots * sizeof *monitor->given);
   monitor->has_stepped = false;
   LK_AUTO lk_tensor *column = NULL;
-  size_t first = sizeof(lk_digest_header) + offsetof(lk_slot_digests, left);
+  size_t first = sizeof(lk_digest_header) + offsetof(lk_slot_digests, post_step);
   lk_layout layout = {{1, {monitor->slots}},
                       {sizeof(lk_slot_digests) / sizeof(uint32_t)},
                       (int64_t)(first / sizeof(uint32_t))};

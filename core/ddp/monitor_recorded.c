@@ -6,12 +6,12 @@
 
 typedef struct recorded_use {
   lk_monitor *monitor;
-  uint64_t generation, recording;
+  uint64_t revision, capture;
   bool *written; /* by replica: the step writes it other than by an optimizer */
 
   /* A cast */
-  lk_claim *sent;
-  lk_claim *buffers; /* as they were given */
+  lk_slot_input *sent;
+  lk_slot_input *buffers; /* as they were given */
 
   /* A step */
   lk_stepper *stepper;
@@ -25,7 +25,7 @@ static lk_status close_use(void *state) {
   lk_monitor_notice_writes(monitor);
   LK_TRY(LK_NEW(use->written, monitor->count + 1));
   for (size_t i = 0; i < monitor->count; i++)
-    use->written[i] = monitor->replicas[i]->written_during == use->recording;
+    use->written[i] = monitor->replicas[i]->written_during == use->capture;
   return LK_OK;
 }
 
@@ -33,7 +33,7 @@ static lk_status close_use(void *state) {
 static lk_fit fit_use(const void *state) {
   const recorded_use *use = state;
   lk_monitor_notice_writes(use->monitor);
-  return use->monitor->generation == use->generation ? LK_FITS : LK_OUTDATED;
+  return use->monitor->revision == use->revision ? LK_FITS : LK_OUTDATED;
 }
 
 /* Where in the step they are made is not known, so they count everywhere, which can only excuse too much. */
@@ -46,13 +46,13 @@ static void repeat_writes(const recorded_use *use) {
 }
 
 static size_t buffer_bytes(const lk_monitor *monitor) {
-  return (size_t)monitor->options.buffer_slots * sizeof(lk_claim);
+  return (size_t)monitor->options.buffer_slots * sizeof(lk_slot_input);
 }
 
 static lk_status repeat_use(void *state) {
   const recorded_use *use = state;
   lk_monitor *monitor = use->monitor;
-  if (monitor->generation != use->generation)
+  if (monitor->revision != use->revision)
     return LK_FAIL(LK_ERROR_ARGUMENT,
                    "the parameters that the ranks compare changed as the step was being replayed");
   repeat_writes(use);
@@ -61,8 +61,8 @@ static lk_status repeat_use(void *state) {
     LK_TRY(lk_stepper_note(use->stepper, use->stepping, monitor, false));
   } else {
     memcpy(&monitor->given[LK_FIRST_BUFFER_SLOT], use->buffers, buffer_bytes(monitor));
-    LK_TRY(lk_monitor_make_claims(monitor, false));
-    memcpy(use->sent, monitor->claims, (size_t)(monitor->slots + 1) * sizeof *use->sent);
+    LK_TRY(lk_monitor_fill_inputs(monitor, false));
+    memcpy(use->sent, monitor->inputs, (size_t)(monitor->slots + 1) * sizeof *use->sent);
   }
   repeat_writes(use);
   return LK_OK;
@@ -70,7 +70,7 @@ static lk_status repeat_use(void *state) {
 
 static void release_use(void *state) {
   const recorded_use *use = state;
-  lk_monitor_let_go(use->monitor);
+  lk_monitor_unpin(use->monitor);
   lk_stepper_release(use->stepper);
   free(use->written);
   free(use->buffers);
@@ -81,8 +81,8 @@ static lk_status add_use(lk_monitor *monitor, recorded_use **out) {
   static const lk_replay_hook_type type = {sizeof(recorded_use), close_use, fit_use, repeat_use,
                                            .destroy = release_use};
   LK_TRY(lk_capture_add_hook(&type, out));
-  **out = (recorded_use){monitor, monitor->generation, .recording = lk_capture_number()};
-  lk_monitor_hold(monitor);
+  **out = (recorded_use){monitor, monitor->revision, .capture = lk_capture_number()};
+  lk_monitor_pin(monitor);
   return LK_OK;
 }
 
@@ -91,19 +91,19 @@ static lk_status spoil_on_failure(lk_status status) {
   return status;
 }
 
-static lk_status add_cast(lk_monitor *monitor, lk_claim **host, const void **device) {
+static lk_status add_encoding(lk_monitor *monitor, lk_slot_input **host, const void **device) {
   recorded_use *use = NULL;
   LK_TRY(add_use(monitor, &use));
   LK_TRY(LK_NEW(use->buffers, monitor->options.buffer_slots + 1));
   memcpy(use->buffers, &monitor->given[LK_FIRST_BUFFER_SLOT], buffer_bytes(monitor));
-  LK_TRY(lk_capture_add_variable((size_t)(monitor->slots + 1) * sizeof(lk_claim), (void **)host,
+  LK_TRY(lk_capture_add_variable((size_t)(monitor->slots + 1) * sizeof(lk_slot_input), (void **)host,
                                  (void **)device));
   use->sent = *host;
   return LK_OK;
 }
 
-lk_status lk_monitor_record_cast(lk_monitor *monitor, lk_claim **host, const void **device) {
-  return spoil_on_failure(add_cast(monitor, host, device));
+lk_status lk_monitor_record_encode(lk_monitor *monitor, lk_slot_input **host, const void **device) {
+  return spoil_on_failure(add_encoding(monitor, host, device));
 }
 
 static lk_status add_step(lk_stepper *stepper, lk_monitor *monitor) {

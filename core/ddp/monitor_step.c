@@ -70,19 +70,19 @@ bool lk_parameter_is_unmonitored(const lk_tensor *parameter) {
   return slot && !slot->replica && !slot->owner && slot->accumulated.serial && lk_tensor_grad(parameter);
 }
 
-lk_loose_survey lk_stepper_survey(const lk_stepper *stepper) {
-  lk_loose_survey survey = {0};
+lk_unmonitored lk_stepper_find_unmonitored(const lk_stepper *stepper) {
+  lk_unmonitored found = {0};
   int64_t met = 0;
   for (int64_t i = 0; i < stepper->parameters.count; i++) {
     const lk_tensor *parameter = stepper->parameters.items[i];
     const lk_replica *replica = lk_replica_of(parameter);
-    if (replica && !survey.monitor) survey.monitor = replica->monitor->options.id;
+    if (replica && !found.monitor) found.monitor = replica->monitor->options.id;
     if (replica || !lk_parameter_is_unmonitored(parameter)) continue;
-    survey.elements += parameter->numel;
+    found.elements += parameter->numel;
     if (!met) met = slot_of(parameter)->met_monitor;
   }
-  if (!survey.monitor) survey.monitor = met;
-  return survey;
+  if (!found.monitor) found.monitor = met;
+  return found;
 }
 
 static bool is_rewritten(const lk_tensor *parameter) {
@@ -127,9 +127,9 @@ static lk_status visit_monitors(lk_stepper *stepper, monitor_visitor visit) {
       is_last = false;
     }
     last_id = next->options.id;
-    lk_monitor_hold(next);
+    lk_monitor_pin(next);
     lk_status status = visit(stepper, next);
-    lk_monitor_let_go(next);
+    lk_monitor_unpin(next);
     if (status != LK_OK || is_last) return status;
   }
 }
@@ -158,7 +158,7 @@ static lk_status refuse_nonfinite(lk_stepper *stepper, lk_monitor *monitor) {
     if (!stepper->stepping[i]) continue;
     lk_tensor *grad = lk_tensor_grad(stepper->parameters.items[i]);
     if (!grad || grad->numel == 0) continue;
-    if (monitor->vouches &&
+    if (monitor->gradients_are_finite &&
         lk_storage_has_stamp(grad->storage, slot_of(stepper->parameters.items[i])->averaged))
       continue;
     if (!lk_tensor_is_contiguous(grad)) {
@@ -182,7 +182,7 @@ static lk_status refuse_nonfinite(lk_stepper *stepper, lk_monitor *monitor) {
   LK_TRY(lk_kernel_run(&nonfinite_kernel, device, LK_FLOAT32, &arguments));
   if (!raises_alarm) return lk_monitor_report(monitor, false, false);
   monitor->may_have_alarm = true;
-  lk_ballot_handle_alarms();
+  lk_handle_device_alarms();
   return LK_OK;
 }
 
@@ -193,7 +193,7 @@ static void notice_edit(lk_replica *replica) {
   const lk_tensor *grad = lk_tensor_grad(replica->tensor);
   if (!grad || lk_storage_has_stamp(grad->storage, slot->averaged)) return;
   replica->edits++;
-  if ((replica->edits & (replica->edits - 1)) == 0) replica->is_touched = true;
+  if ((replica->edits & (replica->edits - 1)) == 0) replica->needs_whole_hash = true;
 }
 
 static lk_status begin(lk_stepper *stepper, lk_monitor *monitor) {
@@ -207,14 +207,14 @@ static lk_status begin(lk_stepper *stepper, lk_monitor *monitor) {
 
 lk_status lk_stepper_begin(lk_stepper *stepper) { return visit_monitors(stepper, begin); }
 
-static lk_status leave(lk_replica *replica, uint32_t settings, bool adds_piece) {
-  replica->is_excused = false;
+static lk_status note_post_step(lk_replica *replica, uint32_t settings, bool adds_piece) {
+  replica->is_dirty = false;
   if (replica->is_exempt) return LK_OK;
   replica->steps++;
   replica->is_near = replica->tensor->storage->device == replica->monitor->options.device;
-  replica->left += settings;
+  replica->post_step += settings;
   if (!adds_piece && replica->is_near) return LK_OK;
-  return lk_monitor_add_piece(replica->monitor, replica->tensor, replica->slot, false, &replica->left);
+  return lk_monitor_add_piece(replica->monitor, replica->tensor, replica->slot, false, &replica->post_step);
 }
 
 lk_status lk_stepper_note(lk_stepper *stepper, lk_replica *const *stepping, lk_monitor *monitor,
@@ -222,12 +222,13 @@ lk_status lk_stepper_note(lk_stepper *stepper, lk_replica *const *stepping, lk_m
   for (int64_t i = 0; i < stepper->parameters.count; i++) {
     if (!stepping[i]) continue;
     stepping[i]->was_ever_stepped = true;
-    LK_TRY(leave(stepping[i], stepper->settings_are_hints ? 0 : stepper->sums[stepper->groups[i] + 1],
-                 adds_pieces));
+    LK_TRY(note_post_step(
+        stepping[i], stepper->settings_are_hints ? 0 : stepper->sums[stepper->groups[i] + 1], adds_pieces));
   }
   for (int hint = 0; hint < LK_HINT_SLOTS; hint++) {
-    lk_claim *claim = &monitor->given[monitor->first_hint + hint];
-    *claim = (lk_claim){LK_CLAIM_LEFT | LK_CLAIM_EXCUSED, .left = claim->left + stepper->hints[hint]};
+    lk_slot_input *input = &monitor->given[monitor->first_hint + hint];
+    *input = (lk_slot_input){LK_INPUT_POST_STEP | LK_INPUT_DIRTY,
+                             .post_step = input->post_step + stepper->hints[hint]};
   }
   if (monitor->has_stepped) return LK_OK;
 
@@ -237,8 +238,9 @@ lk_status lk_stepper_note(lk_stepper *stepper, lk_replica *const *stepping, lk_m
   for (size_t i = 0; i < monitor->count; i++) {
     lk_replica *replica = monitor->replicas[i];
     if (adds_pieces) lk_replica_notice_write(replica);
-    replica->is_excused = false;
-    if (!replica->steps && !lk_tensor_requires_grad(replica->tensor)) LK_TRY(leave(replica, 0, adds_pieces));
+    replica->is_dirty = false;
+    if (!replica->steps && !lk_tensor_requires_grad(replica->tensor))
+      LK_TRY(note_post_step(replica, 0, adds_pieces));
   }
   monitor->steps++;
   return LK_OK;

@@ -12,9 +12,9 @@ typedef struct recorded_purpose {
   lk_purpose purpose;
 } recorded_purpose;
 
-struct lk_recorded_round {
+struct lk_recorded_reduction {
   lk_reducer *reducer;
-  lk_round_kind kind;
+  lk_reduction_kind kind;
   lk_averaging averaging;
   bool *used; /* by member */
   recorded_purpose *purposes;
@@ -22,66 +22,68 @@ struct lk_recorded_round {
 };
 
 /* A new layout shows in the gradients' slots. */
-static lk_fit fit_round(const void *state) {
-  const lk_recorded_round *recorded = state;
+static lk_fit fit_reduction(const void *state) {
+  const lk_recorded_reduction *recorded = state;
   return recorded->reducer->averaging == recorded->averaging ? LK_FITS : LK_OUTDATED;
 }
 
-static lk_status repeat_round(void *state) {
-  const lk_recorded_round *recorded = state;
+static lk_status repeat_reduction(void *state) {
+  const lk_recorded_reduction *recorded = state;
   lk_reducer *reducer = recorded->reducer;
-  for (int i = 0; i < reducer->count; i++) reducer->members[i].used = recorded->used[i];
-  lk_round_begin(reducer, recorded->kind);
+  for (int i = 0; i < reducer->count; i++) reducer->params[i].used = recorded->used[i];
+  lk_reduction_begin(reducer, recorded->kind);
   for (size_t i = 0; i < recorded->purpose_count; i++) {
     const recorded_purpose *entry = &recorded->purposes[i];
-    lk_purpose purpose = lk_round_purpose(reducer, entry->part);
+    lk_purpose purpose = lk_reduction_purpose(reducer, entry->part);
     lk_captured_call_rename(entry->purpose.text, purpose.text);
   }
   reducer->used.is_unread = lk_used_map_is_summed(reducer);
   for (int i = 0; i < reducer->count; i++)
-    reducer->used.counts[i] = recorded->used[i] * reducer->round.active;
-  reducer->has_unread_ballot = true;
-  if (reducer->options.monitor) reducer->options.monitor->next_salt = (uint32_t)reducer->round.label.number;
+    reducer->used.counts[i] = recorded->used[i] * reducer->reduction.active;
+  reducer->has_unchecked_flags = true;
+  if (reducer->options.monitor)
+    reducer->options.monitor->next_salt = (uint32_t)reducer->reduction.label.number;
   reducer->stats.reductions += (uint64_t)reducer->layout.bucket_count;
-  reducer->stats.backwards += recorded->kind == LK_BACKWARD_ROUND;
-  reducer->round = (lk_round){0};
+  reducer->stats.backwards += recorded->kind == LK_REDUCING_IN_BACKWARD;
+  reducer->reduction = (lk_ddp_reduction){0};
   return LK_OK;
 }
 
-static void release_round(void *state) {
-  lk_recorded_round *recorded = state;
+static void release_reduction(void *state) {
+  lk_recorded_reduction *recorded = state;
   lk_reducer_release(recorded->reducer);
   free(recorded->used);
   free(recorded->purposes);
 }
 
-lk_status lk_round_record(lk_reducer *reducer) {
-  static const lk_replay_hook_type type = {sizeof(lk_recorded_round), .fit = fit_round,
-                                           .repeat = repeat_round, .destroy = release_round};
-  lk_round *round = &reducer->round;
-  if (!lk_is_capturing() || round->recorded || round->has_voted) return LK_OK;
+lk_status lk_reduction_record(lk_reducer *reducer) {
+  static const lk_replay_hook_type type = {sizeof(lk_recorded_reduction), .fit = fit_reduction,
+                                           .repeat = repeat_reduction, .destroy = release_reduction};
+  lk_ddp_reduction *reduction = &reducer->reduction;
+  if (!lk_is_capturing() || reduction->recorded || reduction->has_own_error) return LK_OK;
   if (reducer->options.check_finite)
     return lk_capture_refuse("use DDP's check_finite, which reads the gradients on the host");
   for (int i = 0; i < reducer->count; i++) {
-    const lk_member *member = &reducer->members[i];
-    LK_REQUIRE(member->used || !lk_used_map_is_summed(reducer),
+    const lk_ddp_parameter *param = &reducer->params[i];
+    LK_REQUIRE(param->used || !lk_used_map_is_summed(reducer),
                "a captured function cannot leave %s without a gradient, since the host would have to read "
                "whether another rank has one",
-               member->name);
-    lk_capture_note_gradient(member->leaf);
+               param->name);
+    lk_capture_note_gradient(param->leaf);
   }
   LK_AUTO_FREE bool *used = NULL;
   LK_TRY(LK_NEW(used, reducer->count));
-  for (int i = 0; i < reducer->count; i++) used[i] = reducer->members[i].used;
-  LK_TRY(lk_capture_add_hook(&type, &round->recorded));
-  *round->recorded =
-      (lk_recorded_round){reducer, (lk_round_kind)round->label.kind, reducer->averaging, .used = used};
+  for (int i = 0; i < reducer->count; i++) used[i] = reducer->params[i].used;
+  LK_TRY(lk_capture_add_hook(&type, &reduction->recorded));
+  *reduction->recorded = (lk_recorded_reduction){reducer, (lk_reduction_kind)reduction->label.kind,
+                                                 reducer->averaging, .used = used};
   used = NULL;
   reducer->references++;
   return LK_OK;
 }
 
-void lk_round_record_purpose(lk_recorded_round *recorded, const char *part, const lk_purpose *purpose) {
+void lk_reduction_record_purpose(lk_recorded_reduction *recorded, const char *part,
+                                 const lk_purpose *purpose) {
   if (LK_RESERVE(recorded->purposes, recorded->purpose_capacity, recorded->purpose_count + 1) != LK_OK) {
     lk_capture_spoil("it ran out of memory");
     return;
@@ -94,14 +96,14 @@ void lk_round_record_purpose(lk_recorded_round *recorded, const char *part, cons
 bool lk_reducers_are_at_rest(void) {
   const lk_reducer *reducer = NULL;
   LIST_FOREACH(reducer, &lk_reducers, in_all) {
-    if (reducer->join.depth > 0 || reducer->round.label.kind != LK_NO_ROUND || reducer->observer.run)
+    if (reducer->join.depth > 0 || reducer->reduction.label.kind != LK_NOT_REDUCING || reducer->observer.run)
       return false;
   }
   return true;
 }
 
 static lk_status evict_held_gradients(const lk_reducer *reducer) {
-  for (int i = 0; i < reducer->count; i++) LK_TRY(lk_capture_evict_held_gradient(reducer->members[i].leaf));
+  for (int i = 0; i < reducer->count; i++) LK_TRY(lk_capture_evict_held_gradient(reducer->params[i].leaf));
   return LK_OK;
 }
 

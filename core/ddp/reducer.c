@@ -9,46 +9,47 @@ struct lk_reducer_list lk_reducers = LIST_HEAD_INITIALIZER(lk_reducers);
 void lk_reducer_release(lk_reducer *reducer) {
   if (!reducer || --reducer->references > 0) return;
   LIST_REMOVE(reducer, in_all);
-  if (reducer->options.monitor) lk_monitor_seal(reducer->options.monitor);
+  if (reducer->options.monitor) lk_monitor_finalize(reducer->options.monitor);
   lk_monitor_release(reducer->options.monitor);
   for (int i = 0; i < reducer->count; i++) {
-    lk_member *member = &reducer->members[i];
-    if (lk_slot_of(member)->owner == reducer) lk_leaf_clear_slot(member->leaf);
-    lk_node_release(member->leaf);
-    free(member->name);
+    lk_ddp_parameter *param = &reducer->params[i];
+    if (lk_slot_of(param)->owner == reducer) lk_leaf_clear_slot(param->leaf);
+    lk_node_release(param->leaf);
+    free(param->name);
   }
-  lk_tensor_list_clear(&reducer->parameters);
+  lk_tensor_list_clear(&reducer->tensors);
   lk_bucket_layout_clear(&reducer->layout);
   lk_tensor_release(reducer->used.summed);
   lk_means_free(reducer->means);
   free(reducer->used.counts);
   free(reducer->order);
-  free(reducer->votes);
-  free(reducer->flights);
-  free(reducer->members);
+  free(reducer->own_flags);
+  free(reducer->bucket_works);
+  free(reducer->params);
   free(reducer);
 }
 
-static lk_status enrol(lk_reducer *reducer, const lk_tensor_list *parameters, const char *const *names) {
+static lk_status add_parameters(lk_reducer *reducer, const lk_tensor_list *parameters,
+                                const char *const *names) {
   LK_REQUIRE(parameters->count > 0, "there is no parameter to reduce");
-  LK_TRY(LK_NEW(reducer->members, parameters->count));
-  LK_TRY(LK_NEW(reducer->flights, parameters->count));
+  LK_TRY(LK_NEW(reducer->params, parameters->count));
+  LK_TRY(LK_NEW(reducer->bucket_works, parameters->count));
   LK_TRY(LK_NEW(reducer->order, parameters->count));
   LK_TRY(LK_NEW(reducer->used.counts, parameters->count));
-  LK_TRY(lk_tensor_list_new(parameters->count, &reducer->parameters));
+  LK_TRY(lk_tensor_list_new(parameters->count, &reducer->tensors));
   for (int64_t i = 0; i < parameters->count; i++) {
     lk_node *leaf = lk_tensor_node(parameters->items[i]);
     LK_REQUIRE(lk_node_leaf(leaf), "parameter %s is not a leaf that requires a gradient", names[i]);
     const lk_reducer *previous = lk_node_leaf(leaf)->slot.owner;
-    LK_REQUIRE(!leaf->run && !(previous && previous->round.label.kind != LK_NO_ROUND),
+    LK_REQUIRE(!leaf->run && !(previous && previous->reduction.label.kind != LK_NOT_REDUCING),
                "parameter %s cannot be wrapped during its backward", names[i]);
-    lk_member *member = &reducer->members[reducer->count++];
-    member->leaf = leaf;
+    lk_ddp_parameter *param = &reducer->params[reducer->count++];
+    param->leaf = leaf;
     leaf->counted.references++;
-    reducer->parameters.items[i] = lk_tensor_retain(parameters->items[i]);
-    LK_TRY(lk_heap_copy_string(names[i], &member->name));
+    reducer->tensors.items[i] = lk_tensor_retain(parameters->items[i]);
+    LK_TRY(lk_heap_copy_string(names[i], &param->name));
   }
-  LK_TRY(LK_NEW(reducer->votes, lk_ballot_length(reducer)));
+  LK_TRY(LK_NEW(reducer->own_flags, lk_error_flags_length(reducer)));
   LK_TRY(lk_layout_first(reducer));
   return lk_means_attach(reducer);
 }
@@ -64,7 +65,7 @@ lk_status lk_reducer_new(const lk_tensor_list *parameters, const char *const *na
                           .options = *options};
   if (options->monitor) options->monitor->references++;
   LIST_INSERT_HEAD(&lk_reducers, reducer, in_all);
-  lk_status status = enrol(reducer, parameters, names);
+  lk_status status = add_parameters(reducer, parameters, names);
   if (status == LK_OK)
     *out = reducer;
   else
@@ -72,23 +73,22 @@ lk_status lk_reducer_new(const lk_tensor_list *parameters, const char *const *na
   return status;
 }
 
-lk_status lk_reducer_check_slot(const lk_reducer *reducer, const lk_member *member) {
-  const void *owner = lk_slot_of(member)->owner;
+lk_status lk_reducer_check_slot(const lk_reducer *reducer, const lk_ddp_parameter *param) {
+  const void *owner = lk_slot_of(param)->owner;
   if (owner == reducer) return LK_OK;
-  return LK_FAIL(LK_ERROR_AUTOGRAD, "DDP: parameter %s was %s after this wrapper was made", member->name,
+  return LK_FAIL(LK_ERROR_AUTOGRAD, "DDP: parameter %s was %s after this wrapper was made", param->name,
                  owner ? "wrapped again by another DDP" : "moved, converted or wrapped again");
 }
 
 lk_status lk_reducer_check_idle(const lk_reducer *reducer) {
-  LK_REQUIRE(reducer->round.label.kind == LK_NO_ROUND && !reducer->observer.run,
+  LK_REQUIRE(reducer->reduction.label.kind == LK_NOT_REDUCING && !reducer->observer.run,
              "this cannot be done while the wrapper is reducing its gradients");
   return LK_OK;
 }
 
 void lk_reducer_discard_gradients(lk_reducer *reducer) {
   for (int i = 0; i < reducer->count; i++) {
-    if (lk_slot_of(&reducer->members[i])->owner == reducer)
-      lk_leaf_discard_gradient(reducer->members[i].leaf);
+    if (lk_slot_of(&reducer->params[i])->owner == reducer) lk_leaf_discard_gradient(reducer->params[i].leaf);
   }
 }
 
@@ -96,11 +96,11 @@ lk_status lk_reducer_sync(lk_reducer *reducer) {
   LK_TRY(lk_reducer_check_idle(reducer));
   LK_TRY(lk_means_sync(reducer));
   for (int i = 0; i < reducer->count; i++) {
-    lk_member *member = &reducer->members[i];
-    member->used = lk_slot_of(member)->unreduced || lk_slot_of(member)->assigned;
+    lk_ddp_parameter *param = &reducer->params[i];
+    param->used = lk_slot_of(param)->unreduced || lk_slot_of(param)->assigned;
   }
-  lk_round_begin(reducer, LK_SYNC_ROUND);
-  return lk_round_complete(reducer);
+  lk_reduction_begin(reducer, LK_REDUCING_IN_SYNC);
+  return lk_reduction_run(reducer);
 }
 
 int64_t lk_replica_check_interval(void) { return lk_job()->settings.diagnosis.check_replicas; }
@@ -111,10 +111,10 @@ int lk_reducer_bucket_count(const lk_reducer *reducer) { return reducer->layout.
 
 lk_bucket_contents lk_reducer_bucket(const lk_reducer *reducer, int index) {
   const lk_bucket *bucket = &reducer->layout.buckets[index];
-  lk_bucket_contents contents = {.parameters = reducer->layout.members + bucket->first,
+  lk_bucket_contents contents = {.parameters = reducer->layout.indices + bucket->first,
                                  .count = bucket->count};
   for (int place = 0; place < bucket->count; place++) {
-    int64_t numel = reducer->parameters.items[contents.parameters[place]]->numel;
+    int64_t numel = reducer->tensors.items[contents.parameters[place]]->numel;
     contents.bytes += (size_t)(numel * lk_dtype_size(bucket->buffer->dtype));
   }
   return contents;

@@ -17,10 +17,10 @@ typedef struct lk_reducer_callbacks {
   lk_status (*start_bucket)(int64_t id, int bucket, lk_tensor *gradients);
   lk_status (*finish_bucket)(int64_t id, int bucket);
   /* Before the ballot is cast, on each rank that has data, to give the monitor its facts and buffers. */
-  lk_status (*prepare_ballot)(int64_t id, int source);
+  lk_status (*prepare_digests)(int64_t id, int source);
   /* After the buckets, on every rank, for collectives of its own. `source` is the lowest rank that still has
    * data, and `all_active` says whether every rank does. */
-  lk_status (*conclude)(int64_t id, int source, bool all_active);
+  lk_status (*after_buckets)(int64_t id, int source, bool all_active);
 } lk_reducer_callbacks;
 
 typedef struct lk_reducer_options {

@@ -4,23 +4,23 @@
 
 bool lk_used_map_is_summed(const lk_reducer *reducer) {
   return reducer->options.find_unused_parameters || reducer->options.static_graph ||
-         reducer->round.label.kind == LK_SYNC_ROUND;
+         reducer->reduction.label.kind == LK_REDUCING_IN_SYNC;
 }
 
 lk_status lk_used_map_start(lk_reducer *reducer) {
   lk_used_map *map = &reducer->used;
   bool is_summed = lk_used_map_is_summed(reducer);
   for (int i = 0; i < reducer->count; i++)
-    map->counts[i] = reducer->members[i].used * (is_summed ? 1 : reducer->round.active);
+    map->counts[i] = reducer->params[i].used * (is_summed ? 1 : reducer->reduction.active);
   map->is_unread = false;
   if (!is_summed) return LK_OK;
 
-  lk_device *device = reducer->layout.spare->storage->device;
+  lk_device *device = reducer->layout.error_flags->storage->device;
   if (!map->summed) LK_TRY(lk_tensor_new(&(lk_shape){1, {reducer->count}}, LK_INT32, device, &map->summed));
   LK_TRY(lk_tensor_write(map->summed, map->counts)); /* from a snapshot, so `counts` is free to change */
-  lk_purpose purpose = lk_round_purpose(reducer, "used map");
+  lk_purpose purpose = lk_reduction_purpose(reducer, "used map");
   lk_request request = {.kind = LK_ALL_REDUCE, .tensor = map->summed, .async = true, .purpose = purpose.text};
-  LK_TRY(lk_collective_start(reducer->options.group, &request, &reducer->round.map_work));
+  LK_TRY(lk_collective_start(reducer->options.group, &request, &reducer->reduction.map_work));
   map->is_unread = true;
   return LK_OK;
 }
@@ -33,7 +33,7 @@ static lk_status read_back(lk_used_map *map) {
 
 bool lk_used_map_is_needed(const lk_reducer *reducer) {
   for (int i = 0; i < reducer->count && lk_used_map_is_summed(reducer); i++) {
-    if (!reducer->members[i].used) return true;
+    if (!reducer->params[i].used) return true;
   }
   return false;
 }
@@ -41,16 +41,16 @@ bool lk_used_map_is_needed(const lk_reducer *reducer) {
 lk_status lk_used_map_apply(lk_reducer *reducer) {
   if (lk_used_map_is_needed(reducer)) LK_TRY(read_back(&reducer->used));
   for (int i = 0; i < reducer->count; i++) {
-    const lk_member *member = &reducer->members[i];
+    const lk_ddp_parameter *param = &reducer->params[i];
     if (reducer->used.counts[i] == 0) continue;
-    LK_TRY(lk_reducer_check_slot(reducer, member));
-    LK_TRY(lk_leaf_take_slot(member->leaf));
+    LK_TRY(lk_reducer_check_slot(reducer, param));
+    LK_TRY(lk_leaf_take_slot(param->leaf));
   }
   return LK_OK;
 }
 
 lk_status lk_reducer_used_map(lk_reducer *reducer, const int32_t **counts, int *count) {
-  LK_REQUIRE(!reducer->round.map_work, "the map is being summed; ask once backward has returned");
+  LK_REQUIRE(!reducer->reduction.map_work, "the map is being summed; ask once backward has returned");
   LK_TRY(read_back(&reducer->used));
   *counts = reducer->used.counts;
   *count = reducer->count;

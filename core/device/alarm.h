@@ -10,7 +10,7 @@ LK_BEGIN_C
 
 /* Both kernels are registered for float32, and take flags of any floating-point dtype.
  *
- *   "alarm_vote"    sets the first flag to 1 if a kernel has met a fault that no wait has reported yet
+ *   "alarm_set"    sets the first flag to 1 if a kernel has met a fault that no wait has reported yet
  *   "alarm_check"   if any flag is not 0, makes optimizer kernels do nothing until a wait reports a fault */
 typedef struct lk_alarm_arguments {
   void *flags;

@@ -11,7 +11,7 @@
 
 /* Items in host memory. In a capture the kernel reads `recorded` instead, a copy in device memory. */
 typedef struct lk_items {
-  const void *host, *recorded;
+  const void *host, *captured;
   int64_t count;
 } lk_items;
 
@@ -19,20 +19,20 @@ typedef struct lk_items {
 
 typedef struct lk_digest_header {
   uint32_t salt, next_salt;
-  uint32_t casts;         /* ballots so far */
+  uint32_t encodings;     /* ballots so far */
   uint32_t faulted_in;    /* the first of them to show a difference that the host has not read, or 0 */
   uint32_t total;         /* of the tensors' `now`; facts may differ by rank */
   uint32_t saw_nonfinite; /* in this rank's own gradients */
   uint32_t refused;       /* the label of a gradient that stopped a step, or 0 */
 } lk_digest_header;
 
-enum { LK_FOUND_FAULT = 1, LK_FOUND_NOW_DIFFERS = 2, LK_FOUND_LEFT_DIFFERS = 4 };
+enum { LK_FOUND_FAULT = 1, LK_FOUND_CURRENT_DIFFERS = 2, LK_FOUND_POST_STEP_DIFFERS = 4 };
 
 typedef struct lk_slot_digests {
-  uint32_t now, left;           /* sums that are being taken */
-  uint32_t sent_now, sent_left; /* as the last ballot had them */
-  uint32_t whole;               /* every byte is hashed, rather than a window */
-  uint32_t latest, found;       /* LK_FOUND bits of the last ballot, and of the one that `faulted_in` names */
+  uint32_t current, post_step;           /* sums that are being taken */
+  uint32_t sent_current, sent_post_step; /* as the last ballot had them */
+  uint32_t whole;                        /* every byte is hashed, rather than a window */
+  uint32_t latest, found; /* LK_FOUND bits of the last ballot, and of the one that `faulted_in` names */
 } lk_slot_digests;
 
 typedef struct lk_rank_digests {
@@ -61,7 +61,7 @@ typedef struct lk_digest_arguments {
   const lk_digest_piece *pieces; /* in host memory */
   int64_t count;
   lk_digest_header *header;
-  bool is_left; /* which of the two sums */
+  bool is_post_step; /* which of the two sums */
 } lk_digest_arguments;
 
 /* For one position, no two words give the same, so a change to a single word always shows in the sum. */
@@ -125,29 +125,29 @@ typedef struct lk_finite_arguments {
 
 enum {
   LK_DIGEST_BITS = 12,
-  LK_DIGEST_CELLS = 16,
+  LK_DIGEST_WIDTH = 16,
   LK_KEY_BITS = 27,
-  LK_KEY_CELLS = 32,
-  LK_RANK_CELLS = LK_DIGEST_CELLS + 1,
-  LK_FIRST_FLAG_CELL = 2 * LK_DIGEST_CELLS, /* of a slot, after its two digests */
-  LK_SLOT_CELLS = LK_FIRST_FLAG_CELL + 3
+  LK_KEY_WIDTH = 32,
+  LK_RANK_WIDTH = LK_DIGEST_WIDTH + 1,
+  LK_FLAGS_OFFSET = 2 * LK_DIGEST_WIDTH, /* of a slot, after its two digests */
+  LK_SLOT_WIDTH = LK_FLAGS_OFFSET + 3
 };
 
-typedef struct lk_cell_layout {
-  char *cells;
+typedef struct lk_code_layout {
+  char *code;
   int dtype;
   int ranks, slots;
   int keyed; /* the first slots, whose contents the ranks have not agreed on beforehand */
-} lk_cell_layout;
+} lk_code_layout;
 
-LK_SHARED int64_t lk_cells_of_rank(int rank) { return LK_KEY_CELLS + (int64_t)rank * LK_RANK_CELLS; }
+LK_SHARED int64_t lk_offset_of_rank(int rank) { return LK_KEY_WIDTH + (int64_t)rank * LK_RANK_WIDTH; }
 
-LK_SHARED int64_t lk_cells_of_slot(const lk_cell_layout *layout, int slot) {
-  return lk_cells_of_rank(layout->ranks) + (int64_t)slot * LK_SLOT_CELLS;
+LK_SHARED int64_t lk_offset_of_slot(const lk_code_layout *layout, int slot) {
+  return lk_offset_of_rank(layout->ranks) + (int64_t)slot * LK_SLOT_WIDTH;
 }
 
-LK_SHARED int64_t lk_cells_of_key(const lk_cell_layout *layout, int slot) {
-  return lk_cells_of_slot(layout, layout->slots) + (int64_t)slot * LK_KEY_CELLS;
+LK_SHARED int64_t lk_offset_of_key(const lk_code_layout *layout, int slot) {
+  return lk_offset_of_slot(layout, layout->slots) + (int64_t)slot * LK_KEY_WIDTH;
 }
 
 LK_SHARED uint32_t lk_count_ones(uint32_t bits) {
@@ -165,133 +165,135 @@ LK_SHARED bool lk_code_words_differ(uint32_t overlaid, int bits) {
   return overlaid != 0 && overlaid >> bits != (uint32_t)bits - lk_count_ones(overlaid & ((1U << bits) - 1));
 }
 
-#define LK_WRITE_CELLS(type, one) \
-  for (int i = 0; i < count; i++) ((type *)layout->cells)[first + i] = bits >> i & 1 ? (one) : 0
+#define LK_WRITE_BITS(type, one) \
+  for (int i = 0; i < count; i++) ((type *)layout->code)[first + i] = bits >> i & 1 ? (one) : 0
 
-LK_SHARED void lk_write_cells(const lk_cell_layout *layout, int64_t first, int count, uint32_t bits) {
+LK_SHARED void lk_write_bits(const lk_code_layout *layout, int64_t first, int count, uint32_t bits) {
   if (layout->dtype == LK_FLOAT32)
-    LK_WRITE_CELLS(float, 1.0F);
+    LK_WRITE_BITS(float, 1.0F);
   else if (layout->dtype == LK_FLOAT64)
-    LK_WRITE_CELLS(double, 1.0);
+    LK_WRITE_BITS(double, 1.0);
   else
-    LK_WRITE_CELLS(uint16_t, layout->dtype == LK_FLOAT16 ? 0x3C00 : 0x3F80);
+    LK_WRITE_BITS(uint16_t, layout->dtype == LK_FLOAT16 ? 0x3C00 : 0x3F80);
 }
 
-#define LK_READ_CELLS(type) \
-  for (int i = 0; i < count; i++) bits |= (uint32_t)(((const type *)layout->cells)[first + i] != 0) << i
+#define LK_READ_BITS(type) \
+  for (int i = 0; i < count; i++) bits |= (uint32_t)(((const type *)layout->code)[first + i] != 0) << i
 
-LK_SHARED uint32_t lk_read_cells(const lk_cell_layout *layout, int64_t first, int count) {
+LK_SHARED uint32_t lk_read_bits(const lk_code_layout *layout, int64_t first, int count) {
   uint32_t bits = 0;
   if (layout->dtype == LK_FLOAT32)
-    LK_READ_CELLS(float);
+    LK_READ_BITS(float);
   else if (layout->dtype == LK_FLOAT64)
-    LK_READ_CELLS(double);
+    LK_READ_BITS(double);
   else
-    LK_READ_CELLS(uint16_t);
+    LK_READ_BITS(uint16_t);
   return bits;
 }
 
-/* Kernel "cast_digests" writes every cell, and starts the sums afresh. */
+/* Kernel "encode_digests" writes every cell, and starts the sums afresh. */
 
 enum {
-  LK_CLAIM_EXCUSED = 1, /* this rank has written it since it was stepped, and may yet put that right */
-  LK_CLAIM_TOUCHED = 2, /* it has been written since the last ballot, so a window would not be enough */
-  LK_CLAIM_INSISTS = 4, /* no excuse counts */
-  LK_CLAIM_NOW = 8,     /* this rank has a `now` for it */
-  LK_CLAIM_LEFT = 16    /* and a `left` */
+  LK_INPUT_DIRTY = 1,      /* this rank has written it since it was stepped, and may yet put that right */
+  LK_INPUT_HASH_WHOLE = 2, /* it has been written since the last ballot, so a window would not be enough */
+  LK_INPUT_STRICT = 4,     /* no excuse counts */
+  LK_INPUT_CURRENT = 8,    /* this rank has a `now` for it */
+  LK_INPUT_POST_STEP = 16  /* and a `left` */
 };
 
 /* What the host knows of a slot. Its sums are added to the device's. */
-typedef struct lk_claim {
-  uint32_t flags, key, now, left;
-} lk_claim;
+typedef struct lk_slot_input {
+  uint32_t flags, key, current, post_step;
+} lk_slot_input;
 
-typedef struct lk_cast_arguments {
-  lk_items claims; /* one for each slot, and a last one whose `key` is the next salt */
+typedef struct lk_encode_arguments {
+  lk_items inputs; /* one for each slot, and a last one whose `key` is the next salt */
   lk_digest_header *header;
-  lk_cell_layout layout;
+  lk_code_layout layout;
   int member;
-  bool abstains;
-} lk_cast_arguments;
+  bool has_no_data;
+} lk_encode_arguments;
 
-LK_SHARED void lk_cast_slot(const lk_cast_arguments *cast, int slot, lk_claim claim) {
-  const lk_cell_layout *layout = &cast->layout;
-  lk_slot_digests *digests = &lk_slots_after(cast->header)[slot];
-  uint32_t salt = cast->header->salt, flags = cast->abstains ? 0 : claim.flags;
-  uint32_t now = digests->now + claim.now, left = digests->left + claim.left;
-  uint32_t words = (flags & LK_CLAIM_NOW ? lk_code_word(now, salt, LK_DIGEST_BITS) : 0) |
-                   (flags & LK_CLAIM_LEFT ? lk_code_word(left, salt, LK_DIGEST_BITS) << LK_DIGEST_CELLS : 0);
-  lk_write_cells(layout, lk_cells_of_slot(layout, slot), 2 * LK_DIGEST_CELLS, words);
-  lk_write_cells(layout, lk_cells_of_slot(layout, slot) + LK_FIRST_FLAG_CELL, 3, flags);
+LK_SHARED void lk_encode_slot(const lk_encode_arguments *encode, int slot, lk_slot_input input) {
+  const lk_code_layout *layout = &encode->layout;
+  lk_slot_digests *digests = &lk_slots_after(encode->header)[slot];
+  uint32_t salt = encode->header->salt, flags = encode->has_no_data ? 0 : input.flags;
+  uint32_t current = digests->current + input.current, post_step = digests->post_step + input.post_step;
+  uint32_t words =
+      (flags & LK_INPUT_CURRENT ? lk_code_word(current, salt, LK_DIGEST_BITS) : 0) |
+      (flags & LK_INPUT_POST_STEP ? lk_code_word(post_step, salt, LK_DIGEST_BITS) << LK_DIGEST_WIDTH : 0);
+  lk_write_bits(layout, lk_offset_of_slot(layout, slot), 2 * LK_DIGEST_WIDTH, words);
+  lk_write_bits(layout, lk_offset_of_slot(layout, slot) + LK_FLAGS_OFFSET, 3, flags);
   if (slot < layout->keyed) {
-    uint32_t key = flags & (LK_CLAIM_NOW | LK_CLAIM_LEFT) ? lk_code_word(claim.key, 0, LK_KEY_BITS) : 0;
-    lk_write_cells(layout, lk_cells_of_key(layout, slot), LK_KEY_CELLS, key);
+    uint32_t key =
+        flags & (LK_INPUT_CURRENT | LK_INPUT_POST_STEP) ? lk_code_word(input.key, 0, LK_KEY_BITS) : 0;
+    lk_write_bits(layout, lk_offset_of_key(layout, slot), LK_KEY_WIDTH, key);
   }
-  digests->sent_now = now;
-  digests->sent_left = left;
-  digests->now = digests->left = 0;
+  digests->sent_current = current;
+  digests->sent_post_step = post_step;
+  digests->current = digests->post_step = 0;
 }
 
-LK_SHARED void lk_cast_header(const lk_cast_arguments *cast, lk_claim claim) {
-  const lk_cell_layout *layout = &cast->layout;
-  lk_digest_header *header = cast->header;
+LK_SHARED void lk_encode_header(const lk_encode_arguments *encode, lk_slot_input input) {
+  const lk_code_layout *layout = &encode->layout;
+  lk_digest_header *header = encode->header;
   uint32_t own = lk_code_word(header->total, header->salt, LK_DIGEST_BITS) |
-                 (uint32_t)(header->saw_nonfinite != 0) << LK_DIGEST_CELLS;
-  lk_write_cells(layout, 0, LK_KEY_CELLS, lk_code_word(header->salt, 0, LK_KEY_BITS));
+                 (uint32_t)(header->saw_nonfinite != 0) << LK_DIGEST_WIDTH;
+  lk_write_bits(layout, 0, LK_KEY_WIDTH, lk_code_word(header->salt, 0, LK_KEY_BITS));
   for (int member = 0; member < layout->ranks; member++) {
-    bool is_own = member == cast->member && !cast->abstains;
-    lk_write_cells(layout, lk_cells_of_rank(member), LK_RANK_CELLS, is_own ? own : 0);
+    bool is_own = member == encode->member && !encode->has_no_data;
+    lk_write_bits(layout, lk_offset_of_rank(member), LK_RANK_WIDTH, is_own ? own : 0);
   }
   header->total = header->saw_nonfinite = 0;
-  header->next_salt = claim.key;
-  header->casts++;
+  header->next_salt = input.key;
+  header->encodings++;
 }
 
-/* Kernel "judge_digests" reads the averaged cells. */
+/* Kernel "compare_digests" reads the averaged cells. */
 
-typedef struct lk_judge_arguments {
+typedef struct lk_compare_arguments {
   lk_digest_header *header;
-  lk_cell_layout layout;
+  lk_code_layout layout;
   bool raises_alarm;
-} lk_judge_arguments;
+} lk_compare_arguments;
 
 /* The first findings are kept until the host has read them. */
 LK_SHARED bool lk_findings_are_kept(const lk_digest_header *header) {
-  return header->faulted_in != 0 && header->faulted_in != header->casts;
+  return header->faulted_in != 0 && header->faulted_in != header->encodings;
 }
 
 /* Returns whether the slot is at fault. */
-LK_SHARED bool lk_judge_slot(const lk_judge_arguments *judge, int slot) {
-  const lk_cell_layout *layout = &judge->layout;
-  uint32_t words = lk_read_cells(layout, lk_cells_of_slot(layout, slot), 2 * LK_DIGEST_CELLS);
-  uint32_t flags = lk_read_cells(layout, lk_cells_of_slot(layout, slot) + LK_FIRST_FLAG_CELL, 3);
-  bool now = lk_code_words_differ(words & ((1U << LK_DIGEST_CELLS) - 1), LK_DIGEST_BITS);
-  bool left = lk_code_words_differ(words >> LK_DIGEST_CELLS, LK_DIGEST_BITS);
-  if (now || left) {
+LK_SHARED bool lk_compare_slot(const lk_compare_arguments *compare, int slot) {
+  const lk_code_layout *layout = &compare->layout;
+  uint32_t words = lk_read_bits(layout, lk_offset_of_slot(layout, slot), 2 * LK_DIGEST_WIDTH);
+  uint32_t flags = lk_read_bits(layout, lk_offset_of_slot(layout, slot) + LK_FLAGS_OFFSET, 3);
+  bool current = lk_code_words_differ(words & ((1U << LK_DIGEST_WIDTH) - 1), LK_DIGEST_BITS);
+  bool post_step = lk_code_words_differ(words >> LK_DIGEST_WIDTH, LK_DIGEST_BITS);
+  if (current || post_step) {
     uint32_t key =
-        slot < layout->keyed ? lk_read_cells(layout, lk_cells_of_key(layout, slot), LK_KEY_CELLS) : 0;
+        slot < layout->keyed ? lk_read_bits(layout, lk_offset_of_key(layout, slot), LK_KEY_WIDTH) : 0;
     if (lk_code_words_differ(key, LK_KEY_BITS) ||
-        lk_code_words_differ(lk_read_cells(layout, 0, LK_KEY_CELLS), LK_KEY_BITS))
-      now = left = false; /* the ranks have hashed different things */
+        lk_code_words_differ(lk_read_bits(layout, 0, LK_KEY_WIDTH), LK_KEY_BITS))
+      current = post_step = false; /* the ranks have hashed different things */
   }
-  bool is_excused = (flags & LK_CLAIM_EXCUSED) && !(flags & LK_CLAIM_INSISTS);
-  bool is_fault = is_excused ? now && left : now || left;
+  bool is_dirty = (flags & LK_INPUT_DIRTY) && !(flags & LK_INPUT_STRICT);
+  bool is_fault = is_dirty ? current && post_step : current || post_step;
 
-  lk_slot_digests *digests = &lk_slots_after(judge->header)[slot];
-  digests->whole = now || (flags & LK_CLAIM_TOUCHED);
-  digests->latest =
-      (is_fault ? LK_FOUND_FAULT : 0) | (now ? LK_FOUND_NOW_DIFFERS : 0) | (left ? LK_FOUND_LEFT_DIFFERS : 0);
-  if (lk_findings_are_kept(judge->header)) return is_fault;
+  lk_slot_digests *digests = &lk_slots_after(compare->header)[slot];
+  digests->whole = current || (flags & LK_INPUT_HASH_WHOLE);
+  digests->latest = (is_fault ? LK_FOUND_FAULT : 0) | (current ? LK_FOUND_CURRENT_DIFFERS : 0) |
+                    (post_step ? LK_FOUND_POST_STEP_DIFFERS : 0);
+  if (lk_findings_are_kept(compare->header)) return is_fault;
   digests->found = digests->latest;
-  if (is_fault) judge->header->faulted_in = judge->header->casts;
+  if (is_fault) compare->header->faulted_in = compare->header->encodings;
   return is_fault;
 }
 
-LK_SHARED void lk_judge_rank(const lk_judge_arguments *judge, int member) {
-  lk_digest_header *header = judge->header;
-  lk_rank_digests *rank = lk_ranks_after(header, judge->layout.slots) + member;
-  uint32_t cells = lk_read_cells(&judge->layout, lk_cells_of_rank(member), LK_RANK_CELLS);
-  if (!lk_findings_are_kept(header)) rank->total = cells & ((1U << LK_DIGEST_CELLS) - 1);
-  if (!header->refused) rank->streak = cells >> LK_DIGEST_CELLS ? rank->streak + 1 : 0;
+LK_SHARED void lk_compare_rank(const lk_compare_arguments *compare, int member) {
+  lk_digest_header *header = compare->header;
+  lk_rank_digests *rank = lk_ranks_after(header, compare->layout.slots) + member;
+  uint32_t code = lk_read_bits(&compare->layout, lk_offset_of_rank(member), LK_RANK_WIDTH);
+  if (!lk_findings_are_kept(header)) rank->total = code & ((1U << LK_DIGEST_WIDTH) - 1);
+  if (!header->refused) rank->streak = code >> LK_DIGEST_WIDTH ? rank->streak + 1 : 0;
   if (member == 0) header->salt = header->next_salt;
 }

@@ -68,23 +68,23 @@ typedef enum lk_means_fault {
   LK_MEANS_RESCALED,
 } lk_means_fault;
 
-typedef struct lk_means_verdict {
+typedef struct lk_means_result {
   int32_t fault;
   uint32_t key;
   int32_t member, other; /* the first that has the term, and one that differs from it */
-} lk_means_verdict;
+} lk_means_result;
 
-/* "means_judge" gives each of this member's means its divisor, and looks for a term that is weighted wrongly.
+/* "means_check" gives each of this member's means its divisor, and looks for a term that is weighted wrongly.
  * All members reach the same verdict. */
-typedef struct lk_means_judge_arguments {
+typedef struct lk_means_check_arguments {
   const lk_means_entry *table; /* [members, LK_ROW_ENTRIES] */
   int members, member;
-  double *divisors;          /* by entry, or NULL; a float32 fills the first half of its place */
-  lk_means_verdict *verdict; /* keeps the first fault */
-  uint8_t *flag;             /* a fault sets it to the low bytes of `one` */
+  double *divisors;        /* by entry, or NULL; a float32 fills the first half of its place */
+  lk_means_result *result; /* keeps the first fault */
+  uint8_t *flag;           /* a fault sets it to the low bytes of `one` */
   uint64_t one;
   int flag_bytes;
-} lk_means_judge_arguments;
+} lk_means_check_arguments;
 
 /* Recording */
 
@@ -134,11 +134,11 @@ typedef struct lk_means_place {
   uint32_t key;
 } lk_means_place;
 
-LK_SHARED bool lk_means_is_active(const lk_means_judge_arguments *p, int member) {
+LK_SHARED bool lk_means_is_active(const lk_means_check_arguments *p, int member) {
   return !(p->table[(int64_t)member * LK_ROW_ENTRIES].flags & LK_ENTRY_INACTIVE);
 }
 
-LK_SHARED const lk_means_entry *lk_means_find(const lk_means_judge_arguments *p, int member,
+LK_SHARED const lk_means_entry *lk_means_find(const lk_means_check_arguments *p, int member,
                                               lk_means_place place) {
   const lk_means_entry *list = p->table + (int64_t)member * LK_ROW_ENTRIES + place.first;
   for (int i = 0; i < place.length && list[i].key != 0; i++) {
@@ -147,7 +147,7 @@ LK_SHARED const lk_means_entry *lk_means_find(const lk_means_judge_arguments *p,
   return 0;
 }
 
-LK_SHARED lk_means_comparison lk_means_compare(const lk_means_judge_arguments *p, lk_means_place place) {
+LK_SHARED lk_means_comparison lk_means_compare(const lk_means_check_arguments *p, lk_means_place place) {
   lk_means_comparison all = {0, 0, -1, -1, 0, 0, 0, 0, true, true, true, true, true, true};
   const lk_means_entry *first = 0;
   for (int member = 0; member < p->members; member++) {
@@ -174,7 +174,7 @@ LK_SHARED lk_means_comparison lk_means_compare(const lk_means_judge_arguments *p
 }
 
 /* Whether the factors are `total` shared out in proportion to the counts, or to the rows. */
-LK_SHARED bool lk_means_are_shares(const lk_means_judge_arguments *p, lk_means_place place,
+LK_SHARED bool lk_means_are_shares(const lk_means_check_arguments *p, lk_means_place place,
                                    const lk_means_comparison *all, double total) {
   bool of_counts = true, of_rows = true;
   for (int member = 0; member < p->members; member++) {
@@ -188,7 +188,7 @@ LK_SHARED bool lk_means_are_shares(const lk_means_judge_arguments *p, lk_means_p
 
 /* Whether a sum's factor differs between ranks. That of a rank that adds nothing says nothing, unless it is
  * the infinity that comes of dividing by no items. */
-LK_SHARED bool lk_means_sum_is_rescaled(const lk_means_judge_arguments *p, lk_means_place place) {
+LK_SHARED bool lk_means_sum_is_rescaled(const lk_means_check_arguments *p, lk_means_place place) {
   const lk_means_entry *first = 0;
   for (int member = 0; member < p->members; member++) {
     const lk_means_entry *entry = lk_means_find(p, member, place);
@@ -203,7 +203,7 @@ LK_SHARED bool lk_means_sum_is_rescaled(const lk_means_judge_arguments *p, lk_me
 }
 
 /* Whether every rank that has rows divides the term by their number, and those numbers differ. */
-LK_SHARED bool lk_means_divides_by_rows(const lk_means_judge_arguments *p, lk_means_place place) {
+LK_SHARED bool lk_means_divides_by_rows(const lk_means_check_arguments *p, lk_means_place place) {
   const lk_means_entry *first = 0;
   bool rows_differ = false;
   for (int member = 0; member < p->members; member++) {
@@ -226,7 +226,7 @@ LK_SHARED bool lk_means_is_plain(const lk_means_comparison *all) {
 }
 
 /* For a term that cannot be weighted, in a batch whose shares differ. */
-LK_SHARED lk_means_fault lk_means_judge_uneven(const lk_means_judge_arguments *p, lk_means_place place,
+LK_SHARED lk_means_fault lk_means_check_uneven(const lk_means_check_arguments *p, lk_means_place place,
                                                const lk_means_comparison *all) {
   bool is_everywhere = all->holders == all->active;
   if (is_everywhere && all->same_rows) return LK_MEANS_RIGHT; /* the Loader's group is another */
@@ -251,7 +251,7 @@ LK_SHARED lk_means_fault lk_means_judge_uneven(const lk_means_judge_arguments *p
   return all->ran_once ? LK_MEANS_RESCALED : LK_MEANS_REPEATED;
 }
 
-LK_SHARED lk_means_fault lk_means_judge_term(const lk_means_judge_arguments *p, lk_means_place place,
+LK_SHARED lk_means_fault lk_means_check_term(const lk_means_check_arguments *p, lk_means_place place,
                                              const lk_means_comparison *all) {
   bool is_in_window = place.first > 0, is_too_late = is_in_window || all->flags & LK_ENTRY_MIXED;
   if (lk_means_is_plain(all)) {
@@ -259,12 +259,12 @@ LK_SHARED lk_means_fault lk_means_judge_term(const lk_means_judge_arguments *p, 
     return is_in_window ? LK_MEANS_IN_WINDOW : LK_MEANS_TOO_MANY;
   }
   bool is_suspect = all->flags & LK_ENTRY_UNEVEN && !(all->flags & LK_ENTRY_MIXED);
-  return is_suspect ? lk_means_judge_uneven(p, place, all) : LK_MEANS_RIGHT;
+  return is_suspect ? lk_means_check_uneven(p, place, all) : LK_MEANS_RIGHT;
 }
 
 /* DDP divides by the number of ranks, so a rank's sum is divided by the average count. Equal counts keep
  * their bits. A weighted cover has changed the factors of what it covers, which is then left alone. */
-LK_SHARED void lk_means_give_divisors(const lk_means_judge_arguments *p) {
+LK_SHARED void lk_means_give_divisors(const lk_means_check_arguments *p) {
   const lk_means_entry *own = p->table + (int64_t)p->member * LK_ROW_ENTRIES;
   uint64_t weighted = 0; /* a bit for each value of `cover` */
   for (int i = 0; i < LK_BACKWARD_ENTRIES && own[i].key != 0; i++) {
@@ -281,7 +281,7 @@ LK_SHARED void lk_means_give_divisors(const lk_means_judge_arguments *p) {
   }
 }
 
-LK_SHARED void lk_means_judge_list(const lk_means_judge_arguments *p, int member, int first, int length) {
+LK_SHARED void lk_means_check_list(const lk_means_check_arguments *p, int member, int first, int length) {
   const lk_means_entry *list = p->table + (int64_t)member * LK_ROW_ENTRIES + first;
   for (int i = 0; i < length && list[i].key != 0; i++) {
     lk_means_place place = {first, length, list[i].key};
@@ -289,18 +289,18 @@ LK_SHARED void lk_means_judge_list(const lk_means_judge_arguments *p, int member
     while (!lk_means_find(p, holder, place)) holder++;
     if (holder < member) continue; /* it has been judged */
     lk_means_comparison all = lk_means_compare(p, place);
-    lk_means_verdict verdict = {lk_means_judge_term(p, place, &all), place.key, all.first,
-                                LK_MAX(all.other, 0)};
-    if (verdict.fault == LK_MEANS_RIGHT) continue;
-    if (p->verdict->fault == LK_MEANS_RIGHT) *p->verdict = verdict;
+    lk_means_result result = {lk_means_check_term(p, place, &all), place.key, all.first,
+                              LK_MAX(all.other, 0)};
+    if (result.fault == LK_MEANS_RIGHT) continue;
+    if (p->result->fault == LK_MEANS_RIGHT) *p->result = result;
     for (int byte = 0; byte < p->flag_bytes; byte++) p->flag[byte] = (uint8_t)(p->one >> 8 * byte);
   }
 }
 
-LK_SHARED void lk_means_judge(const lk_means_judge_arguments *p) {
+LK_SHARED void lk_means_check(const lk_means_check_arguments *p) {
   if (p->divisors) lk_means_give_divisors(p);
   for (int member = 0; member < p->members; member++) {
-    lk_means_judge_list(p, member, LK_BACKWARD_ENTRIES, LK_WINDOW_ENTRIES);
-    lk_means_judge_list(p, member, 0, LK_BACKWARD_ENTRIES);
+    lk_means_check_list(p, member, LK_BACKWARD_ENTRIES, LK_WINDOW_ENTRIES);
+    lk_means_check_list(p, member, 0, LK_BACKWARD_ENTRIES);
   }
 }

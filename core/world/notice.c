@@ -1,5 +1,5 @@
-/* No rank sends to itself, so the board of that channel is free. Its note holds the rank's farewell
- * (farewell.c), and the line in which a member would give its reason for dropping out holds the notice. */
+/* No rank sends to itself, so the board of that channel is free. Its note holds the rank's exit record
+ * (exit_record.c), and the line in which a member would give its reason for dropping out holds the notice. */
 #include "world/notice.h"
 
 #include "comm/group.h"

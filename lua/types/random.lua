@@ -1,5 +1,5 @@
 ---@meta
--- Declares the bindings in lua/bind/tensor/recompute.c, for the generator's lanes.
+-- Declares the bindings in lua/bind/tensor/recompute.c, for the generator's substreams.
 
 ---@class lk.Core
----@field set_random_lane fun(lane: integer): integer
+---@field set_random_substream fun(substream: integer): integer

@@ -50,7 +50,7 @@ describe("draws inside a wrapper's forward #device", function()
 
       lk.manual_seed(5)
       assert.same(first:tolist(), ddp(x):tolist())
-      lk.manual_seed(6 - rank) -- no rank's lane is that of a neighbouring seed
+      lk.manual_seed(6 - rank) -- no rank's substream is that of a neighbouring seed
       assert.equal(3, count_distinct(ddp(x)))
 
       lk.manual_seed(5)

@@ -23,8 +23,8 @@ static lk_status digest(lk_device *device, const void *arguments) {
     uint32_t sum = hash_words(piece->data, first, LK_MIN(end, complete));
     if (end > complete) sum += lk_digest_mix(lk_digest_word_by_bytes(piece, complete), (uint32_t)complete);
     lk_slot_digests *slot = &lk_slots_after(job->header)[piece->slot];
-    *(job->is_left ? &slot->left : &slot->now) += sum;
-    if (!job->is_left) job->header->total += sum;
+    *(job->is_post_step ? &slot->post_step : &slot->current) += sum;
+    if (!job->is_post_step) job->header->total += sum;
   }
   return LK_OK;
 }
@@ -67,29 +67,29 @@ static lk_status find_nonfinite(lk_device *device, const void *arguments) {
 }
 LK_KERNEL("find_nonfinite", LK_FLOAT32, find_nonfinite);
 
-LK_VECTORISED static void cast_slots(lk_cast_arguments job) {
-  const lk_claim *claims = job.claims.host;
-  for (int slot = 0; slot < job.layout.slots; slot++) lk_cast_slot(&job, slot, claims[slot]);
+LK_VECTORISED static void encode_slots(lk_encode_arguments job) {
+  const lk_slot_input *inputs = job.inputs.host;
+  for (int slot = 0; slot < job.layout.slots; slot++) lk_encode_slot(&job, slot, inputs[slot]);
 }
 
-static lk_status cast_digests(lk_device *device, const void *arguments) {
+static lk_status encode_digests(lk_device *device, const void *arguments) {
   (void)device;
-  const lk_cast_arguments *job = arguments;
-  cast_slots(*job);
-  lk_cast_header(job, ((const lk_claim *)job->claims.host)[job->layout.slots]);
+  const lk_encode_arguments *job = arguments;
+  encode_slots(*job);
+  lk_encode_header(job, ((const lk_slot_input *)job->inputs.host)[job->layout.slots]);
   return LK_OK;
 }
-LK_KERNEL("cast_digests", LK_FLOAT32, cast_digests);
+LK_KERNEL("encode_digests", LK_FLOAT32, encode_digests);
 
-__attribute__((flatten)) LK_VECTORISED static void judge_slots(lk_judge_arguments job) {
-  for (int slot = 0; slot < job.layout.slots; slot++) lk_judge_slot(&job, slot);
+__attribute__((flatten)) LK_VECTORISED static void compare_slots(lk_compare_arguments job) {
+  for (int slot = 0; slot < job.layout.slots; slot++) lk_compare_slot(&job, slot);
 }
 
-static lk_status judge_digests(lk_device *device, const void *arguments) {
+static lk_status compare_digests(lk_device *device, const void *arguments) {
   (void)device;
-  const lk_judge_arguments *job = arguments;
-  judge_slots(*job);
-  for (int member = 0; member < job->layout.ranks; member++) lk_judge_rank(job, member);
+  const lk_compare_arguments *job = arguments;
+  compare_slots(*job);
+  for (int member = 0; member < job->layout.ranks; member++) lk_compare_rank(job, member);
   return LK_OK;
 }
-LK_KERNEL("judge_digests", LK_FLOAT32, judge_digests);
+LK_KERNEL("compare_digests", LK_FLOAT32, compare_digests);

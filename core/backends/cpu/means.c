@@ -8,9 +8,9 @@ static lk_status record(lk_device *device, const void *arguments) {
 }
 LK_KERNEL("means_record", LK_FLOAT64, record);
 
-static lk_status judge(lk_device *device, const void *arguments) {
+static lk_status check(lk_device *device, const void *arguments) {
   (void)device;
-  lk_means_judge(arguments);
+  lk_means_check(arguments);
   return LK_OK;
 }
-LK_KERNEL("means_judge", LK_FLOAT64, judge);
+LK_KERNEL("means_check", LK_FLOAT64, check);

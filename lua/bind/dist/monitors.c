@@ -1,10 +1,10 @@
-/* ddp/monitor.h, and the farewells in which monitors are compared for the last time. Slots count from 0 here
- * too, since scripts never see them. */
+/* ddp/monitor.h, and the exit records in which monitors are compared for the last time. Slots count from 0
+ * here too, since scripts never see them. */
 #include "bind/dist/dist.h"
 
 #include "autograd/leaf.h"
 #include "base/hash.h"
-#include "world/farewell.h"
+#include "world/exit_record.h"
 
 static const char name[] = "DDP";
 
@@ -114,17 +114,17 @@ static int exempt(lua_State *L) {
   return 0;
 }
 
-/* give_fact(slot, key, value) */
-static int give_fact(lua_State *L) {
-  lk_monitor_give_fact(bind_check_monitor(L, 1), check_int(L, 2), check_digest(L, 3), check_digest(L, 4));
+/* set_fact(slot, key, value) */
+static int set_fact(lua_State *L) {
+  lk_monitor_set_fact(bind_check_monitor(L, 1), check_int(L, 2), check_digest(L, 3), check_digest(L, 4));
   return 0;
 }
 
-/* give_buffer(buffer, slot, key, insists) */
-static int give_buffer(lua_State *L) {
+/* add_buffer(buffer, slot, key, insists) */
+static int add_buffer(lua_State *L) {
   BIND_CALL(L, name,
-            lk_monitor_give_buffer(bind_check_monitor(L, 1), bind_check_tensor(L, 2, name), check_int(L, 3),
-                                   check_digest(L, 4), lua_toboolean(L, 5)));
+            lk_monitor_add_buffer(bind_check_monitor(L, 1), bind_check_tensor(L, 2, name), check_int(L, 3),
+                                  check_digest(L, 4), lua_toboolean(L, 5)));
   return 0;
 }
 
@@ -133,8 +133,8 @@ static int note_reported(lua_State *L) {
   return 0;
 }
 
-static int is_excused(lua_State *L) {
-  lua_pushboolean(L, lk_monitor_is_excused(bind_check_monitor(L, 1), check_int(L, 2)));
+static int is_dirty(lua_State *L) {
+  lua_pushboolean(L, lk_monitor_is_dirty(bind_check_monitor(L, 1), check_int(L, 2)));
   return 1;
 }
 
@@ -151,11 +151,11 @@ static int findings(lua_State *L) {
   lua_newtable(L);
   for (int slot = 0; slot < lk_monitor_slot_count(object->monitor); slot++) {
     lk_slot_finding found = lk_monitor_slot_finding(object->monitor, slot);
-    if (!found.now_differs && !found.left_differs) continue;
+    if (!found.current_differs && !found.post_step_differs) continue;
     lua_newtable(L);
     set_flag(L, "is_fault", found.is_fault);
-    set_flag(L, "now_differs", found.now_differs);
-    set_integer(L, "digest", found.now_differs ? found.now : found.left);
+    set_flag(L, "current_differs", found.current_differs);
+    set_integer(L, "digest", found.current_differs ? found.current : found.post_step);
     lua_rawseti(L, -2, slot);
   }
   lua_setfield(L, -2, "slots");
@@ -170,12 +170,12 @@ static int findings(lua_State *L) {
 }
 
 /* Returns the slots that hold anything, and whether a difference has been reported. */
-static int conclude(lua_State *L) {
+static int final_digests(lua_State *L) {
   lk_monitor *monitor = bind_check_monitor(L, 1);
   int count = lk_monitor_slot_count(monitor);
   lk_final_slot *slots = lua_newuserdatauv(L, (size_t)count * sizeof *slots, 0);
   bool was_reported = false;
-  BIND_CALL(L, "at exit", lk_monitor_conclude(monitor, slots, &was_reported));
+  BIND_CALL(L, "at exit", lk_monitor_final_digests(monitor, slots, &was_reported));
   lua_newtable(L);
   for (int slot = 0, listed = 0; slot < count; slot++) {
     if (!slots[slot].is_present) continue;
@@ -183,8 +183,8 @@ static int conclude(lua_State *L) {
     set_integer(L, "slot", slot);
     set_integer(L, "key", slots[slot].key);
     set_integer(L, "whole", slots[slot].whole);
-    if (slots[slot].has_left) set_integer(L, "left", slots[slot].left);
-    set_flag(L, "is_excused", slots[slot].is_excused);
+    if (slots[slot].has_post_step) set_integer(L, "post_step", slots[slot].post_step);
+    set_flag(L, "is_dirty", slots[slot].is_dirty);
     set_flag(L, "was_ever_stepped", slots[slot].was_ever_stepped);
     set_flag(L, "was_written", slots[slot].was_written);
     set_flag(L, "is_doubtful", slots[slot].is_doubtful);
@@ -228,8 +228,8 @@ static int set(lua_State *L) {
   return 0;
 }
 
-static int survey(lua_State *L) {
-  lk_loose_survey found = lk_stepper_survey(check_stepper(L));
+static int find_unmonitored(lua_State *L) {
+  lk_unmonitored found = lk_stepper_find_unmonitored(check_stepper(L));
   lua_pushinteger(L, found.elements);
   lua_pushinteger(L, found.monitor);
   return 2;
@@ -268,21 +268,21 @@ static int shared_elements(lua_State *L) {
   return 1;
 }
 
-/* Farewells */
+/* Exit records */
 
-static int leave_farewell(lua_State *L) {
+static int publish_exit_record(lua_State *L) {
   size_t length = 0;
   const char *bytes = luaL_checklstring(L, 1, &length);
-  BIND_CALL(L, "at exit", lk_farewell_leave(bytes, length));
+  BIND_CALL(L, "at exit", lk_exit_record_publish(bytes, length));
   return 0;
 }
 
-static int farewell_of(lua_State *L) {
+static int exit_record_of(lua_State *L) {
   int rank = check_int(L, 1);
   const char *bytes = NULL;
   size_t length = 0;
   luaL_argcheck(L, rank >= 0 && rank < lk_job_size(), 1, "no such rank");
-  BIND_CALL(L, "at exit", lk_farewell_of(rank, &bytes, &length));
+  BIND_CALL(L, "at exit", lk_exit_record_of(rank, &bytes, &length));
   if (bytes) lua_pushlstring(L, bytes, length);
   return bytes != NULL;
 }
@@ -290,16 +290,16 @@ static int farewell_of(lua_State *L) {
 void bind_open_monitors(lua_State *L) {
   static const luaL_Reg monitor_methods[] = {{"adopt", adopt},
                                              {"exempt", exempt},
-                                             {"give_fact", give_fact},
-                                             {"give_buffer", give_buffer},
+                                             {"set_fact", set_fact},
+                                             {"add_buffer", add_buffer},
                                              {"note_reported", note_reported},
-                                             {"is_excused", is_excused},
+                                             {"is_dirty", is_dirty},
                                              {"was_written", was_written},
                                              {"findings", findings},
-                                             {"conclude", conclude},
+                                             {"final_digests", final_digests},
                                              {NULL, NULL}};
   static const luaL_Reg stepper_methods[] = {{"set", set},
-                                             {"survey", survey},
+                                             {"find_unmonitored", find_unmonitored},
                                              {"accept_hand_averaged", accept_own_hand_averaged},
                                              {"begin_step", begin_step},
                                              {"end_step", end_step},
@@ -310,8 +310,8 @@ void bind_open_monitors(lua_State *L) {
                                        {"is_unmonitored", is_unmonitored},
                                        {"accept_hand_averaged", accept_hand_averaged},
                                        {"shared_elements", shared_elements},
-                                       {"leave_farewell", leave_farewell},
-                                       {"farewell_of", farewell_of},
+                                       {"publish_exit_record", publish_exit_record},
+                                       {"exit_record_of", exit_record_of},
                                        {NULL, NULL}};
   bind_define_class_with_methods(L, &monitor_class, monitor_methods);
   bind_define_class_with_methods(L, &stepper_class, stepper_methods);
@@ -320,6 +320,6 @@ void bind_open_monitors(lua_State *L) {
   set_integer(L, "facts", LK_FACT_SLOTS);
   set_integer(L, "loose", LK_LOOSE_SLOTS);
   set_integer(L, "hints", LK_HINT_SLOTS);
-  set_integer(L, "farewell_bytes", LK_FAREWELL_BYTES);
+  set_integer(L, "exit_record_bytes", LK_EXIT_RECORD_BYTES);
   lua_setfield(L, -2, "monitor_limits");
 }

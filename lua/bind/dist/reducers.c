@@ -49,12 +49,12 @@ static lk_status finish_bucket(int64_t id, int bucket) {
   return bind_call_back(run_event, &(event){id, "finish_bucket", .number = bucket + 1});
 }
 
-static lk_status prepare_ballot(int64_t id, int source) {
-  return bind_call_back(run_event, &(event){id, "prepare_ballot", .number = source});
+static lk_status prepare_digests(int64_t id, int source) {
+  return bind_call_back(run_event, &(event){id, "prepare_digests", .number = source});
 }
 
-static lk_status conclude(int64_t id, int source, bool all_active) {
-  return bind_call_back(run_event, &(event){id, "conclude", source, .flag = all_active});
+static lk_status after_buckets(int64_t id, int source, bool all_active) {
+  return bind_call_back(run_event, &(event){id, "after_buckets", source, .flag = all_active});
 }
 
 static bool flag_field(lua_State *L, int table, const char *name) {
@@ -78,7 +78,7 @@ static int create(lua_State *L) {
       .check_finite = flag_field(L, 5, "check_finite"),
       .averages_ranks = flag_field(L, 5, "averages_ranks"),
       .monitor = bind_check_monitor(L, 7),
-      .callbacks = {bind_number_callback(L, 6), start_bucket, finish_bucket, prepare_ballot, conclude}};
+      .callbacks = {bind_number_callback(L, 6), start_bucket, finish_bucket, prepare_digests, after_buckets}};
   lk_tensor_list *parameters = bind_check_list(L, 1, BIND_DENSE, "DDP");
   const char **names = lua_newuserdatauv(L, (size_t)parameters->count * sizeof *names, 0);
   reducer_object *made = bind_new_object(L, &reducer_class, sizeof *made);

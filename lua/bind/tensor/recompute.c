@@ -24,7 +24,7 @@ static lk_tensor *tensor_at(lua_State *L, int index) {
 
 static lk_random next_draw(void) {
   lk_generator state = lk_generator_state();
-  return lk_generator_stream(&state, state.lane);
+  return lk_generator_stream(&state, state.substream);
 }
 
 bind_call bind_begin_call(lua_State *L) {
@@ -171,12 +171,12 @@ static int set_random_state(lua_State *L) {
   return 0;
 }
 
-/* set_random_lane(lane) returns the lane that it replaces. */
-static int set_random_lane(lua_State *L) {
+/* set_random_substream(substream) returns the substream that it replaces. */
+static int set_random_substream(lua_State *L) {
   lk_generator state = lk_generator_state();
-  lua_Integer lane = luaL_checkinteger(L, 1);
-  lua_pushinteger(L, (lua_Integer)state.lane);
-  state.lane = state.is_private ? 0 : (uint64_t)lane;
+  lua_Integer substream = luaL_checkinteger(L, 1);
+  lua_pushinteger(L, (lua_Integer)state.substream);
+  state.substream = state.is_private ? 0 : (uint64_t)substream;
   lk_generator_set_state(state);
   return 1;
 }
@@ -188,7 +188,7 @@ void bind_open_recompute(lua_State *L) {
                                        {"spare_saved", spare_saved},
                                        {"random_state", random_state},
                                        {"set_random_state", set_random_state},
-                                       {"set_random_lane", set_random_lane},
+                                       {"set_random_substream", set_random_substream},
                                        {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
 }

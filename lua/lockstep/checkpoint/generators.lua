@@ -6,7 +6,7 @@ local generators = {}
 ---@class lk.SavedRandom
 ---@field seed integer of the tensors' generator, Philox 4x32-10
 ---@field position integer in blocks
----@field lane_position? integer the same, for draws inside a wrapper's forward
+---@field substream_position? integer the same, for draws inside a wrapper's forward
 ---@field is_private? true the seed is this rank's alone, and those draws use `position`
 ---@field lua integer[] the four words of math.random's xoshiro256**; none if a script has replaced that function
 
@@ -16,19 +16,19 @@ function generators.capture()
   for at = 1, #state, 8 do
     words[#words + 1] = ("=i8"):unpack(state, at)
   end
-  local saved = { seed = words[1], position = words[2], lane_position = words[3], lua = { table.unpack(words, 6) } }
+  local saved = { seed = words[1], position = words[2], substream_position = words[3], lua = { table.unpack(words, 6) } }
   saved.is_private = words[5] ~= 0 or nil
   return saved
 end
 
---- Version 1 has no lanes. If its ranks were seeded apart they need none, and the run goes on with the draws that it
---- would have had. If any two were seeded alike, lanes end their sharing of masks.
+--- Version 1 has no substreams. If its ranks were seeded apart they need none, and the run goes on with the draws that it
+--- would have had. If any two were seeded alike, substreams end their sharing of masks.
 ---@param parts { random: lk.SavedRandom }[] of a file, one for each rank
 function generators.migrate(parts)
   local seeds, are_apart = {}, #parts > 1
   for _, part in ipairs(parts) do
     local seed = tostring(part.random.seed)
-    are_apart, seeds[seed] = are_apart and not seeds[seed] and part.random.lane_position == nil, true
+    are_apart, seeds[seed] = are_apart and not seeds[seed] and part.random.substream_position == nil, true
   end
   for _, part in ipairs(are_apart and parts or {}) do
     part.random.is_private = true
@@ -41,25 +41,26 @@ end
 function generators.state_from(saved)
   local own = generators.capture().lua
   local lua = #saved.lua == #own and saved.lua or own
-  local lane = 0 -- a script goes on outside any forward
-  return ("=i8"):rep(5 + #lua):pack(saved.seed, saved.position, saved.lane_position or saved.position, lane,
+  local substream = 0 -- a script goes on outside any forward
+  return ("=i8"):rep(5 + #lua):pack(saved.seed, saved.position, saved.substream_position or saved.position, substream,
     saved.is_private and 1 or 0, table.unpack(lua))
 end
 
 --- For a rank that the checkpoint does not know. Seeded like rank 0, it shares that rank's streams, though not its
---- lane. Otherwise it keeps its own, but moves on in them, so that a run which is resumed again and again does not
+--- substream. Otherwise it keeps its own, but moves on in them, so that a run which is resumed again and again does not
 --- repeat itself.
 ---@param first lk.SavedRandom rank 0's
 ---@return lk.SavedRandom
 function generators.for_new_rank(first)
   local own = generators.capture()
   if own.seed == first.seed then
-    return { seed = first.seed, position = first.position, lane_position = first.lane_position, lua = first.lua }
+    return { seed = first.seed, position = first.position, substream_position = first.substream_position, lua = first
+    .lua }
   end
   for i, word in ipairs(own.lua) do
     own.lua[i] = word + (first.lua[i] or 0)
   end
-  own.position, own.lane_position = first.position, first.lane_position
+  own.position, own.substream_position = first.position, first.substream_position
   return own
 end
 

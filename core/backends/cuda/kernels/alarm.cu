@@ -6,7 +6,7 @@
 namespace lk {
 namespace {
 
-__global__ void vote_kernel(lk_alarm_arguments alarm, lk_cuda_faults faults) {
+__global__ void set_kernel(lk_alarm_arguments alarm, lk_cuda_faults faults) {
   if (threadIdx.x == 0 && faults.flags->claimed)
     write_element((char *)alarm.flags, (lk_dtype)alarm.dtype, 1.0F);
 }
@@ -19,12 +19,12 @@ __global__ void check_kernel(lk_alarm_arguments alarm, int64_t element_bytes, lk
   record_fault(faults, LK_CUDA_ALARM, 0, 0);
 }
 
-lk_status vote(lk_device *device, const void *arguments) {
+lk_status set(lk_device *device, const void *arguments) {
   lk_cuda_faults faults;
   LK_TRY(lk_cuda_faults_arm(device, &faults));
-  return launch(device, vote_kernel, 1, *(const lk_alarm_arguments *)arguments, faults);
+  return launch(device, set_kernel, 1, *(const lk_alarm_arguments *)arguments, faults);
 }
-LK_KERNEL("alarm_vote", LK_FLOAT32, vote);
+LK_KERNEL("alarm_set", LK_FLOAT32, set);
 
 lk_status check(lk_device *device, const void *arguments) {
   const auto &alarm = *(const lk_alarm_arguments *)arguments;

@@ -59,7 +59,7 @@ __device__ void raise_alarm(const lk_cuda_faults &faults) {
 }
 
 __global__ void digest_kernel(const __grid_constant__ Batch<lk_digest_piece> batch, lk_digest_header *header,
-                              bool is_left) {
+                              bool is_post_step) {
   Share share = share_of(batch);
   const lk_digest_piece piece = batch.pieces[share.piece];
   int64_t first = 0, end = 0, aligned = (uintptr_t)piece.data % 4 == 0 ? piece.bytes / 4 : 0;
@@ -78,13 +78,13 @@ __global__ void digest_kernel(const __grid_constant__ Batch<lk_digest_piece> bat
   }
   if (sum == 0) return;
   lk_slot_digests *slot = &lk_slots_after(header)[piece.slot];
-  atomicAdd(is_left ? &slot->left : &slot->now, sum);
-  if (!is_left) atomicAdd(&header->total, sum);
+  atomicAdd(is_post_step ? &slot->post_step : &slot->current, sum);
+  if (!is_post_step) atomicAdd(&header->total, sum);
 }
 
 lk_status digest(lk_device *device, const void *arguments) {
   const auto &job = *(const lk_digest_arguments *)arguments;
-  return launch_pieces(device, digest_kernel, job.pieces, job.count, job.header, job.is_left);
+  return launch_pieces(device, digest_kernel, job.pieces, job.count, job.header, job.is_post_step);
 }
 LK_KERNEL("digest", LK_FLOAT32, digest);
 
@@ -117,48 +117,49 @@ lk_status find_nonfinite(lk_device *device, const void *arguments) {
 }
 LK_KERNEL("find_nonfinite", LK_FLOAT32, find_nonfinite);
 
-struct Claims {
+struct Inputs {
   static constexpr int capacity = 240;
   int first, count;
-  lk_claim items[capacity];
+  lk_slot_input items[capacity];
 };
 
-__global__ void cast_kernel(const __grid_constant__ Claims claims, lk_cast_arguments cast) {
-  int place = (int)threadIdx.x, slot = claims.first + place;
-  if (place >= claims.count) return;
-  lk_claim claim =
-      cast.claims.recorded ? ((const lk_claim *)cast.claims.recorded)[slot] : claims.items[place];
-  if (slot < cast.layout.slots)
-    lk_cast_slot(&cast, slot, claim);
+__global__ void encode_kernel(const __grid_constant__ Inputs inputs, lk_encode_arguments encode) {
+  int place = (int)threadIdx.x, slot = inputs.first + place;
+  if (place >= inputs.count) return;
+  lk_slot_input input =
+      encode.inputs.captured ? ((const lk_slot_input *)encode.inputs.captured)[slot] : inputs.items[place];
+  if (slot < encode.layout.slots)
+    lk_encode_slot(&encode, slot, input);
   else
-    lk_cast_header(&cast, claim);
+    lk_encode_header(&encode, input);
 }
 
-lk_status cast_digests(lk_device *device, const void *arguments) {
-  const auto &cast = *(const lk_cast_arguments *)arguments;
-  for (int done = 0; done < cast.claims.count; done += Claims::capacity) {
-    Claims claims = {done, (int)LK_MIN(Claims::capacity, cast.claims.count - done), {}};
-    memcpy(claims.items, (const lk_claim *)cast.claims.host + done, (size_t)claims.count * sizeof(lk_claim));
-    LK_TRY(launch(device, cast_kernel, 1, claims, cast));
+lk_status encode_digests(lk_device *device, const void *arguments) {
+  const auto &encode = *(const lk_encode_arguments *)arguments;
+  for (int done = 0; done < encode.inputs.count; done += Inputs::capacity) {
+    Inputs inputs = {done, (int)LK_MIN(Inputs::capacity, encode.inputs.count - done), {}};
+    memcpy(inputs.items, (const lk_slot_input *)encode.inputs.host + done,
+           (size_t)inputs.count * sizeof(lk_slot_input));
+    LK_TRY(launch(device, encode_kernel, 1, inputs, encode));
   }
   return LK_OK;
 }
-LK_KERNEL("cast_digests", LK_FLOAT32, cast_digests);
+LK_KERNEL("encode_digests", LK_FLOAT32, encode_digests);
 
-__global__ void judge_kernel(lk_judge_arguments judge, lk_cuda_faults faults) {
+__global__ void compare_kernel(lk_compare_arguments compare, lk_cuda_faults faults) {
   int i = (int)thread_in_grid();
-  if (i < judge.layout.ranks) lk_judge_rank(&judge, i);
-  if (i < judge.layout.slots && lk_judge_slot(&judge, i) && judge.raises_alarm) raise_alarm(faults);
+  if (i < compare.layout.ranks) lk_compare_rank(&compare, i);
+  if (i < compare.layout.slots && lk_compare_slot(&compare, i) && compare.raises_alarm) raise_alarm(faults);
 }
 
-lk_status judge_digests(lk_device *device, const void *arguments) {
-  const auto &judge = *(const lk_judge_arguments *)arguments;
+lk_status compare_digests(lk_device *device, const void *arguments) {
+  const auto &compare = *(const lk_compare_arguments *)arguments;
   lk_cuda_faults faults;
   LK_TRY(lk_cuda_faults_arm(device, &faults));
-  return launch(device, judge_kernel, blocks_for(LK_MAX(judge.layout.ranks, judge.layout.slots)), judge,
-                faults);
+  return launch(device, compare_kernel, blocks_for(LK_MAX(compare.layout.ranks, compare.layout.slots)),
+                compare, faults);
 }
-LK_KERNEL("judge_digests", LK_FLOAT32, judge_digests);
+LK_KERNEL("compare_digests", LK_FLOAT32, compare_digests);
 
 } // namespace
 } // namespace lk

@@ -9,8 +9,8 @@ __global__ void record_kernel(lk_means_record_arguments p) {
   if (threadIdx.x == 0) lk_means_record(&p);
 }
 
-__global__ void judge_kernel(lk_means_judge_arguments p) {
-  if (threadIdx.x == 0) lk_means_judge(&p);
+__global__ void check_kernel(lk_means_check_arguments p) {
+  if (threadIdx.x == 0) lk_means_check(&p);
 }
 
 lk_status record(lk_device *device, const void *arguments) {
@@ -18,10 +18,10 @@ lk_status record(lk_device *device, const void *arguments) {
 }
 LK_KERNEL("means_record", LK_FLOAT64, record);
 
-lk_status judge(lk_device *device, const void *arguments) {
-  return launch(device, judge_kernel, 1, *(const lk_means_judge_arguments *)arguments);
+lk_status check(lk_device *device, const void *arguments) {
+  return launch(device, check_kernel, 1, *(const lk_means_check_arguments *)arguments);
 }
-LK_KERNEL("means_judge", LK_FLOAT64, judge);
+LK_KERNEL("means_check", LK_FLOAT64, check);
 
 } // namespace
 } // namespace lk

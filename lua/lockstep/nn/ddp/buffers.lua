@@ -80,14 +80,14 @@ function Watch:give(monitor, source)
       local is_updated = buffer.is_written and (buffer.is_updated_by_forward or buffer.writes > 1)
       -- A rank that has evaluated alone has updated it more often, whether or not its rows come into it.
       local has_extra_updates = buffer.is_updated_by_forward and buffer.is_written_outside
-      monitor:give_buffer(i, buffer.field.name, buffer.tensor, is_updated and core.job_rank() ~= source or false,
+      monitor:add_buffer(i, buffer.field.name, buffer.tensor, is_updated and core.job_rank() ~= source or false,
         has_extra_updates)
     end
   end
 end
 
 --- After a broadcast, whose writes are not the script's.
-function Watch:settle()
+function Watch:note_broadcast()
   for _, buffer in ipairs(self.buffers) do
     look_at(buffer)
     buffer.is_written, buffer.is_written_outside = false, false
@@ -101,7 +101,7 @@ local buffers = {}
 function buffers.watch(model)
   local self = setmetatable({ model = model, buffers = {} }, Watch)
   self:refresh()
-  self:settle()
+  self:note_broadcast()
   return self
 end
 

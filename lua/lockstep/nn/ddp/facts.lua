@@ -27,7 +27,7 @@ local function give(state)
     local key, value = fact.of(state)
     if key then
       monitor.fact_values[i - 1] = value
-      monitor.native:give_fact(i - 1, key, value --[[@as string]])
+      monitor.native:set_fact(i - 1, key, value --[[@as string]])
     end
   end
 end

@@ -45,8 +45,8 @@ DDP.wrapped_field = "module"
 ---@field no_sync lk.ScopeSetting
 ---@field has_used_no_sync? boolean
 ---@field broadcasts_buffers boolean
----@field rounds integer the reductions that have concluded
----@field lane? integer of the random generator, for its forwards
+---@field reductions integer the reductions that have concluded
+---@field substream? integer of the random generator, for its forwards
 ---@field inputs? lk.InputWatch
 ---@field hook? lk.CommHook
 
@@ -73,7 +73,7 @@ end
 
 ---@param state lk.DDPState
 ---@param source integer
-function events.prepare_ballot(state, source)
+function events.prepare_digests(state, source)
   if state.monitor.size > 1 then
     monitors.note_reduction(state.monitor)
     facts.give(state)
@@ -87,33 +87,33 @@ end
 ---@param state lk.DDPState
 ---@param replay_hooks lk.ReplayHooks
 ---@param interval integer
-local function record_round(state, replay_hooks, interval)
+local function record_reduction(state, replay_hooks, interval)
   local earlier = replay_hooks:count(state)
   replay_hooks:on_replay(function()
-    state.rounds = state.rounds + 1
+    state.reductions = state.reductions + 1
   end)
   replay_hooks:assume("the replicas were due to be compared", function()
-    return interval == 0 or (state.rounds + earlier) % interval ~= 0
+    return interval == 0 or (state.reductions + earlier) % interval ~= 0
   end)
 end
 
 ---@param state lk.DDPState
 ---@param source integer
 ---@param all_active boolean
-function events.conclude(state, source, all_active)
-  local steps, interval = state.rounds, core.replica_check_interval()
-  state.rounds = steps + 1
+function events.after_buckets(state, source, all_active)
+  local steps, interval = state.reductions, core.replica_check_interval()
+  state.reductions = steps + 1
   if current.replay_hooks then
-    record_round(state, current.replay_hooks, interval)
+    record_reduction(state, current.replay_hooks, interval)
   end
   if state.inputs then
-    state.inputs:conclude()
+    state.inputs:after_buckets()
   end
   if state.broadcasts_buffers then
     replicas.broadcast_buffers(state.model, state.group, source)
   end
   if state.buffers then
-    state.buffers:settle()
+    state.buffers:note_broadcast()
   end
   -- A rank that has run out of data falls behind until the join ends.
   if interval > 0 and steps % interval == 0 and all_active then
@@ -134,9 +134,9 @@ function DDP:init(module, options)
   replicas.broadcast_parameters(model, group, group:ranks()[1])
   replicas.broadcast_buffers(model, group, group:ranks()[1])
 
-  local state = { model = model, group = group, options = given, rounds = 0 }
+  local state = { model = model, group = group, options = given, reductions = 0 }
   state.broadcasts_buffers = given.broadcast_buffers ~= false
-  state.lane, state.inputs = draws.lane(group, given), inputs.watch(state)
+  state.substream, state.inputs = draws.substream(group, given), inputs.watch(state)
   state.buffers = given.broadcast_buffers == nil and group:size() > 1 and buffers.watch(model) or nil
   state.monitor = monitors.of_wrapper(state)
   local bucket_bytes = math.floor(given.bucket_cap_mb * (1 << 20))
@@ -152,7 +152,7 @@ end
 ---@usage ddp:forward(...)
 function DDP:forward(...)
   local state = state_of(self, "forward")
-  local _ <close> = draws.enter(not groups.stand_in and state.lane or nil)
+  local _ <close> = draws.enter(not groups.stand_in and state.substream or nil)
   if not core.is_grad_enabled() or groups.stand_in then
     return self.module(...)
   end

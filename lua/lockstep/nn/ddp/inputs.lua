@@ -67,8 +67,8 @@ local function read_before_replays(self, given, replay_hooks)
     held[i] = tensor:detach()
   end
   replay_hooks:assume("a wrapper's inputs were to be read", function()
-    if not self.is_finished and read_at ~= self.state.rounds then
-      read_at, self.forwards = self.state.rounds, self.forwards + 1
+    if not self.is_finished and read_at ~= self.state.reductions then
+      read_at, self.forwards = self.state.reductions, self.forwards + 1
       for i, tensor in ipairs(held) do
         held[i] = tensor:detach() -- a replay changes no version, so a new handle keeps the old hash from being used
       end
@@ -82,11 +82,11 @@ end
 ---@param bytes integer
 ---@return boolean
 local function is_due(self, bytes)
-  local period, rounds = WINDOW, self.state.rounds
-  while period * BYTES_A_STEP < bytes * WINDOW or rounds >= EARLY_STEPS and period * WINDOW < rounds do
+  local period, reductions = WINDOW, self.state.reductions
+  while period * BYTES_A_STEP < bytes * WINDOW or reductions >= EARLY_STEPS and period * WINDOW < reductions do
     period = 2 * period
   end
-  return rounds % period < WINDOW
+  return reductions % period < WINDOW
 end
 
 --- Takes the arguments of a forward.
@@ -133,7 +133,7 @@ end
 function Watch:end_step()
   local is_read = self.whole ~= nil and self.forwards > 0
   local is_changed = is_read and self.batch ~= self.latest
-  self.first = self.state.rounds == 0 and is_read and self.whole or nil
+  self.first = self.state.reductions == 0 and is_read and self.whole or nil
   if is_changed then
     add_batch(self)
   elseif self.whole == nil and self.run[1] then
@@ -147,8 +147,8 @@ function Watch:end_step()
 end
 
 --- Collective, in a GPU's first reduction only.
-function Watch:conclude()
-  if self.on_gpu and self.state.rounds == 1 and not current.replay_hooks then
+function Watch:after_buckets()
+  if self.on_gpu and self.state.reductions == 1 and not current.replay_hooks then
     local is_equal = core.is_equal_on_all(self.state.group, self.first or core.job_rank())
     self.is_finished = self.is_finished or not is_equal
   end

@@ -47,7 +47,7 @@ monitors.places = setmetatable({}, { __mode = "k" })
 monitors.per_rank = setmetatable({}, { __mode = "k" })
 
 --- Rises whenever a model is wrapped.
-monitors.generation = 0
+monitors.revision = 0
 
 --- The number of reductions so far, and the monitor of the latest.
 monitors.reductions, monitors.last_reduced = 0, nil
@@ -80,12 +80,12 @@ end
 ---@param place integer among the buffers, from 1
 ---@param name string
 ---@param buffer lk.Tensor
----@param insists boolean
+---@param is_strict boolean
 ---@param has_extra_updates boolean? it is compared only if all ranks or none say so
-function Monitor:give_buffer(place, name, buffer, insists, has_extra_updates)
+function Monitor:add_buffer(place, name, buffer, is_strict, has_extra_updates)
   local slot = self.first_buffer + (place - 1) % (self.first_hint - self.first_buffer)
   self:add_name(slot, name)
-  self.native:give_buffer(buffer, slot, has_extra_updates and name .. " again" or name, insists)
+  self.native:add_buffer(buffer, slot, has_extra_updates and name .. " again" or name, is_strict)
 end
 
 --- Begins to compare a parameter that no wrapper has.
@@ -114,7 +114,7 @@ end
 
 exit_checks[#exit_checks + 1] = function()
   if monitors.kept[1] then
-    require("lockstep.nn.ddp.farewell")()
+    require("lockstep.nn.ddp.at_exit")()
   end
 end
 
@@ -163,7 +163,7 @@ end
 function monitors.of_wrapper(state)
   local ranks = table.concat(state.group:ranks(), ",")
   wrapper_counts[ranks] = (wrapper_counts[ranks] or 0) + 1
-  monitors.generation = monitors.generation + 1
+  monitors.revision = monitors.revision + 1
   local fields = {
     key = ("%d of %s"):format(wrapper_counts[ranks], ranks),
     group = state.group,

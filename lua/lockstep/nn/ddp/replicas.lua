@@ -108,11 +108,11 @@ end
 ---@param steps integer
 ---@param has_used_no_sync boolean?
 function replicas.check(model, monitor, steps, has_used_no_sync)
-  local may_excuse = has_used_no_sync or steps == 0 or next(monitor.stepped_by) ~= nil
+  local may_be_dirty = has_used_no_sync or steps == 0 or next(monitor.stepped_by) ~= nil
   local own, ranks = {}, monitor.group:ranks()
   for i, entry in ipairs(model.parameters) do
-    local is_excused = may_excuse and monitor.native:is_excused(monitor.first_parameter + i - 1)
-    own[i] = not (is_excused or monitors.per_rank[entry.value]) and core.tensor_digest(entry.value, "--check-replicas")
+    local is_dirty = may_be_dirty and monitor.native:is_dirty(monitor.first_parameter + i - 1)
+    own[i] = not (is_dirty or monitors.per_rank[entry.value]) and core.tensor_digest(entry.value, "--check-replicas")
   end
   local all = objects.exchange("DDP", own, monitor.group, "--check-replicas")
   for i, entry in ipairs(model.parameters) do

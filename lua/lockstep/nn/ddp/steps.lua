@@ -20,7 +20,7 @@ local LOCATED_EVERY = 32
 ---@field per_rank (boolean?)[] by group
 ---@field step lk.LastStep
 ---@field count integer of its steps
----@field generation integer the monitors'
+---@field revision integer the monitors'
 
 --- How far some counts had got when an optimizer was made or last stepped.
 ---@class lk.StepMarks
@@ -75,7 +75,7 @@ end
 ---@return lk.StepPlan
 local function make_plan(optimizer)
   local algorithm, parameters, owners = optimizer.algorithm, {}, {}
-  local plan = { keys = {}, groups = {}, per_rank = {}, count = 0, generation = monitors.generation }
+  local plan = { keys = {}, groups = {}, per_rank = {}, count = 0, revision = monitors.revision }
   plan.step = { name = algorithm.name }
   for key in next, algorithm.kinds do
     plan.keys[#plan.keys + 1] = key
@@ -103,11 +103,11 @@ end
 ---@param optimizer lk.Optimizer
 ---@return lk.StepPlan?
 local function plan_of(optimizer)
-  if groups.stand_in or monitors.generation == 0 and batches.count == 0 then
+  if groups.stand_in or monitors.revision == 0 and batches.count == 0 then
     return nil
   end
   local plan, param_groups = plans[optimizer], optimizer.param_groups
-  local is_current = plan and plan.generation == monitors.generation and #plan.groups == #param_groups
+  local is_current = plan and plan.revision == monitors.revision and #plan.groups == #param_groups
   for i = 1, is_current and #param_groups or 0 do
     is_current = is_current and plan.per_rank[i] == param_groups[i].per_rank
   end
@@ -132,7 +132,7 @@ end
 ---@param limit number
 function steps.before_clipping(parameters, limit)
   max_norm = limit
-  if monitors.generation > 0 and core.shared_elements() > 0 and not groups.stand_in then
+  if monitors.revision > 0 and core.shared_elements() > 0 and not groups.stand_in then
     core.accept_hand_averaged(parameters, "clip_grad_norm_")
   end
 end
@@ -166,7 +166,7 @@ function steps.run(optimizer, update)
     return update(optimizer)
   end
   local stepper, step = plan.stepper, plan.step
-  local loose_elements, monitor_id = stepper:survey()
+  local loose_elements, monitor_id = stepper:find_unmonitored()
   if loose_elements > 0
     and require("lockstep.nn.ddp.loose")(optimizer, marks[optimizer], loose_elements, monitors.by_id[monitor_id]) then
     introduce_groups(optimizer, plan)

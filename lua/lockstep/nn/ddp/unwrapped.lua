@@ -12,7 +12,7 @@ local versions = setmetatable({}, { __mode = "k" })
 --- Called now and then, as a Loader yields a batch.
 ---@param loader lk.LoaderIdentity
 return function(loader)
-  if monitors.generation > 0 or steps.has_any_optimizer() then
+  if monitors.revision > 0 or steps.has_any_optimizer() then
     return
   end
   local place = 0

@@ -1,4 +1,4 @@
-#include "world/farewell.h"
+#include "world/exit_record.h"
 
 #include "base/threads.h"
 #include "comm/group.h"
@@ -6,8 +6,8 @@
 
 #include <string.h>
 
-/* No rank sends to itself, so the board of that channel is free to hold its farewell as a note. The note is
- * left on a board that lists the whole world as its members, which sends it to every host. */
+/* No rank sends to itself, so the board of that channel is free to hold its exit record as a note. The note
+ * is left on a board that lists the whole world as its members, which sends it to every host. */
 static lk_status board_of(int rank, lk_board *out) {
   lk_group *world = NULL;
   LK_TRY(lk_group_world(&world));
@@ -15,10 +15,10 @@ static lk_status board_of(int rank, lk_board *out) {
   return lk_group_open_board(world, name, out);
 }
 
-lk_status lk_farewell_leave(const char *bytes, size_t length) {
+lk_status lk_exit_record_publish(const char *bytes, size_t length) {
   static lk_note note;
-  _Static_assert(sizeof note.bytes == LK_FAREWELL_BYTES, "a farewell is a note");
-  LK_REQUIRE(length <= LK_FAREWELL_BYTES, "a farewell cannot hold %zu bytes", length);
+  _Static_assert(sizeof note.bytes == LK_EXIT_RECORD_BYTES, "an exit record is a note");
+  LK_REQUIRE(length <= LK_EXIT_RECORD_BYTES, "an exit record cannot hold %zu bytes", length);
   note.length = length;
   memcpy(note.bytes, bytes, length);
   lk_board board;
@@ -36,7 +36,7 @@ static bool may_yet_leave_one(int rank) {
   return atomic_load(&lk_job()->ranks[rank].state) == LK_RANK_RUNNING;
 }
 
-lk_status lk_farewell_of(int rank, const char **out, size_t *length) {
+lk_status lk_exit_record_of(int rank, const char **out, size_t *length) {
   lk_board board;
   LK_TRY(board_of(rank, &board));
   for (int64_t attempt = 0; !lk_job_is_local(rank) && !lk_board_note(&board, 0) && may_yet_leave_one(rank);

@@ -10,32 +10,33 @@
 enum { SUM_MARGIN = 9 };
 _Static_assert(LK_MAX_RANKS < 1 << SUM_MARGIN, "the margin must cover a sum over all ranks");
 
-static lk_kernel cast_kernel = {.name = "cast_digests"}, judge_kernel = {.name = "judge_digests"},
+static lk_kernel encode_kernel = {.name = "encode_digests"}, compare_kernel = {.name = "compare_digests"},
                  nonfinite_kernel = {.name = "find_nonfinite"};
 
-static lk_cell_layout layout_of(const lk_monitor *monitor, const lk_tensor *cells) {
-  return (lk_cell_layout){cells ? lk_tensor_data(cells) : NULL, cells ? (int)cells->dtype : 0,
-                          monitor->members, monitor->slots, monitor->first_hint};
+static lk_code_layout layout_of(const lk_monitor *monitor, const lk_tensor *code) {
+  return (lk_code_layout){code ? lk_tensor_data(code) : NULL, code ? (int)code->dtype : 0, monitor->members,
+                          monitor->slots, monitor->first_hint};
 }
 
-int64_t lk_monitor_cell_count(const lk_monitor *monitor) {
-  lk_cell_layout layout = layout_of(monitor, NULL);
-  return monitor->members == 1 ? 0 : lk_cells_of_key(&layout, layout.keyed);
+int64_t lk_monitor_code_length(const lk_monitor *monitor) {
+  lk_code_layout layout = layout_of(monitor, NULL);
+  return monitor->members == 1 ? 0 : lk_offset_of_key(&layout, layout.keyed);
 }
 
 /* Casting */
 
-void lk_monitor_give_fact(lk_monitor *monitor, int slot, uint32_t key, uint32_t value) {
-  if (slot >= 0 && slot < LK_FACT_SLOTS) monitor->given[slot] = (lk_claim){LK_CLAIM_NOW, key, value, 0};
+void lk_monitor_set_fact(lk_monitor *monitor, int slot, uint32_t key, uint32_t value) {
+  if (slot >= 0 && slot < LK_FACT_SLOTS)
+    monitor->given[slot] = (lk_slot_input){LK_INPUT_CURRENT, key, value, 0};
 }
 
-lk_status lk_monitor_give_buffer(lk_monitor *monitor, lk_tensor *buffer, int slot, uint32_t key,
-                                 bool insists) {
+lk_status lk_monitor_add_buffer(lk_monitor *monitor, lk_tensor *buffer, int slot, uint32_t key,
+                                bool is_strict) {
   LK_REQUIRE(slot >= LK_FIRST_BUFFER_SLOT && slot < monitor->first_hint, "slot %d is not a buffer's", slot);
-  lk_claim *claim = &monitor->given[slot];
-  claim->flags |= LK_CLAIM_NOW | LK_CLAIM_EXCUSED | (insists ? LK_CLAIM_INSISTS : 0);
-  claim->key += key;
-  return lk_monitor_add_piece(monitor, buffer, slot, true, &claim->now);
+  lk_slot_input *input = &monitor->given[slot];
+  input->flags |= LK_INPUT_CURRENT | LK_INPUT_DIRTY | (is_strict ? LK_INPUT_STRICT : 0);
+  input->key += key;
+  return lk_monitor_add_piece(monitor, buffer, slot, true, &input->current);
 }
 
 /* float16 has so little range that a margin would take in ordinary gradients. */
@@ -43,101 +44,103 @@ static int16_t margin_for(const lk_tensor *gradients) {
   return gradients->dtype == LK_FLOAT16 ? 0 : SUM_MARGIN;
 }
 
-void lk_monitor_vouch(lk_monitor *monitor) {
+void lk_monitor_mark_finite(lk_monitor *monitor) {
   if (!monitor->options.device->table->host_memory || !monitor->state) return;
   const lk_rank_digests *ranks = lk_ranks_after(lk_monitor_header(monitor), monitor->slots);
   for (int member = 0; member < monitor->members; member++) {
     if (ranks[member].streak > 0) return;
   }
-  monitor->vouches = monitor->screened_all;
+  monitor->gradients_are_finite = monitor->scanned_all;
 }
 
-lk_status lk_monitor_screen(lk_monitor *monitor, lk_tensor *gradients, bool is_first) {
-  bool screens = monitor->members > 1 && monitor->state && monitor->options.refuses_nonfinite &&
-                 gradients->storage->device == monitor->options.device;
-  monitor->screened_all = (is_first || monitor->screened_all) && screens && margin_for(gradients) > 0;
-  monitor->vouches = false;
-  if (!screens || gradients->numel == 0) return LK_OK;
+lk_status lk_monitor_scan_gradients(lk_monitor *monitor, lk_tensor *gradients, bool is_first) {
+  bool scans = monitor->members > 1 && monitor->state && monitor->options.refuses_nonfinite &&
+               gradients->storage->device == monitor->options.device;
+  monitor->scanned_all = (is_first || monitor->scanned_all) && scans && margin_for(gradients) > 0;
+  monitor->gradients_are_finite = false;
+  if (!scans || gradients->numel == 0) return LK_OK;
   lk_finite_piece piece = {lk_tensor_data(gradients), gradients->numel, (int16_t)gradients->dtype,
                            margin_for(gradients), 1};
   lk_finite_arguments arguments = {&piece, 1, &lk_monitor_header(monitor)->saw_nonfinite, false};
   return lk_kernel_run(&nonfinite_kernel, monitor->options.device, LK_FLOAT32, &arguments);
 }
 
-static lk_status add_claim(lk_replica *replica, bool adds_piece) {
+static lk_status add_input(lk_replica *replica, bool adds_piece) {
   lk_monitor *monitor = replica->monitor;
-  lk_claim *claim = &monitor->claims[replica->slot];
-  claim->flags |= LK_CLAIM_NOW | (replica->steps ? LK_CLAIM_LEFT : 0) |
-                  (replica->is_excused ? LK_CLAIM_EXCUSED : 0) | (replica->is_touched ? LK_CLAIM_TOUCHED : 0);
-  claim->key += replica->key;
-  claim->left += replica->left;
-  bool is_as_left = replica->steps == 1 && !replica->is_excused && replica->slot >= monitor->first_hint;
-  replica->is_touched = false;
+  lk_slot_input *input = &monitor->inputs[replica->slot];
+  input->flags |= LK_INPUT_CURRENT | (replica->steps ? LK_INPUT_POST_STEP : 0) |
+                  (replica->is_dirty ? LK_INPUT_DIRTY : 0) |
+                  (replica->needs_whole_hash ? LK_INPUT_HASH_WHOLE : 0);
+  input->key += replica->key;
+  input->post_step += replica->post_step;
+  bool is_unchanged_since_step =
+      replica->steps == 1 && !replica->is_dirty && replica->slot >= monitor->first_hint;
+  replica->needs_whole_hash = false;
   replica->steps = 0;
-  replica->left = 0;
-  if (is_as_left && replica->is_near && monitor->options.device->table->host_memory) {
+  replica->post_step = 0;
+  if (is_unchanged_since_step && replica->is_near && monitor->options.device->table->host_memory) {
     /* Hashing it again would give the same. */
     lk_slot_digests *digests = &lk_slots_after(lk_monitor_header(monitor))[replica->slot];
-    lk_monitor_header(monitor)->total += digests->now = digests->left;
+    lk_monitor_header(monitor)->total += digests->current = digests->post_step;
     return LK_OK;
   }
   if (!adds_piece && replica->tensor->storage->device == monitor->options.device) return LK_OK;
-  return lk_monitor_add_piece(monitor, replica->tensor, replica->slot, false, &claim->now);
+  return lk_monitor_add_piece(monitor, replica->tensor, replica->slot, false, &input->current);
 }
 
-lk_status lk_monitor_make_claims(lk_monitor *monitor, bool adds_pieces) {
-  size_t bytes = (size_t)monitor->slots * sizeof(lk_claim);
-  memcpy(monitor->claims, monitor->given, bytes);
+lk_status lk_monitor_fill_inputs(lk_monitor *monitor, bool adds_pieces) {
+  size_t bytes = (size_t)monitor->slots * sizeof(lk_slot_input);
+  memcpy(monitor->inputs, monitor->given, bytes);
   memset(monitor->given, 0, bytes);
-  monitor->claims[monitor->slots] = (lk_claim){.key = monitor->next_salt};
-  monitor->casts++;
+  monitor->inputs[monitor->slots] = (lk_slot_input){.key = monitor->next_salt};
+  monitor->encodings++;
   monitor->has_stepped = false;
   for (size_t i = 0; i < monitor->count; i++) {
-    if (!monitor->replicas[i]->is_exempt) LK_TRY(add_claim(monitor->replicas[i], adds_pieces));
+    if (!monitor->replicas[i]->is_exempt) LK_TRY(add_input(monitor->replicas[i], adds_pieces));
   }
   return LK_OK;
 }
 
-static lk_status cast(lk_monitor *monitor, lk_tensor *cells, bool abstains) {
-  lk_cast_arguments arguments = {{monitor->claims, NULL, monitor->slots + 1},
-                                 lk_monitor_header(monitor),
-                                 layout_of(monitor, cells),
-                                 lk_group_index(monitor->options.group),
-                                 abstains};
-  lk_claim *sent = NULL;
+static lk_status encode(lk_monitor *monitor, lk_tensor *code, bool has_no_data) {
+  lk_encode_arguments arguments = {{monitor->inputs, NULL, monitor->slots + 1},
+                                   lk_monitor_header(monitor),
+                                   layout_of(monitor, code),
+                                   lk_group_index(monitor->options.group),
+                                   has_no_data};
+  lk_slot_input *sent = NULL;
   lk_monitor_notice_writes(monitor);
-  if (lk_is_capturing()) LK_TRY(lk_monitor_record_cast(monitor, &sent, &arguments.claims.recorded));
-  LK_TRY(lk_monitor_make_claims(monitor, true));
-  if (sent) memcpy(sent, monitor->claims, (size_t)arguments.claims.count * sizeof *sent);
+  if (lk_is_capturing()) LK_TRY(lk_monitor_record_encode(monitor, &sent, &arguments.inputs.captured));
+  LK_TRY(lk_monitor_fill_inputs(monitor, true));
+  if (sent) memcpy(sent, monitor->inputs, (size_t)arguments.inputs.count * sizeof *sent);
   LK_TRY(lk_monitor_launch_pieces(monitor, false));
   if (!lk_is_capturing()) lk_monitor_prune(monitor);
-  return lk_kernel_run(&cast_kernel, monitor->options.device, LK_FLOAT32, &arguments);
+  return lk_kernel_run(&encode_kernel, monitor->options.device, LK_FLOAT32, &arguments);
 }
 
 /* The ballot is on another device only in a model that spans several. */
-static lk_status nearby(const lk_monitor *monitor, lk_tensor *cells, lk_tensor **out) {
-  if (cells->storage->device == monitor->options.device) return lk_tensor_share(cells, out);
-  return lk_tensor_duplicate(cells, cells->dtype, monitor->options.device, out);
+static lk_status nearby(const lk_monitor *monitor, lk_tensor *code, lk_tensor **out) {
+  if (code->storage->device == monitor->options.device) return lk_tensor_share(code, out);
+  return lk_tensor_duplicate(code, code->dtype, monitor->options.device, out);
 }
 
-lk_status lk_monitor_cast(lk_monitor *monitor, lk_tensor *cells, bool abstains) {
+lk_status lk_monitor_encode(lk_monitor *monitor, lk_tensor *code, bool has_no_data) {
   if (monitor->members == 1 || !monitor->state) return LK_OK;
   LK_AUTO lk_tensor *near = NULL;
-  lk_status status = nearby(monitor, cells, &near);
-  if (status == LK_OK) status = cast(monitor, near, abstains);
+  lk_status status = nearby(monitor, code, &near);
+  if (status == LK_OK) status = encode(monitor, near, has_no_data);
   lk_monitor_clear_pieces(monitor);
-  return status == LK_OK && near != cells ? lk_tensor_copy(cells, near) : status;
+  return status == LK_OK && near != code ? lk_tensor_copy(code, near) : status;
 }
 
 /* Judging */
 
-lk_status lk_monitor_judge(lk_monitor *monitor, lk_tensor *cells, bool raises_alarm) {
+lk_status lk_monitor_compare(lk_monitor *monitor, lk_tensor *code, bool raises_alarm) {
   if (monitor->members == 1 || !monitor->state) return LK_OK;
   LK_AUTO lk_tensor *near = NULL;
-  LK_TRY(nearby(monitor, cells, &near));
+  LK_TRY(nearby(monitor, code, &near));
   monitor->may_have_alarm = monitor->may_have_alarm || raises_alarm;
-  lk_judge_arguments arguments = {lk_monitor_header(monitor), layout_of(monitor, near), raises_alarm};
-  return lk_kernel_run(&judge_kernel, monitor->options.device, LK_FLOAT32, &arguments);
+  lk_compare_arguments arguments = {lk_monitor_header(monitor), layout_of(monitor, near), raises_alarm};
+  return lk_kernel_run(&compare_kernel, monitor->options.device, LK_FLOAT32, &arguments);
 }
 
 static lk_status clear_field(const lk_monitor *monitor, size_t offset) {
@@ -147,7 +150,7 @@ static lk_status clear_field(const lk_monitor *monitor, size_t offset) {
   return lk_tensor_fill(field, lk_scalar_integer(0));
 }
 
-lk_status lk_monitor_dismiss(lk_monitor *monitor) {
+lk_status lk_monitor_clear_findings(lk_monitor *monitor) {
   if (!monitor->state) return LK_OK;
   return clear_field(monitor, offsetof(lk_digest_header, faulted_in));
 }
@@ -160,7 +163,7 @@ lk_status lk_monitor_report(lk_monitor *monitor, bool together, bool is_late) {
   LK_AUTO lk_tensor *copy = NULL;
   LK_TRY(lk_tensor_duplicate(monitor->state, LK_INT32, lk_device_cpu(), &copy));
   if (!has_findings(lk_tensor_data(copy))) return LK_OK;
-  LK_TRY(lk_monitor_dismiss(monitor));
+  LK_TRY(lk_monitor_clear_findings(monitor));
   LK_TRY(clear_field(monitor, offsetof(lk_digest_header, refused)));
   lk_monitor_note_reported(monitor);
   monitor->findings = lk_tensor_data(copy);
@@ -192,8 +195,9 @@ int lk_monitor_refused_slot(const lk_monitor *monitor) {
 lk_slot_finding lk_monitor_slot_finding(const lk_monitor *monitor, int slot) {
   if (!monitor->findings) return (lk_slot_finding){0};
   const lk_slot_digests *digests = &lk_slots_after(monitor->findings)[slot];
-  return (lk_slot_finding){digests->found & LK_FOUND_FAULT, digests->found & LK_FOUND_NOW_DIFFERS,
-                           digests->found & LK_FOUND_LEFT_DIFFERS, digests->sent_now, digests->sent_left};
+  return (lk_slot_finding){digests->found & LK_FOUND_FAULT, digests->found & LK_FOUND_CURRENT_DIFFERS,
+                           digests->found & LK_FOUND_POST_STEP_DIFFERS, digests->sent_current,
+                           digests->sent_post_step};
 }
 
 lk_member_finding lk_monitor_member_finding(const lk_monitor *monitor, int member) {

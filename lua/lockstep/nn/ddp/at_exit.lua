@@ -1,5 +1,5 @@
 --- The comparison at exit, for what no later ballot could carry. Each rank leaves its monitors' last digests as its
---- farewell (core/world/farewell.h), and whichever finishes last compares them. A parameter that a rank has written
+--- farewell (core/world/exit_record.h), and whichever finishes last compares them. A parameter that a rank has written
 --- since its last step may differ, as for evaluation or export, provided that the step itself left it equal.
 local core = require("lockstep.core")
 local monitors = require("lockstep.nn.ddp.monitors")
@@ -9,9 +9,9 @@ local settings = require("lockstep.nn.ddp.settings")
 
 --- A slot, its key, its two digests, its flags, and the number of its settings.
 local ENTRY = "<I3I4I4I4BB"
-local FLAGS = { "has_left", "is_excused", "was_ever_stepped", "was_written", "is_doubtful" }
+local FLAGS = { "has_post_step", "is_dirty", "was_ever_stepped", "was_written", "is_doubtful" }
 
---- A farewell is small. In a model with more parameters, neighbours share an entry.
+--- An exit record is small. In a model with more parameters, neighbours share an entry.
 local MOST_ENTRIES, MOST_SETTINGS = 1024, 16
 
 ---@param monitor lk.Monitor
@@ -29,11 +29,12 @@ local function merge_neighbours(monitor, slots)
     local slot, entry = final.slot, entries[#entries]
     slot = slot - math.max(slot - monitor.first_parameter, 0) % width
     if not entry or entry.slot ~= slot then
-      entry = { slot = slot, key = 0, whole = 0, left = 0 }
+      entry = { slot = slot, key = 0, whole = 0, post_step = 0 }
       entries[#entries + 1] = entry
     end
     entry.key, entry.whole = entry.key * 31 + final.key + final.slot, entry.whole * 31 + final.whole
-    entry.left, entry.has_left = entry.left * 31 + (final.left or 0), entry.has_left or final.left ~= nil
+    entry.post_step, entry.has_post_step = entry.post_step * 31 + (final.post_step or 0),
+      entry.has_post_step or final.post_step ~= nil
     for _, flag in ipairs(FLAGS) do
       entry[flag] = entry[flag] or final[flag]
     end
@@ -43,8 +44,8 @@ end
 
 ---@param monitor lk.Monitor
 ---@return table
-local function testify(monitor)
-  local slots, was_reported = monitor.native:conclude()
+local function summarise(monitor)
+  local slots, was_reported = monitor.native:final_digests()
   local packed, described, numbers = {}, {}, {}
   for i, entry in ipairs(was_reported and {} or merge_neighbours(monitor, slots)) do
     local flags, stepped = 0, monitor.stepped_by[entry.slot] or false
@@ -55,64 +56,65 @@ local function testify(monitor)
     if texts then
       described[#described + 1], numbers[stepped] = texts, #described + 1
     end
-    packed[i] = ENTRY:pack(entry.slot, entry.key & 0xFFFFFFFF, entry.whole & 0xFFFFFFFF, entry.left & 0xFFFFFFFF, flags,
+    packed[i] = ENTRY:pack(entry.slot, entry.key & 0xFFFFFFFF, entry.whole & 0xFFFFFFFF, entry.post_step & 0xFFFFFFFF,
+      flags,
       numbers[stepped] or 0)
   end
   return { key = monitor.key, entries = table.concat(packed), settings = described, was_reported = was_reported }
 end
 
 --- The latest monitors come first, in case they do not all fit.
-local function leave()
-  local parts, room = {}, core.monitor_limits.farewell_bytes
+local function publish()
+  local parts, room = {}, core.monitor_limits.exit_record_bytes
   for i = #monitors.kept, 1, -1 do
-    local part = string.pack("<s4", assert(serialise.encode(testify(monitors.kept[i]))))
+    local part = string.pack("<s4", assert(serialise.encode(summarise(monitors.kept[i]))))
     if #part <= room then
       parts[#parts + 1], room = part, room - #part
     end
   end
-  core.leave_farewell(table.concat(parts))
+  core.publish_exit_record(table.concat(parts))
 end
 
 ---@param rank integer
 ---@return table<string, table>|false testimonies by their monitors' keys, or false if the rank has left none yet
 local function read(rank)
-  local bytes, at, testimonies = core.farewell_of(rank), 1, {}
+  local bytes, at, summaries = core.exit_record_of(rank), 1, {}
   while bytes and at <= #bytes do
     local part
     part, at = string.unpack("<s4", bytes, at)
-    local testimony = serialise.decode(part)
-    testimonies[testimony.key] = testimony
+    local summary = serialise.decode(part)
+    summaries[summary.key] = summary
   end
-  return bytes ~= nil and testimonies
+  return bytes ~= nil and summaries
 end
 
 --- Whether the ranks that have this entry show a fault.
 ---@param evidence table<integer, table> by rank
 ---@return boolean
 local function is_fault(evidence)
-  local any, wholes, lefts = {}, {}, {}
+  local any, wholes, post_steps = {}, {}, {}
   for rank, entry in next, evidence do
-    wholes[rank], lefts[rank] = entry.digest, entry.has_left and entry.left or nil
+    wholes[rank], post_steps[rank] = entry.digest, entry.has_post_step and entry.post_step or nil
     for _, flag in ipairs(FLAGS) do
       any[flag] = any[flag] or entry[flag]
     end
   end
   return reports.which_ranks(wholes) ~= nil
-    and (not any.is_excused or reports.which_ranks(lefts) ~= nil or any.is_doubtful and not any.was_ever_stepped)
+    and (not any.is_dirty or reports.which_ranks(post_steps) ~= nil or any.is_doubtful and not any.was_ever_stepped)
 end
 
 ---@param monitor lk.Monitor
 ---@param testimonies table<integer, table> by rank
-local function compare(monitor, testimonies)
+local function compare(monitor, summaries)
   local entries, by_id = {}, {}
   for _, rank in ipairs(monitor.group:ranks()) do
-    local testimony = testimonies[rank] or { entries = "" }
-    if testimony.was_reported then
+    local summary = summaries[rank] or { entries = "" }
+    if summary.was_reported then
       return
     end
-    for at = 1, #testimony.entries, ENTRY:packsize() do
-      local slot, key, whole, left, flags, number = ENTRY:unpack(testimony.entries, at)
-      local id, entry = key << 24 | slot, { digest = whole, left = left, settings = testimony.settings[number] }
+    for at = 1, #summary.entries, ENTRY:packsize() do
+      local slot, key, whole, post_step, flags, number = ENTRY:unpack(summary.entries, at)
+      local id, entry = key << 24 | slot, { digest = whole, post_step = post_step, settings = summary.settings[number] }
       for bit, flag in ipairs(FLAGS) do
         entry[flag] = flags & 1 << bit ~= 0
       end
@@ -134,18 +136,18 @@ local function compare(monitor, testimonies)
 end
 
 return function()
-  leave()
-  local farewells = {}
+  publish()
+  local records = {}
   for _, monitor in ipairs(monitors.kept) do
-    local testimonies, is_complete = {}, true
+    local summaries, is_complete = {}, true
     for _, rank in ipairs(monitor.group:ranks()) do
-      farewells[rank] = farewells[rank] == nil and read(rank) or farewells[rank]
-      testimonies[rank] = farewells[rank] and farewells[rank][monitor.key] or nil
-      is_complete = is_complete and farewells[rank]
+      records[rank] = records[rank] == nil and read(rank) or records[rank]
+      summaries[rank] = records[rank] and records[rank][monitor.key] or nil
+      is_complete = is_complete and records[rank]
     end
-    -- With no wrapper, a rank may have no monitor, and then it never leaves a farewell.
+    -- With no wrapper, a rank may have no monitor, and then it never leaves an exit record.
     if is_complete or not monitor.wrapper then
-      compare(monitor, testimonies)
+      compare(monitor, summaries)
     end
   end
 end
