@@ -68,7 +68,7 @@ check_graph_random() {
 }
 
 check_graph_board() {
-  mutate core/ddp/recorded.c 'lk_captured_call_rename(entry->purpose.text, purpose.text);' '(void)purpose;' \
+  mutate core/ddp/capture.c 'lk_captured_call_rename(reducer->options.group, entry->purpose.text, purpose.text);' '(void)purpose;' \
     capture_ranks_spec.lua 'steps with no backward'
 }
 

@@ -82,10 +82,10 @@ static lk_status begin_replay(void *state) {
   return LK_OK;
 }
 
-void lk_captured_call_rename(const char *captured_purpose, const char *purpose) {
+void lk_captured_call_rename(const lk_group *group, const char *captured_purpose, const char *purpose) {
   for (size_t i = 0; i < replaying->count; i++) {
     captured_call *entry = &replaying->items[i];
-    if (strcmp(entry->call.purpose, captured_purpose) == 0)
+    if (entry->group == group && strcmp(entry->call.purpose, captured_purpose) == 0)
       snprintf(entry->next.purpose, sizeof entry->next.purpose, "%s", purpose);
   }
 }

@@ -29,9 +29,9 @@ lk_status lk_capture_watch_calls(void);
 /* Call this before a prompt runs, since typed lines must stay out of any replay. The step reports any
  * failure. */
 void lk_capture_make_way(void);
-/* Gives a new purpose, in this replay, to the call that was captured with `captured_purpose`. Call it from a
- * replay hook's `repeat`. */
-void lk_captured_call_rename(const char *captured_purpose, const char *purpose);
+/* Gives a new purpose, in this replay, to the group's call that was captured with `captured_purpose`. Call it
+ * from a replay hook's `repeat`. */
+void lk_captured_call_rename(const lk_group *group, const char *captured_purpose, const char *purpose);
 
 /* These are members of the observer. The first runs before a call is connected, and the second once it has
  * been submitted. */

@@ -81,8 +81,7 @@ const lk_descriptor *lk_board_entry(const lk_board *board, int member, uint64_t 
   return atomic_load(&row->posted) > sequence ? &row->ring[sequence % LK_BOARD_DEPTH] : NULL;
 }
 
-/* A question mark stands for a number that its rank does not know, and agrees with any. */
-static bool purposes_agree(const char *a, const char *b) {
+bool lk_purposes_agree(const char *a, const char *b) {
   if (strcmp(a, b) == 0) return true;
   while (*a && *b) {
     if (*a != *b && *a != '?' && *b != '?') return false;
@@ -100,7 +99,8 @@ static bool agree(const lk_descriptor *a, const lk_descriptor *b) {
   /* A channel between two ranks holds only sends and their recvs. */
   bool paired = a->kind == LK_SEND || a->kind == LK_RECV;
   if (!paired && (a->kind != b->kind || a->op != b->op || a->peer != b->peer)) return false;
-  if (!purposes_agree(a->purpose, b->purpose) || a->captured_as != b->captured_as) return false;
+  if (!lk_purposes_agree(a->purpose, b->purpose) || a->captured_as != b->captured_as) return false;
+  if (a->checksum != b->checksum) return false;
   if (a->kind == LK_SCATTER)
     return a->device_type == b->device_type || a->device_type < 0 || b->device_type < 0;
   if (a->device_type != b->device_type || a->dtype != b->dtype || a->shape.ndim != b->shape.ndim)

@@ -70,3 +70,6 @@ const char *lk_board_dropout_reason(const lk_board *board, int member);
 void lk_board_wake(const lk_board *board);
 /* Adds a line for each distinct call that has this number, with the ranks that made it. */
 void lk_board_describe(const lk_board *board, uint64_t sequence, lk_text *text);
+
+/* A question mark stands for a number that its rank does not know, and agrees with any. */
+bool lk_purposes_agree(const char *a, const char *b);

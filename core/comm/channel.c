@@ -82,6 +82,24 @@ static bool may_post(const lk_channel *channel, const lk_work *work) {
          lk_board_has_room(&channel->board, channel->posted);
 }
 
+/* Reports do not show checksums, so this says in words what a difference between them means. */
+static void explain_checksums(const lk_channel *channel, uint64_t sequence) {
+  for (int member = 0, first = -1; member < channel->board.size; member++) {
+    const lk_descriptor *call = lk_board_entry(&channel->board, member, sequence);
+    if (!call || !call->checksum) continue;
+    if (first < 0) first = member;
+    const lk_descriptor *reference = lk_board_entry(&channel->board, first, sequence);
+    if (call->checksum == reference->checksum || !lk_purposes_agree(call->purpose, reference->purpose))
+      continue;
+    lk_error_set(
+        "%s\nRank %d and rank %d train different parameters of this model, or have ordered its buckets "
+        "differently. Freeze or unfreeze a parameter on every rank together, and give ddp:set_layout "
+        "the same names on every rank.",
+        lk_error_message(), channel->board.ranks[first], channel->board.ranks[member]);
+    return;
+  }
+}
+
 /* The script did not make the calls of SyncBatchNorm itself, so the error tells the user what to change. */
 static void add_remedy(const lk_channel *channel, uint64_t sequence) {
   long first_step = 0;
@@ -112,6 +130,7 @@ static void add_remedy(const lk_channel *channel, uint64_t sequence) {
 static bool have_one_purpose(const lk_channel *channel, const lk_work *work) {
   for (int member = 0; member < channel->board.size; member++) {
     const lk_descriptor *call = lk_board_entry(&channel->board, member, work->sequence);
+    if (call && call->checksum != work->call.checksum) return false;
     if (call && (!call->purpose[0] || strcmp(call->purpose, work->call.purpose) != 0)) return false;
   }
   return true;
@@ -222,6 +241,7 @@ static bool verify_next(lk_channel *channel) {
   if (work) channel->first_unverified = work->next_in_channel;
   if (comparison.mismatched) {
     report(channel, channel->verified, "collective mismatch: the ranks made different calls");
+    explain_checksums(channel, channel->verified);
     add_remedy(channel, channel->verified);
     lk_blame_current_error(lk_job_rank());
     /* If no member can have started, no data has moved, so only this call fails and the channel stays

@@ -62,6 +62,7 @@ static void describe(const lk_request *request, lk_descriptor *call) {
   if (tensor) call->dtype = tensor->dtype;
   if (tensor) call->shape = tensor->layout.shape;
   if (request->purpose) snprintf(call->purpose, sizeof call->purpose, "%s", request->purpose);
+  call->checksum = request->checksum;
   if (request->site)
     call->site = *request->site;
   else if (lk_embedder_get()->locate_line)

@@ -56,6 +56,7 @@ typedef struct lk_request {
   bool async;          /* The caller will do other work before it waits. */
   bool is_unasked;     /* The script's statistics and injected faults do not count this call. */
   const char *purpose; /* This may say what the call is for. Ranks must agree on it, and reports show it. */
+  uint32_t checksum;   /* Ranks must agree on this too, but reports do not show it. The reducer sets it. */
   const int64_t *rows; /* A reduce_scatter gives each member this many rows. NULL means equal parts. */
   const lk_site *site; /* If it is NULL, the locator is asked. */
 } lk_request;

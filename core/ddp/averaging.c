@@ -1,4 +1,4 @@
-/* The ways to average one bucket: as it is, compressed to 16 bits, or by the embedder's hook. */
+/* A bucket is averaged as it is, or compressed to 16 bits, or by the embedder's hook. */
 #include "ddp/state.h"
 
 #include "ops/elementwise.h"
@@ -33,7 +33,8 @@ lk_status lk_averaging_start(lk_reducer *reducer, int bucket) {
                         .tensor = compressed ? compressed : buffer,
                         .op = compressed ? LK_SUM : LK_AVG,
                         .async = true,
-                        .purpose = purpose.text};
+                        .purpose = purpose.text,
+                        .checksum = purpose.checksum};
   LK_TRY(lk_collective_start(reducer->options.group, &request, &reducer->bucket_works[bucket].work));
   return lk_tensor_move(&compressed, &reducer->bucket_works[bucket].compressed);
 }
@@ -55,4 +56,20 @@ lk_status lk_averaging_finish(lk_reducer *reducer, int bucket) {
   int size = lk_group_size(reducer->options.group), contributors = reducer->reduction.contributors;
   if (!reducer->join.divide_by_active || contributors == size) return LK_OK;
   return scale(averaged->gradients, (double)size / contributors);
+}
+
+/* A gradient from an earlier reduction is on every rank that contributes, so averaging it with the others'
+ * zeros has shrunk it. */
+lk_status lk_averaging_restore_carried(lk_reducer *reducer) {
+  int size = lk_group_size(reducer->options.group), absent = size - reducer->reduction.contributors;
+  for (int i = 0; i < reducer->count && reducer->join.depth > 0; i++) {
+    lk_grad_slot *slot = lk_slot_of(&reducer->params[i]);
+    LK_AUTO lk_tensor *carried = NULL;
+    lk_tensor_move(&slot->carried, &carried);
+    if (!carried || !slot->view || absent == 0 || reducer->join.divide_by_active) continue;
+    LK_TRY(lk_elementwise_in_place(lk_formula_mul,
+                                   (lk_operand[]){LK_TENSOR(carried), LK_REAL((double)absent / size)}));
+    LK_TRY(lk_tensor_add(slot->view, carried));
+  }
+  return LK_OK;
 }

@@ -1,5 +1,6 @@
-/* How a reducer follows a backward: tags on the model's outputs enlist it, and the engine then drives its
- * round. The engine has already found every node, so unused parameters are known before any has run. */
+/* How a reducer follows a backward. A tag on the model's output makes the reducer an observer of the backward
+ * (autograd/observer.h), and the engine then drives the reduction. The engine finds every node before it runs
+ * any, so unused parameters are known at the start. */
 #include "ddp/state.h"
 
 #include "autograd/in_place.h"
@@ -13,7 +14,8 @@ static bool share_group(const lk_observer *a, const lk_observer *b) {
   return b && ((const lk_reducer *)a)->options.group == ((const lk_reducer *)b)->options.group;
 }
 
-/* The wrappers of one group fail together, since the same ranks read their ballots. Others must be told. */
+/* The reducers of one group fail together, because the same ranks read their error flags. A reducer of
+ * another group has other ranks, so it needs a flag of its own. */
 static void set_error(lk_reducer *reducer, const lk_run *run, lk_flag_kind cause,
                       const lk_ddp_parameter *param) {
   lk_error_flags_set(reducer, cause, param);
@@ -34,7 +36,7 @@ static void introduce_monitor(const lk_monitor *monitor, const lk_run *run) {
   }
 }
 
-/* A rank that votes still runs its backward, so that any collective in it finds its peers. */
+/* A rank that sets an error still runs its backward, so that any collective in it finds its peers. */
 static lk_status begin(lk_observer *observer, const lk_run *run) {
   lk_reducer *reducer = (lk_reducer *)observer;
   const lk_reducer_options *options = &reducer->options;
@@ -64,7 +66,8 @@ static lk_status mark_buckets_ready(lk_observer *observer, const lk_run *run, bo
       if (lk_run_awaits(run, lk_bucket_parameter(reducer, bucket, reduction->ready_parameters)->leaf))
         return LK_OK;
     }
-    /* The group's very last bucket carries the last chance to tell its ranks of a failure. */
+    /* The group's very last bucket is the last chance to tell its ranks of a failure, so it waits for the end
+     * of the backward. */
     bool is_very_last =
         reduction->launched == reducer->layout.bucket_count - 1 && !share_group(observer, observer->next);
     if (is_very_last && !lk_run_is_over(run)) return LK_OK;
@@ -99,7 +102,7 @@ static lk_status end(lk_observer *observer, const lk_run *run, bool succeeded) {
 
 typedef struct tag {
   lk_reducer *reducer;
-  bool *trainable; /* by member, at forward */
+  bool *trainable; /* This says which parameters were trainable in the forward. */
 } tag;
 
 const void *lk_reducer_scope_key(const lk_reducer *reducer) { return reducer; }

@@ -2,14 +2,14 @@
 
 #include "tensor/copy.h"
 
-enum { FIRST_CAP = 1 << 20, ALIGNMENT = 64 /* bytes: kernels want each gradient aligned */ };
+enum { FIRST_CAP = 1 << 20, ALIGNMENT = 64 /* Kernels want each gradient aligned to this many bytes. */ };
 
-/* A bucket while it fills. */
+/* This describes a bucket while parameters are being assigned to it. */
 typedef struct open_bucket {
   const lk_tensor *model;
   int64_t numel;
   size_t bytes;
-  int last; /* the place in the order at which it becomes ready */
+  int last; /* It becomes ready at this place in the order. */
   bool closed;
 } open_bucket;
 
@@ -24,12 +24,12 @@ static int open_bucket_for(open_bucket *open_buckets, int *count, const lk_tenso
   return (*count)++;
 }
 
-static lk_status allocate(lk_bucket *bucket, const open_bucket *ready, int64_t spare, lk_tensor **spare_out) {
-  LK_TRY(lk_tensor_zeros(&(lk_shape){1, {ready->numel + spare}}, ready->model->dtype,
+static lk_status allocate(lk_bucket *bucket, const open_bucket *ready, int64_t tail, lk_tensor **tail_out) {
+  LK_TRY(lk_tensor_zeros(&(lk_shape){1, {ready->numel + tail}}, ready->model->dtype,
                          ready->model->storage->device, &bucket->buffer));
   const lk_layout *whole = &bucket->buffer->layout;
   LK_TRY(lk_tensor_alias(bucket->buffer, lk_layout_narrow(whole, 0, 0, ready->numel), &bucket->gradients));
-  return lk_tensor_alias(bucket->buffer, lk_layout_narrow(whole, 0, ready->numel, spare), spare_out);
+  return lk_tensor_alias(bucket->buffer, lk_layout_narrow(whole, 0, ready->numel, tail), tail_out);
 }
 
 lk_status lk_bucket_layout_new(const lk_tensor_list *parameters, const int *order, lk_bucket_rules rules,
@@ -37,7 +37,7 @@ lk_status lk_bucket_layout_new(const lk_tensor_list *parameters, const int *orde
   int count = (int)parameters->count, open_count = 0;
   LK_AUTO_FREE open_bucket *open_buckets = NULL;
   LK_AUTO_FREE int *bucket_at = NULL;
-  LK_AUTO_FREE int *previous = NULL; /* the place before this one in the same draft, or -1 */
+  LK_AUTO_FREE int *previous = NULL; /* This links each place to the one before in its bucket, or is -1. */
   LK_TRY(LK_NEW(open_buckets, count));
   LK_TRY(LK_NEW(bucket_at, count));
   LK_TRY(LK_NEW(previous, count));

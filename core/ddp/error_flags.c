@@ -1,6 +1,6 @@
-/* The failure slot: a ballot that ends the last bucket. For each reason to fail a round it has a flag for
- * each rank and for each parameter. It is averaged with the gradients, so a round that works pays no
- * collective for it, and leaves it as zeros for the next. */
+/* The error flags lie in the tail of the last bucket. For each kind of error there is a flag for each rank,
+ * and then one for each parameter. They are averaged with the gradients, so a reduction that works pays no
+ * collective for them, and leaves them as zeros for the next. */
 #include "ddp/state.h"
 
 #include "base/first_failure.h"
@@ -37,7 +37,7 @@ static lk_status run_alarm(lk_kernel *kernel, const lk_reducer *reducer, int64_t
   return lk_kernel_run(kernel, device_of(reducer), LK_FLOAT32, &arguments);
 }
 
-/* Voting */
+/* Setting */
 
 void lk_error_flags_set(lk_reducer *reducer, lk_flag_kind kind, const lk_ddp_parameter *param) {
   reducer->reduction.has_own_error = true;
@@ -77,7 +77,7 @@ lk_status lk_error_flags_clear(lk_reducer *reducer) {
 typedef struct flag_summary {
   int rank_count, first_rank;
   char ranks[256], names[2048];
-  bool is_unanimous; /* each of those ranks named each of those parameters */
+  bool is_unanimous; /* Each of those ranks flagged each of those parameters. */
 } flag_summary;
 
 static void summarise_section(const lk_reducer *reducer, const float *flags, flag_summary *result) {
@@ -102,7 +102,7 @@ static void summarise_section(const lk_reducer *reducer, const float *flags, fla
   }
 }
 
-/* Collective, so only where every rank learns the outcome in the same call. */
+/* This is collective, so it may be used only where every rank learns the outcome in the same call. */
 static lk_status add_first_reason(const lk_reducer *reducer, lk_text *text) {
   const char *own = reducer->reduction.reason ? reducer->reduction.reason : "";
   LK_AUTO lk_tensor *sent = NULL;
@@ -110,7 +110,8 @@ static lk_status add_first_reason(const lk_reducer *reducer, lk_text *text) {
   LK_TRY(lk_tensor_new(&(lk_shape){1, {(int64_t)strlen(own) + 1}}, LK_UINT8, lk_device_cpu(), &sent));
   LK_TRY(lk_tensor_write(sent, own));
   lk_purpose purpose = lk_reduction_purpose(reducer, "why it failed");
-  lk_request request = {.kind = LK_ALL_GATHER, .tensor = sent, .purpose = purpose.text};
+  lk_request request = {
+      .kind = LK_ALL_GATHER, .tensor = sent, .purpose = purpose.text, .checksum = purpose.checksum};
   LK_TRY(lk_collective(reducer->options.group, &request, &all));
   const char *reasons = lk_tensor_data(all);
   int64_t first = 0;
@@ -126,7 +127,8 @@ static lk_status explain(const lk_reducer *reducer, lk_flag_kind kind, const fla
   lk_text text = lk_text_over(message, sizeof message);
   const char *some_of = flagged->is_unanimous ? "" : "one or more of ";
   lk_text_add(&text, "DDP: on %s %s backward ", flagged->ranks, is_late ? "an earlier" : "this");
-  if (kind != LK_FLAG_FAILED) lk_job_blame(lk_job_rank()); /* every rank raises this, so it is told once */
+  if (kind != LK_FLAG_FAILED)
+    lk_job_blame(lk_job_rank()); /* Every rank raises this error, so the launcher reports it once. */
   if (kind == LK_FLAG_FAILED) {
     lk_text_add(&text, "failed, so every rank has discarded its gradients");
     if (device_of(reducer)->table->host_memory) LK_TRY(add_first_reason(reducer, &text));
@@ -150,7 +152,7 @@ static lk_status explain(const lk_reducer *reducer, lk_flag_kind kind, const fla
   return LK_FAIL(LK_ERROR_AUTOGRAD, "%s", message);
 }
 
-/* Counting */
+/* Checking */
 
 static lk_status check_flags(lk_reducer *reducer, bool is_late, bool *has_group_error) {
   LK_AUTO lk_tensor *copy = NULL;
@@ -174,18 +176,19 @@ lk_status lk_error_flags_check(lk_reducer *reducer) {
   return status;
 }
 
-/* The alarm stopped every step on the device, so every reducer there that has not been checked discards. One
- * that is in a round keeps its ballot, which then fails that round. */
+/* The alarm has stopped every step on the device, so every reducer there with unchecked flags discards its
+ * gradients. A reducer that is in a reduction keeps its flags, which then fail that reduction. */
 static void handle_fault(lk_device *device, lk_status fault) {
   lk_first_failure failure = {0};
-  if (fault != LK_ERROR_AUTOGRAD) lk_first_failure_note(&failure, fault); /* this rank's own kernel */
+  if (fault != LK_ERROR_AUTOGRAD) lk_first_failure_note(&failure, fault); /* A kernel of this rank failed. */
   LK_AUTO_FREE char *plain = strdup(lk_error_message());
-  /* Once a monitor has raised the alarm, every later ballot has votes, which would say less. */
+  /* The monitors are asked first. Once one has raised the alarm, every later reduction sets an error flag,
+   * which would say less. */
   lk_first_failure_note(&failure, lk_monitors_report_alarm(device));
   bool has_group_error = false;
   for (int pass = 0; pass < 2; pass++) {
     for (lk_reducer *reducer = LIST_FIRST(&lk_reducers), *next; reducer; reducer = next) {
-      reducer->references++; /* counting allocates, and so may run the collector */
+      reducer->references++; /* Checking allocates, and so may run the collector. */
       if (reducer->has_unchecked_flags && reducer->reduction.label.kind == LK_NOT_REDUCING &&
           device_of(reducer) == device) {
         if (pass == 0) lk_first_failure_note(&failure, check_flags(reducer, true, &has_group_error));
@@ -202,7 +205,6 @@ static void handle_fault(lk_device *device, lk_status fault) {
 void lk_handle_device_alarms(void) { lk_device_set_fault_handler(handle_fault); }
 
 lk_status lk_error_flags_check_later(lk_reducer *reducer) {
-  lk_handle_device_alarms();
   reducer->has_unchecked_flags = true;
   return run_alarm(&check_kernel, reducer, 0);
 }

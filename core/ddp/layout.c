@@ -4,7 +4,7 @@
 #include "base/first_failure.h"
 #include "tensor/copy.h"
 
-/* Gradients move with their slots. On failure to allocate, the old layout stays. */
+/* Gradients move with their slots. If allocation fails, the old layout stays. */
 static lk_status lay_out(lk_reducer *reducer, const int *order) {
   bool is_first = reducer->layout.bucket_count == 0;
   for (int i = 0; i < reducer->count && !is_first; i++)
@@ -65,8 +65,11 @@ lk_status lk_layout_rebuild(lk_reducer *reducer, const lk_run *run) {
   for (int i = 0; i < reducer->count && run; i++)
     positions[i] = (int64_t)lk_run_position(run, reducer->params[i].leaf);
   lk_purpose purpose = lk_reduction_purpose(reducer, "the order of buckets");
-  lk_request request = {
-      .kind = LK_BROADCAST, .tensor = shared, .peer = reducer->reduction.source, .purpose = purpose.text};
+  lk_request request = {.kind = LK_BROADCAST,
+                        .tensor = shared,
+                        .peer = reducer->reduction.source,
+                        .purpose = purpose.text,
+                        .checksum = purpose.checksum};
   LK_TRY(lk_collective(reducer->options.group, &request, NULL));
 
   for (int i = 0; i < reducer->count; i++)

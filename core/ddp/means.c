@@ -4,6 +4,7 @@
 #include "base/first_failure.h"
 #include "base/hash.h"
 #include "capture/tensors.h"
+#include "ddp/roll_call.h"
 #include "tensor/copy.h"
 
 enum { ENTRY_WORDS = sizeof(lk_means_entry) / sizeof(int64_t), MOST_WRAPPERS = 64 };
@@ -24,7 +25,7 @@ static int size_of(const lk_reducer *reducer) { return lk_group_size(reducer->op
 
 static lk_status clear(lk_tensor *tensor) { return lk_tensor_fill(tensor, lk_scalar_integer(0)); }
 
-/* A rebuild may move the ballot to another device, and a recorded step must keep the memory alive. */
+/* A rebuild may move the error flags to another device, and a captured step must keep the memory alive. */
 static lk_status prepare_tensors(const lk_reducer *reducer) {
   lk_means *means = reducer->means;
   lk_tensor **tensors[] = {&means->table, &means->window, &means->spare_window, &means->result};
@@ -36,7 +37,7 @@ static lk_status prepare_tensors(const lk_reducer *reducer) {
   return LK_OK;
 }
 
-/* Whether a backward has added to the gradients since they were last reduced or zeroed. */
+/* Returns whether a backward has added to the gradients since they were last reduced or zeroed. */
 static bool has_window(const lk_reducer *reducer) {
   for (int i = 0; i < reducer->count; i++) {
     if (lk_slot_of(&reducer->params[i])->unreduced) return true;
@@ -46,7 +47,7 @@ static bool has_window(const lk_reducer *reducer) {
 
 /* Recording terms */
 
-/* The terms that one reducer is to judge. */
+/* These are the terms that one reducer is to check. */
 typedef struct listing {
   const lk_term **terms;
   uint32_t *keys;
@@ -136,7 +137,7 @@ static lk_status record_terms(const lk_reducer *reducer, const listing *list, lk
   return LK_OK;
 }
 
-/* Gradients that a step may take unreduced are each rank's own affair. */
+/* If a step may take unreduced gradients, the ranks' counts need not agree. */
 static lk_status add_to_window(const lk_reducer *reducer, const listing *list) {
   if (reducer->options.allow_unsynced_step) return LK_OK;
   LK_TRY(prepare_tensors(reducer));
@@ -174,9 +175,10 @@ static lk_status fill_table(const lk_reducer *reducer, const listing *list) {
   return record_terms(reducer, list, own_row(reducer), LK_BACKWARD_ENTRIES);
 }
 
-/* Its purpose names no round, so ranks that are out of step still meet, and the buckets report on them. */
+/* The purpose has no label, so ranks that are out of step still pair here, and the buckets report the
+ * mismatch. */
 static lk_status exchange(lk_reducer *reducer, bool is_shadow) {
-  if (!is_shadow && reducer->join.depth > 0) LK_TRY(lk_join_announce_counts(reducer));
+  if (!is_shadow && reducer->join.depth > 0) LK_TRY(lk_roll_call_announce_counts(reducer));
   lk_request request = {.kind = LK_ALL_REDUCE,
                         .tensor = reducer->means->table,
                         .is_unasked = true,
@@ -185,8 +187,8 @@ static lk_status exchange(lk_reducer *reducer, bool is_shadow) {
 }
 
 static lk_status hand_out(const listing *list, const lk_tensor *divisors) {
-  int count =
-      list->count > LK_BACKWARD_ENTRIES ? LK_BACKWARD_ENTRIES - 1 : list->count; /* the rest share one */
+  int count = list->count > LK_BACKWARD_ENTRIES ? LK_BACKWARD_ENTRIES - 1
+                                                : list->count; /* Any further terms share the last entry. */
   for (int i = 0; i < count && lk_term_is_simple_mean(list->terms[i]); i++) {
     lk_dtype dtype = lk_dtype_widened(list->terms[i]->node->outputs[0].dtype);
     lk_layout layout = {.offset = i * (int64_t)sizeof(double) / lk_dtype_size(dtype)};
@@ -211,7 +213,7 @@ static lk_status check_table(const lk_reducer *reducer, const listing *list) {
   if (list && list->count > 0)
     status = lk_tensor_new(&(lk_shape){1, {LK_BACKWARD_ENTRIES}}, LK_FLOAT64, device_of(reducer), &divisors);
   arguments.divisors = divisors ? lk_tensor_data(divisors) : NULL;
-  /* Even after that has failed, since the ranks must agree on the verdict. */
+  /* The kernel runs even if that failed, because the ranks must agree on the result. */
   LK_TRY(lk_kernel_run(&check_kernel, device_of(reducer), LK_FLOAT64, &arguments));
   return divisors ? hand_out(list, divisors) : status;
 }
@@ -238,19 +240,20 @@ lk_status lk_means_shadow(lk_reducer *reducer) {
 
 /* A backward */
 
-/* The wrappers with weighted means that a backward reaches. Each has a bit, which labels its leaves. */
+/* These are the reducers with weighted means that a backward reaches. Each has a bit, which labels its
+ * leaves. */
 typedef struct wrappers {
   lk_reducer *items[MOST_WRAPPERS];
   int count;
 } wrappers;
 
-/* Those beyond the last bit share it. */
+/* Reducers beyond the last bit share that bit. */
 static uint64_t label_of_wrapper(wrappers *all, lk_reducer *reducer) {
   int place = 0;
   while (place < all->count && all->items[place] != reducer) place++;
   if (place == all->count && place < MOST_WRAPPERS) {
     all->items[all->count++] = reducer;
-    reducer->references++; /* weighing allocates, and so may run the collector */
+    reducer->references++; /* Weighing allocates, and so may run the collector. */
   }
   return UINT64_C(1) << LK_MIN(place, MOST_WRAPPERS - 1);
 }
@@ -260,8 +263,8 @@ static uint64_t label_of_leaf(const lk_node *leaf, void *all) {
   return owner && owner->means ? label_of_wrapper(all, owner) : 0;
 }
 
-/* A mean has one divisor, so the widest group that it feeds chooses it. The wrappers of one group all judge
- * the same terms, since which of them a term depends on may differ between ranks. `terms` is NULL after a
+/* A mean has one divisor, so the widest group that it feeds chooses it. The reducers of one group all check
+ * the same terms, because which of them a term depends on may differ between ranks. `terms` is NULL after a
  * failure. */
 static lk_status weigh_for(lk_reducer *reducer, wrappers *all, const lk_run *run, const lk_terms *terms) {
   uint64_t beside = 0, wider = 0;
@@ -312,7 +315,7 @@ static lk_status weigh(lk_run *run) {
   return lk_first_failure_end(&failure);
 }
 
-/* Life */
+/* Setting up */
 
 lk_status lk_means_attach(lk_reducer *reducer) {
   if (reducer->options.averages_ranks || size_of(reducer) == 1) return LK_OK;
@@ -328,16 +331,6 @@ lk_status lk_means_attach(lk_reducer *reducer) {
                          &means->result));
   lk_run_set_weigher(weigh);
   return LK_OK;
-}
-
-void lk_means_free(lk_means *means) {
-  if (!means) return;
-  lk_tensor_release(means->table);
-  lk_tensor_release(means->window);
-  lk_tensor_release(means->spare_window);
-  lk_tensor_release(means->result);
-  free(means->known);
-  free(means);
 }
 
 void lk_means_swap_windows(void) {

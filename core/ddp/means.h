@@ -1,10 +1,15 @@
-/* Weighing means. A reducer averages the ranks' gradients, which is right only if each rank's mean covers as
- * many items. So a reducing backward begins by comparing the terms of the ranks' losses (autograd/terms.h),
- * and each mean that qualifies divides by the average count in place of its own. A backward that does not
- * reduce cannot communicate, so it only records its terms, for the next reduction to check.
+/* A reducer averages the ranks' gradients, which is right only if every rank's mean covers as many items.
+ * This part of it weighs each mean by its count.
  *
- * Every active rank makes the one comparison, whatever its terms and even if it has failed. The host never
- * reads the result on a GPU: a term that is weighted wrongly sets a flag in the ballot. */
+ * A term is a scalar mean or sum in the loss (autograd/terms.h). Its count is its number of items, and its
+ * factor is the derivative of the loss by it. A reducing backward begins with a comparison: the ranks
+ * all-reduce a table that has an entry for each of their terms. Each mean that qualifies then gets a divisor,
+ * the average of the ranks' counts, and divides by that in place of its own count. A backward in no_sync
+ * cannot communicate, so it only adds its terms to the window, a list that the next comparison checks.
+ *
+ * The invariant is that every active rank makes exactly one comparison, of a fixed size, before each
+ * reduction, whatever its terms and even if it has failed. All ranks reach the same result from the table. On
+ * a GPU the host does not wait for it: a term that cannot be weighted sets an error flag. */
 #pragma once
 
 #include "ddp/reducer.h"
@@ -13,31 +18,31 @@ LK_BEGIN_C
 
 typedef struct lk_means lk_means;
 
-/* What a Loader knows of the batch that the next backwards are for. */
+/* This is what a Loader knows of the batch that the next backwards are for. */
 typedef struct lk_batch_share {
-  int64_t rows;       /* this rank's */
-  bool is_uneven;     /* the ranks' shares differ */
-  bool allows_uneven; /* the script says that its loss allows for that */
-  lk_site loader;     /* where the Loader was made */
+  int64_t rows;       /* This rank has this many rows. */
+  bool is_uneven;     /* The ranks have different numbers of rows. */
+  bool allows_uneven; /* The script says that its loss allows for that. */
+  lk_site loader;     /* The Loader was made here. */
 } lk_batch_share;
 
-/* NULL for a batch that no Loader has shared. */
+/* `share` is NULL for a batch that no Loader has shared. */
 void lk_means_set_batch(const lk_batch_share *share);
 
-/* Swaps every reducer's record of its no_sync window with a spare one, so that the backwards between two
- * calls leave no mark on it. */
+/* Swaps every reducer's window with a spare one, so that the backwards between two calls leave no mark on
+ * it. */
 void lk_means_swap_windows(void);
 
-/* For the rest of the reducer. All of these do nothing if its means are not weighted. */
+/* The rest are for the reducer's own files. They do nothing if its means are not weighted. */
 
-/* Once it has its buckets. */
+/* This must be called once the reducer has its buckets. */
 lk_status lk_means_attach(lk_reducer *reducer);
-void lk_means_free(lk_means *means);
-/* Collective: the comparison that precedes a reduction with no backward. */
+/* Makes the comparison before a reduction that has no backward. It is collective. */
 lk_status lk_means_sync(lk_reducer *reducer);
-/* Collective: the part in a comparison of a rank that has run out of data. */
+/* Takes part in a comparison, on a rank that has run out of data. It is collective. */
 lk_status lk_means_shadow(lk_reducer *reducer);
-/* Once a ballot has failed: fails with the cause, on every rank, if that was a term of the loss. */
+/* Is called when an error flag is set. If a term of the loss set it, this fails with the cause on every
+ * rank. */
 lk_status lk_means_explain(const lk_reducer *reducer);
 
 LK_END_C

@@ -24,7 +24,7 @@ static void add_place(const lk_means *means, uint32_t key, lk_text *text) {
   if (known && known->site.text[0])
     lk_text_add(text, "at %s", known->site.text);
   else
-    lk_text_add(text, "on line %u", key >> LK_KEY_LINE_SHIFT); /* only other ranks have run it */
+    lk_text_add(text, "on line %u", key >> LK_KEY_LINE_SHIFT); /* Only other ranks have run it. */
 }
 
 static void describe_uneven(const lk_means *means, const lk_means_result *result, lk_text *text) {
@@ -78,6 +78,6 @@ lk_status lk_means_explain(const lk_reducer *reducer) {
     describe_counts(means, &result, &text);
   else
     describe_uneven(means, &result, &text);
-  lk_job_blame(lk_job_rank()); /* every rank raises this, so it is told once */
+  lk_job_blame(lk_job_rank()); /* Every rank raises this error, so the launcher reports it once. */
   return LK_FAIL(LK_ERROR_AUTOGRAD, "%s", message);
 }

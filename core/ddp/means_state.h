@@ -1,4 +1,4 @@
-/* What means.c and means_report.c share. */
+/* A reducer's state for weighing means. ddp/means.h defines the terms. */
 #pragma once
 
 #include "autograd/tally.h"
@@ -11,13 +11,13 @@ typedef struct lk_known_term {
   lk_call_site site;
 } lk_known_term;
 
-/* The tensors lie beside the ballot, and hold the structs of means_kernel.h as int64. */
+/* The tensors are on the device of the error flags, and hold the kernels' structs as int64. */
 struct lk_means {
   lk_tensor *table, *window, *spare_window, *result;
-  /* A GPU's verdict is read steps later, so these outlive the graph. */
+  /* A GPU's result is read steps later, so the terms' places must outlive the graph. */
   lk_known_term *known;
   size_t known_count, known_capacity;
-  lk_site loader; /* of the last uneven batch */
+  lk_site loader; /* This Loader gave the last uneven batch. */
 };
 
 /* Keeps the place of a term, for a report. */

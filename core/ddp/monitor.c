@@ -1,4 +1,4 @@
-/* A monitor's life, the replicas that it holds, and hashing them. */
+/* Makes and frees a monitor, keeps its replicas, and hashes them. */
 #include "ddp/monitor_state.h"
 
 #include "capture/tensors.h"
@@ -35,7 +35,8 @@ static lk_status add_replica(lk_monitor *monitor, lk_tensor *tensor, int slot, u
   monitor->replicas[monitor->count++] = replica;
   monitor->revision++;
   lk_leaf *leaf = lk_node_leaf(lk_tensor_node(tensor));
-  if (leaf && leaf->slot.replica) exempt(leaf->slot.replica); /* wrapping it again has made the ranks equal */
+  if (leaf && leaf->slot.replica)
+    exempt(leaf->slot.replica); /* Wrapping it again has made the ranks equal. */
   if (leaf) leaf->slot.replica = replica;
   return LK_OK;
 }
@@ -63,7 +64,7 @@ lk_status lk_monitor_adopt(lk_monitor *monitor, lk_tensor *loose_parameter, int 
   LK_REQUIRE(slot >= LK_FIRST_LOOSE_SLOT && slot < LK_FIRST_BUFFER_SLOT, "slot %d is not a loose parameter's",
              slot);
   if (monitor->encodings == 0 && !monitor->is_finalized)
-    lk_monitor_prune(monitor); /* it may never see a ballot */
+    lk_monitor_prune(monitor); /* It may never see a reduction. */
   return monitor->is_finalized ? LK_OK : add_replica(monitor, loose_parameter, slot, key);
 }
 
@@ -110,7 +111,7 @@ void lk_monitor_notice_writes(lk_monitor *monitor) {
   for (size_t i = 0; i < monitor->count; i++) lk_replica_notice_write(monitor->replicas[i]);
 }
 
-/* Life */
+/* Making and freeing */
 
 void lk_monitor_release(lk_monitor *monitor) {
   if (!monitor || --monitor->references > 0) return;
@@ -125,6 +126,17 @@ void lk_monitor_release(lk_monitor *monitor) {
   free(monitor->held);
   free(monitor->final);
   free(monitor);
+}
+
+void lk_stepper_release(lk_stepper *stepper) {
+  if (!stepper || --stepper->references > 0) return;
+  lk_tensor_list_clear(&stepper->parameters);
+  free(stepper->groups);
+  free(stepper->settings);
+  free(stepper->sums);
+  free(stepper->stepping);
+  free(stepper->pieces);
+  free(stepper);
 }
 
 static lk_status new_state(int slots, int members, lk_device *device, lk_tensor **out) {

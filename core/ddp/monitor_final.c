@@ -1,12 +1,12 @@
-/* What a monitor knows at the end, when no ballot is left to carry it. */
+/* Takes a monitor's last digests, which no later reduction can carry. They are compared at exit. */
 #include "ddp/monitor_state.h"
 
 #include "base/first_failure.h"
 #include "capture/capture.h"
 #include "tensor/copy.h"
 
-/* Whether backward or autograd.grad has given it gradients that the script cannot have averaged by hand. A
- * collective of one number is taken for a metric. */
+/* Returns whether backward or autograd.grad has given the replica gradients that the script cannot have
+ * averaged by hand. A collective of one number is taken to be a metric. */
 static bool has_trained_alone(const lk_replica *replica) {
   const lk_leaf *leaf = lk_node_leaf(lk_tensor_node(replica->tensor));
   return leaf && (leaf->slot.accumulated.serial || leaf->slot.returned.serial) &&
@@ -32,8 +32,8 @@ static lk_status describe(lk_monitor *monitor, lk_final_slot *slots) {
   return lk_monitor_launch_pieces(monitor, false);
 }
 
-/* The collector may call this in any allocation, where it must not wait, allocate a tensor or add to a graph.
- */
+/* The collector may finalize a monitor in any allocation, where it must not wait, allocate a tensor or add to
+ * a graph. */
 static bool is_simple_to_hash(const lk_monitor *monitor) {
   for (size_t i = 0; i < monitor->count; i++) {
     const lk_tensor *tensor = monitor->replicas[i]->tensor;
@@ -57,7 +57,7 @@ static void collect(lk_monitor *monitor, lk_digest_header *header) {
     slot->is_doubtful |= differs;
     differed |= differs;
   }
-  /* A later ballot in which the replicas were equal shows that the script has put the difference right. */
+  /* If the replicas were equal in a later reduction, the script has put the difference right. */
   if (!differed && monitor->encodings >= monitor->reported_after) monitor->reported_after = 0;
   monitor->may_have_alarm = false;
   lk_tensor_clear(&monitor->state);
@@ -83,8 +83,7 @@ void lk_monitor_finalize(lk_monitor *monitor) {
   if (monitor->is_finalized || monitor->users > 0 || (monitor->members > 1 && !is_simple_to_hash(monitor)))
     return;
   lk_first_failure interrupted = {0};
-  lk_first_failure_note(&interrupted,
-                        LK_ERROR_ARGUMENT); /* keeps the message of whatever is being reported */
+  lk_first_failure_note(&interrupted, LK_ERROR_ARGUMENT); /* This keeps the message of any current error. */
   finalize(monitor);
   lk_first_failure_end(&interrupted);
 }

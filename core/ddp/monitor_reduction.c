@@ -1,4 +1,4 @@
-/* A monitor's part in a reduction: its cells of the ballot, and what they show. */
+/* A monitor's part in a reduction: it encodes its digests, compares the ranks', and reports its findings. */
 #include "ddp/monitor_state.h"
 
 #include "base/first_failure.h"
@@ -23,7 +23,7 @@ int64_t lk_monitor_code_length(const lk_monitor *monitor) {
   return monitor->members == 1 ? 0 : lk_offset_of_key(&layout, layout.keyed);
 }
 
-/* Casting */
+/* Encoding */
 
 void lk_monitor_set_fact(lk_monitor *monitor, int slot, uint32_t key, uint32_t value) {
   if (slot >= 0 && slot < LK_FACT_SLOTS)
@@ -65,42 +65,6 @@ lk_status lk_monitor_scan_gradients(lk_monitor *monitor, lk_tensor *gradients, b
   return lk_kernel_run(&nonfinite_kernel, monitor->options.device, LK_FLOAT32, &arguments);
 }
 
-static lk_status add_input(lk_replica *replica, bool adds_piece) {
-  lk_monitor *monitor = replica->monitor;
-  lk_slot_input *input = &monitor->inputs[replica->slot];
-  input->flags |= LK_INPUT_CURRENT | (replica->steps ? LK_INPUT_POST_STEP : 0) |
-                  (replica->is_dirty ? LK_INPUT_DIRTY : 0) |
-                  (replica->needs_whole_hash ? LK_INPUT_HASH_WHOLE : 0);
-  input->key += replica->key;
-  input->post_step += replica->post_step;
-  bool is_unchanged_since_step =
-      replica->steps == 1 && !replica->is_dirty && replica->slot >= monitor->first_hint;
-  replica->needs_whole_hash = false;
-  replica->steps = 0;
-  replica->post_step = 0;
-  if (is_unchanged_since_step && replica->is_near && monitor->options.device->table->host_memory) {
-    /* Hashing it again would give the same. */
-    lk_slot_digests *digests = &lk_slots_after(lk_monitor_header(monitor))[replica->slot];
-    lk_monitor_header(monitor)->total += digests->current = digests->post_step;
-    return LK_OK;
-  }
-  if (!adds_piece && replica->tensor->storage->device == monitor->options.device) return LK_OK;
-  return lk_monitor_add_piece(monitor, replica->tensor, replica->slot, false, &input->current);
-}
-
-lk_status lk_monitor_fill_inputs(lk_monitor *monitor, bool adds_pieces) {
-  size_t bytes = (size_t)monitor->slots * sizeof(lk_slot_input);
-  memcpy(monitor->inputs, monitor->given, bytes);
-  memset(monitor->given, 0, bytes);
-  monitor->inputs[monitor->slots] = (lk_slot_input){.key = monitor->next_salt};
-  monitor->encodings++;
-  monitor->has_stepped = false;
-  for (size_t i = 0; i < monitor->count; i++) {
-    if (!monitor->replicas[i]->is_exempt) LK_TRY(add_input(monitor->replicas[i], adds_pieces));
-  }
-  return LK_OK;
-}
-
 static lk_status encode(lk_monitor *monitor, lk_tensor *code, bool has_no_data) {
   lk_encode_arguments arguments = {{monitor->inputs, NULL, monitor->slots + 1},
                                    lk_monitor_header(monitor),
@@ -109,7 +73,7 @@ static lk_status encode(lk_monitor *monitor, lk_tensor *code, bool has_no_data) 
                                    has_no_data};
   lk_slot_input *sent = NULL;
   lk_monitor_notice_writes(monitor);
-  if (lk_is_capturing()) LK_TRY(lk_monitor_record_encode(monitor, &sent, &arguments.inputs.captured));
+  if (lk_is_capturing()) LK_TRY(lk_monitor_capture_encode(monitor, &sent, &arguments.inputs.captured));
   LK_TRY(lk_monitor_fill_inputs(monitor, true));
   if (sent) memcpy(sent, monitor->inputs, (size_t)arguments.inputs.count * sizeof *sent);
   LK_TRY(lk_monitor_launch_pieces(monitor, false));
@@ -117,7 +81,7 @@ static lk_status encode(lk_monitor *monitor, lk_tensor *code, bool has_no_data) 
   return lk_kernel_run(&encode_kernel, monitor->options.device, LK_FLOAT32, &arguments);
 }
 
-/* The ballot is on another device only in a model that spans several. */
+/* The tail is on another device only if the model spans several. */
 static lk_status nearby(const lk_monitor *monitor, lk_tensor *code, lk_tensor **out) {
   if (code->storage->device == monitor->options.device) return lk_tensor_share(code, out);
   return lk_tensor_duplicate(code, code->dtype, monitor->options.device, out);
@@ -132,7 +96,7 @@ lk_status lk_monitor_encode(lk_monitor *monitor, lk_tensor *code, bool has_no_da
   return status == LK_OK && near != code ? lk_tensor_copy(code, near) : status;
 }
 
-/* Judging */
+/* Comparing */
 
 lk_status lk_monitor_compare(lk_monitor *monitor, lk_tensor *code, bool raises_alarm) {
   if (monitor->members == 1 || !monitor->state) return LK_OK;
@@ -170,14 +134,14 @@ lk_status lk_monitor_report(lk_monitor *monitor, bool together, bool is_late) {
   lk_status status = monitor->options.explain(monitor->options.id, together, is_late);
   monitor->findings = NULL;
   LK_TRY(status);
-  lk_job_blame(lk_job_rank()); /* every rank raises this, so it is told once */
+  lk_job_blame(lk_job_rank()); /* Every rank raises this error, so the launcher reports it once. */
   return LK_ERROR_AUTOGRAD;
 }
 
 lk_status lk_monitors_report_alarm(const lk_device *device) {
   lk_first_failure failure = {0};
   for (lk_monitor *monitor = LIST_FIRST(&lk_monitors), *next; monitor; monitor = next) {
-    monitor->references++; /* reporting allocates, and so may run the collector */
+    monitor->references++; /* Reporting allocates, and so may run the collector. */
     if (monitor->may_have_alarm && monitor->options.device == device)
       lk_first_failure_note(&failure, lk_monitor_report(monitor, false, true));
     next = LIST_NEXT(monitor, in_all);

@@ -7,17 +7,6 @@
 
 static lk_kernel nonfinite_kernel = {.name = "find_nonfinite"};
 
-void lk_stepper_release(lk_stepper *stepper) {
-  if (!stepper || --stepper->references > 0) return;
-  lk_tensor_list_clear(&stepper->parameters);
-  free(stepper->groups);
-  free(stepper->settings);
-  free(stepper->sums);
-  free(stepper->stepping);
-  free(stepper->pieces);
-  free(stepper);
-}
-
 static lk_status populate(lk_stepper *stepper, const lk_tensor_list *parameters, const int *groups) {
   LK_TRY(lk_tensor_list_new(parameters->count, &stepper->parameters));
   LK_TRY(LK_NEW(stepper->groups, parameters->count));
@@ -64,7 +53,7 @@ static lk_grad_slot *slot_of(const lk_tensor *parameter) {
   return leaf ? &leaf->slot : NULL;
 }
 
-/* One whose gradients are all assigned, such as a shard of the weights, is the script's own business. */
+/* A parameter whose gradients are all assigned, such as a shard of the weights, is left to the script. */
 bool lk_parameter_is_unmonitored(const lk_tensor *parameter) {
   const lk_grad_slot *slot = slot_of(parameter);
   return slot && !slot->replica && !slot->owner && slot->accumulated.serial && lk_tensor_grad(parameter);
@@ -134,7 +123,7 @@ static lk_status visit_monitors(lk_stepper *stepper, monitor_visitor visit) {
   }
 }
 
-/* For a gradient that is not on the monitor's device, which only a model that spans several has. */
+/* Tests a gradient that is not on the monitor's device, which happens only if the model spans several. */
 static lk_status test_apart(lk_monitor *monitor, const lk_finite_piece *piece, lk_device *device,
                             bool *found) {
   LK_AUTO lk_tensor *flag = NULL;
@@ -182,7 +171,6 @@ static lk_status refuse_nonfinite(lk_stepper *stepper, lk_monitor *monitor) {
   LK_TRY(lk_kernel_run(&nonfinite_kernel, device, LK_FLOAT32, &arguments));
   if (!raises_alarm) return lk_monitor_report(monitor, false, false);
   monitor->may_have_alarm = true;
-  lk_handle_device_alarms();
   return LK_OK;
 }
 
@@ -207,52 +195,13 @@ static lk_status begin(lk_stepper *stepper, lk_monitor *monitor) {
 
 lk_status lk_stepper_begin(lk_stepper *stepper) { return visit_monitors(stepper, begin); }
 
-static lk_status note_post_step(lk_replica *replica, uint32_t settings, bool adds_piece) {
-  replica->is_dirty = false;
-  if (replica->is_exempt) return LK_OK;
-  replica->steps++;
-  replica->is_near = replica->tensor->storage->device == replica->monitor->options.device;
-  replica->post_step += settings;
-  if (!adds_piece && replica->is_near) return LK_OK;
-  return lk_monitor_add_piece(replica->monitor, replica->tensor, replica->slot, false, &replica->post_step);
-}
-
-lk_status lk_stepper_note(lk_stepper *stepper, lk_replica *const *stepping, lk_monitor *monitor,
-                          bool adds_pieces) {
-  for (int64_t i = 0; i < stepper->parameters.count; i++) {
-    if (!stepping[i]) continue;
-    stepping[i]->was_ever_stepped = true;
-    LK_TRY(note_post_step(
-        stepping[i], stepper->settings_are_hints ? 0 : stepper->sums[stepper->groups[i] + 1], adds_pieces));
-  }
-  for (int hint = 0; hint < LK_HINT_SLOTS; hint++) {
-    lk_slot_input *input = &monitor->given[monitor->first_hint + hint];
-    *input = (lk_slot_input){LK_INPUT_POST_STEP | LK_INPUT_DIRTY,
-                             .post_step = input->post_step + stepper->hints[hint]};
-  }
-  if (monitor->has_stepped) return LK_OK;
-
-  /* Whatever was moved apart for the backward must be back by the first step after it. No step writes a
-   * frozen parameter, so this one stands for all. */
-  monitor->has_stepped = true;
-  for (size_t i = 0; i < monitor->count; i++) {
-    lk_replica *replica = monitor->replicas[i];
-    if (adds_pieces) lk_replica_notice_write(replica);
-    replica->is_dirty = false;
-    if (!replica->steps && !lk_tensor_requires_grad(replica->tensor))
-      LK_TRY(note_post_step(replica, 0, adds_pieces));
-  }
-  monitor->steps++;
-  return LK_OK;
-}
-
 static lk_status end(lk_stepper *stepper, lk_monitor *monitor) {
   if (monitor->members == 1) return LK_OK;
   for (int64_t i = 0; i < stepper->parameters.count; i++) {
     lk_replica *replica = stepper->stepping[i];
     if (replica) replica->stamp = lk_storage_stamp_of(replica->tensor->storage);
   }
-  lk_status status = lk_is_capturing() ? lk_stepper_record(stepper, monitor) : LK_OK;
+  lk_status status = lk_is_capturing() ? lk_stepper_capture(stepper, monitor) : LK_OK;
   if (status == LK_OK) status = lk_stepper_note(stepper, stepper->stepping, monitor, true);
   if (status == LK_OK) status = lk_monitor_launch_pieces(monitor, true);
   lk_monitor_clear_pieces(monitor);

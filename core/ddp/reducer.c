@@ -1,33 +1,8 @@
-/* A reducer's life, and what it can be asked. */
+/* Makes a reducer, reduces without a backward, and answers questions about the buckets. */
 #include "ddp/state.h"
 
 #include "ddp/means.h"
 #include "job/job.h"
-
-struct lk_reducer_list lk_reducers = LIST_HEAD_INITIALIZER(lk_reducers);
-
-void lk_reducer_release(lk_reducer *reducer) {
-  if (!reducer || --reducer->references > 0) return;
-  LIST_REMOVE(reducer, in_all);
-  if (reducer->options.monitor) lk_monitor_finalize(reducer->options.monitor);
-  lk_monitor_release(reducer->options.monitor);
-  for (int i = 0; i < reducer->count; i++) {
-    lk_ddp_parameter *param = &reducer->params[i];
-    if (lk_slot_of(param)->owner == reducer) lk_leaf_clear_slot(param->leaf);
-    lk_node_release(param->leaf);
-    free(param->name);
-  }
-  lk_tensor_list_clear(&reducer->tensors);
-  lk_bucket_layout_clear(&reducer->layout);
-  lk_tensor_release(reducer->used.summed);
-  lk_means_free(reducer->means);
-  free(reducer->used.counts);
-  free(reducer->order);
-  free(reducer->own_flags);
-  free(reducer->bucket_works);
-  free(reducer->params);
-  free(reducer);
-}
 
 static lk_status add_parameters(lk_reducer *reducer, const lk_tensor_list *parameters,
                                 const char *const *names) {
@@ -64,6 +39,7 @@ lk_status lk_reducer_new(const lk_tensor_list *parameters, const char *const *na
                           .number = lk_group_next_number(options->group),
                           .options = *options};
   if (options->monitor) options->monitor->references++;
+  lk_handle_device_alarms();
   LIST_INSERT_HEAD(&lk_reducers, reducer, in_all);
   lk_status status = add_parameters(reducer, parameters, names);
   if (status == LK_OK)
@@ -71,25 +47,6 @@ lk_status lk_reducer_new(const lk_tensor_list *parameters, const char *const *na
   else
     lk_reducer_release(reducer);
   return status;
-}
-
-lk_status lk_reducer_check_slot(const lk_reducer *reducer, const lk_ddp_parameter *param) {
-  const void *owner = lk_slot_of(param)->owner;
-  if (owner == reducer) return LK_OK;
-  return LK_FAIL(LK_ERROR_AUTOGRAD, "DDP: parameter %s was %s after this wrapper was made", param->name,
-                 owner ? "wrapped again by another DDP" : "moved, converted or wrapped again");
-}
-
-lk_status lk_reducer_check_idle(const lk_reducer *reducer) {
-  LK_REQUIRE(reducer->reduction.label.kind == LK_NOT_REDUCING && !reducer->observer.run,
-             "this cannot be done while the wrapper is reducing its gradients");
-  return LK_OK;
-}
-
-void lk_reducer_discard_gradients(lk_reducer *reducer) {
-  for (int i = 0; i < reducer->count; i++) {
-    if (lk_slot_of(&reducer->params[i])->owner == reducer) lk_leaf_discard_gradient(reducer->params[i].leaf);
-  }
 }
 
 lk_status lk_reducer_sync(lk_reducer *reducer) {

@@ -1,70 +1,19 @@
-/* One reduction. Every rank issues the same collectives, whether its backward works, fails, or never ran: the
- * roll call of a join, the buckets with the used map and the ballot, the embedder's own, and the one
- * rebuild. */
+/* Launches the buckets of a reduction, and finishes it. Every rank issues the same collectives, whether its
+ * backward works, fails or never ran. They are, in order: the roll call of a join; the buckets, with the used
+ * map before the last one; the embedder's own; and, once, the broadcast for the rebuild. */
 #include "ddp/state.h"
 
 #include "base/first_failure.h"
-#include "base/hash.h"
 #include "base/series.h"
 #include "base/threads.h"
 #include "base/trace.h"
 #include "capture/capture.h"
 #include "comm/generation.h"
+#include "ddp/roll_call.h"
 #include "ops/elementwise.h"
 #include "tensor/reduce.h"
 
 #include <math.h>
-#include <stdio.h>
-
-/* Counted apart in each generation, since a backward that was typed on some ranks and cancelled must leave no
- * mark. */
-static int64_t next_number(lk_reducer *reducer) {
-  lk_reduction_count *reduction_counts = &reducer->reduction_counts[lk_generation_is_typed()];
-  if (reduction_counts->generation != lk_generation())
-    *reduction_counts = (lk_reduction_count){lk_generation(), 0};
-  return ++reduction_counts->count;
-}
-
-/* As when another rank takes every step, and broadcasts the weights. */
-static bool is_updated_without_steps(const lk_reducer *reducer) {
-  for (int i = 0; i < reducer->count && reducer->reduction.label.number > 1; i++) {
-    lk_replica *replica = lk_slot_of(&reducer->params[i])->replica;
-    if (replica) lk_replica_notice_write(replica);
-    if (replica && replica->is_dirty) return true;
-  }
-  return false;
-}
-
-void lk_reduction_begin(lk_reducer *reducer, lk_reduction_kind kind) {
-  lk_ddp_reduction *reduction = &reducer->reduction;
-  reduction->label = (lk_reduction_label){.kind = kind, .number = next_number(reducer)};
-  reduction->source = lk_group_member(reducer->options.group, 0);
-  reduction->active = reduction->contributors = lk_group_size(reducer->options.group);
-  reduction->started = lk_clock_now();
-  reduction->failures_before = lk_job_failure_count();
-
-  uint64_t steps = 0, digest = LK_HASH_START + reducer->is_rebuilt;
-  for (int i = 0; i < reducer->count; i++) steps = LK_MAX(steps, lk_slot_of(&reducer->params[i])->steps);
-  bool may_differ = lk_used_map_is_summed(reducer);
-  for (const lk_ddp_parameter *param = reducer->params; param < reducer->params + reducer->count; param++) {
-    uint8_t facts[] = {may_differ || param->used, (uint8_t)reducer->order[param - reducer->params]};
-    digest = lk_hash_add(digest, facts, sizeof facts);
-  }
-  reduction->label.step = steps == 0 && is_updated_without_steps(reducer) ? 0 : (int64_t)steps + 1;
-  reduction->label.digest = (int64_t)(digest >> 32);
-}
-
-lk_purpose lk_reduction_purpose(const lk_reducer *reducer, const char *part) {
-  const lk_reduction_label *label = &reducer->reduction.label;
-  lk_purpose purpose;
-  char step[24] = "?";
-  if (label->step > 0) snprintf(step, sizeof step, "%lld", (long long)label->step);
-  snprintf(purpose.text, sizeof purpose.text, "DDP %d, %s, %s %lld, step %s, trainable set %08x",
-           reducer->number, part, label->kind == LK_REDUCING_IN_SYNC ? "sync" : "backward",
-           (long long)label->number, step, (unsigned)label->digest);
-  if (reducer->reduction.recorded) lk_reduction_record_purpose(reducer->reduction.recorded, part, &purpose);
-  return purpose;
-}
 
 /* Launching */
 
@@ -97,7 +46,7 @@ static lk_status fill(lk_reducer *reducer, const lk_bucket *bucket) {
     lk_ddp_parameter *param = lk_bucket_parameter(reducer, bucket, place);
     LK_TRY(lk_reducer_check_slot(reducer, param));
     LK_TRY(lk_leaf_note_carried(param->leaf));
-    /* One that backward reached may still have got no gradient, from a custom function. */
+    /* A custom function may have given no gradient to a parameter that backward reached. */
     if (reducer->reduction.label.kind == LK_REDUCING_IN_BACKWARD && lk_used_map_is_summed(reducer))
       param->used = lk_slot_of(param)->unreduced;
     LK_TRY(param->used ? lk_leaf_fill_slot(param->leaf) : lk_leaf_fill_slot_apart(param->leaf));
@@ -120,11 +69,14 @@ static lk_status encode_digests(lk_reducer *reducer) {
   return lk_monitor_encode(reducer->options.monitor, reducer->layout.digests, has_no_data);
 }
 
-/* A hook may do anything to a bucket, so then the ballot travels by itself. */
+/* A hook may do anything to a bucket, so with a hook the tail gets an all-reduce of its own. */
 static lk_status all_reduce_tail(lk_reducer *reducer) {
-  lk_purpose purpose = lk_reduction_purpose(reducer, "failure slot");
-  lk_request request = {
-      .kind = LK_ALL_REDUCE, .tensor = reducer->layout.tail, .op = LK_AVG, .purpose = purpose.text};
+  lk_purpose purpose = lk_reduction_purpose(reducer, "the check for errors");
+  lk_request request = {.kind = LK_ALL_REDUCE,
+                        .tensor = reducer->layout.tail,
+                        .op = LK_AVG,
+                        .purpose = purpose.text,
+                        .checksum = purpose.checksum};
   return lk_collective_start(reducer->options.group, &request, &reducer->reduction.tail_work);
 }
 
@@ -135,8 +87,8 @@ static lk_status await_work(lk_work **work) {
   return status;
 }
 
-/* Nobody knows which calls the hook would have made. Each try at the ballot uses up one of the peers', until
- * they have come to the ballot too. */
+/* The hook has failed, so the peers may be in collectives that this rank never issued. Retry the all-reduce
+ * of the tail: each mismatch fails one of their calls, until they reach it too. */
 static lk_status give_up_on_hook(lk_reducer *reducer, lk_status status) {
   lk_ddp_reduction *reduction = &reducer->reduction;
   lk_first_failure failure = {0};
@@ -160,7 +112,7 @@ static lk_status give_up_on_hook(lk_reducer *reducer, lk_status status) {
 static lk_status launch(lk_reducer *reducer) {
   lk_ddp_reduction *reduction = &reducer->reduction;
   if (!reduction->opened) {
-    if (reducer->join.depth > 0 && !reduction->is_shadow) LK_TRY(lk_join_announce(reducer));
+    if (reducer->join.depth > 0 && !reduction->is_shadow) LK_TRY(lk_roll_call_announce(reducer));
     reduction->opened = true;
   }
   bool is_last = reduction->launched == reducer->layout.bucket_count - 1;
@@ -176,7 +128,7 @@ static lk_status launch(lk_reducer *reducer) {
 lk_status lk_reduction_launch_bucket(lk_reducer *reducer) {
   lk_ddp_reduction *reduction = &reducer->reduction;
   LK_TRACE("bucket", "launch bucket");
-  LK_TRY(lk_reduction_record(reducer));
+  LK_TRY(lk_reduction_capture(reducer));
   if (!reduction->is_abandoned) LK_TRY(fill(reducer, &reducer->layout.buckets[reduction->launched]));
   lk_status status = launch(reducer);
   if (status == LK_ERROR_CALLBACK) return give_up_on_hook(reducer, status);
@@ -199,7 +151,8 @@ static lk_status await_launched(lk_reducer *reducer) {
   return lk_first_failure_end(&failure);
 }
 
-/* One bucket at a time: if the peers are in some other collective, one mismatch leaves all ranks in step. */
+/* This waits for each bucket before it launches the next. If the peers are in some other collective, a single
+ * mismatch then leaves all ranks in step. */
 lk_status lk_reduction_abandon(lk_reducer *reducer, const char *reason) {
   lk_ddp_reduction *reduction = &reducer->reduction;
   if (reduction->is_out_of_step) return LK_FAIL(LK_ERROR_COMM, "%s", reason);
@@ -216,7 +169,8 @@ static bool may_rebuild(const lk_reducer *reducer) {
   return reducer->reduction.label.kind == LK_REDUCING_IN_BACKWARD && !reducer->is_rebuilt;
 }
 
-/* A host that is ahead of its device would have to wait in order to learn the outcome. */
+/* A host that runs ahead of its device would have to wait to read the error flags. It leaves the check to the
+ * device unless it needs the outcome now. */
 static bool can_check_later(const lk_reducer *reducer) {
   const lk_device *device = reducer->layout.error_flags->storage->device;
   for (int i = 0; i < reducer->layout.bucket_count; i++) {
@@ -231,9 +185,9 @@ static lk_status check_now(lk_reducer *reducer) {
   lk_first_failure failure = {0};
   lk_first_failure_note(&failure, lk_error_flags_check(reducer));
   if (monitor && failure.status != LK_OK) {
-    lk_monitor_clear_findings(monitor); /* a lasting difference shows again in the next round */
+    lk_monitor_clear_findings(monitor); /* A lasting difference shows again in the next reduction. */
   } else if (monitor) {
-    /* On a GPU, the first round is the only one whose outcome every rank is sure to read at once. */
+    /* On a GPU, only in the first reduction is every rank sure to read the outcome at once. */
     bool together = reducer->layout.error_flags->storage->device->table->host_memory || may_rebuild(reducer);
     lk_first_failure_note(&failure, lk_monitor_report(monitor, together, false));
     reducer->reduction.has_group_error = failure.status == LK_ERROR_AUTOGRAD;
@@ -246,9 +200,9 @@ lk_status lk_reduction_finish(lk_reducer *reducer) {
   reduction->launched_at = lk_clock_now();
   LK_TRY(await_launched(reducer));
   if (reduction->is_out_of_step || reduction->launched < reducer->layout.bucket_count)
-    return LK_OK; /* it has failed */
+    return LK_OK; /* The reduction has already failed. */
 
-  /* Before the count, since a peer on a GPU gets this far without knowing the outcome. */
+  /* This comes before the check, because a peer on a GPU gets this far without knowing the outcome. */
   const lk_reducer_callbacks *callbacks = &reducer->options.callbacks;
   bool all_active = reduction->active == lk_group_size(reducer->options.group);
   if (callbacks->after_buckets)
@@ -258,7 +212,7 @@ lk_status lk_reduction_finish(lk_reducer *reducer) {
   if (reducer->options.monitor)
     LK_TRY(lk_monitor_compare(reducer->options.monitor, reducer->layout.digests, checks_later));
   LK_TRY(checks_later ? lk_error_flags_check_later(reducer) : check_now(reducer));
-  LK_TRY(lk_join_restore_carried(reducer));
+  LK_TRY(lk_averaging_restore_carried(reducer));
   return lk_used_map_apply(reducer);
 }
 
@@ -281,9 +235,9 @@ static lk_status keep_gradients(lk_reducer *reducer, const lk_run *run) {
 lk_status lk_reduction_end(lk_reducer *reducer, const lk_run *run, bool succeeded) {
   lk_status status = succeeded ? keep_gradients(reducer, run) : lk_error_flags_clear(reducer);
   if (!succeeded || status != LK_OK || reducer->reduction.is_shadow) lk_reducer_discard_gradients(reducer);
-  /* After a mismatch the peers may never have begun this round, so it does not count. */
+  /* After a mismatch the peers may never have begun this reduction, so it does not count. */
   if (!succeeded && lk_job_failure_count() > reducer->reduction.failures_before) {
-    reducer->reduction_counts[lk_generation_is_typed()].count = reducer->reduction.label.number - 1;
+    lk_reduction_take_back_number(reducer);
     if (reducer->options.monitor) lk_monitor_note_reported(reducer->options.monitor);
   }
   free(reducer->reduction.reason);
@@ -301,7 +255,7 @@ lk_status lk_reduction_run(lk_reducer *reducer) {
     lk_first_failure_note(&failure, lk_reduction_abandon(reducer, lk_error_message()));
   lk_first_failure_note(&failure, lk_reduction_finish(reducer));
 
-  /* Whether a vote ends the job is for the ranks that have data to decide. */
+  /* The ranks that have data decide whether their error ends the job, so a shadow does not raise it. */
   bool is_others_failure =
       reducer->reduction.is_shadow && reducer->reduction.has_group_error && !reducer->reduction.has_own_error;
   lk_first_failure_note(&failure, lk_reduction_end(reducer, NULL, failure.status == LK_OK));

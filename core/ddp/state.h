@@ -1,4 +1,12 @@
-/* The inside of a reducer, and what the files of this folder do to it. */
+/* The inside of a reducer. ddp/reducer.h defines the terms. Calls run one way, from the top of this list to
+ * the bottom:
+ *
+ *   reducer.c, backward.c, join.c   start a reduction: for a sync, in a backward, or as a shadow
+ *   reduction.c, means.c            launch the buckets and finish; weigh the means beforehand
+ *   layout.c, capture.c             assign the buckets; let a replay repeat the reduction
+ *   averaging.c, used_map.c         make the all-reduces
+ *   error_flags.c, roll_call.c      tell every rank of a failure, and of who has run out of data
+ *   label.c, state.c                name the collectives; check and free a reducer */
 #pragma once
 
 #include "autograd/leaf.h"
@@ -9,96 +17,116 @@
 
 #include <sys/queue.h>
 
+/* With static_graph, a parameter must always be used as it was in the first backward that expected it. */
 typedef enum lk_static_usage { LK_USAGE_UNKNOWN, LK_USAGE_USED, LK_USAGE_UNUSED } lk_static_usage;
 
+/* The three booleans describe the current reduction. */
 typedef struct lk_ddp_parameter {
   lk_node *leaf;
   char *name;
-  lk_static_usage static_usage; /* for static_graph: what the first backward that expected it did */
-  bool expected;                /* in this round: it was trainable at the forward of a tag that was reached */
-  bool reached;                 /* in this round, or in the no_sync window before it */
-  bool used; /* in this round: this rank has a gradient of its own for it, if only a nil one */
+  lk_static_usage static_usage;
+  bool expected; /* It was trainable in the forward of a tag that backward reached. */
+  bool reached;  /* This backward reached it, or one in the no_sync window before it did. */
+  bool used;     /* This rank contributes a gradient for it, which may be nil. */
 } lk_ddp_parameter;
 
 typedef enum lk_reduction_kind {
   LK_NOT_REDUCING,
   LK_REDUCING_IN_BACKWARD,
   LK_REDUCING_IN_SYNC,
-  LK_COMPARING_COUNTS /* only ever announced in a roll call */
+  LK_COMPARING_COUNTS /* Only a roll call announces this kind. */
 } lk_reduction_kind;
 
-/* What the ranks must agree on. It travels with each bucket, or a rank that skipped a backward would pair
- * with its peers' previous one. */
+/* The ranks must agree on a reduction's label. Each of its collectives carries the label, because otherwise a
+ * rank that skipped a backward would pair with its peers' previous one. */
 typedef struct lk_reduction_label {
   int64_t kind, number;
-  int64_t step;   /* or 0 on a rank that takes none, and is sent the weights instead */
-  int64_t digest; /* of the layout, and of the parameters that take part */
+  int64_t step;     /* It is 0 on a rank that takes no steps, and is sent the weights instead. */
+  int64_t checksum; /* It covers the layout and the set of parameters that take part. */
 } lk_reduction_label;
 
-typedef struct lk_recorded_reduction lk_recorded_reduction;
+/* These are the `purpose` and `checksum` of one collective of a reduction (comm/collective.h). */
+typedef struct lk_purpose {
+  char text[96];
+  uint32_t checksum;
+} lk_purpose;
 
-/* One reduction of all the buckets. */
+typedef struct lk_logged_purpose {
+  char part[32];
+  lk_purpose purpose;
+} lk_logged_purpose;
+
+/* A captured reduction keeps its purposes, so that a replay can renumber them. */
+typedef struct lk_purpose_log {
+  lk_logged_purpose *items;
+  size_t count, capacity;
+} lk_purpose_log;
+
 typedef struct lk_ddp_reduction {
   lk_reduction_label label;
-  int source, active, contributors; /* the lowest active rank, and two counts of ranks */
-  bool is_shadow;                   /* this rank has run out of data */
-  bool opened;                      /* any roll call is over */
-  bool is_abandoned;                /* this rank's backward has failed, so its buckets hold nothing of use */
-  bool has_failed;                  /* in a way that the whole group knows */
-  bool is_out_of_step;              /* a collective failed, so starting another would only add to that */
-  bool has_own_error, has_group_error; /* this rank has voted; the count has shown that some rank did */
-  int launched, awaited;
-  int ready_parameters; /* of the next bucket */
+  int source;            /* This is the lowest rank that still has data. */
+  int active;            /* This counts the ranks that still have data. */
+  int contributors;      /* This also counts those that ran out with unreduced gradients. */
+  bool is_shadow;        /* This rank has run out of data. */
+  bool opened;           /* The roll call, if there is one, is over. */
+  bool is_abandoned;     /* This rank's backward has failed, so its buckets hold nothing of use. */
+  bool has_failed;       /* The reduction has failed, and the whole group knows it. */
+  bool is_out_of_step;   /* A collective has failed, so no other may be started. */
+  bool has_own_error;    /* This rank has set an error flag. */
+  bool has_group_error;  /* The averaged flags show that some rank has set one. */
+  int launched, awaited; /* These count buckets. */
+  int ready_parameters;  /* This many parameters of the next bucket are ready. */
   lk_work *map_work, *tail_work;
-  char *reason;             /* for this rank's vote of LK_FLAG_FAILED */
-  uint64_t failures_before; /* the job's count of failed calls, at the beginning */
+  char *reason;             /* This says why this rank set LK_FLAG_FAILED. */
+  uint64_t failures_before; /* The job had this many failed calls when the reduction began. */
   double started, launched_at;
-  lk_recorded_reduction *recorded; /* NULL outside a recorded step */
+  lk_purpose_log *purposes; /* It is NULL unless the reduction is being captured. */
 } lk_ddp_reduction;
 
 typedef struct lk_reduction_count {
   uint32_t generation;
-  int64_t count; /* so far, failed or not */
+  int64_t count; /* Failed reductions count too. */
 } lk_reduction_count;
 
+/* This is a bucket's all-reduce, from its launch until it has been waited for. */
 typedef struct lk_bucket_work {
   lk_work *work;
   lk_tensor *compressed;
 } lk_bucket_work;
 
-/* The marks are the slots' `unreduced`, which last through a no_sync window. */
+/* A rank's own usage comes from each gradient slot's `unreduced`, which lasts through a no_sync window. */
 typedef struct lk_used_map {
   int32_t *counts;
-  lk_tensor *summed; /* beside the last bucket */
-  bool is_unread;    /* `summed` is newer than `counts` */
+  lk_tensor *summed; /* It is on the device of the last bucket. */
+  bool is_unread;    /* `summed` is newer than `counts`. */
 } lk_used_map;
 
 typedef struct lk_join {
-  int depth; /* 1 + the number of joins around it, or 0 outside one */
+  int depth; /* The outermost join has depth 1. It is 0 outside a join. */
   bool divide_by_active;
   int finisher;
 } lk_join;
 
 struct lk_reducer {
-  lk_observer observer; /* first, so that its callbacks can cast it back */
+  lk_observer observer; /* It comes first, so that its callbacks can cast it to the reducer. */
   long references;
-  int number; /* among this group's wrappers, from 1 */
+  int number; /* A group's reducers are numbered from 1. */
   lk_reducer_options options;
   lk_averaging averaging;
-  int count;
+  int count; /* This is the length of `params`, `tensors` and `order`. */
   lk_ddp_parameter *params;
   lk_tensor_list tensors;
   lk_bucket_layout layout;
-  int *order;                   /* from which the layout was made */
-  bool is_rebuilt;              /* that order is final */
-  lk_bucket_work *bucket_works; /* by bucket */
+  int *order;      /* The layout was made from this order of the parameters. */
+  bool is_rebuilt; /* That order is final. */
+  lk_bucket_work *bucket_works;
   lk_used_map used;
-  float *own_flags;         /* this rank's ballot */
-  bool has_unchecked_flags; /* a device has been asked to raise the alarm if it holds a vote */
-  struct lk_means *means;   /* NULL if its means are not weighted */
+  float *own_flags;         /* These are this rank's error flags, on the host. */
+  bool has_unchecked_flags; /* Only the device has checked the last error flags. */
+  struct lk_means *means;   /* It is NULL if means are not weighted. */
   lk_join join;
   lk_ddp_reduction reduction;
-  lk_reduction_count reduction_counts[2]; /* the script's, and those that were typed */
+  lk_reduction_count reduction_counts[2]; /* The first is the script's. See label.c. */
   lk_reducer_stats stats;
   LIST_ENTRY(lk_reducer) in_all;
 };
@@ -115,88 +143,95 @@ static inline lk_ddp_parameter *lk_bucket_parameter(const lk_reducer *reducer, c
   return &reducer->params[reducer->layout.indices[bucket->first + place]];
 }
 
-/* reducer.c */
+/* state.c */
 
-/* Fails if a parameter has lost its slot. */
+/* Fails if the parameter's gradient slot no longer belongs to this reducer. */
 lk_status lk_reducer_check_slot(const lk_reducer *reducer, const lk_ddp_parameter *param);
 lk_status lk_reducer_check_idle(const lk_reducer *reducer);
 void lk_reducer_discard_gradients(lk_reducer *reducer);
 
-/* layout.c */
+/* label.c */
 
-/* In reverse order of the parameters, which is how backward mostly meets them. */
-lk_status lk_layout_first(lk_reducer *reducer);
-/* Collective: in the order in which the round's source finished them. `run` is NULL in a shadow. */
-lk_status lk_layout_rebuild(lk_reducer *reducer, const lk_run *run);
-
-/* round.c. A round is begun, its buckets are launched or it is abandoned, it is settled, and it is ended. */
-
-/* The members' `used` must be set. */
+/* Begins a reduction. The caller must first set each parameter's `used`. */
 void lk_reduction_begin(lk_reducer *reducer, lk_reduction_kind kind);
-lk_status lk_reduction_launch_bucket(lk_reducer *reducer);
-lk_status lk_reduction_abandon(lk_reducer *reducer, const char *reason);
-lk_status lk_reduction_finish(lk_reducer *reducer);
-lk_status lk_reduction_end(lk_reducer *reducer, const lk_run *run, bool succeeded);
-/* All that follows the beginning, for a round with no backward. */
-lk_status lk_reduction_run(lk_reducer *reducer);
-/* The purpose of one of the round's collectives. */
-typedef struct lk_purpose {
-  char text[96];
-} lk_purpose;
+/* Lets the next reduction have the current one's number. */
+void lk_reduction_take_back_number(lk_reducer *reducer);
+/* `part` says which collective of the reduction this is, as in "bucket 2". */
 lk_purpose lk_reduction_purpose(const lk_reducer *reducer, const char *part);
 
-/* recorded.c */
-
-/* Before each bucket is filled. It fails for a round that no replay could repeat. */
-lk_status lk_reduction_record(lk_reducer *reducer);
-void lk_reduction_record_purpose(lk_recorded_reduction *recorded, const char *part,
-                                 const lk_purpose *purpose);
-
-/* averaging.c */
-
-lk_status lk_averaging_start(lk_reducer *reducer, int bucket);
-lk_status lk_averaging_finish(lk_reducer *reducer, int bucket);
-
-/* used_map.c */
-
-bool lk_used_map_is_summed(const lk_reducer *reducer);
-lk_status lk_used_map_start(lk_reducer *reducer);
-/* Whether a peer may have a gradient that this rank lacks. */
-bool lk_used_map_is_needed(const lk_reducer *reducer);
-/* Gives its average to each parameter that some rank used. */
-lk_status lk_used_map_apply(lk_reducer *reducer);
-
-/* ballot.c */
+/* error_flags.c */
 
 typedef enum lk_flag_kind {
-  LK_FLAG_FAILED,
-  LK_FLAG_UNUSED,
-  LK_FLAG_USAGE_CHANGED,
+  LK_FLAG_FAILED,        /* The backward raised an error. */
+  LK_FLAG_UNUSED,        /* A parameter that must be used got no gradient. */
+  LK_FLAG_USAGE_CHANGED, /* A parameter broke its static usage. */
   LK_FLAG_NOT_FINITE,
   LK_FLAG_KINDS
 } lk_flag_kind;
 
 int64_t lk_error_flags_length(const lk_reducer *reducer);
-/* `member` is the parameter concerned, or NULL. */
+/* Sets this rank's flag of that kind on the host, and also the flag of `param` unless that is NULL. */
 void lk_error_flags_set(lk_reducer *reducer, lk_flag_kind kind, const lk_ddp_parameter *param);
-/* The first reason is kept. */
+/* Sets LK_FLAG_FAILED. Only the first reason is kept. */
 void lk_error_flags_set_failed(lk_reducer *reducer, const char *reason);
-/* This rank's flag for LK_FLAG_FAILED, in the memory of the ballot's device. A kernel may set it before the
- * ballot is cast. */
+/* Returns the address of this rank's LK_FLAG_FAILED in the last bucket. A kernel may set the flag there
+ * before that bucket is launched. */
 void *lk_error_flags_failed_address(const lk_reducer *reducer);
-/* Just before the last bucket starts. */
+/* Writes this rank's flags into the last bucket, just before its launch. */
 lk_status lk_error_flags_write(lk_reducer *reducer);
-/* Waits for the result, and fails if anyone has voted. */
+/* Waits for the averaged flags, and fails if any is set. */
 lk_status lk_error_flags_check(lk_reducer *reducer);
-/* Leaves that to the device, and to the next wait for it. */
+/* Has the device check them instead. If any is set, the next wait for the device fails. */
 lk_status lk_error_flags_check_later(lk_reducer *reducer);
 lk_status lk_error_flags_clear(lk_reducer *reducer);
+/* After this call, a wait that meets a device's alarm asks the reducers and the monitors what raised it. */
+void lk_handle_device_alarms(void);
 
-/* join.c */
+/* averaging.c */
 
-/* For an active rank: announces its round, and learns who else is active. */
-lk_status lk_join_announce(lk_reducer *reducer);
-/* For an active rank: announces that the counts of means are about to be compared. */
-lk_status lk_join_announce_counts(lk_reducer *reducer);
-/* Once the buckets have been averaged. */
-lk_status lk_join_restore_carried(lk_reducer *reducer);
+lk_status lk_averaging_start(lk_reducer *reducer, int bucket);
+lk_status lk_averaging_finish(lk_reducer *reducer, int bucket);
+/* In a join, corrects the averaged buckets for gradients that were carried from an earlier reduction. */
+lk_status lk_averaging_restore_carried(lk_reducer *reducer);
+
+/* used_map.c */
+
+/* Returns whether the ranks may use different parameters, so that the used map must be summed. */
+static inline bool lk_used_map_is_summed(const lk_reducer *reducer) {
+  return reducer->options.find_unused_parameters || reducer->options.static_graph ||
+         reducer->reduction.label.kind == LK_REDUCING_IN_SYNC;
+}
+
+lk_status lk_used_map_start(lk_reducer *reducer);
+/* Returns whether a peer may have a gradient that this rank lacks. */
+bool lk_used_map_is_needed(const lk_reducer *reducer);
+/* Gives each parameter that some rank used its averaged gradient. */
+lk_status lk_used_map_apply(lk_reducer *reducer);
+
+/* layout.c */
+
+/* Fills the buckets with the parameters in reverse, which is roughly the order in which backward meets them.
+ */
+lk_status lk_layout_first(lk_reducer *reducer);
+/* Refills them in the order in which the reduction's source finished the gradients. It is collective, and a
+ * shadow passes NULL for `run`. */
+lk_status lk_layout_rebuild(lk_reducer *reducer, const lk_run *run);
+
+/* capture.c */
+
+/* Is called before each bucket is filled. During a capture, it fails if no replay could repeat the reduction.
+ */
+lk_status lk_reduction_capture(lk_reducer *reducer);
+
+/* reduction.c. After lk_reduction_begin, the caller launches every bucket or abandons the reduction. It then
+ * always finishes it, and ends it. */
+
+lk_status lk_reduction_launch_bucket(lk_reducer *reducer);
+/* Sets an error flag, and launches the remaining buckets so that the peers learn of it. */
+lk_status lk_reduction_abandon(lk_reducer *reducer, const char *reason);
+/* Waits for the buckets, checks the error flags and the digests, and hands out the gradients. */
+lk_status lk_reduction_finish(lk_reducer *reducer);
+/* Marks the gradients as reduced or discards them, and leaves the reducer idle. */
+lk_status lk_reduction_end(lk_reducer *reducer, const lk_run *run, bool succeeded);
+/* Does all of the above, for a reduction that no backward drives. */
+lk_status lk_reduction_run(lk_reducer *reducer);

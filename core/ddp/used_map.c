@@ -1,11 +1,6 @@
-/* The one used map: for each parameter, how many ranks have a gradient for it. Where they may differ it is
- * summed once in each round, and read back only by a rank that lacks a gradient. */
+/* The used map says, for each parameter, how many ranks have a gradient for it. If the ranks may differ, it
+ * is summed once in each reduction. Only a rank that lacks a gradient reads the sum back. */
 #include "ddp/state.h"
-
-bool lk_used_map_is_summed(const lk_reducer *reducer) {
-  return reducer->options.find_unused_parameters || reducer->options.static_graph ||
-         reducer->reduction.label.kind == LK_REDUCING_IN_SYNC;
-}
 
 lk_status lk_used_map_start(lk_reducer *reducer) {
   lk_used_map *map = &reducer->used;
@@ -17,9 +12,13 @@ lk_status lk_used_map_start(lk_reducer *reducer) {
 
   lk_device *device = reducer->layout.error_flags->storage->device;
   if (!map->summed) LK_TRY(lk_tensor_new(&(lk_shape){1, {reducer->count}}, LK_INT32, device, &map->summed));
-  LK_TRY(lk_tensor_write(map->summed, map->counts)); /* from a snapshot, so `counts` is free to change */
+  LK_TRY(lk_tensor_write(map->summed, map->counts)); /* The write takes a snapshot, so `counts` may change. */
   lk_purpose purpose = lk_reduction_purpose(reducer, "used map");
-  lk_request request = {.kind = LK_ALL_REDUCE, .tensor = map->summed, .async = true, .purpose = purpose.text};
+  lk_request request = {.kind = LK_ALL_REDUCE,
+                        .tensor = map->summed,
+                        .async = true,
+                        .purpose = purpose.text,
+                        .checksum = purpose.checksum};
   LK_TRY(lk_collective_start(reducer->options.group, &request, &reducer->reduction.map_work));
   map->is_unread = true;
   return LK_OK;

@@ -46,6 +46,7 @@ typedef struct lk_descriptor {
   uint64_t captured_as;
   lk_shape shape;
   char purpose[96];
+  uint32_t checksum; /* See lk_request. */
   lk_site site;
 } lk_descriptor;
 

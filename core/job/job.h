@@ -30,7 +30,7 @@ enum { LK_JOB_MEMORY_FD = 3, LK_JOB_CONTROL_FD = 4, LK_JOB_TRACE_FD = 5 };
 #define LK_JOB_VARIABLE "LOCKSTEP_RANK"
 
 /* Change this number whenever the layout of anything that ranks share or exchange changes. */
-#define LK_JOB_MAGIC UINT64_C(0x4c4b4a4f42000008)
+#define LK_JOB_MAGIC UINT64_C(0x4c4b4a4f42000009)
 
 /* A signal that arrives again within this time is the same request, and not a second one. */
 #define LK_SIGNAL_ECHO_SECONDS 0.03

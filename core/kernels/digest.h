@@ -1,15 +1,16 @@
 /* The kernels that compare replicas, and the arithmetic that every device shares. ddp/monitor.h defines the
  * terms. All four are registered for float32, whatever the dtypes of their tensors.
  *
- * The ballot is averaged, so all that survives of a cell is whether any rank set it. A digest is therefore
- * written in a Berger code: its bits, and then the number of them that are zero. Laid over each other, equal
- * code words give that word, and unequal ones never give a code word. A rank abstains by setting no cell. */
+ * The code is the part of a bucket that carries the digests, with one element for each bit. The bucket is
+ * averaged, so all that survives of a bit is whether any rank set it. A digest is therefore written in a
+ * Berger code: its bits, and then the number of them that are zero. The bitwise or of equal code words is
+ * that word, and that of unequal ones is never a code word. A rank with nothing to compare sets no bit. */
 #pragma once
 
 #include "tensor/convert.h"
 #include "tensor/dtype.h"
 
-/* Items in host memory. In a capture the kernel reads `recorded` instead, a copy in device memory. */
+/* These are items in host memory. In a captured graph the kernel reads the copy in device memory instead. */
 typedef struct lk_items {
   const void *host, *captured;
   int64_t count;
@@ -19,25 +20,25 @@ typedef struct lk_items {
 
 typedef struct lk_digest_header {
   uint32_t salt, next_salt;
-  uint32_t encodings;     /* ballots so far */
-  uint32_t faulted_in;    /* the first of them to show a difference that the host has not read, or 0 */
-  uint32_t total;         /* of the tensors' `now`; facts may differ by rank */
-  uint32_t saw_nonfinite; /* in this rank's own gradients */
-  uint32_t refused;       /* the label of a gradient that stopped a step, or 0 */
+  uint32_t encodings;     /* This counts the reductions so far. */
+  uint32_t faulted_in;    /* This reduction first showed a fault that the host has not read, or 0. */
+  uint32_t total;         /* This sums the tensors' `current`, but not the facts'. */
+  uint32_t saw_nonfinite; /* This concerns this rank's own gradients. */
+  uint32_t refused;       /* This is the label of a gradient that stopped a step, or 0. */
 } lk_digest_header;
 
 enum { LK_FOUND_FAULT = 1, LK_FOUND_CURRENT_DIFFERS = 2, LK_FOUND_POST_STEP_DIFFERS = 4 };
 
 typedef struct lk_slot_digests {
-  uint32_t current, post_step;           /* sums that are being taken */
-  uint32_t sent_current, sent_post_step; /* as the last ballot had them */
-  uint32_t whole;                        /* every byte is hashed, rather than a window */
-  uint32_t latest, found; /* LK_FOUND bits of the last ballot, and of the one that `faulted_in` names */
+  uint32_t current, post_step;           /* Kernels add to these sums. */
+  uint32_t sent_current, sent_post_step; /* The last reduction carried these. */
+  uint32_t whole;                        /* Every byte is to be hashed, and not only a window. */
+  uint32_t latest, found; /* These are LK_FOUND bits, of the last reduction and of `faulted_in`. */
 } lk_slot_digests;
 
 typedef struct lk_rank_digests {
-  uint32_t total;  /* its code word in the ballot that `faulted_in` names, or 0 if it abstained */
-  uint32_t streak; /* the ballots in a row in which its own gradients were not finite */
+  uint32_t total;  /* This is its code word in reduction `faulted_in`, or 0 if it had no data. */
+  uint32_t streak; /* Its own gradients were not finite in this many reductions in a row. */
 } lk_rank_digests;
 
 LK_SHARED lk_slot_digests *lk_slots_after(lk_digest_header *header) {
@@ -54,24 +55,24 @@ typedef struct lk_digest_piece {
   const char *data;
   int64_t bytes;
   int32_t slot;
-  int32_t whole; /* whatever its slot says */
+  int32_t whole; /* It is hashed whole, whatever its slot says. */
 } lk_digest_piece;
 
 typedef struct lk_digest_arguments {
-  const lk_digest_piece *pieces; /* in host memory */
+  const lk_digest_piece *pieces; /* They are in host memory. */
   int64_t count;
   lk_digest_header *header;
-  bool is_post_step; /* which of the two sums */
+  bool is_post_step; /* This chooses between the two sums. */
 } lk_digest_arguments;
 
-/* For one position, no two words give the same, so a change to a single word always shows in the sum. */
+/* At one position no two words have the same hash, so a change to a single word always shows in the sum. */
 LK_SHARED uint32_t lk_digest_mix(uint32_t word, uint32_t position) {
   uint32_t hash = (word ^ (position + 1) * 0x9E3779B9U) * 0x85EBCA6BU;
   hash = (hash ^ hash >> 15) * 0xC2B2AE35U;
   return hash ^ hash >> 13;
 }
 
-/* For a word that is not aligned, or that the piece ends in. */
+/* Reads a word that is not aligned, or in which the piece ends. */
 LK_SHARED uint32_t lk_digest_word_by_bytes(const lk_digest_piece *piece, int64_t position) {
   uint32_t word = 0;
   for (int64_t i = 0; i < 4 && 4 * position + i < piece->bytes; i++)
@@ -81,7 +82,7 @@ LK_SHARED uint32_t lk_digest_word_by_bytes(const lk_digest_piece *piece, int64_t
 
 enum { LK_LEAST_WINDOW = 64 /* words */, LK_MOST_WINDOWS = 256 };
 
-/* The words to hash. The window moves with the salt, so that every word has its turn. */
+/* Gives the range of words to hash. The window moves with the salt, so that every word has its turn. */
 LK_SHARED void lk_digest_window(const lk_digest_piece *piece, lk_digest_header *header, int64_t *first,
                                 int64_t *end) {
   int64_t words = LK_CEIL_DIV(piece->bytes, 4), width = LK_CEIL_DIV(words, LK_MOST_WINDOWS);
@@ -98,11 +99,11 @@ typedef struct lk_finite_piece {
   const char *data;
   int64_t count;
   int16_t dtype;
-  int16_t margin; /* a number counts too if doubling it this many times would overflow */
+  int16_t margin; /* A number counts too if doubling it this many times would overflow. */
   uint32_t label;
 } lk_finite_piece;
 
-/* The bits of a dtype's exponent. */
+/* Returns the bits of a dtype's exponent. */
 LK_SHARED uint64_t lk_exponent_mask(int dtype) {
   if (dtype == LK_FLOAT64) return UINT64_C(0x7FF) << 52;
   return dtype == LK_FLOAT32 ? 0x7F800000U : dtype == LK_FLOAT16 ? 0x7C00U : 0x7F80U;
@@ -115,13 +116,13 @@ LK_SHARED uint64_t lk_exponent_step(const lk_finite_piece *piece) {
 }
 
 typedef struct lk_finite_arguments {
-  const lk_finite_piece *pieces; /* in host memory */
+  const lk_finite_piece *pieces; /* They are in host memory. */
   int64_t count;
   uint32_t *found;
-  bool raises_alarm; /* see device/alarm.h */
+  bool raises_alarm; /* See device/alarm.h. */
 } lk_finite_arguments;
 
-/* The ballot's cells: a key for the salt, then those of each rank, of each slot, and of the slots' keys. */
+/* The code holds a key for the salt, then the bits of each rank, of each slot, and of each slot's key. */
 
 enum {
   LK_DIGEST_BITS = 12,
@@ -129,7 +130,7 @@ enum {
   LK_KEY_BITS = 27,
   LK_KEY_WIDTH = 32,
   LK_RANK_WIDTH = LK_DIGEST_WIDTH + 1,
-  LK_FLAGS_OFFSET = 2 * LK_DIGEST_WIDTH, /* of a slot, after its two digests */
+  LK_FLAGS_OFFSET = 2 * LK_DIGEST_WIDTH, /* A slot's flags follow its two digests. */
   LK_SLOT_WIDTH = LK_FLAGS_OFFSET + 3
 };
 
@@ -137,7 +138,7 @@ typedef struct lk_code_layout {
   char *code;
   int dtype;
   int ranks, slots;
-  int keyed; /* the first slots, whose contents the ranks have not agreed on beforehand */
+  int keyed; /* This many slots have keys, since the ranks did not agree on their contents beforehand. */
 } lk_code_layout;
 
 LK_SHARED int64_t lk_offset_of_rank(int rank) { return LK_KEY_WIDTH + (int64_t)rank * LK_RANK_WIDTH; }
@@ -191,23 +192,23 @@ LK_SHARED uint32_t lk_read_bits(const lk_code_layout *layout, int64_t first, int
   return bits;
 }
 
-/* Kernel "encode_digests" writes every cell, and starts the sums afresh. */
+/* Kernel "encode_digests" writes the whole code, and resets the sums. */
 
 enum {
-  LK_INPUT_DIRTY = 1,      /* this rank has written it since it was stepped, and may yet put that right */
-  LK_INPUT_HASH_WHOLE = 2, /* it has been written since the last ballot, so a window would not be enough */
-  LK_INPUT_STRICT = 4,     /* no excuse counts */
-  LK_INPUT_CURRENT = 8,    /* this rank has a `now` for it */
-  LK_INPUT_POST_STEP = 16  /* and a `left` */
+  LK_INPUT_DIRTY = 1,      /* This rank has written it since its step, and may yet undo that. */
+  LK_INPUT_HASH_WHOLE = 2, /* It may have been changed in a few places, which a window would miss. */
+  LK_INPUT_STRICT = 4,     /* A difference is a fault even if the slot is dirty. */
+  LK_INPUT_CURRENT = 8,    /* This rank has a `current` digest for it. */
+  LK_INPUT_POST_STEP = 16  /* This rank has a `post_step` digest for it. */
 };
 
-/* What the host knows of a slot. Its sums are added to the device's. */
+/* An input is what the host knows of a slot. Its sums are added to the device's. */
 typedef struct lk_slot_input {
   uint32_t flags, key, current, post_step;
 } lk_slot_input;
 
 typedef struct lk_encode_arguments {
-  lk_items inputs; /* one for each slot, and a last one whose `key` is the next salt */
+  lk_items inputs; /* Each slot has one. The `key` of a last one is the next salt. */
   lk_digest_header *header;
   lk_code_layout layout;
   int member;
@@ -249,7 +250,7 @@ LK_SHARED void lk_encode_header(const lk_encode_arguments *encode, lk_slot_input
   header->encodings++;
 }
 
-/* Kernel "compare_digests" reads the averaged cells. */
+/* Kernel "compare_digests" reads the averaged code. */
 
 typedef struct lk_compare_arguments {
   lk_digest_header *header;
@@ -274,7 +275,7 @@ LK_SHARED bool lk_compare_slot(const lk_compare_arguments *compare, int slot) {
         slot < layout->keyed ? lk_read_bits(layout, lk_offset_of_key(layout, slot), LK_KEY_WIDTH) : 0;
     if (lk_code_words_differ(key, LK_KEY_BITS) ||
         lk_code_words_differ(lk_read_bits(layout, 0, LK_KEY_WIDTH), LK_KEY_BITS))
-      current = post_step = false; /* the ranks have hashed different things */
+      current = post_step = false; /* The ranks have hashed different things. */
   }
   bool is_dirty = (flags & LK_INPUT_DIRTY) && !(flags & LK_INPUT_STRICT);
   bool is_fault = is_dirty ? current && post_step : current || post_step;

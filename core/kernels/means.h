@@ -1,5 +1,6 @@
-/* The table in which ranks compare the terms of their losses, and the rules that judge it. Counts and factors
- * may be known only to a GPU, so both steps are kernels, and every back end compiles these same functions.
+/* The table in which ranks compare the terms of their losses, and the rules that check it. ddp/means.h
+ * defines the terms. Counts and factors may be known only to a GPU, so recording and checking are both
+ * kernels, and every back end compiles these same functions.
  *
  * Each rank fills its own row and leaves the others zero, so a sum of integers gives every rank all the rows.
  * A row has entries for this backward's terms, and then for those of the no_sync window before it. */
@@ -21,31 +22,31 @@ enum {
 enum { LK_KEY_LINE_SHIFT = 12 };
 
 enum {
-  LK_ENTRY_SUM = 1 << 0,   /* LK_TERM_SUM */
-  LK_ENTRY_OTHER = 1 << 1, /* LK_TERM_OTHER; with neither, it is a mean */
+  LK_ENTRY_SUM = 1 << 0,   /* The term is an LK_TERM_SUM. */
+  LK_ENTRY_OTHER = 1 << 1, /* It is an LK_TERM_OTHER. With neither flag, it is a mean. */
   LK_ENTRY_NONLINEAR = 1 << 2,
   LK_ENTRY_COVERED = 1 << 3,
-  LK_ENTRY_UNEVEN = 1 << 4,  /* a Loader's shares differed, and the script did not allow for that */
-  LK_ENTRY_ALLOWED = 1 << 5, /* the script says that its loss allows for unequal counts */
+  LK_ENTRY_UNEVEN = 1 << 4,  /* A Loader's shares differed, and the script did not allow for that. */
+  LK_ENTRY_ALLOWED = 1 << 5, /* The script says that its loss allows for unequal counts. */
   LK_ENTRY_FLOAT64 = 1 << 6,
   LK_ENTRY_16_BIT = 1 << 7,
-  LK_ENTRY_MIXED = 1 << 8,    /* the last entry, which several terms had to share */
-  LK_ENTRY_INACTIVE = 1 << 9, /* the only entry of a rank that has failed, or run out of data in a join */
+  LK_ENTRY_MIXED = 1 << 8,    /* Several terms had to share this entry, which is the last. */
+  LK_ENTRY_INACTIVE = 1 << 9, /* The rank has failed or run out of data, and has no other entry. */
 };
 
 /* Where several terms are merged, the numbers are averages with irrational weights. Two ranks' averages are
  * then equal only if their sequences of values were, and a constant value stays exact. */
 typedef struct lk_means_entry {
-  uint32_t key; /* 0 in an entry that is not in use */
+  uint32_t key; /* It is 0 in an entry that is not in use. */
   uint16_t flags;
-  uint8_t cover; /* 1 + the place of the entry of the term's cover, or 0 */
+  uint8_t cover; /* This is 1 + the place of the entry of the term's cover, or 0. */
   uint8_t merged;
   float runs, rows;
   double count, factor;
 } lk_means_entry;
 
 typedef struct lk_means_scalar {
-  const void *data; /* NULL to keep the entry's value */
+  const void *data; /* If it is NULL, the entry's own value is kept. */
   bool is_float64;
 } lk_means_scalar;
 
@@ -71,17 +72,17 @@ typedef enum lk_means_fault {
 typedef struct lk_means_result {
   int32_t fault;
   uint32_t key;
-  int32_t member, other; /* the first that has the term, and one that differs from it */
+  int32_t member, other; /* These are the first member that has the term, and one that differs. */
 } lk_means_result;
 
 /* "means_check" gives each of this member's means its divisor, and looks for a term that is weighted wrongly.
- * All members reach the same verdict. */
+ * All members reach the same result. */
 typedef struct lk_means_check_arguments {
-  const lk_means_entry *table; /* [members, LK_ROW_ENTRIES] */
+  const lk_means_entry *table; /* Its shape is [members, LK_ROW_ENTRIES]. */
   int members, member;
-  double *divisors;        /* by entry, or NULL; a float32 fills the first half of its place */
-  lk_means_result *result; /* keeps the first fault */
-  uint8_t *flag;           /* a fault sets it to the low bytes of `one` */
+  double *divisors;        /* It may be NULL. A float32 fills the first half of its entry's place. */
+  lk_means_result *result; /* It keeps the first fault. */
+  uint8_t *flag;           /* A fault sets this error flag to the low bytes of `one`. */
   uint64_t one;
   int flag_bytes;
 } lk_means_check_arguments;
@@ -123,12 +124,12 @@ LK_SHARED bool lk_means_close(double a, double b, double tolerance) {
 
 typedef struct lk_means_comparison {
   int active, holders, first, other;
-  unsigned flags;             /* of any holder */
-  double count, rows, factor; /* totals */
+  unsigned flags;             /* These are the flags of any member that has the term. */
+  double count, rows, factor; /* These are totals over those members. */
   bool ran_once, same_runs, same_rows, same_counts, close_counts, same_factors;
 } lk_means_comparison;
 
-/* Where a term is: the first place of its list in a row, that list's length, and its key. */
+/* A term is found by the first place of its list in a row, that list's length, and its key. */
 typedef struct lk_means_place {
   int first, length;
   uint32_t key;
@@ -173,7 +174,7 @@ LK_SHARED lk_means_comparison lk_means_compare(const lk_means_check_arguments *p
   return all;
 }
 
-/* Whether the factors are `total` shared out in proportion to the counts, or to the rows. */
+/* Returns whether the factors are `total` shared out in proportion to the counts, or to the rows. */
 LK_SHARED bool lk_means_are_shares(const lk_means_check_arguments *p, lk_means_place place,
                                    const lk_means_comparison *all, double total) {
   bool of_counts = true, of_rows = true;
@@ -186,8 +187,8 @@ LK_SHARED bool lk_means_are_shares(const lk_means_check_arguments *p, lk_means_p
   return of_counts || of_rows;
 }
 
-/* Whether a sum's factor differs between ranks. That of a rank that adds nothing says nothing, unless it is
- * the infinity that comes of dividing by no items. */
+/* Returns whether a sum's factor differs between ranks. The factor of a rank that adds nothing is ignored,
+ * unless it is the infinity that comes of dividing by no items. */
 LK_SHARED bool lk_means_sum_is_rescaled(const lk_means_check_arguments *p, lk_means_place place) {
   const lk_means_entry *first = 0;
   for (int member = 0; member < p->members; member++) {
@@ -202,7 +203,7 @@ LK_SHARED bool lk_means_sum_is_rescaled(const lk_means_check_arguments *p, lk_me
   return false;
 }
 
-/* Whether every rank that has rows divides the term by their number, and those numbers differ. */
+/* Returns whether every rank that has rows divides the term by their number, and those numbers differ. */
 LK_SHARED bool lk_means_divides_by_rows(const lk_means_check_arguments *p, lk_means_place place) {
   const lk_means_entry *first = 0;
   bool rows_differ = false;
@@ -219,20 +220,21 @@ LK_SHARED bool lk_means_divides_by_rows(const lk_means_check_arguments *p, lk_me
 
 /* The rules */
 
-/* Whether every rank has the term as a linear mean that ran once, with one factor. */
+/* Returns whether every rank has the term as a linear mean that ran once, with the same factor. */
 LK_SHARED bool lk_means_is_plain(const lk_means_comparison *all) {
   return !(all->flags & (LK_ENTRY_SUM | LK_ENTRY_OTHER | LK_ENTRY_NONLINEAR)) &&
          all->holders == all->active && all->ran_once && all->same_factors;
 }
 
-/* For a term that cannot be weighted, in a batch whose shares differ. */
+/* Checks a term that cannot be weighted, in a batch whose shares differ. */
 LK_SHARED lk_means_fault lk_means_check_uneven(const lk_means_check_arguments *p, lk_means_place place,
                                                const lk_means_comparison *all) {
   bool is_everywhere = all->holders == all->active;
-  if (is_everywhere && all->same_rows) return LK_MEANS_RIGHT; /* the Loader's group is another */
+  if (is_everywhere && all->same_rows) return LK_MEANS_RIGHT; /* The Loader has another group. */
   if (all->flags & LK_ENTRY_OTHER)
     return lk_means_divides_by_rows(p, place) ? LK_MEANS_HAND_WRITTEN : LK_MEANS_RIGHT;
-  if (is_everywhere && all->same_counts && all->same_runs) return LK_MEANS_RIGHT; /* such as a regulariser */
+  if (is_everywhere && all->same_counts && all->same_runs)
+    return LK_MEANS_RIGHT; /* It may be a regulariser. */
   if (all->flags & LK_ENTRY_SUM) {
     bool is_mean = all->same_runs ? lk_means_sum_is_rescaled(p, place) &&
                                         !lk_means_are_shares(p, place, all, all->factor)
@@ -241,7 +243,7 @@ LK_SHARED lk_means_fault lk_means_check_uneven(const lk_means_check_arguments *p
   }
   if (all->flags & LK_ENTRY_NONLINEAR)
     return is_everywhere && all->same_runs ? LK_MEANS_NONLINEAR : LK_MEANS_RIGHT;
-  if (all->flags & LK_ENTRY_COVERED) /* runs that follow the rows are the items of the cover */
+  if (all->flags & LK_ENTRY_COVERED) /* If the runs follow the rows, they are the items of the cover. */
     return is_everywhere && all->same_runs && all->same_factors ? LK_MEANS_REPEATED : LK_MEANS_RIGHT;
   if (!is_everywhere) {
     /* Beside empty ranks any factor is in proportion, so only the exact share counts as a weight. */
@@ -266,7 +268,7 @@ LK_SHARED lk_means_fault lk_means_check_term(const lk_means_check_arguments *p, 
  * their bits. A weighted cover has changed the factors of what it covers, which is then left alone. */
 LK_SHARED void lk_means_give_divisors(const lk_means_check_arguments *p) {
   const lk_means_entry *own = p->table + (int64_t)p->member * LK_ROW_ENTRIES;
-  uint64_t weighted = 0; /* a bit for each value of `cover` */
+  uint64_t weighted = 0; /* It has a bit for each value of `cover`. */
   for (int i = 0; i < LK_BACKWARD_ENTRIES && own[i].key != 0; i++) {
     lk_means_place place = {0, LK_BACKWARD_ENTRIES, own[i].key};
     lk_means_comparison all = lk_means_compare(p, place);
@@ -287,7 +289,7 @@ LK_SHARED void lk_means_check_list(const lk_means_check_arguments *p, int member
     lk_means_place place = {first, length, list[i].key};
     int holder = 0;
     while (!lk_means_find(p, holder, place)) holder++;
-    if (holder < member) continue; /* it has been judged */
+    if (holder < member) continue; /* The term has already been checked. */
     lk_means_comparison all = lk_means_compare(p, place);
     lk_means_result result = {lk_means_check_term(p, place, &all), place.key, all.first,
                               LK_MAX(all.other, 0)};

@@ -316,7 +316,8 @@ describe("DDP refuses to train different models", function()
       local ddp = nn.DDP(models.scale())
       local y = ddp(1)
       ddp:requires_grad_(rank == 0)
-      expect.raises(function() y:backward() end, "collective mismatch", "trainable set")
+      expect.raises(function() y:backward() end, "collective mismatch", "for DDP, bucket 1, backward 1, step 1",
+        "Rank 0 and rank 1 train different parameters of this model")
     end)
   end)
 

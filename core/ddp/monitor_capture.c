@@ -1,26 +1,26 @@
-/* Monitors in a recorded step (capture/capture.h). The graph has their kernels. A replay repeats what the
- * host noted, and sends the claims, which hold the settings and the writes since the last launch. */
+/* Monitors in a captured step. The graph holds their kernels. A replay repeats the host's bookkeeping, and
+ * sends the slots' inputs, which reflect the settings and the writes since the last launch. */
 #include "ddp/monitor_state.h"
 
 #include "capture/capture.h"
 
-typedef struct recorded_use {
+typedef struct captured_use {
   lk_monitor *monitor;
   uint64_t revision, capture;
-  bool *written; /* by replica: the step writes it other than by an optimizer */
+  bool *written; /* For each replica, this says whether the step writes it outside an optimizer. */
 
-  /* A cast */
+  /* These serve a reduction. */
   lk_slot_input *sent;
-  lk_slot_input *buffers; /* as they were given */
+  lk_slot_input *buffers; /* These are the buffers' inputs, as they were at capture. */
 
-  /* A step */
+  /* These serve an optimizer's step. */
   lk_stepper *stepper;
   lk_replica **stepping;
-  bool is_first; /* since a ballot, so that the graph hashes the frozen parameters */
-} recorded_use;
+  bool is_first; /* It is the first step since a reduction, so the graph hashes frozen parameters. */
+} captured_use;
 
 static lk_status close_use(void *state) {
-  recorded_use *use = state;
+  captured_use *use = state;
   lk_monitor *monitor = use->monitor;
   lk_monitor_notice_writes(monitor);
   LK_TRY(LK_NEW(use->written, monitor->count + 1));
@@ -31,13 +31,14 @@ static lk_status close_use(void *state) {
 
 /* This is the last chance to tell the script's writes from the replay's own. */
 static lk_fit fit_use(const void *state) {
-  const recorded_use *use = state;
+  const captured_use *use = state;
   lk_monitor_notice_writes(use->monitor);
   return use->monitor->revision == use->revision ? LK_FITS : LK_OUTDATED;
 }
 
-/* Where in the step they are made is not known, so they count everywhere, which can only excuse too much. */
-static void repeat_writes(const recorded_use *use) {
+/* It is not known where in the step the writes are made, so they count everywhere. That can hide a fault, but
+ * cannot invent one. */
+static void repeat_writes(const captured_use *use) {
   for (size_t i = 0; i < use->monitor->count; i++) {
     lk_replica *replica = use->monitor->replicas[i];
     replica->stamp = lk_storage_stamp_of(replica->tensor->storage);
@@ -50,7 +51,7 @@ static size_t buffer_bytes(const lk_monitor *monitor) {
 }
 
 static lk_status repeat_use(void *state) {
-  const recorded_use *use = state;
+  const captured_use *use = state;
   lk_monitor *monitor = use->monitor;
   if (monitor->revision != use->revision)
     return LK_FAIL(LK_ERROR_ARGUMENT,
@@ -69,7 +70,7 @@ static lk_status repeat_use(void *state) {
 }
 
 static void release_use(void *state) {
-  const recorded_use *use = state;
+  const captured_use *use = state;
   lk_monitor_unpin(use->monitor);
   lk_stepper_release(use->stepper);
   free(use->written);
@@ -77,11 +78,11 @@ static void release_use(void *state) {
   free(use->stepping);
 }
 
-static lk_status add_use(lk_monitor *monitor, recorded_use **out) {
-  static const lk_replay_hook_type type = {sizeof(recorded_use), close_use, fit_use, repeat_use,
+static lk_status add_use(lk_monitor *monitor, captured_use **out) {
+  static const lk_replay_hook_type type = {sizeof(captured_use), close_use, fit_use, repeat_use,
                                            .destroy = release_use};
   LK_TRY(lk_capture_add_hook(&type, out));
-  **out = (recorded_use){monitor, monitor->revision, .capture = lk_capture_number()};
+  **out = (captured_use){monitor, monitor->revision, .capture = lk_capture_number()};
   lk_monitor_pin(monitor);
   return LK_OK;
 }
@@ -92,7 +93,7 @@ static lk_status spoil_on_failure(lk_status status) {
 }
 
 static lk_status add_encoding(lk_monitor *monitor, lk_slot_input **host, const void **device) {
-  recorded_use *use = NULL;
+  captured_use *use = NULL;
   LK_TRY(add_use(monitor, &use));
   LK_TRY(LK_NEW(use->buffers, monitor->options.buffer_slots + 1));
   memcpy(use->buffers, &monitor->given[LK_FIRST_BUFFER_SLOT], buffer_bytes(monitor));
@@ -102,12 +103,12 @@ static lk_status add_encoding(lk_monitor *monitor, lk_slot_input **host, const v
   return LK_OK;
 }
 
-lk_status lk_monitor_record_encode(lk_monitor *monitor, lk_slot_input **host, const void **device) {
+lk_status lk_monitor_capture_encode(lk_monitor *monitor, lk_slot_input **host, const void **device) {
   return spoil_on_failure(add_encoding(monitor, host, device));
 }
 
 static lk_status add_step(lk_stepper *stepper, lk_monitor *monitor) {
-  recorded_use *use = NULL;
+  captured_use *use = NULL;
   LK_TRY(add_use(monitor, &use));
   use->stepper = stepper;
   stepper->references++;
@@ -117,6 +118,6 @@ static lk_status add_step(lk_stepper *stepper, lk_monitor *monitor) {
   return LK_OK;
 }
 
-lk_status lk_stepper_record(lk_stepper *stepper, lk_monitor *monitor) {
+lk_status lk_stepper_capture(lk_stepper *stepper, lk_monitor *monitor) {
   return spoil_on_failure(add_step(stepper, monitor));
 }
