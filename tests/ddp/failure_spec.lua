@@ -52,7 +52,7 @@ describe("a backward that fails on one rank #device", function()
       local halves = { dist.new_group({ 0, 1 }), dist.new_group({ 2, 3 }) }
       local shared = nn.DDP(models.scale(device))
       local own = nn.DDP(models.linear({ "a", "b" }, device), { process_group = halves[rank // 2 + 1] })
-      local learns_why = rank < 2 or device == "cpu" -- a GPU's ballot carries only its own wrapper's names
+      local learns_why = rank < 2 or device == "cpu" -- a GPU's error flags name only one wrapper's parameters
       expect.raises(function() own({ a = shared(1), b = rank ~= 1 and 1 or nil }):backward() end, "on rank 1",
         learns_why and "to b" or "failed")
       assert.same({}, models.grads(shared))

@@ -71,7 +71,7 @@ describe("ddp:join #device", function()
     end)
   end)
 
-  it("keeps what earlier rounds reduced, when the gradients are not zeroed", function()
+  it("keeps what earlier backwards reduced, when the gradients are not zeroed", function()
     job.on_ranks(2, function(rank, _, device)
       for expected, options in pairs({ [3] = {}, [4] = { divide_by_active = true } }) do
         local ddp = nn.DDP(models.linear({ "w", "first" }, device), { find_unused_parameters = true })

@@ -9,7 +9,7 @@ local together = require("lockstep.checkpoint.together")
 
 local NAME = "save_checkpoint"
 
---- What a rank other than 0 has that differs from rank 0's.
+--- A report lists what a rank other than 0 has that differs from rank 0's.
 ---@class lk.CheckpointReport
 ---@field part lk.CheckpointPart
 ---@field tensors { name: string, shape: integer[], dtype: string }[]
@@ -100,7 +100,7 @@ local function write(exchange, path, reports, tensors)
   end
 end
 
---- Collective.
+--- This is collective.
 ---@param path string
 ---@param reports lk.CheckpointReport[] for each rank. Rank 0's lists no tensors
 ---@param tensors table<string, lk.Tensor> this rank's

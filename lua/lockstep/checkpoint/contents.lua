@@ -1,4 +1,4 @@
---- What saving and loading both need to know of a script's table.
+--- Finds what saving and loading both need to know of a script's table.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
@@ -28,7 +28,7 @@ function contents.check(name, path, given)
   end
 end
 
---- The DDP wrappers among the modules and inside them, by key: "model", then "model#2" for a second within it.
+--- Returns the DDP wrappers among the modules and inside them, by key: "model", then "model#2" for a second within it.
 ---@param given table<string, any>
 ---@return table<string, lk.DDP>
 function contents.wrappers(given)
@@ -45,7 +45,7 @@ function contents.wrappers(given)
   return wrappers
 end
 
---- Any text as ASCII, which JSON can hold.
+--- Returns any text as ASCII, which JSON can hold.
 ---@param text string
 ---@return string
 function contents.printable(text)
@@ -63,8 +63,8 @@ end
 
 ---@alias lk.NamedTensor { name: string, tensor: lk.Tensor, in_module: boolean }
 
---- The tensors that the modules save, and then those that are given bare or in plain tables. A tied one comes once for
---- each of its names.
+--- Returns the tensors that the modules save, and then those that are given bare or in plain tables. A tied one comes
+--- once for each of its names.
 ---@param given table<string, any>
 ---@return lk.NamedTensor[]
 function contents.tensors(given)

@@ -7,10 +7,10 @@ local together = require("lockstep.checkpoint.together")
 
 local NAME = "load_checkpoint"
 
---- For each name in the file, the tensors of this rank that are to take its values.
+--- For each name in the file, this lists the tensors of this rank that are to take its values.
 ---@alias lk.Fills table<string, lk.Tensor[]>
 
---- For each name in the file, the ranks that want it.
+--- Returns, for each name in the file, the ranks that want it.
 ---@param lists string[][]
 ---@return table<string, integer[]>
 local function receivers_by_name(lists)
@@ -50,7 +50,7 @@ local function copy_piece(targets, piece, buffer)
   end
 end
 
---- Collective. This allocates what the transfer needs, and changes nothing.
+--- Allocates what the transfer needs, and changes nothing. It is collective.
 ---@param saved lk.SavedCheckpoint
 ---@param fills lk.Fills
 ---@return fun() transfer collective too

@@ -7,7 +7,7 @@ local file = {}
 
 local VERSION = "1"
 
---- One rank's part. For a rank other than 0, only what differs from rank 0's.
+--- A part is what one rank saved. For a rank other than 0, it holds only what differs from rank 0's.
 ---@class lk.CheckpointPart
 ---@field values table<string, any> a tree for each of the script's keys
 ---@field layouts table<string, string[]> for each DDP wrapper
@@ -31,7 +31,7 @@ function file.split_name(stored_name)
   return name or stored_name, rank and math.tointeger(rank)
 end
 
---- What a part has for each key. Files from Lockstep 0.1 lack the last two.
+--- A part has these for each key. Files from Lockstep 0.1 lack the last two.
 file.FIELDS = { "values", "layouts", "names", "settings" }
 
 ---@param path string
@@ -70,7 +70,7 @@ local function read_parts(path, metadata)
   return parts
 end
 
---- What every rank learns of the file.
+--- Every rank learns this much of the file.
 ---@class lk.CheckpointIndex
 ---@field parts lk.CheckpointPart[]
 ---@field tensors table<string, { entry: integer, shape: integer[], dtype: string }>

@@ -16,7 +16,7 @@ local function check_tensor(tensor, what, allows_infinity)
     local sum = pieces.view(tensor, piece):sum()
     total = total and total + sum or sum
   end
-  -- A finite sum settles it, and costs a GPU only one wait.
+  -- A finite sum proves that every element is finite, and costs a GPU only one wait.
   if not total or math.abs(total:item()) < math.huge then
     return
   end

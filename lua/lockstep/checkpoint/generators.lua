@@ -16,13 +16,14 @@ function generators.capture()
   for at = 1, #state, 8 do
     words[#words + 1] = ("=i8"):unpack(state, at)
   end
-  local saved = { seed = words[1], position = words[2], substream_position = words[3], lua = { table.unpack(words, 6) } }
+  local saved = { seed = words[1], position = words[2], substream_position = words[3] }
+  saved.lua = { table.unpack(words, 6) }
   saved.is_private = words[5] ~= 0 or nil
   return saved
 end
 
---- Version 1 has no substreams. If its ranks were seeded apart they need none, and the run goes on with the draws that it
---- would have had. If any two were seeded alike, substreams end their sharing of masks.
+--- Version 1 has no substreams. If its ranks were seeded apart they need none, and the run goes on with the draws that
+--- it would have had. If any two were seeded alike, substreams give each its own dropout masks.
 ---@param parts { random: lk.SavedRandom }[] of a file, one for each rank
 function generators.migrate(parts)
   local seeds, are_apart = {}, #parts > 1
@@ -35,7 +36,7 @@ function generators.migrate(parts)
   end
 end
 
---- What random.set_state takes.
+--- Returns the state in the form that random.set_state takes.
 ---@param saved lk.SavedRandom
 ---@return string
 function generators.state_from(saved)
@@ -46,9 +47,9 @@ function generators.state_from(saved)
     saved.is_private and 1 or 0, table.unpack(lua))
 end
 
---- For a rank that the checkpoint does not know. Seeded like rank 0, it shares that rank's streams, though not its
---- substream. Otherwise it keeps its own, but moves on in them, so that a run which is resumed again and again does not
---- repeat itself.
+--- Returns the state for a rank that the checkpoint does not know. If it was seeded like rank 0, it shares that rank's
+--- streams, though not its substream. Otherwise it keeps its own, but moves on in them, so that a run which is resumed
+--- again and again does not repeat itself.
 ---@param first lk.SavedRandom rank 0's
 ---@return lk.SavedRandom
 function generators.for_new_rank(first)

@@ -1,5 +1,6 @@
---- dist.load_checkpoint. Every rank changes its objects, or none does. Weights are too large to keep a copy of, so all
---- that can be refused comes first and can be undone. The weights and the optimizers' state are overwritten last.
+--- This is dist.load_checkpoint. Every rank changes its objects, or none does. Weights are too large to keep a copy of,
+--- so everything that can be refused comes first and can be undone. The weights and the optimizers' state are
+--- overwritten last.
 local check = require("lockstep.check")
 local contents = require("lockstep.checkpoint.contents")
 local core = require("lockstep.core")
@@ -40,7 +41,7 @@ local OPTIONS = {
   end),
 }
 
---- The keys that this rank is to get. On another number of ranks, those of every saved rank.
+--- Returns the keys that this rank is to get. On another number of ranks, they are those of every saved rank.
 ---@param request lk.LoadRequest
 ---@return table<string, true>
 local function saved_keys(request)
@@ -100,8 +101,8 @@ local function read_values(request, merge)
   return merged
 end
 
---- A function that puts the object back as it is now. Loaders make their own. For any other the state is copied, to the
---- CPU, since a GPU may have no room for it.
+--- Returns a function that puts the object back as it is now. Loaders make their own. Any other object's state is
+--- copied to the CPU, since a GPU may have no room for it.
 ---@param key string
 ---@param object table
 ---@return fun()

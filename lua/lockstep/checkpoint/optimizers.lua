@@ -32,7 +32,7 @@ function optimizers.capture(optimizer, tensors)
   return view, names
 end
 
---- An optimizer that is about to be loaded.
+--- This describes an optimizer that is about to be loaded.
 ---@class lk.OptimizerLoad
 ---@field optimizer lk.Optimizer
 ---@field state lk.OptimizerState

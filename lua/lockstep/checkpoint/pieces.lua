@@ -69,7 +69,7 @@ function pieces.view(tensor, piece)
   return view
 end
 
---- Room on the CPU for one piece of any of these tensors.
+--- Allocates room on the CPU for one piece of any of these tensors.
 ---@param tensors table<any, { shape: integer[], dtype: string }>
 ---@return fun(dtype: string, piece: lk.Piece): lk.Tensor buffer flat, and good until the next call
 function pieces.buffers(tensors)
@@ -85,7 +85,7 @@ function pieces.buffers(tensors)
   end
 end
 
---- A tensor of this shape and dtype that takes no memory, and whose values mean nothing.
+--- Returns an outline: a tensor of this shape and dtype that takes no memory, and whose values mean nothing.
 ---@param about { shape: integer[], dtype: string }
 ---@return lk.Tensor
 function pieces.outline(about)

@@ -44,7 +44,7 @@ function plan.for_key(saved, key, fn, ...)
   return result
 end
 
---- Whether it must be given its state whole, with the tensors in memory.
+--- Returns whether the object must be given its state whole, with the tensors in memory.
 ---@param value any
 ---@return boolean
 function plan.loads_itself(value)

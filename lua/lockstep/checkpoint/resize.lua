@@ -1,4 +1,4 @@
---- Loading on another number of ranks, where a value that differed between the saved ranks has no rank to return to.
+--- Loads on another number of ranks, where a value that differed between the saved ranks has no rank to return to.
 local contents = require("lockstep.checkpoint.contents")
 local errors = require("lockstep.errors")
 local file = require("lockstep.checkpoint.file")
@@ -15,8 +15,8 @@ local function describe(saved)
     #saved.parts > 1 and "s" or "", groups.world():size())
 end
 
---- What under this key was not rank 0's on some rank, and the first such rank. Each rank's batch statistics estimate
---- the same thing, so rank 0's serve for all.
+--- Returns the name of something under this key that differed from rank 0's, and the first rank on which it did. Each
+--- rank's batch statistics estimate the same thing, so rank 0's serve for all.
 ---@param saved lk.SavedCheckpoint
 ---@param key string
 ---@return string? name

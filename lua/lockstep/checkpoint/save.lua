@@ -1,4 +1,4 @@
---- dist.save_checkpoint. Rank 0 writes its own state, and whatever the other ranks have that differs from it.
+--- This is dist.save_checkpoint. Rank 0 writes its own state, and whatever the other ranks have that differs from it.
 local check = require("lockstep.check")
 local check_finite = require("lockstep.checkpoint.finite")
 local collect = require("lockstep.checkpoint.collect")
@@ -75,8 +75,8 @@ local function digest_of_text(text)
   return core.digest(core.from_bytes(text, { #text }, "uint8"))
 end
 
---- Short texts that are equal on two ranks when what they stand for is. Each rank has a GPU of its own, and that is
---- no difference.
+--- Returns short texts that are equal on two ranks when the values that they stand for are. Each rank has a GPU of its
+--- own, which does not count as a difference.
 ---@param part lk.CheckpointPart
 ---@param tensors table<string, lk.Tensor>
 ---@return table<string, table<string, string>>

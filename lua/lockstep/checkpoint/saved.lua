@@ -1,5 +1,5 @@
---- What every rank knows of a checkpoint that is being loaded. Its values are rebuilt with outlines in place of their
---- tensors: these have the shapes and dtypes, and stand for what is still in the file.
+--- Every rank's view of a checkpoint that is being loaded. Its values are rebuilt with outlines in place of their
+--- tensors. An outline has the shape and dtype, and stands for what is still in the file.
 local core = require("lockstep.core")
 local distribute = require("lockstep.checkpoint.distribute")
 local file = require("lockstep.checkpoint.file")
@@ -17,7 +17,7 @@ local tree = require("lockstep.checkpoint.tree")
 local Saved = {}
 Saved.__index = Saved
 
---- What a rank saved under a key, which is rank 0's unless it differed.
+--- Returns what a rank saved under a key, which is rank 0's unless it differed.
 ---@param field "values"|"layouts"|"names"|"settings"
 ---@param key string
 ---@param rank integer
@@ -69,7 +69,7 @@ function Saved:outline(key, rank)
   end)
 end
 
---- Where a saved tensor belongs now. A GPU in the file need not exist, nor be this rank's.
+--- Returns the device on which a saved tensor now belongs. A GPU in the file need not exist, nor be this rank's.
 ---@param tensor lk.Tensor an outline, or one in memory
 ---@return string
 function Saved:device_of(tensor)
@@ -92,7 +92,7 @@ function Saved:fill(target, tensor)
   return target
 end
 
---- A copy of a value with new tensors, which the next transfer will fill.
+--- Returns a copy of a value with new tensors, which the next transfer will fill.
 ---@param value any
 ---@return any
 function Saved:allocate(value)
@@ -108,7 +108,7 @@ function Saved:allocate(value)
   return copy
 end
 
---- Collective. It allocates what is needed to fill the targets so far, and changes nothing.
+--- Allocates what is needed to fill the targets so far, and changes nothing. It is collective.
 ---@return fun() transfer collective too
 function Saved:prepare_transfer()
   local transfer, copies = distribute(self, self.fills), self.copies

@@ -13,8 +13,8 @@ local guards = require("lockstep.capture.guards")
 
 local settings = {}
 
---- For each part of an object (a layer, a group, a schedule within another), the text of each setting. The object
---- itself is the part "".
+--- This holds the text of each setting, for each part of an object (a layer, a group, a schedule within another). The
+--- object itself is the part "".
 ---@alias lk.Settings table<string, table<string, string>>
 
 local LONGEST_STRING = 200
@@ -47,8 +47,8 @@ local function is_scripts(fn)
   return info and info.what ~= "C" and not errors.is_in_library(info.source) or false
 end
 
---- The names in the code that the script has given these modules, apart from their constructors. A module often keeps
---- all of a command line, and only what its code can read is a setting.
+--- Returns the names that occur in the script's code for these modules, apart from their constructors. A module often
+--- keeps all of a command line, and only what its code can read is a setting.
 ---@param modules lk.Module[]
 ---@return table<string, true>
 local function names_in_use(modules)

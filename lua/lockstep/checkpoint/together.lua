@@ -1,4 +1,4 @@
---- Stages of work that fail on every rank or on none, so that the ranks stay in step.
+--- Runs stages of work that fail on every rank or on none, so that the ranks stay in step.
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
@@ -6,7 +6,7 @@ local objects = require("lockstep.dist.objects")
 
 local together = {}
 
---- An error's message without the script's line, which will be put before it again.
+--- Returns an error's message without the script's line, which will be put before it again.
 ---@param failure any
 ---@return string
 function together.reason(failure)

@@ -1,4 +1,5 @@
---- Plain data as a tree that JSON holds exactly, with its tensors set aside by name. docs/checkpoints.md has the form.
+--- Turns plain data into a tree that JSON holds exactly, with its tensors set aside by name. docs/checkpoints.md
+--- describes the form.
 local core = require("lockstep.core")
 local ordered_pairs = require("lockstep.pairs")
 local repeats = require("lockstep.repeats")
@@ -16,7 +17,8 @@ function tree.is_object(value)
   return type(value) == "table" and type(value.state_dict) == "function"
 end
 
---- A name that is printable, is not taken, and cannot be mistaken for a rank's own or one that the format reserves.
+--- Returns a name that is printable, is not taken, and cannot be mistaken for a rank's own or for one that the format
+--- reserves.
 ---@param tensors table<string, lk.Tensor>
 ---@param path string
 ---@param tensor lk.Tensor

@@ -1,13 +1,13 @@
---- Each Loader works out its rank's share without talking, which is right only if the ranks' Loaders agree. This says
---- what they must agree on, and what a difference means. The comparing is done by calls that all ranks make anyway.
+--- Each Loader works out its rank's share without communicating, which is right only if the ranks' Loaders agree. This
+--- says what they must agree on, and what a difference means. Calls that all ranks make anyway carry the comparison.
 local core = require("lockstep.core")
 
 local agreement = {}
 
---- Data is hashed in pieces. Past the second figure, evenly spaced pieces stand for it.
+--- Data is hashed in pieces. If it is larger than the second figure, only evenly spaced pieces are hashed.
 local PIECE_BYTES, MOST_BYTES = 32 << 20, 1 << 30
 
---- So that making a Loader for each epoch does not read the data again.
+--- Hashes are cached, so that making a Loader for each epoch does not read the data again.
 ---@type table<lk.Tensor, { version: integer, hash: integer }>
 local known = setmetatable({}, { __mode = "k" })
 
@@ -26,7 +26,7 @@ local function hash_of(tensor)
   return known[tensor].hash
 end
 
---- A line for each thing that must agree, in the order in which a difference is best explained.
+--- Returns a line for each thing that must agree, in the order in which a difference is best explained.
 ---@param tensors lk.Tensor[]
 ---@param batch integer rows over all ranks
 ---@param options table the Loader's
@@ -46,7 +46,7 @@ function agreement.describe(tensors, batch, options)
   return table.concat(lines, "\n")
 end
 
---- The same for one epoch. Without shuffling, neither the seed nor the epoch has any effect.
+--- Does the same for one epoch. Without shuffling, neither the seed nor the epoch has any effect.
 ---@param options table
 ---@param epoch integer
 ---@param first_row integer where a resumed epoch begins, from 0
@@ -82,7 +82,7 @@ local function lines_of(description)
   return lines
 end
 
---- The message for descriptions that differ. A GPU that has found the difference leaves only this rank's.
+--- Returns the message for descriptions that differ. If a GPU found the difference, only this rank's is known.
 ---@param descriptions table<integer, string> by rank
 ---@param wheres string[] the line that made each Loader, if several are described one after another
 ---@return string

@@ -1,5 +1,6 @@
---- The batches that Loaders have shared among several ranks, for wrappers and optimizers, which are never given a
---- Loader. Only those yielded while gradients were enabled count. Of evaluation, only the latest pass is kept.
+--- Wrappers and optimizers are never given a Loader, so this module tells them of the batches that Loaders have shared
+--- among several ranks. Only those yielded while gradients were enabled count. Of evaluation, only the latest pass is
+--- kept.
 local batches = {}
 
 --- Every field but `own_rows`, `serial` and `is_current` is the same on all ranks whose Loaders agree.
@@ -14,7 +15,7 @@ local batches = {}
 ---@field is_uneven boolean the ranks' shares differ
 ---@field is_current boolean its loop has not moved on, ended or been left
 
---- What is known of a Loader without keeping its data alive.
+--- This describes a Loader without keeping its data alive.
 ---@class lk.LoaderIdentity
 ---@field where string the line that made it
 ---@field group lk.Group
@@ -26,7 +27,7 @@ local batches = {}
 --- An iterator that the script abandons never ends its batch, so only this many are remembered.
 local MOST_CURRENT = 16
 
---- The serial of the latest batch, or 0.
+--- This is the serial of the latest batch, or 0.
 batches.count = 0
 
 ---@type lk.SharedBatch?
@@ -36,13 +37,13 @@ batches.latest = nil
 ---@type lk.SharedBatch?
 batches.latest_uneven = nil
 
---- How many passes have begun with gradients disabled, and the latest.
+--- These are the number of passes that have begun with gradients disabled, and the latest of them.
 batches.evaluations = 0
 
 ---@type { loader: lk.LoaderIdentity, description: string }?
 batches.latest_evaluation = nil
 
---- The batch that each yielded tensor belongs to.
+--- This holds the batch to which each yielded tensor belongs.
 ---@type table<lk.Tensor, lk.SharedBatch>
 batches.of = setmetatable({}, { __mode = "k" })
 
@@ -77,8 +78,8 @@ function batches.finish(batch)
   end
 end
 
---- The current batches, oldest first, that were drawn since `batches.count` was `count`. There are several if the
---- script draws from several Loaders in a step.
+--- Returns the current batches, oldest first, that were drawn since `batches.count` was `count`. There are several if
+--- the script draws from several Loaders in a step.
 ---@param count integer
 ---@return lk.SharedBatch[]
 function batches.since(count)

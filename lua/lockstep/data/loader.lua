@@ -158,7 +158,8 @@ function Loader:load_state_dict(state)
   self.resuming = self.position ~= nil
 end
 
---- For a checkpoint that fails to load. Loading its own state would make it finish an epoch that the script has left.
+--- Returns an undo function for a checkpoint that fails to load. Loading its own state would make the Loader finish an
+--- epoch that the script has left.
 ---@return fun() undo
 function Loader:__undoer()
   local epochs, position, resuming, seed = self.epochs, self.position, self.resuming, self.options.seed

@@ -1,4 +1,4 @@
---- What `dist.fault` and `lockstep run --fault` accept.
+--- Checks the faults that `dist.fault` and `lockstep run --fault` are given.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")

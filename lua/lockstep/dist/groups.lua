@@ -11,7 +11,7 @@ end)
 
 local world
 
---- While dist.verify plays one process, the group that stands in for every other.
+--- While dist.verify runs the step as one process, this group stands in for every other.
 ---@type lk.Group?
 groups.stand_in = nil
 
@@ -27,7 +27,7 @@ function groups.or_world(given)
   return groups.stand_in or given or groups.world()
 end
 
---- A group given bare or as { group = }, or else the world.
+--- Returns the group that was given, bare or as { group = }, or else the world.
 ---@param name string
 ---@param given? lk.Group|{ group?: lk.Group }
 ---@return lk.Group

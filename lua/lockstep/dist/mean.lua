@@ -1,4 +1,4 @@
---- dist.global_mean.
+--- This is dist.global_mean.
 local calls = require("lockstep.dist.calls")
 local check = require("lockstep.check")
 local core = require("lockstep.core")

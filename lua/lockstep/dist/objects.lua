@@ -37,7 +37,7 @@ local function start(name, value, group, purpose, async)
   end
 end
 
---- Every member's value, for the library's own use.
+--- Returns every member's value. It is for the library's own use.
 ---@param name string
 ---@param value any
 ---@param group lk.Group

@@ -1,4 +1,4 @@
---- Plain Lua data and tensors as bytes. What arrives is only ever read as data.
+--- Turns plain Lua data and tensors into bytes, and back. What arrives is only ever read as data.
 local core = require("lockstep.core")
 local ordered_pairs = require("lockstep.pairs")
 local repeats = require("lockstep.repeats")
@@ -8,7 +8,7 @@ local serialise = {}
 
 local DEEPEST = 1000 -- a checkpoint's index travels this way, with three tables for each level of its contents
 
---- Raised as a table, so that the caller can tell it from any other error.
+--- The error is raised as a table, so that the caller can tell it from any other.
 ---@param format string
 local function refuse(format, ...)
   error({ reason = format:format(...) }, 0)
@@ -45,7 +45,7 @@ local function write(parts, value, open, depth)
   end
 end
 
---- The bytes, or nil and why there are none.
+--- Returns the bytes, or nil and the reason why there are none.
 ---@param value any
 ---@return string?, string?
 function serialise.encode(value)

@@ -1,4 +1,4 @@
---- Putting off SIGTERM, Ctrl-C and a hang-up, so that all ranks can stop at one step.
+--- Puts off SIGTERM, Ctrl-C and a hang-up, so that all ranks can stop at one step.
 local check = require("lockstep.check")
 local collectives = require("lockstep.dist.collectives")
 local core = require("lockstep.core")

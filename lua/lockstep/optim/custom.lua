@@ -10,7 +10,7 @@ local scope = require("lockstep.scope")
 
 local custom = {}
 
---- The key of the master weights in a saved state, which the script's own keys must not meet.
+--- A saved state keeps the master weights under this key, which the script's own keys must avoid.
 local MASTER = "lockstep.master_weights"
 
 local RESERVED = { params = true, name = true, per_rank = true, initial_lr = true, param_names = true, shapes = true }
@@ -33,7 +33,8 @@ local function kind_of(key, default)
   return default and ({ number = number, string = check.string, boolean = check.boolean })[type(default)] or any_setting
 end
 
---- The master weights of a 16-bit parameter, by the rule in core/optim/optimizer.h. Any other is its own.
+--- Returns the master weights of a 16-bit parameter, by the rule in core/optim/optimizer.h. Any other parameter is its
+--- own master.
 ---@param held lk.HeldGroup
 ---@param place integer
 ---@return lk.Tensor

@@ -8,7 +8,8 @@ local stepped = require("lockstep.optim.stepped")
 
 local groups = {}
 
---- For each algorithm, the value that each setting last had when it was checked. Every step checks, and few change any.
+--- For each algorithm, this holds the value that each setting had when it was last checked. Every step checks the
+--- settings, but few steps change any.
 ---@type table<lk.Algorithm, table<string, any>>
 local accepted = setmetatable({}, { __mode = "k" })
 
@@ -45,7 +46,7 @@ function groups.check_settings(algorithm, group)
   end
 end
 
---- The settings and `per_rank`, each from `given` or else from the defaults.
+--- Returns the settings and `per_rank`, each from `given` or else from the defaults.
 ---@param algorithm lk.Algorithm
 ---@param given any
 ---@param defaults table<string, any>

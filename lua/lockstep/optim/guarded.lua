@@ -4,7 +4,7 @@ local core = require("lockstep.core")
 local defer = require("lockstep.defer")
 local ops = require("lockstep.ops")
 
---- A parameter's weights and state before its update.
+--- This holds a parameter's weights and state as they were before its update.
 ---@class lk.Backup
 ---@field device string
 ---@field fields table<table, table> a shallow copy of each table

@@ -40,7 +40,7 @@ local optimizer = {}
 local Optimizer = { __name = "lockstep.Optimizer" }
 Optimizer.__index = Optimizer
 
---- The algorithm of each class that `extend` has made.
+--- This holds the algorithm of each class that `extend` has made.
 ---@type table<table, lk.Algorithm>
 local algorithms = setmetatable({}, { __mode = "k" })
 
@@ -51,7 +51,7 @@ function optimizer.is_optimizer(value)
   return class == Optimizer or algorithms[class] ~= nil
 end
 
---- Whether it is an optimizer that leaves saving and loading to this class.
+--- Returns whether the value is an optimizer that leaves saving and loading to this class.
 ---@param value any
 ---@return boolean
 function optimizer.is_plain(value)

@@ -7,7 +7,7 @@ local plain = {}
 local DEEPEST = 100
 local SCALARS = { boolean = true, number = true, string = true }
 
---- A number, a boolean, a string, or a list of those.
+--- A setting may be a number, a boolean, a string, or a list of those.
 ---@param value any
 ---@return boolean
 function plain.is_setting(value)
@@ -45,7 +45,8 @@ function plain.same_setting(a, b)
   return true
 end
 
---- A copy of nested tables in which each tensor is replaced. `convert` also gets what `twin` has in the same place.
+--- Returns a copy of nested tables in which each tensor is replaced. `convert` also gets what `twin` has in the same
+--- place.
 ---@param value any
 ---@param convert fun(tensor: lk.Tensor, twin: any): lk.Tensor
 ---@param twin? any
@@ -66,7 +67,7 @@ function plain.map_tensors(value, convert, twin, depth)
   return copy
 end
 
---- The dtype of a parameter's master weights and moments.
+--- Returns the dtype of a parameter's master weights and moments.
 ---@param parameter lk.Tensor
 ---@return string
 function plain.wide_dtype(parameter)

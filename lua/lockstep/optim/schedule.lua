@@ -1,4 +1,4 @@
---- What the learning-rate schedules share. As in PyTorch, most compute each rate from the group's current one, so
+--- The base of the learning-rate schedules. As in PyTorch, most compute each rate from the group's current one, so
 --- several may act on one optimizer.
 local check = require("lockstep.check")
 local current = require("lockstep.capture.current")
@@ -8,7 +8,7 @@ local stepped = require("lockstep.optim.stepped")
 
 local schedule = {}
 
---- A kind of schedule.
+--- A rule defines one kind of schedule.
 ---@class lk.Rule
 ---@field name string
 ---@field kinds table<string, lk.Kind> the settings, which are part of its state
@@ -40,7 +40,7 @@ local optimizer_kind = check.kind("an optimizer", function(value)
   return type(value) == "table" and type(value.param_groups) == "table"
 end)
 
---- What a state holds for each group. Only a rule with a factor has the last two.
+--- A state holds these for each group. Only a rule with a factor has the last two.
 local LISTS = { "base_lrs", "lrs", "scales", "curve_lrs" }
 
 ---@param list any[]
@@ -59,7 +59,7 @@ local function current_rates(self)
   return rates
 end
 
---- Takes in the groups that have been added since it last looked. Each starts from the rate that it has.
+--- Adopts the groups that have been added since the last call. Each starts from the rate that it has.
 ---@param self lk.Schedule
 local function adopt_groups(self)
   local groups = self.optimizer.param_groups
@@ -82,7 +82,7 @@ local function adopt_groups(self)
   end
 end
 
---- A group's scale, counting any change that has been made to its rate since the schedule's last step.
+--- Returns a group's scale, counting any change that has been made to its rate since the schedule's last step.
 ---@param self lk.Schedule
 ---@param i integer
 ---@return number
@@ -92,8 +92,8 @@ local function scale_of(self, i)
   return unscaled > 0 and lr / unscaled or self.scales[i]
 end
 
---- The step of a rule with a `factor`. The rate is the initial one times the factor, so that rounding errors do not add
---- up, and times a scale, so that a change made by the script or by another schedule lasts.
+--- Advances a rule that has a `factor`. The rate is the initial one times the factor, so that rounding errors do not
+--- add up, and times a scale, so that a change made by the script or by another schedule lasts.
 ---@param self lk.Schedule
 local function follow_curve(self)
   local before, factor = self.last_epoch >= 0 and self.rule.factor(self.last_epoch),
@@ -239,7 +239,7 @@ function schedule.reset_rates(self)
   end
 end
 
---- A rate that an optimizer loads is no change for a curve to keep.
+--- A rate that an optimizer loads must not count as a change to the curve's scale.
 ---@param optimizer lk.Optimizer
 ---@param group integer
 ---@param rate number
@@ -249,7 +249,7 @@ function schedule.note_loaded_rate(optimizer, group, rate)
   end
 end
 
---- A state for an optimizer whose groups are in another order.
+--- Returns the state for an optimizer whose groups are in another order.
 ---@param state any
 ---@param order integer[] for each group, its place in the state
 function schedule.reorder(state, order)

@@ -20,7 +20,7 @@ local STRUCTURE = { params = true, param_names = true, shapes = true, name = tru
 ---@field fields? table<string, any> what a script's own optimizer keeps in `self`
 ---@field weights? table<integer, lk.Tensor> in a checkpoint, by place in `state`, parameters that nothing else saves
 
---- Where the tensors of a saved state come from.
+--- A source supplies the tensors of a saved state.
 ---@class lk.StateSource
 ---@field take fun(saved: lk.Tensor, existing: any, dtype: string, device: string): lk.Tensor one to keep
 ---@field stays_on_cpu fun(saved: lk.Tensor): boolean it was on the CPU though other state was on a GPU
@@ -31,7 +31,7 @@ local function shape_text(parameter)
   return ("[%s]"):format(table.concat(parameter.shape, ", "))
 end
 
---- The settings and tensors among a group's or an optimizer's fields.
+--- Returns the settings and tensors among a group's or an optimizer's fields.
 ---@param holder table
 ---@return table<string, any>
 local function plain_fields(holder)
@@ -44,7 +44,7 @@ local function plain_fields(holder)
   return fields
 end
 
---- Its tensors share the optimizer's memory.
+--- The tensors of the result share the optimizer's memory.
 ---@param optimizer lk.Optimizer
 ---@return lk.OptimizerState
 function state.view(optimizer)
@@ -67,7 +67,7 @@ function state.view(optimizer)
   return saved
 end
 
---- One parameter in a saved state.
+--- This describes one parameter in a saved state.
 ---@class lk.SavedParameter
 ---@field index any in `state`
 ---@field group integer
@@ -231,7 +231,7 @@ function state.prepare(optimizer, saved, match, source)
   end
 end
 
---- For a state whose tensors are in memory, and stay the caller's.
+--- This loads a state whose tensors are in memory, and stay the caller's.
 ---@param saved table
 ---@return lk.StateSource
 function state.copying(saved)

@@ -1,4 +1,4 @@
---- What optimizers share with DDP and the shell, neither of which is given them: who has stepped, and on what.
+--- DDP and the shell are never given the optimizers, so this module tells them which ones have stepped, and on what.
 local core = require("lockstep.core")
 local monitored = require("lockstep.nn.ddp.steps")
 
@@ -7,22 +7,22 @@ local stepped = {}
 local steps, last_steps = 0, setmetatable({}, { __mode = "k" })
 local counts = setmetatable({}, { __mode = "k" })
 
---- Each is asked before a step on a gradient that no reducer holds.
+--- Each of these is asked before a step on a gradient that no reducer holds.
 ---@type table<lk.WrappedModel, true>
 stepped.wrapped_models = setmetatable({}, { __mode = "k" })
 
---- The schedules of each optimizer, in order of creation.
+--- This lists the schedules of each optimizer, in order of creation.
 ---@type table<lk.Optimizer, lk.Schedule[]>
 stepped.schedules = setmetatable({}, { __mode = "k" })
 
---- When the last step ended, and how long after the one before.
+--- These say when the last step ended, and how long after the one before.
 stepped.time, stepped.seconds = 0, 0
 
---- Called after each step while a prompt waits for one.
+--- This is called after each step while a prompt waits for one.
 ---@type fun()?
 stepped.on_step = nil
 
---- A step's part in comparing the replicas.
+--- This is a step's part in comparing the replicas.
 stepped.add_group, stepped.before_check, stepped.run = monitored.add_group, monitored.before_check, monitored.run
 
 ---@param optimizer lk.Optimizer

@@ -1,4 +1,5 @@
---- Numeric CSV as people save it. What could be read in two ways is an error that names the row and an option.
+--- Reads numeric CSV as people save it. Whatever could be read in two ways is an error that names the row and an
+--- option.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
@@ -78,7 +79,8 @@ local function choose_columns(found, wanted)
   return columns
 end
 
---- The decimal mark of the first field that can have only one, and that also has groups of digits if those are sought.
+--- Returns the decimal mark of the first field that can have only one, and that also has groups of digits if those are
+--- sought.
 ---@param reader lk.CsvReader
 ---@param needs_groups boolean
 ---@return string?
@@ -94,7 +96,7 @@ local function find_mark(reader, needs_groups)
   end
 end
 
---- For a field that tonumber might misread. Returns its value, or nil and why it has none.
+--- Reads a field that tonumber might misread. Returns its value, or nil and why it has none.
 ---@param reader lk.CsvReader
 ---@param field string
 ---@return number?, string?

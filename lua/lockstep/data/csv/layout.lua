@@ -37,13 +37,13 @@ local function count(fields, accepts)
   return accepted
 end
 
---- The delimiter that sets numbers apart in most rows. Titles come first, so a later row wins a tie.
+--- Returns the delimiter that sets numbers apart in most rows. Titles come first, so a later row wins a tie.
 ---@param source string
 ---@param skipped integer
 ---@return string
 local function find_delimiter(source, skipped)
-  local votes, best, at, row, voters = {}, text.SPACES, 1, 0, 0
-  while at <= #source and voters < SAMPLE do
+  local counts, best, at, row, counted = {}, text.SPACES, 1, 0, 0
+  while at <= #source and counted < SAMPLE do
     local line, choice = source:match("^[^\n]*", at), nil
     at, row = at + #line + 1, row + 1
     for _, delimiter in ipairs(row > skipped and DELIMITERS or {}) do
@@ -52,15 +52,15 @@ local function find_delimiter(source, skipped)
     end
     choice = choice or row > skipped and line:find('^[ "]*[+-]?%.?%d') and text.SPACES
     if choice then
-      votes[choice], voters = (votes[choice] or 0) + 1, voters + 1
-      best = votes[choice] >= (votes[best] or 0) and choice or best
+      counts[choice], counted = (counts[choice] or 0) + 1, counted + 1
+      best = counts[choice] >= (counts[best] or 0) and choice or best
     end
   end
   -- In one column with decimal commas, the whole numbers have none.
-  return best == text.SPACES and (votes[","] or 0) > 0 and not source:find("%d +[+-]?%d") and "," or best
+  return best == text.SPACES and (counts[","] or 0) > 0 and not source:find("%d +[+-]?%d") and "," or best
 end
 
---- The rows above the data, which begins where a field is first a number or stands for a missing one.
+--- Returns the rows above the data, which begins where a field is first a number or stands for a missing one.
 ---@param found lk.CsvLayout
 ---@param skipped integer
 ---@param header? boolean|integer
@@ -154,7 +154,8 @@ local function check_comma_separates(found)
   end
 end
 
---- The first of the row's whole numbers and how many there are, if it has no other numbers and they count up by one.
+--- Returns the first of the row's whole numbers and how many there are, if it has no other numbers and they count up by
+--- one.
 ---@param fields string[]
 ---@return integer? start
 ---@return integer length
@@ -246,7 +247,7 @@ function layout.find(path, source, options)
   return found
 end
 
---- The header's fields, or nil if there is none.
+--- Returns the header's fields, or nil if there is none.
 ---@param found lk.CsvLayout
 ---@return string[]?
 function layout.names(found)

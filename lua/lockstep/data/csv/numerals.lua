@@ -1,4 +1,4 @@
---- Numbers as spreadsheets write them: 1234.5, 1,234.5, 1.234,5, 1 234,5 and 1'234.5.
+--- Reads numbers as spreadsheets write them: 1234.5, 1,234.5, 1.234,5, 1 234,5 and 1'234.5.
 local numerals = {}
 
 local SPECIAL = { nan = 0 / 0, inf = math.huge, infinity = math.huge }
@@ -10,7 +10,7 @@ function numerals.is_missing(field)
   return MISSING[field:lower()] == true
 end
 
---- The digits without their separators, if those are all alike and stand between groups of three.
+--- Returns the digits without their separators, if those are all alike and stand between groups of three.
 ---@param whole string
 ---@return string?
 local function ungrouped(whole)
@@ -19,7 +19,7 @@ local function ungrouped(whole)
   return leftover == "" and head .. rest:gsub("%D", "") or nil
 end
 
---- The field's value, if it has one with that decimal mark, and whether the other mark groups its digits.
+--- Returns the field's value, if it has one with that decimal mark, and whether the other mark groups its digits.
 ---@param field string
 ---@param decimal string
 ---@return number? value
@@ -38,14 +38,15 @@ function numerals.read(field, decimal)
   return tonumber(sign .. digits .. (fraction and "." .. fraction or "") .. exponent), whole:find("[.,]") ~= nil
 end
 
---- With either mark.
+--- Tries both decimal marks.
 ---@param field string
 ---@return boolean
 function numerals.is_number(field)
   return (numerals.read(field, ".") or numerals.read(field, ",")) ~= nil
 end
 
---- The decimal mark, if the field is a number with only one of them, and whether the other then groups its digits.
+--- Returns the decimal mark, if the field is a number with only one of them, and whether the other then groups its
+--- digits.
 ---@param field string
 ---@return string? mark
 ---@return boolean? grouped

@@ -1,9 +1,9 @@
---- The rows of a table that hold its data. A row such as ",," is how pandas writes values that are all missing, and
---- also how a spreadsheet writes an empty row, so it is kept, passed over or refused by where it stands.
+--- Finds the rows of a table that hold its data. A row such as ",," is how pandas writes values that are all missing,
+--- and also how a spreadsheet writes an empty row, so it is kept, skipped or refused according to where it stands.
 local layout = require("lockstep.data.csv.layout")
 local text = require("lockstep.data.csv.text")
 
---- Whether a run of empty rows is data.
+--- Returns whether a run of empty rows is data.
 ---@param found lk.CsvLayout
 ---@param options table
 ---@param run integer[] their lines

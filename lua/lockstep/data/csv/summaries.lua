@@ -1,4 +1,4 @@
---- Rows such as "Total", which look like data once the column of labels is left out. A label alone proves little,
+--- Finds rows such as "Total", which look like data once the column of labels is left out. A label alone proves little,
 --- since "average" may be a category and "Total" a company, so the row's place or its numbers must bear it out.
 local summaries = {}
 
@@ -19,7 +19,7 @@ local STATISTICS = set_of("sum,all,overall,mean,average,avg,median,std,stdev,mit
 --- Allows for a sum of values that were rounded as they were saved.
 local TOLERANCE = 1e-3
 
---- "total" for such a word, "statistic" for one that is also a common category, and "mention" for "East total".
+--- Returns "total" for such a word, "statistic" for one that is also a common category, and "mention" for "East total".
 ---@param field string
 ---@return "total"|"statistic"|"mention"|nil
 local function kind_of(field)
@@ -31,7 +31,7 @@ local function kind_of(field)
     or label:find("%f[%a]total%f[%A]") and "mention" or nil
 end
 
---- Whether any field reads like a summary's label.
+--- Returns whether any field reads like a summary's label.
 ---@param fields string[]
 ---@return boolean
 function summaries.is_labelled(fields)
@@ -94,7 +94,7 @@ function Finder:add(fields, values)
   return nil
 end
 
---- Nil if every column is read, since a label is then refused as no number.
+--- Returns nil if every column is read, since a label is then refused as not being a number.
 ---@param found lk.CsvLayout
 ---@param columns integer[] that are read
 ---@return lk.SummaryFinder?

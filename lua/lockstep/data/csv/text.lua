@@ -1,10 +1,10 @@
---- From a CSV file's text to rows of fields.
+--- Splits a CSV file's text into rows of fields.
 local text = {}
 
---- Stands for any run of spaces.
+--- This delimiter stands for any run of spaces.
 text.SPACES = " "
 
---- The text with "\n" for line ends, and plain spaces and minus signs for typographic ones.
+--- Returns the text with "\n" for line ends, and with plain spaces and minus signs for typographic ones.
 ---@param decoded string
 ---@return string
 function text.normalise(decoded)
@@ -23,7 +23,7 @@ local function trimmed(field)
   return field:match("^.*[^ \t]", field:find("[^ \t]") or #field + 1) or ""
 end
 
---- A quoted field, which may hold delimiters and line ends, and where it ends. Nil if the quote is a stray one.
+--- Returns a quoted field, which may hold delimiters and line ends, and where it ends. Returns nil for a stray quote.
 ---@param source string
 ---@param at integer
 ---@param delimiter string
@@ -70,7 +70,8 @@ local function split_plain(line, delimiter)
   return fields
 end
 
---- The places of the first and last fields that are not empty, and how many are not. With none, all are 0.
+--- Returns the places of the first and last fields that are not empty, and how many are not. With none, all three are
+--- 0.
 ---@param fields string[]
 ---@return integer first
 ---@return integer last

@@ -9,12 +9,12 @@ local objects = require("lockstep.dist.objects")
 local ops = require("lockstep.ops")
 local ordered_pairs = require("lockstep.pairs")
 
---- Each costs a forward and a backward on rank 0.
+--- Each padding that is tried costs a forward and a backward on rank 0.
 local MOST_TRIES = 32
 
 local IGNORE_INDEX = -100
 
---- One tensor of the batch, as all ranks hold it.
+--- A field is one tensor of the batch, with every rank's part of it.
 ---@class lk.BatchField
 ---@field parts lk.Tensor[] by rank
 ---@field shape integer[] the greatest size in each dimension
@@ -38,7 +38,7 @@ local function product(shape, first)
   return count
 end
 
---- Collective.
+--- This is collective.
 ---@param own lk.Tensor
 ---@return lk.BatchField
 local function gather_field(own)
@@ -63,7 +63,7 @@ local function gather_field(own)
   return field
 end
 
---- A copy of nested plain tables, in which `change` has replaced everything else.
+--- Returns a copy of nested plain tables, in which `change` has replaced every other value.
 ---@param value any
 ---@param change fun(value: any): any
 ---@return any
@@ -96,7 +96,8 @@ local function pad(field, part, value)
   return padded
 end
 
---- The likeliest first: a negative label that ends some row, then 0, then the commonest value at the end of a row.
+--- Returns the values that may be padding, the likeliest first: a negative label that ends some row, then 0, then the
+--- commonest value at the end of a row.
 ---@param field lk.BatchField
 ---@return number[]
 local function candidates_for(field)
@@ -127,7 +128,7 @@ local function candidates_for(field)
   return list
 end
 
---- Every choice of one candidate for each field, those with the likeliest candidates first.
+--- Returns every choice of one candidate for each field, those with the likeliest candidates first.
 ---@param fields lk.BatchField[]
 ---@return table<lk.BatchField, number>[]
 local function choices_for(fields)
@@ -162,7 +163,7 @@ function Batch:build(make)
   end)
 end
 
---- Whether the ranks hold different numbers of items.
+--- Returns whether the ranks hold different numbers of items.
 ---@return boolean
 function Batch:is_uneven()
   for _, field in ipairs(self.fields) do
@@ -175,7 +176,7 @@ function Batch:is_uneven()
   return false
 end
 
---- The rank, from 1, whose share needs padding in the most tensors, or nil if none needs any.
+--- Returns the rank, from 1, whose share needs padding in the most tensors, or nil if none needs any.
 ---@return integer?
 function Batch:shortest()
   local needs, shortest = {}, nil
@@ -226,7 +227,7 @@ function Batch:join(try, agree)
   return joined, shortest ~= nil and not is_ignored
 end
 
---- Collective.
+--- This is collective.
 ---@param own any[]
 ---@return lk.GatheredBatch
 return function(own)

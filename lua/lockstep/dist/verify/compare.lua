@@ -25,7 +25,7 @@ local compare = {}
 
 local TOLERANCES = { float64 = 1e-7, float32 = 1e-3, float16 = 2e-2, bfloat16 = 1e-1 }
 
---- The gap between neighbouring values, as a share of either.
+--- This is the gap between neighbouring values of a dtype, relative to either.
 local ROUNDING = { float64 = 2 ^ -52, float32 = 2 ^ -23, float16 = 2 ^ -10, bfloat16 = 2 ^ -7 }
 
 --- A gradient that should be zero, such as a bias's before a normalisation, is all rounding error. So none counts as
@@ -101,7 +101,8 @@ local function likely_cause(evidence, same, difference, matches)
   return evidence.is_uneven and "uneven batches" or "cross-rank terms lost"
 end
 
---- Each gradient's difference from the expected one's multiple, relative to the largest expected gradient.
+--- Returns a function that gives a gradient's difference from a multiple of the expected one, relative to the largest
+--- expected gradient.
 ---@param actual lk.Trial
 ---@param expected lk.Trial
 ---@return fun(name: string, factor: number): number
@@ -117,8 +118,9 @@ local function measure(actual, expected)
   end
 end
 
---- The difference between the two steps, relative to the one process's largest change. An optimizer such as Adam
---- turns a gradient that is all rounding error into a whole step, so only elements whose gradients agree closely count.
+--- Returns the difference between the two steps, relative to the one process's largest change. An optimizer such as
+--- Adam turns a gradient that is all rounding error into a whole step, so only elements whose gradients agree closely
+--- count.
 ---@param evidence lk.Evidence
 ---@param subject lk.Subject
 ---@param tolerance number

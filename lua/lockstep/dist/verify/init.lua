@@ -1,4 +1,4 @@
---- dist.verify: a step on all ranks, against the same step in one process.
+--- This is dist.verify, which compares a step on all ranks with the same step in one process.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local defer = require("lockstep.defer")
@@ -26,7 +26,7 @@ local FIELDS = {
 ---@field rtol? number of a parameter's largest gradient; by default it follows the dtype
 ---@field quiet? boolean does not print the report
 
---- Whether something of a parameter's is the same on every rank.
+--- Each field says whether that part of a parameter is the same on every rank.
 ---@class lk.Sameness
 ---@field value boolean
 ---@field grad boolean
@@ -34,7 +34,7 @@ local FIELDS = {
 
 local alone
 
---- Collective.
+--- This is collective.
 ---@param subjects lk.Subjects
 ---@param trial lk.Trial
 ---@return table<string, lk.Sameness> by name
@@ -60,7 +60,7 @@ local function compare_ranks(subjects, trial)
   return same
 end
 
---- Rank 0's part: the same step as one process.
+--- Runs the same step as one process, on rank 0.
 ---@param given lk.VerifyArguments
 ---@param evidence lk.Evidence lacks that step
 ---@param batch lk.GatheredBatch

@@ -1,4 +1,4 @@
---- What dist.verify returns and prints.
+--- Builds the report that dist.verify returns and prints.
 
 ---@class lk.VerifyReport
 ---@field ok boolean

@@ -1,4 +1,4 @@
---- One run of the step that dist.verify checks. It leaves everything as it found it.
+--- A trial is one run of the step that dist.verify checks. It leaves everything as it found it.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local defer = require("lockstep.defer")

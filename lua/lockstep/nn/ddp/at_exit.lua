@@ -1,13 +1,13 @@
---- The comparison at exit, for what no later ballot could carry. Each rank leaves its monitors' last digests as its
---- farewell (core/world/exit_record.h), and whichever finishes last compares them. A parameter that a rank has written
---- since its last step may differ, as for evaluation or export, provided that the step itself left it equal.
+--- Compares the replicas at exit, when no reduction is left to carry their digests. Each rank publishes a summary of
+--- each monitor as its exit record (core/world/exit_record.h), and whichever rank finishes last compares them. A dirty
+--- parameter may differ, as for evaluation or export, provided that its last step left it equal.
 local core = require("lockstep.core")
 local monitors = require("lockstep.nn.ddp.monitors")
 local reports = require("lockstep.nn.ddp.reports")
 local serialise = require("lockstep.dist.serialise")
 local settings = require("lockstep.nn.ddp.settings")
 
---- A slot, its key, its two digests, its flags, and the number of its settings.
+--- An entry holds a slot, its key, its two digests, its flags, and the index of its settings.
 local ENTRY = "<I3I4I4I4BB"
 local FLAGS = { "has_post_step", "is_dirty", "was_ever_stepped", "was_written", "is_doubtful" }
 
@@ -88,7 +88,7 @@ local function read(rank)
   return bytes ~= nil and summaries
 end
 
---- Whether the ranks that have this entry show a fault.
+--- Returns whether the ranks that have this entry show a fault.
 ---@param evidence table<integer, table> by rank
 ---@return boolean
 local function is_fault(evidence)
@@ -145,7 +145,7 @@ return function()
       summaries[rank] = records[rank] and records[rank][monitor.key] or nil
       is_complete = is_complete and records[rank]
     end
-    -- With no wrapper, a rank may have no monitor, and then it never leaves an exit record.
+    -- With no wrapper, a rank may have no monitor, and then it never publishes an exit record.
     if is_complete or not monitor.wrapper then
       compare(monitor, summaries)
     end

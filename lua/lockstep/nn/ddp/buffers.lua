@@ -1,5 +1,5 @@
---- Notices the buffers whose updates a broadcast would lose. Writing a buffer once, as in loading it, is no such
---- update, and the first rank's value wins. Writing it in forward is one, and so is writing it again and again.
+--- Notices the buffers whose updates a broadcast would lose. A buffer counts as updated if forward writes it, or if it
+--- is written repeatedly. A single write, as in loading it, does not count, and the first rank's value wins.
 local core = require("lockstep.core")
 local running_statistics = require("lockstep.nn.running_statistics")
 
@@ -40,7 +40,7 @@ function Watch:refresh()
   end
 end
 
---- Whether it has been written or replaced since it was last looked at.
+--- Returns whether the buffer has been written or replaced since it was last looked at.
 ---@param buffer lk.WatchedBuffer
 ---@return boolean
 local function look_at(buffer)
@@ -68,7 +68,7 @@ function Watch:__close()
   end
 end
 
---- Puts the buffers in the coming ballot.
+--- Gives the monitor the buffers for the coming reduction.
 ---@param monitor lk.Monitor
 ---@param source integer the rank whose buffers are about to be broadcast
 function Watch:give(monitor, source)
@@ -86,7 +86,7 @@ function Watch:give(monitor, source)
   end
 end
 
---- After a broadcast, whose writes are not the script's.
+--- This must follow a broadcast, so that its writes are not taken for the script's.
 function Watch:note_broadcast()
   for _, buffer in ipairs(self.buffers) do
     look_at(buffer)

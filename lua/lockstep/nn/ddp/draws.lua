@@ -12,7 +12,7 @@ local leaving = setmetatable({}, {
   end,
 })
 
---- The substream for a wrapper's forwards, or nil if it draws from the common stream.
+--- Returns the substream for a wrapper's forwards, or nil if it draws from the common stream.
 ---@param group lk.Group
 ---@param options lk.DDPOptions
 ---@return integer?

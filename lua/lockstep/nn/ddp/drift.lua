@@ -1,4 +1,4 @@
---- Keeps replicas that have drifted out of a checkpoint. It hashes whole tensors, and accepts no excuse.
+--- Keeps replicas that have drifted out of a checkpoint. It hashes whole tensors, and compares dirty ones too.
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
@@ -12,7 +12,7 @@ local drift = {}
 
 local SAVE = "save_checkpoint"
 
---- The parameter of a wrapper that a tensor in a state dict is a copy of.
+--- Returns the wrapped parameter of which a tensor in a state dict is a copy.
 ---@param name any
 ---@param tensor lk.Tensor
 ---@return lk.Tensor?
@@ -27,7 +27,7 @@ local function original_of(name, tensor)
   return nil
 end
 
---- The tensors that a checkpoint's table leads to, through modules, optimizers and any other tables.
+--- Returns the tensors that a checkpoint's table leads to, through modules, optimizers and any other tables.
 ---@param given table
 ---@return table<lk.Tensor, true>
 local function find_tensors(given)
@@ -45,7 +45,7 @@ local function find_tensors(given)
   return found
 end
 
---- Collective over the world. It raises on every rank if the checkpoint would hold replicas that differ.
+--- Raises on every rank if the checkpoint would hold replicas that differ. It is collective over the world.
 ---@param given table<string, any>
 function drift.check_before_save(given)
   if groups.world():size() == 1 then

@@ -1,9 +1,9 @@
---- Facts are texts on which the ranks must agree at each reduction. They travel in its ballot, as digests.
+--- A fact is a text on which the ranks must agree at each reduction. Its digest travels in the last bucket.
 local core = require("lockstep.core")
 local current = require("lockstep.capture.current")
 
---- `of` gives a key and a value, or nothing to abstain. The values are compared only if the keys are equal. `explain`
---- is given them by rank; once a GPU has found the difference, it has only this rank's.
+--- `of` returns a key and a value, or nothing if this rank is not to be compared. The values are compared only if the
+--- keys are equal. `explain` is given the values by rank, but has only this rank's if a GPU found the difference.
 ---@class lk.Fact
 ---@field of fun(state: lk.DDPState): string?, string?
 ---@field explain fun(state: lk.DDPState, values: table<integer, string>): string
@@ -16,7 +16,7 @@ facts.declared = {}
 --- Every rank declares the same facts in the same order.
 ---@param fact lk.Fact
 function facts.declare(fact)
-  assert(#facts.declared < core.monitor_limits.facts, "the ballot has no room for another fact")
+  assert(#facts.declared < core.monitor_limits.facts, "a monitor has no room for another fact")
   facts.declared[#facts.declared + 1] = fact
 end
 
@@ -32,7 +32,7 @@ local function give(state)
   end
 end
 
---- For the coming ballot.
+--- Gives the monitor the facts for the coming reduction.
 ---@param state lk.DDPState
 function facts.give(state)
   if current.replay_hooks then

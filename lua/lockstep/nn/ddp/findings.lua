@@ -1,5 +1,6 @@
---- Explains what a monitor has found in a ballot or before a step. On the CPU every rank learns of a difference in the
---- same backward, so they can compare notes. On a GPU each learns of it at its own next wait, and has only the ballot.
+--- Explains what a monitor has found in a reduction or before a step. On the CPU every rank learns of a difference in
+--- the same backward, so they can exchange what they know. On a GPU each learns of it at its own next wait, and has
+--- only the monitor's findings.
 local core = require("lockstep.core")
 local facts = require("lockstep.nn.ddp.facts")
 local objects = require("lockstep.dist.objects")
@@ -30,7 +31,7 @@ local function explain_refusal(monitor, found, is_late)
     :format(reports.name(monitor, found.refused), origin, step)
 end
 
---- A setting whose hint differs, as a clause.
+--- Returns a clause that names a setting whose hint differs.
 ---@param monitor lk.Monitor
 ---@param found lk.Findings
 ---@param own table<string, string>?

@@ -3,7 +3,7 @@ local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local scope = require("lockstep.scope")
 
---- What a hook is given.
+--- A hook is given one of these for each bucket.
 ---@class lk.Bucket
 ---@field buffer lk.Tensor the gradients, end to end, to be averaged in place
 ---@field index integer from 1, in launch order
@@ -47,7 +47,7 @@ function Hook:finish(index)
   if type(result) == "table" then
     result = result:wait()
   end
-  -- A hook that is ported from PyTorch gives the average, rather than writing it.
+  -- A hook that is ported from PyTorch returns the average, and does not write it in place.
   result = core.is_tensor(result) and result:numel() == call.buffer:numel() and result or call and call.bucket.buffer
   if result and not rawequal(result, call.buffer) then
     call.buffer:copy_(result:detach():reshape(call.buffer.shape))

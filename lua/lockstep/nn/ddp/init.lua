@@ -1,5 +1,5 @@
---- Data-parallel training: every rank holds the model, and backward averages its gradients. core/ddp does the
---- averaging; this makes the ranks start equal, and tags what forward returns.
+--- Data-parallel training, in which every rank holds the model and backward averages its gradients. The reducer
+--- (core/ddp/reducer.h) does the averaging. This wrapper makes the ranks start equal, and tags what forward returns.
 local Module = require("lockstep.nn.module")
 local buffers = require("lockstep.nn.ddp.buffers")
 local check = require("lockstep.check")
@@ -34,7 +34,7 @@ local wrap_model = require("lockstep.nn.ddp.model")
 local DDP = Module:extend("DDP")
 DDP.wrapped_field = "module"
 
---- Kept apart from the wrapper's fields, which are searched for parameters.
+--- This state is kept apart from the wrapper's fields, because those are searched for parameters.
 ---@class lk.DDPState
 ---@field model lk.WrappedModel
 ---@field group lk.Group
@@ -60,7 +60,7 @@ local function state_of(self, method)
   return states[self] or errors.raise(method, "self must be a DDP wrapper (a method is called with a colon)")
 end
 
---- What the reducer calls back during a backward.
+--- The reducer calls these during a backward.
 local events = {}
 
 function events.start_bucket(state, index, buffer)
@@ -83,7 +83,7 @@ function events.prepare_digests(state, source)
   end
 end
 
---- A call in which the replicas are due to be compared is neither replayed nor recorded to its end.
+--- A call in which the replicas are due to be compared is neither replayed nor captured to its end.
 ---@param state lk.DDPState
 ---@param replay_hooks lk.ReplayHooks
 ---@param interval integer
@@ -232,8 +232,8 @@ function DDP:buckets()
   return list_buckets(state_of(self, "buckets"))
 end
 
---- What a checkpoint keeps of the buckets, whose layout changes how sums are rounded: the parameters' names in the
---- order that backward finished them, or no names before the first one.
+--- The parameters' names in the order in which backward finished them, or no names before the first backward. A
+--- checkpoint keeps this, because the layout of the buckets changes how sums are rounded.
 ---@return string[]
 function DDP:layout()
   local state, names = state_of(self, "layout"), {}
@@ -243,8 +243,8 @@ function DDP:layout()
   return names
 end
 
---- Every rank gives the same. Parameters that it does not name go last, and names of no bucket are passed over,
---- since other parameters may have been frozen when it was made. No names at all restore the first layout.
+--- Every rank must give the same names. Parameters that are not named go last. A name that has no bucket is ignored,
+--- since other parameters may have been frozen when the layout was made. An empty list restores the first layout.
 ---@param names string[]
 function DDP:set_layout(names)
   local state, places, order = state_of(self, "set_layout"), {}, {}

@@ -1,9 +1,9 @@
 --- Ranks that were seeded alike and draw their own batches all draw the same ones, so N ranks learn from the data of
---- one. This names that, once a wrapper's inputs have been equal on all ranks, and changing, for three steps.
+--- one. This raises an error once a wrapper's inputs have been equal on all ranks, and changing, for three steps.
 ---
 --- It needs no collective on the CPU. The hashes of the three batches are the key of a fact whose value is the rank, so
---- the fact clashes exactly when all ranks have the same key. Reading a GPU's inputs is a wait, so there they are read
---- in the first step, and after it only if the ranks' were equal.
+--- the values are compared, and differ, exactly when all ranks have the same key. Reading a GPU's inputs is a wait, so
+--- there they are read in the first step, and after it only if the ranks' were equal.
 local batches = require("lockstep.data.batches")
 local core = require("lockstep.core")
 local current = require("lockstep.capture.current")
@@ -19,14 +19,15 @@ local STEPS = 3
 --- Larger inputs are hashed in windows of several steps, so far apart that a step reads no more than this on average.
 local BYTES_A_STEP, WINDOW = 16 << 10, 8
 
---- After this many steps the windows thin out. Only a short hash of a key travels, and in a long run two would meet.
+--- After this many steps the windows grow rarer. Only a short hash of a key travels, so in a long run two would
+--- collide.
 local EARLY_STEPS = 128
 
 --- Of the forwards in one step, only the first few are read.
 local MOST_FORWARDS = 4
 
---- Ranks that draw from a handful of batches meet by chance. After the first steps a batch therefore counts only if it
---- is not among this many that the rank has had.
+--- Ranks that draw from a handful of batches may draw the same ones by chance. After the first steps, a batch therefore
+--- counts only if it is not among this many that the rank has had.
 local REMEMBERED = 1024
 
 ---@class lk.InputWatch
@@ -56,8 +57,8 @@ local function read(self, given)
   self.batch, self.read_any = digest.mix(self.batch, batch), self.read_any or read_any
 end
 
---- A replay runs no forward, and nothing can be read while it is recorded. So before each replay this reads what the
---- graph's memory holds of the inputs, which are those of the call before.
+--- A replay runs no forward, and nothing can be read during a capture. So before each replay this reads the inputs from
+--- the graph's memory, which holds those of the call before.
 ---@param self lk.InputWatch
 ---@param given lk.Inputs
 ---@param replay_hooks lk.ReplayHooks
@@ -146,7 +147,7 @@ function Watch:end_step()
   return is_changed and #self.run == STEPS
 end
 
---- Collective, in a GPU's first reduction only.
+--- This makes a collective, but only in a GPU's first reduction.
 function Watch:after_buckets()
   if self.on_gpu and self.state.reductions == 1 and not current.replay_hooks then
     local is_equal = core.is_equal_on_all(self.state.group, self.first or core.job_rank())
@@ -160,7 +161,7 @@ facts.declare({
     if not watch then
       return nil
     end
-    -- A rank with nothing to show must not abstain, or it would count as equal to the rest.
+    -- A rank with nothing to show must still give a key, or it would count as equal to the rest.
     return not watch.is_finished and watch:end_step() and ("i8i8i8"):pack(table.unpack(watch.run)) or rank, rank
   end,
   explain = function(state)
@@ -171,7 +172,7 @@ facts.declare({
   end,
 })
 
---- Also begins to compare the Loaders that feed the wrapper. Returns nil if its inputs may be equal.
+--- Begins to watch a wrapper's inputs and the Loaders that feed it. Returns nil if its inputs may be equal.
 ---@param state lk.DDPState
 ---@return lk.InputWatch?
 function inputs.watch(state)

@@ -7,7 +7,7 @@ local digest = {}
 --- Arguments with more values than this are not compared, which also ends the search of a table that holds itself.
 local MOST_VALUES = 256
 
---- What one or more forwards were given.
+--- This lists what a forward was given.
 ---@class lk.Inputs
 ---@field tensors lk.Tensor[]
 ---@field places integer[] for each tensor, a hash of where it was among the arguments
@@ -70,7 +70,7 @@ local function add(inputs, value, place)
   end
 end
 
---- Reads no tensor's elements.
+--- Lists the arguments, without reading any tensor's elements.
 ---@return lk.Inputs
 function digest.list(...)
   local inputs = { tensors = {}, places = {}, plain = 0, values = 0, bytes = 0, on_gpu = false, is_opaque = false }

@@ -3,7 +3,8 @@ local agreement = require("lockstep.data.agreement")
 local batches = require("lockstep.data.batches")
 local facts = require("lockstep.nn.ddp.facts")
 
---- For each wrapper, how far Loaders had got at its last reduction, and where those of its latest facts were made.
+--- For each wrapper, this holds how far Loaders had got at its last reduction, and where those of its latest facts were
+--- made.
 ---@type table<lk.DDPState, { drawn: integer, evaluations: integer, wheres: string[], evaluated: string[] }>
 local records = setmetatable({}, { __mode = "k" })
 

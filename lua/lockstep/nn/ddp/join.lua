@@ -1,5 +1,5 @@
---- ddp:join. core/ddp/join.c keeps a rank that has run out of data in the reductions; this makes the ranks equal again
---- afterwards.
+--- This is ddp:join. core/ddp/join.c keeps a rank that has run out of data in the reductions, and this file makes the
+--- ranks equal again afterwards. The finisher is a rank that took every step.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local defer = require("lockstep.defer")
@@ -28,7 +28,7 @@ local OPTIONS = {
   divide_by_active = check.boolean,
 }
 
---- The name of a parameter for which an optimizer that join was not given has gathered state since `steps`.
+--- Returns the name of a parameter whose state, since `steps`, is in an optimizer that join was not given.
 ---@param model lk.WrappedModel
 ---@param given lk.Optimizer[]
 ---@param steps integer
@@ -72,7 +72,7 @@ local function map_state(value, is_leaf, replace)
   return mapped
 end
 
---- The finisher's value on every rank. Its tensors are broadcast, since they may be as large as the model.
+--- Returns the finisher's value on every rank. Its tensors are broadcast, since they may be as large as the model.
 ---@param value any
 ---@param group lk.Group
 ---@param finisher integer

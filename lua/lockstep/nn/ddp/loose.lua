@@ -1,6 +1,6 @@
---- Loose parameters: those that are stepped on gradients from backward, but belong to no wrapper. They are compared
---- if anything shows that the ranks train them together: they share an optimizer or a backward with a wrapper, or a
---- Loader shares the data. Otherwise each rank may be training a model of its own, and they are left alone.
+--- A loose parameter is stepped on gradients from backward, but belongs to no wrapper. It is compared if anything shows
+--- that the ranks train it together: it shares an optimizer or a backward with a wrapper, or a Loader shares the data.
+--- Otherwise each rank may be training a model of its own, and it is left alone.
 local batches = require("lockstep.data.batches")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
@@ -9,7 +9,7 @@ local objects = require("lockstep.dist.objects")
 local registry = require("lockstep.nn.registry")
 local reports = require("lockstep.nn.ddp.reports")
 
---- The names that the script's variables give to parameters, directly or as a module's or a table's fields.
+--- Returns the names that the script's variables give to parameters, directly or as a module's fields.
 ---@param wanted table<lk.Tensor, any>
 ---@return table<lk.Tensor, string>
 local function find_variables(wanted)
@@ -66,7 +66,7 @@ local function list_unmonitored(optimizer)
   return found
 end
 
---- Collective, which is safe because too little has been sent for one rank to be stepping on behalf of all.
+--- This is collective. That is safe, because too little has been sent for one rank to be stepping on behalf of all.
 ---@param found { parameter: lk.Tensor, name: string }[]
 ---@param loader lk.LoaderIdentity
 local function check_gradients_agree(found, loader)
@@ -92,8 +92,8 @@ local function check_gradients_agree(found, loader)
   end
 end
 
---- Whether the optimizer was made for the batch in hand and holds no module's weights, like one that searches for an
---- adversarial input. If it outlives the batch, it is compared then.
+--- Returns whether the optimizer was made for the current batch and holds no module's weights, like one that searches
+--- for an adversarial input. If it outlives the batch, it is compared then.
 ---@param optimizer lk.Optimizer
 ---@param since lk.StepMarks
 ---@return boolean

@@ -32,7 +32,7 @@ local function current_batch()
 end
 
 --- A script that loads ahead and then converts a batch, as by moving it to a GPU, leaves only its rows to know it by.
---- A wrong guess does no harm, since each rank gives its true rows, and ranks whose rows are equal are not judged.
+--- A wrong guess does no harm, since each rank gives its true rows, and ranks whose rows are equal always pass.
 ---@param input any
 ---@return lk.SharedBatch?
 local function guess_batch(input)
@@ -47,7 +47,7 @@ local function guess_batch(input)
     or { own_rows = #input, is_uneven = false, loader = uneven.loader }
 end
 
---- For each forward that records a graph.
+--- This is called for each forward that builds a graph.
 ---@param input any its first argument, which leads to the batch even if the script collected the epoch beforehand
 function means.note_forward(input)
   local batch = current_batch()

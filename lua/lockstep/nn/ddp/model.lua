@@ -1,4 +1,4 @@
---- What a wrapper knows of its model: that the ranks built the same one, and that it has not changed since.
+--- A wrapper's view of its model. It checks that the ranks built the same one, and that it has not changed since.
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local objects = require("lockstep.dist.objects")
@@ -52,7 +52,7 @@ local function check_ranks_agree(entries, settings, group)
   end
 end
 
---- A parameter that has no bucket would train on each rank's own data.
+--- Lists the buffers, and refuses any new parameter, which would have no bucket and so train on each rank's own data.
 ---@package
 function Model:search()
   local known = {}
@@ -110,7 +110,7 @@ function Model:check_step(parameters)
   end
 end
 
---- The same table for as long as no buffer or parameter has been made.
+--- Returns the same table for as long as no buffer or parameter has been made.
 ---@return lk.BufferField[]
 function Model:fields_of_buffers()
   if self.revision ~= registry.revision then
@@ -119,7 +119,7 @@ function Model:fields_of_buffers()
   return self.buffer_fields
 end
 
---- The buffers as they are now, each once.
+--- Returns the buffers as they are now, each once.
 ---@return lk.Tensor[]
 function Model:buffers()
   local buffers, listed = {}, {}
@@ -132,7 +132,7 @@ function Model:buffers()
   return buffers
 end
 
---- Collective.
+--- This is collective.
 ---@param module lk.Module
 ---@param settings string the options on which the ranks must agree
 ---@param group lk.Group

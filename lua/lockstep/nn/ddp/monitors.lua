@@ -1,12 +1,12 @@
---- The Lua side of core/ddp/monitor.h: what each slot holds, by name. A monitor outlives its wrapper, to be compared
---- at exit, so it must not keep any tensor alive.
+--- The Lua side of a monitor (core/ddp/monitor.h), which knows the name of what each slot holds. A monitor outlives its
+--- wrapper, to be compared at exit, so it must not keep any tensor alive.
 local core = require("lockstep.core")
 local exit_checks = require("lockstep.exit_checks")
 local registry = require("lockstep.nn.registry")
 
 local limits = core.monitor_limits
 
---- Slots for buffers that are registered after wrapping. Any more share slots.
+--- This many slots are kept for buffers that are registered after wrapping. Any more buffers share slots.
 local SPARE_BUFFER_SLOTS = 2
 
 --- Only this many of the latest monitors are compared at exit.
@@ -38,18 +38,18 @@ monitors.kept = {}
 ---@type table<integer, lk.Monitor> by the id that core knows
 monitors.by_id = setmetatable({}, { __mode = "v" })
 
---- Where each parameter is compared. A loose one has a key, which stands for its name, shape and place.
+--- This says where each parameter is compared. A loose one has a key, which stands for its name, shape and place.
 ---@type table<lk.Tensor, { monitor: lk.Monitor, slot: integer, name: string, key: string? }>
 monitors.places = setmetatable({}, { __mode = "k" })
 
---- The parameters that are meant to differ between ranks.
+--- These parameters are meant to differ between ranks.
 ---@type table<lk.Tensor, true>
 monitors.per_rank = setmetatable({}, { __mode = "k" })
 
---- Rises whenever a model is wrapped.
+--- This rises whenever a model is wrapped.
 monitors.revision = 0
 
---- The number of reductions so far, and the monitor of the latest.
+--- These are the number of reductions so far, and the monitor of the latest.
 monitors.reductions, monitors.last_reduced = 0, nil
 
 ---@type table<string, integer> for each set of ranks, how many wrappers it has had
@@ -157,7 +157,7 @@ local function new(fields, entries, device, buffer_slots, refuses_nonfinite)
   return self
 end
 
---- For a wrapper whose ranks have just been made equal.
+--- Makes the monitor of a wrapper whose ranks have just been made equal.
 ---@param state lk.DDPState
 ---@return lk.Monitor
 function monitors.of_wrapper(state)
@@ -175,8 +175,8 @@ function monitors.of_wrapper(state)
     state.options.check_finite ~= false)
 end
 
---- For parameters that train on data which a Loader shares among the group. No ballot carries its digests, so they
---- are compared only at a save and at exit.
+--- Returns the monitor for unwrapped parameters that train on data which a Loader shares among the group. No reduction
+--- carries its digests, so they are compared only at a save and at exit.
 ---@param group lk.Group
 ---@param device string
 ---@return lk.Monitor

@@ -1,4 +1,4 @@
---- Making the ranks' copies of a model equal, and checking that they still are.
+--- Makes the ranks' copies of a model equal, and checks that they still are.
 local calls = require("lockstep.dist.calls")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
@@ -100,9 +100,9 @@ function replicas.broadcast_parameters(model, group, source, kept)
   replicas.broadcast(tensors, group, source, "DDP's parameters")
 end
 
---- For --check-replicas: hashes every parameter whole, and raises on every rank if one differs. A sharpness-aware
---- step moves the weights apart for this very backward, so one that has been written since the last step is left for
---- later. Only a hand-written update has no later step, and it cannot be sharpness-aware without no_sync.
+--- Hashes every parameter whole for --check-replicas, and raises on every rank if one differs. A sharpness-aware step
+--- moves the weights apart for this very backward, so a dirty parameter is left for later. The exception is a
+--- hand-written update, which has no later step, and which cannot be sharpness-aware without no_sync.
 ---@param model lk.WrappedModel
 ---@param monitor lk.Monitor
 ---@param steps integer

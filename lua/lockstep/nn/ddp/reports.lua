@@ -1,4 +1,4 @@
---- The words for replicas that differ, wherever that was found.
+--- Writes the messages for replicas that differ, wherever the difference was found.
 local ordered_pairs = require("lockstep.pairs")
 
 local reports = {}
@@ -11,7 +11,7 @@ function reports.ranks(ranks)
   return (#ranks > 1 and "ranks " or "rank ") .. table.concat(ranks, ", ")
 end
 
---- The lowest rank that has the commonest value, and the ranks that have another.
+--- Returns the lowest rank that has the commonest value, and the ranks that have another.
 ---@param values table<integer, any> by rank
 ---@return integer? usual
 ---@return integer[] outliers
@@ -29,7 +29,7 @@ local function find_outliers(values)
   return usual, outliers
 end
 
---- "on rank 1 differs from that on rank 0", or nil if none does.
+--- Returns a clause such as "on rank 1 differs from that on rank 0", or nil if none differs.
 ---@param digests table<integer, any> by rank
 ---@return string?
 function reports.which_ranks(digests)
@@ -37,7 +37,7 @@ function reports.which_ranks(digests)
   return outliers[1] and ("on %s differs from that on rank %d"):format(reports.ranks(outliers), usual)
 end
 
---- What one rank knows of a parameter that differs.
+--- This is what one rank knows of a parameter that differs.
 ---@class lk.Evidence
 ---@field digest integer?
 ---@field was_written boolean?
@@ -49,7 +49,7 @@ function reports.setting_name(key)
   return key == "max_norm" and "clip_grad_norm_'s max_norm" or key == "lr" and "the learning rate lr" or key
 end
 
---- The first setting in which the ranks' steps differed, as a clause.
+--- Returns a clause that names the first setting in which the ranks' steps differed.
 ---@param evidence table<integer, lk.Evidence> by rank
 ---@return string?
 local function find_setting(evidence)
@@ -131,7 +131,7 @@ end
 ---@field difference? string which ranks differ, if the evidence does not show it
 ---@field setting? string likewise, the setting that does
 
---- For a parameter that differs.
+--- Returns the whole message for a parameter that differs.
 ---@param drift lk.Drift
 ---@return string
 function reports.parameter(drift)
@@ -146,7 +146,7 @@ function reports.parameter(drift)
     drift.name or reports.name(monitor, drift.slot), difference, cause, reports.PER_RANK)
 end
 
---- What a slot holds. Loose parameters and late buffers may have to share one.
+--- Returns the name of what a slot holds. Loose parameters and late buffers may have to share one.
 ---@param monitor lk.Monitor
 ---@param slot integer
 ---@return string

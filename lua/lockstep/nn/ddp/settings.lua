@@ -25,7 +25,7 @@ function settings.hint_of(key)
   return hints[key]
 end
 
---- Equal for two values only if they have the same effect.
+--- Returns a text that is equal for two values only if they have the same effect.
 ---@param value any a number, a boolean, a string, or a list of those
 ---@return string
 function settings.text_of(value)
@@ -42,13 +42,13 @@ function settings.text_of(value)
   return tonumber(short) == value and short or ("%.17g"):format(value)
 end
 
---- One parameter group. It refers to no tensor, since a monitor keeps it.
+--- This describes one parameter group. It refers to no tensor, since a monitor keeps it.
 ---@class lk.SteppedGroup
 ---@field index integer
 ---@field values table<string, any> copies of its settings
 ---@field step lk.LastStep
 
---- What the groups of an optimizer share.
+--- The groups of an optimizer share this.
 ---@class lk.LastStep
 ---@field name string of the optimizer's class
 ---@field where string?
@@ -92,7 +92,7 @@ function settings.update(stepper, stepped, group, keys)
   end
 end
 
---- All that bore on the group's last step.
+--- Returns everything that affected the group's last step.
 ---@param stepped lk.SteppedGroup?
 ---@return table<string, string>?
 function settings.describe(stepped)

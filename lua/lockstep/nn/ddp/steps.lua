@@ -1,5 +1,5 @@
---- What every optimizer's step does for the monitors (core/ddp/monitor.h): it is refused if a gradient is not finite,
---- and its settings and results are hashed. A step never communicates, since one rank may take it alone.
+--- Every optimizer's step passes through here for the monitors (core/ddp/monitor.h). The step is refused if a gradient
+--- is not finite, and its settings and results are hashed. It never communicates, since one rank may take it alone.
 local batches = require("lockstep.data.batches")
 local core = require("lockstep.core")
 local current = require("lockstep.capture.current")
@@ -12,7 +12,7 @@ local steps = {}
 --- Finding the script's line costs more than the rest of this file, and a loop keeps to one line.
 local LOCATED_EVERY = 32
 
---- What is worked out once for an optimizer, and again if its groups change or a model is wrapped.
+--- A plan is made once for an optimizer, and again if its groups change or a model is wrapped.
 ---@class lk.StepPlan
 ---@field stepper lk.Stepper
 ---@field keys string[] the names of its settings
@@ -22,7 +22,7 @@ local LOCATED_EVERY = 32
 ---@field count integer of its steps
 ---@field revision integer the monitors'
 
---- How far some counts had got when an optimizer was made or last stepped.
+--- These are the values that some counters had when an optimizer was made or last stepped.
 ---@class lk.StepMarks
 ---@field batches integer
 ---@field reductions integer
@@ -34,7 +34,7 @@ local plans = setmetatable({}, { __mode = "k" })
 ---@type table<lk.Optimizer, lk.StepMarks>
 local marks = setmetatable({}, { __mode = "k" })
 
---- Of the last clipping that no step has followed yet.
+--- This is the limit of the last clipping that no step has followed yet.
 ---@type number?
 local max_norm = nil
 
@@ -44,7 +44,7 @@ local function mark(optimizer)
   own.batches, own.reductions, own.shared_elements = batches.count, monitors.reductions, core.shared_elements()
 end
 
---- Called when an optimizer gains a group, by its constructor too.
+--- An optimizer calls this whenever it gains a group, also in its constructor.
 ---@param optimizer lk.Optimizer
 ---@param group table
 function steps.add_group(optimizer, group)
@@ -99,7 +99,7 @@ local function make_plan(optimizer)
   return plan
 end
 
---- Nil while there is nothing to compare with.
+--- Returns nil while there is nothing to compare.
 ---@param optimizer lk.Optimizer
 ---@return lk.StepPlan?
 local function plan_of(optimizer)
@@ -118,7 +118,7 @@ local function plan_of(optimizer)
   return plan
 end
 
---- Called before a step asks whether its gradients have been reduced.
+--- A step calls this before it asks whether its gradients have been reduced.
 ---@param optimizer lk.Optimizer
 function steps.before_check(optimizer)
   local plan = marks[optimizer].shared_elements ~= core.shared_elements() and plan_of(optimizer)
@@ -127,7 +127,7 @@ function steps.before_check(optimizer)
   end
 end
 
---- The same for clip_grad_norm_, whose limit may explain a difference that the next step makes.
+--- clip_grad_norm_ calls this likewise. Its limit may explain a difference that the next step makes.
 ---@param parameters lk.Tensor[]
 ---@param limit number
 function steps.before_clipping(parameters, limit)

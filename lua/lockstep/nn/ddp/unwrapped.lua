@@ -5,11 +5,11 @@ local monitors = require("lockstep.nn.ddp.monitors")
 local registry = require("lockstep.nn.registry")
 local steps = require("lockstep.nn.ddp.steps")
 
---- Of each parameter, at the last look.
+--- This holds each parameter's version when it was last examined.
 ---@type table<lk.Tensor, integer>
 local versions = setmetatable({}, { __mode = "k" })
 
---- Called now and then, as a Loader yields a batch.
+--- A Loader calls this now and then, as it yields a batch.
 ---@param loader lk.LoaderIdentity
 return function(loader)
   if monitors.revision > 0 or steps.has_any_optimizer() then
