@@ -175,9 +175,8 @@ describe("core/", function()
     if not sources then
       return pending("this needs the object files of a build")
     end
-    for object, source in pairs(sources) do
-      local is_distributed = (height[source:match("^[^/]*")] or 0) >= height.job and not source:find("^ddp/")
-      command[#command + 1] = is_distributed and object or nil
+    for object in pairs(sources) do
+      command[#command + 1] = object
     end
     local listing = process.run(command)
     assert.equal(0, listing.status, listing.stderr)
