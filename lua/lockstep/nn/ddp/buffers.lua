@@ -8,7 +8,7 @@ local running_statistics = require("lockstep.nn.running_statistics")
 ---@field tensor? lk.Tensor with `version`, what the field held when it was last looked at
 ---@field version? integer
 ---@field is_written? boolean since the last broadcast
----@field is_written_outside? boolean since then, other than by a forward that records a graph
+---@field is_written_outside? boolean since then, other than by a forward that builds a graph
 ---@field writes integer the reductions that have found it written
 ---@field is_updated_by_forward? boolean
 

@@ -87,7 +87,7 @@ end
 ---@param state lk.DDPState
 ---@param replay_hooks lk.ReplayHooks
 ---@param interval integer
-local function record_reduction(state, replay_hooks, interval)
+local function capture_reduction(state, replay_hooks, interval)
   local earlier = replay_hooks:count(state)
   replay_hooks:on_replay(function()
     state.reductions = state.reductions + 1
@@ -104,7 +104,7 @@ function events.after_buckets(state, source, all_active)
   local steps, interval = state.reductions, core.replica_check_interval()
   state.reductions = steps + 1
   if current.replay_hooks then
-    record_reduction(state, current.replay_hooks, interval)
+    capture_reduction(state, current.replay_hooks, interval)
   end
   if state.inputs then
     state.inputs:after_buckets()
