@@ -1,4 +1,4 @@
-/* The error for a loss whose terms cannot be weighted. */
+/* Writes the error for a loss whose terms cannot be weighted. */
 #include "ddp/means_state.h"
 
 #include "base/text.h"

@@ -1,5 +1,5 @@
 ---@meta
--- What lua/bind/monitors.c adds to the C module. Slots count from 0.
+-- Declares the bindings in lua/bind/dist/monitors.c. Slots count from 0.
 
 ---@class lk.Findings
 ---@field refused integer? the slot whose gradient stopped a step

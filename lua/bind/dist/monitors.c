@@ -1,5 +1,5 @@
-/* ddp/monitor.h, and the exit records in which monitors are compared for the last time. Slots count from 0
- * here too, since scripts never see them. */
+/* Binds ddp/monitor.h, and the exit records in which monitors are compared for the last time. Slots count
+ * from 0 here too, since scripts never see them. */
 #include "bind/dist/dist.h"
 
 #include "autograd/leaf.h"
@@ -36,7 +36,7 @@ static lk_stepper *check_stepper(lua_State *L) {
 
 static int check_int(lua_State *L, int index) { return (int)luaL_checkinteger(L, index); }
 
-/* The digest of a string. */
+/* Returns the digest of a string argument. */
 static uint32_t check_digest(lua_State *L, int index) {
   size_t length = 0;
   const char *text = luaL_checklstring(L, index, &length);

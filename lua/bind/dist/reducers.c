@@ -3,10 +3,10 @@
 typedef struct reducer_object {
   bind_object object;
   lk_reducer *reducer;
-  int count; /* of its parameters */
+  int count; /* The reducer has this many parameters. */
 } reducer_object;
 
-enum { CALLBACKS = 1 /* the user value that keeps them alive */ };
+enum { CALLBACKS = 1 /* This user value keeps the callbacks alive. */ };
 
 static void release(void *object) { lk_reducer_release(((reducer_object *)object)->reducer); }
 
@@ -97,7 +97,7 @@ static int create(lua_State *L) {
 
 static int tag(lua_State *L) {
   lua_settop(L, 2);
-  lua_insert(L, 1); /* results are finished against the first argument */
+  lua_insert(L, 1); /* bind_finish_result compares with the first argument. */
   lk_tensor *output = bind_check_tensor(L, 1, "DDP"), **tagged = bind_new_handle(L);
   BIND_CALL(L, "DDP", lk_reducer_tag(check(L, 2), output, tagged));
   bool is_tagged = *tagged != output;
@@ -155,7 +155,7 @@ static int stats(lua_State *L) {
   return 5;
 }
 
-/* For each bucket, an array of its parameters' places, with a field `bytes`. */
+/* Returns, for each bucket, an array of its parameters' places with a field `bytes`. */
 static int buckets(lua_State *L) {
   lua_settop(L, 1);
   const lk_reducer *reducer = check(L, 1);
@@ -189,7 +189,7 @@ static int used_map(lua_State *L) {
   return 1;
 }
 
-/* Parameters' places, or nothing before the rebuild. */
+/* Returns the parameters' places, or nothing before the rebuild. */
 static int final_order(lua_State *L) {
   const reducer_object *object = bind_check_object(L, 1, &reducer_class, "layout");
   const int *order = lk_reducer_final_order(object->reducer);

@@ -15,7 +15,7 @@ local EMPTY = "empty: "
 --- A rank that has posted nothing by then has no such Loader.
 local MOST_LOOKS = 64
 
---- For each Loader, how much the script had sent at its last batch.
+--- For each Loader, this holds how much the script had sent at its last batch.
 ---@type table<lk.LoaderIdentity, integer>
 local sent = setmetatable({}, { __mode = "k" })
 
@@ -62,7 +62,7 @@ local function compare_notices(loader, key)
   return is_complete
 end
 
---- Called before each shared batch is yielded.
+--- A Loader calls this before it yields each shared batch.
 ---@param loader lk.LoaderIdentity
 ---@param description string
 function notices.before_batch(loader, description)
@@ -81,7 +81,7 @@ function notices.before_batch(loader, description)
   end
 end
 
---- Called as an epoch of training begins, on a Loader that several ranks share.
+--- A Loader that several ranks share calls this as an epoch of training begins.
 ---@param loader lk.LoaderIdentity
 ---@param rows integer of the data
 ---@param has_batches boolean
