@@ -55,7 +55,8 @@ end
 ---@return lk.BufferWatch? guard to be closed when the forward ends
 function Watch:enter_forward()
   self:refresh()
-  for _, buffer in ipairs(self.buffers) do
+  for i = 1, #self.buffers do
+    local buffer = self.buffers[i]
     buffer.is_written_outside = look_at(buffer) or buffer.is_written_outside
   end
   return self.buffers[1] and self

@@ -22,9 +22,9 @@ end
 
 ---@param state lk.DDPState
 local function give(state)
-  local monitor = state.monitor
-  for i, fact in ipairs(facts.declared) do
-    local key, value = fact.of(state)
+  local monitor, declared = state.monitor, facts.declared
+  for i = 1, #declared do
+    local key, value = declared[i].of(state)
     if key then
       monitor.fact_values[i - 1] = value
       monitor.native:set_fact(i - 1, key, value --[[@as string]])

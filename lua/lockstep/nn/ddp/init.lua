@@ -77,7 +77,7 @@ function events.prepare_digests(state, source)
   if state.monitor.size > 1 then
     monitors.note_reduction(state.monitor)
     facts.give(state)
-    if state.buffers then
+    if state.buffers and state.model:fields_of_buffers()[1] then
       state.buffers:give(state.monitor, source)
     end
   end
@@ -109,11 +109,11 @@ function events.after_buckets(state, source, all_active)
   if state.inputs then
     state.inputs:after_buckets()
   end
-  if state.broadcasts_buffers then
+  if state.broadcasts_buffers and state.model:fields_of_buffers()[1] then
     replicas.broadcast_buffers(state.model, state.group, source)
-  end
-  if state.buffers then
-    state.buffers:note_broadcast()
+    if state.buffers then
+      state.buffers:note_broadcast()
+    end
   end
   -- A rank that has run out of data falls behind until the join ends.
   if interval > 0 and steps % interval == 0 and all_active then

@@ -151,9 +151,8 @@ end
 ---@param optimizer lk.Optimizer
 ---@param plan lk.StepPlan
 local function note_settings(optimizer, plan)
-  local param_groups = optimizer.param_groups
-  for i, stepped in ipairs(plan.groups) do
-    settings.update(plan.stepper, stepped, param_groups[i], plan.keys)
+  for i = 1, #plan.groups do
+    settings.update(plan.stepper, plan.groups[i], optimizer.param_groups[i], plan.keys)
   end
 end
 
