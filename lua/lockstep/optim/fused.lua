@@ -32,14 +32,14 @@ return function(rule)
   end
 
   --- A replay takes the settings as they are then. Whether there are moments decides what the kernel is given.
-  function algorithm.record_step(optimizer, recorder)
+  function algorithm.capture_step(optimizer, replay_hooks)
     for _, group in ipairs(optimizer.param_groups) do
       local had_moments = rule.has_moments(group)
-      recorder:assume("an optimizer's momentum had been switched on or off", function()
+      replay_hooks:assume("an optimizer's momentum had been switched on or off", function()
         return rule.has_moments(group) == had_moments
       end)
     end
-    recorder:on_replay(function()
+    replay_hooks:on_replay(function()
       algorithm.step(optimizer)
     end)
     algorithm.step(optimizer)
