@@ -321,6 +321,16 @@ describe("DDP refuses to train different models", function()
     end)
   end)
 
+  it("when ranks order a second wrapper's buckets differently", function()
+    job.on_ranks(2, function(rank)
+      nn.DDP(models.scale())
+      local ddp = nn.DDP(nn.Linear(1, 1))
+      ddp:set_layout({ rank == 0 and "weight" or "bias" })
+      expect.raises(function() ddp(lk.ones({ 1, 1 })):sum():backward() end, "for DDP wrapper 2, bucket 1",
+        "Rank 0 and rank 1", "ordered its buckets differently")
+    end)
+  end)
+
   it("when a parameter has no bucket (R8)", function()
     local function wrapped()
       local model = nn.Linear(1, 1)
