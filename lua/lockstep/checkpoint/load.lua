@@ -215,9 +215,7 @@ end
 ---@field new_settings? boolean|string[] the keys whose objects keep the settings that the script now gives them
 ---@field merge? table<string, fun(values: any[]): any> on another number of ranks, makes a key's value from all ranks'
 
---- Every rank calls this. It fills the objects and tensors, restores the random state, and returns all that was saved.
---- On an error, nothing has changed on any rank.
----@usage dist.load_checkpoint(path, objects, { missing_ok, new_settings, merge })
+--- This is dist.load_checkpoint.
 ---@param path string on the host of rank 0
 ---@param given? table<string, any> the objects and tensors, under the keys that they were saved with
 ---@param options? lk.LoadOptions

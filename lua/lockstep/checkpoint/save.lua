@@ -109,8 +109,7 @@ local function drop_shared(entries, own, first)
   end
 end
 
---- Every rank calls this. It replaces the file all at once, or fails on every rank and leaves the old one.
----@usage dist.save_checkpoint(path, state, { check_finite = true })
+--- This is dist.save_checkpoint.
 ---@param path string on the host of rank 0
 ---@param given table<string, any> plain data, tensors, and objects with a state_dict
 ---@param options? { check_finite?: boolean }

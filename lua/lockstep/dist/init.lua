@@ -19,8 +19,6 @@ local dist = {
   device = core.job_device,
   fault = require("lockstep.dist.fault"),
   global_mean = require("lockstep.dist.mean"),
-  load_checkpoint = require("lockstep.checkpoint.load"),
-  save_checkpoint = require("lockstep.checkpoint.save"),
   verify = require("lockstep.dist.verify"),
   ---@type { WORLD: lk.Group }
   group = setmetatable({}, {
@@ -29,6 +27,28 @@ local dist = {
     end,
   }),
 }
+
+-- The code of checkpoints is a fifth of the library, so it loads on first use rather than at every start.
+
+--- Every rank calls this. It fills the objects and tensors, restores the random state, and returns all that was saved.
+--- On an error, nothing has changed on any rank.
+---@usage dist.load_checkpoint(path, objects, { missing_ok, new_settings, merge })
+---@param path string on the host of rank 0
+---@param given? table<string, any> the objects and tensors, under the keys that they were saved with
+---@param options? lk.LoadOptions
+---@return table<string, any>? state nil if there is no such file, and that is allowed
+function dist.load_checkpoint(path, given, options)
+  return require("lockstep.checkpoint.load")(path, given, options)
+end
+
+--- Every rank calls this. It replaces the file all at once, or fails on every rank and leaves the old one.
+---@usage dist.save_checkpoint(path, state, { check_finite = true })
+---@param path string on the host of rank 0
+---@param given table<string, any> plain data, tensors, and objects with a state_dict
+---@param options? { check_finite?: boolean }
+function dist.save_checkpoint(path, given, options)
+  return require("lockstep.checkpoint.save")(path, given, options)
+end
 
 for name, collective in next, (require("lockstep.dist.collectives")) do
   dist[name] = collective

@@ -3,7 +3,6 @@
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local current = require("lockstep.capture.current")
-local custom = require("lockstep.optim.custom")
 local errors = require("lockstep.errors")
 local groups = require("lockstep.optim.groups")
 local plain = require("lockstep.optim.plain")
@@ -196,6 +195,7 @@ function Optimizer:extend(name, defaults)
   check.argument("extend", "the name", name, check.string)
   check.argument("extend", "the settings", defaults == nil and {} or defaults, check.table)
   local class = { super = self, __name = Optimizer.__name, __newindex = Optimizer.__newindex }
+  local custom = require("lockstep.optim.custom")
   class.__index, algorithms[class] = class, custom.algorithm(name, defaults or {}, algorithms[self])
   return setmetatable(class, { __index = self, __call = construct })
 end
