@@ -18,7 +18,7 @@
 #   faults      200 jobs, each with a random fault
 #   models      800 random models under DDP, against one process
 #   gpt2        scripts/check-gpt2.sh, with the Python of LOCKSTEP_PYTHON, which must have PyTorch
-#   walk        the walk through adding an op in docs/architecture.md, in a copy of the tree, with that Python too
+#   walk        the walk through adding an op in docs/development.md, in a copy of the tree, with that Python too
 #   readme      the README's two commands and its examples, in a throw-away Debian 12 (needs root)
 #   cnn         scripts/train/cnn.lua on 2 ranks, which must reach 91% on Fashion-MNIST
 #   prefix      the demo, the shell, busted and the C example, from `cmake --install` and with the checkout hidden
@@ -139,7 +139,7 @@ check_walk() {
   # A block's first line names its file, unless it holds commands.
   awk '/^   ```[a-z]/ { file = "walk.sh"; if (!/sh$/) { getline; file = $2 }; next }
        /^   ```$/ { file = "" }
-       file { print substr($0, 4) >>file }' docs/architecture.md
+       file { print substr($0, 4) >>file }' docs/development.md
   cmake --preset minimal -B build
   CMAKE_BUILD_PARALLEL_LEVEL=$parallel PYTHON=${LOCKSTEP_PYTHON:-python3} bash -ex walk.sh
   grep -q 'lk\.softsign(a)' docs/reference.md || die "the walk did not add its op"

@@ -2,7 +2,7 @@
 # Shows that the CUDA simulator can fail. In a copy of the sources it removes one safeguard at a time, and a spec
 # that passed must then go red.
 #
-#   scripts/gpu-mutants.sh [MUTANT]...   the named ones, or all; docs/gpu.md lists them
+#   scripts/gpu-mutants.sh [MUTANT]...   the named ones, or all; docs/development.md lists them
 source "$(dirname "$0")/lib/common.sh"
 
 copy=$scratch/source

@@ -1,5 +1,5 @@
 # liblockstep-cuda-sim.so: the CUDA plug-in's own sources, over stand-ins for NVIDIA's libraries. It needs their
-# headers, but neither nvcc nor a GPU. See docs/gpu.md.
+# headers, but neither nvcc nor a GPU. See docs/development.md.
 find_package(CUDAToolkit 12.0 QUIET)
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_HOME PATH_SUFFIXES include)
 find_path(CUDNN_INCLUDE_DIR cudnn.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV CUDNN_HOME PATH_SUFFIXES include)
