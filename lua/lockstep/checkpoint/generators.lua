@@ -55,8 +55,12 @@ end
 function generators.for_new_rank(first)
   local own = generators.capture()
   if own.seed == first.seed then
-    return { seed = first.seed, position = first.position, substream_position = first.substream_position, lua = first
-    .lua }
+    return {
+      seed = first.seed,
+      position = first.position,
+      substream_position = first.substream_position,
+      lua = first.lua,
+    }
   end
   for i, word in ipairs(own.lua) do
     own.lua[i] = word + (first.lua[i] or 0)

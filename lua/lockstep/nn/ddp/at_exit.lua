@@ -76,7 +76,7 @@ local function publish()
 end
 
 ---@param rank integer
----@return table<string, table>|false testimonies by their monitors' keys, or false if the rank has left none yet
+---@return table<string, table>|false summaries by their monitors' keys, or false if the rank has left none yet
 local function read(rank)
   local bytes, at, summaries = core.exit_record_of(rank), 1, {}
   while bytes and at <= #bytes do
@@ -104,7 +104,7 @@ local function is_fault(evidence)
 end
 
 ---@param monitor lk.Monitor
----@param testimonies table<integer, table> by rank
+---@param summaries table<integer, table> by rank
 local function compare(monitor, summaries)
   local entries, by_id = {}, {}
   for _, rank in ipairs(monitor.group:ranks()) do
