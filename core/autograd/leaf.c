@@ -154,7 +154,7 @@ lk_status lk_output_accumulate(lk_node *node, int output, lk_tensor *grad) {
   if (leaf) leaf->slot.unreduced = leaf->slot.owner != NULL;
   if (*kept) (*kept)->storage->version++;
   LK_TRY(*kept ? lk_tensor_add(*kept, grad) : start_gradient(node, output, grad));
-  if (leaf) note_accumulated(leaf, *kept);
+  if (leaf && *kept) note_accumulated(leaf, *kept);
   return LK_OK;
 }
 

@@ -105,8 +105,7 @@ static lk_status post_again(const captured_call *entry, lk_work *work) {
   LK_TRY(lk_progress_submit(work, false));
   if (entry->asked) lk_job_count_collective();
   lk_progress_await(work);
-  if (work->status == LK_OK) return LK_OK;
-  return LK_FAIL(work->status, "%s", work->failure ? work->failure : "a collective failed");
+  return lk_work_status(work);
 }
 
 static lk_status announce_calls(void *state) {

@@ -23,6 +23,15 @@ void lk_work_fail(lk_work *work, lk_status status) {
   work->failure = strdup(lk_error_message());
 }
 
+/* A failure's message is missing only when the heap had no room for a copy of it. */
+static lk_status fail_again(lk_status status, const char *failure) {
+  return LK_FAIL(status, "%s", failure ? failure : "a collective failed while this rank was out of memory");
+}
+
+lk_status lk_work_status(const lk_work *work) {
+  return work->status == LK_OK ? LK_OK : fail_again(work->status, work->failure);
+}
+
 static void retire_head(lk_channel *channel) {
   lk_work *work = channel->first;
   channel->first = work->next_in_channel;
@@ -47,9 +56,7 @@ void lk_channel_drop_out(lk_channel *channel) {
 }
 
 lk_status lk_channel_status(const lk_channel *channel) {
-  return channel->broken
-             ? LK_FAIL(LK_ERROR_COMM, "%s", channel->failure ? channel->failure : "a collective failed")
-             : LK_OK;
+  return channel->broken ? fail_again(LK_ERROR_COMM, channel->failure) : LK_OK;
 }
 
 bool lk_channel_is_idle(const lk_channel *channel) {

@@ -135,7 +135,7 @@ static lk_status route(lk_work *work, const lk_request *request) {
   return lk_group_channel(group, request->kind, peer, &work->channel);
 }
 
-/* A recorded call is always launched unverified, since its replays will be. */
+/* A captured call is always launched unverified, since its replays will be. */
 static bool may_launch_unverified(const lk_work *work) {
   bool is_held = work->group->verifies_series && lk_series_current() && !lk_is_capturing();
   return !work->channel->is_typed && (!is_held || work->call.kind == LK_SEND || work->call.kind == LK_RECV);

@@ -83,8 +83,7 @@ static void complete(lk_work *work) {
 lk_status lk_work_wait(lk_work *work, lk_tensor **result) {
   LK_REQUIRE(work->delivered || !work->is_awaited, "the script is already waiting for this call");
   if (!work->delivered) complete(work);
-  if (work->status != LK_OK)
-    return LK_FAIL(work->status, "%s", work->failure ? work->failure : "a collective failed");
+  LK_TRY(lk_work_status(work));
   return result ? lk_tensor_share(work->output, result) : LK_OK;
 }
 

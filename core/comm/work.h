@@ -51,6 +51,8 @@ static inline bool lk_work_is_root(const lk_work *work) {
 
 /* Keeps the thread's message as the work's failure, unless it already has one. */
 void lk_work_fail(lk_work *work, lk_status status);
+/* Returns the work's status. A failure's message becomes the thread's. */
+lk_status lk_work_status(const lk_work *work);
 /* Lists a work that has been submitted as undelivered. */
 void lk_work_track(lk_work *work);
 /* Frees a work that is not tracked. */

@@ -138,7 +138,7 @@ static lk_status record(const norm *how, lk_tensor *const inputs[INPUT_COUNT], l
   return lk_node_save(node, STATISTICS, statistics);
 }
 
-/* With an addend, the input must be of a widened dtype, and the sum is the second result. */
+/* With an addend, the input must be of a widened dtype. `sum` takes their sum, and is NULL without one. */
 static lk_status normalise(const norm *how, lk_tensor *const inputs[INPUT_COUNT], lk_tensor **out,
                            lk_tensor **sum) {
   LK_TRY(check(how, inputs));
@@ -150,15 +150,15 @@ static lk_status normalise(const norm *how, lk_tensor *const inputs[INPUT_COUNT]
   LK_TRY(describe(how, inputs, &dense, &arguments));
   LK_TRY(lk_tensor_new(&(lk_shape){2, {arguments.rows, 2}}, LK_FLOAT64, device, &statistics));
   LK_TRY(lk_tensor_new(&inputs[INPUT]->layout.shape, arguments.output_dtype, device, &y));
-  if (inputs[ADDEND]) LK_TRY(lk_tensor_new_like(inputs[INPUT], sum));
+  if (sum) LK_TRY(lk_tensor_new_like(inputs[INPUT], sum));
   if (y->numel > 0) {
     arguments.statistics = lk_tensor_data(statistics);
     arguments.output = lk_tensor_data(y);
-    arguments.sum = inputs[ADDEND] ? lk_tensor_data(*sum) : NULL;
+    arguments.sum = sum ? lk_tensor_data(*sum) : NULL;
     LK_TRY(lk_kernel_run(&forward_kernel, device, dense.items[INPUT]->dtype, &arguments));
   }
   LK_TRY(lk_tensor_cast(&y, how->dtype));
-  LK_TRY(record(how, inputs, statistics, y, inputs[ADDEND] ? *sum : NULL));
+  LK_TRY(record(how, inputs, statistics, y, sum ? *sum : NULL));
   return lk_tensor_move(&y, out);
 }
 

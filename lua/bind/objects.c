@@ -5,7 +5,8 @@
 
 void *bind_test_object(lua_State *L, int index, const bind_class *class) {
   bind_object *object = lua_touserdata(L, index);
-  if (!object || lua_rawlen(L, index) < sizeof(bind_object)) return NULL; /* A light userdata has no length. */
+  /* A light userdata has no length. */
+  if (!object || lua_rawlen(L, index) < sizeof(bind_object)) return NULL;
   return object->class == class ? object : NULL;
 }
 

@@ -52,9 +52,8 @@ return function(model, batch, device, seconds)
   local script = assert(package.searchpath("gpt", package.path))
   write(folder .. "/timed.lua", PREAMBLE:format(script:gsub("gpt%.lua$", "?.lua;"), script, WARM_UP, steps))
   local succeeded, output = sides.capture({ require("lockstep.core").program_path(), "run", "-n", 1, "--device", device,
-    folder .. "/timed.lua", folder .. "/ids", "--uint16", "--weights", folder, "--context", config.n_positions, "--batch",
-    batch,
-    "--accumulate", 1, "--steps", steps, "--bfloat16", "--sample", 0 })
+    folder .. "/timed.lua", folder .. "/ids", "--uint16", "--weights", folder, "--context", config.n_positions,
+    "--batch", batch, "--accumulate", 1, "--steps", steps, "--bfloat16", "--sample", 0 })
   io.stderr:write(output:match("warning: [^\n]*\n") or "")
   return succeeded and tonumber(output:match("seconds (%S+)")) or error(output, 0)
 end

@@ -1,4 +1,4 @@
--- A ResNet of bottleneck blocks, as torchvision lays it out. With a width of 64 and 3, 4, 6 and 3 blocks it is ResNet-50.
+-- A ResNet of bottleneck blocks, as torchvision lays it out. A width of 64 with 3, 4, 6 and 3 blocks is ResNet-50.
 local nn = require("lockstep").nn
 
 ---@param inputs integer
@@ -14,8 +14,8 @@ end
 local Bottleneck = nn.Module:extend("Bottleneck")
 
 function Bottleneck:init(inputs, width, stride)
-  self.body = nn.Sequential(convolution(inputs, width, 1, 1), nn.ReLU(), convolution(width, width, 3, stride), nn.ReLU(),
-    convolution(width, 4 * width, 1, 1))
+  self.body = nn.Sequential(convolution(inputs, width, 1, 1), nn.ReLU(), convolution(width, width, 3, stride),
+    nn.ReLU(), convolution(width, 4 * width, 1, 1))
   self.shortcut = inputs ~= 4 * width and convolution(inputs, 4 * width, 1, stride) or nn.Identity()
 end
 

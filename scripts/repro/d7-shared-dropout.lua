@@ -12,7 +12,7 @@ return lk.repro {
   title = "Every rank drops the same units",
   symptom = [[One seed at the top of the script gives all ranks one random stream, so row i of every rank's share gets
     the same mask. In one process each row has its own.]],
-  fix = "Inside a wrapper's forward each rank draws from a substream of its own. same_draws = true brings the fault back.",
+  fix = "Inside a wrapper's forward each rank draws from its own substream. same_draws = true brings the fault back.",
   ranks = 2,
 
   faulty = function() check({ same_draws = true }) end,

@@ -74,7 +74,8 @@ describe("fused attention on CUDA #device", function()
 
   on_cuda("gives packed heads the bits of separate ones, and one packed gradient", function()
     local x, grad = random({ 2, 70, 96 }):to("cuda"):requires_grad_(), random({ 2, 70, 32 }):to("cuda")
-    for _, options in ipairs({ { is_causal = true }, { attn_mask = lk.rand({ 2, 1, 1, 70 }):gt(0.3):to("cuda"), dropout_p = 0.5 } }) do
+    local mask = lk.rand({ 2, 1, 1, 70 }):gt(0.3):to("cuda")
+    for _, options in ipairs({ { is_causal = true }, { attn_mask = mask, dropout_p = 0.5 } }) do
       local heads = x:view({ 2, 70, 3, 2, 16 }):permute({ 3, 1, 4, 2, 5 })
       lk.manual_seed(1)
       local apart = attend(heads[1], heads[2], heads[3], options):transpose(2, 3):flatten(3)

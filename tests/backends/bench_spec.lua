@@ -13,8 +13,8 @@ describe("the GPU benchmark #device", function()
     local result, text = run("false")
     assert.equal(0, result.status, result.output)
     expect.contains(text, "PyTorch is not measured", "the figures mean nothing")
-    for _, name in ipairs({ "mlp", "mlp-captured", "deep", "deep-captured", "gpt2", "gpt2-varying", "resnet50", "copy", "add-float32",
-      "gelu-bfloat16", "layer_norm-float32", "softmax-bfloat16", "adamw" }) do
+    for _, name in ipairs({ "mlp", "mlp-captured", "deep", "deep-captured", "gpt2", "gpt2-varying", "resnet50",
+      "copy", "add-float32", "gelu-bfloat16", "layer_norm-float32", "softmax-bfloat16", "adamw" }) do
       assert.matches("\n| " .. name:gsub("%p", "%%%0") .. " | %d", text)
     end
     assert.equal("Timing round 1\n", (result.stderr:gsub("  %S+ +lockstep [%d.]+ %S+\n", "")))

@@ -3,12 +3,13 @@ local lk = require("lockstep")
 local target = require("support.target")
 
 describe("clip_grad_norm_ #device", function()
-  --- More tensors than one launch takes, some longer than a block's chunk, and some of another dtype if `other` is given.
+  --- More tensors than one launch takes, some longer than a block's chunk, and one of dtype `other` if it is given.
   local function parameters(dtype, other)
     lk.manual_seed(2)
     local list = {}
     for i = 1, 170 do
-      local values = lk.randn({ i % 60 == 0 and 8190 + i // 60 or i % 9 + 1 }):to(target.type, i == 3 and other or dtype)
+      local length = i % 60 == 0 and 8190 + i // 60 or i % 9 + 1
+      local values = lk.randn({ length }):to(target.type, i == 3 and other or dtype)
       list[i] = lk.nn.Parameter(lk.zeros_like(values))
       list[i].grad = values
     end
@@ -24,7 +25,8 @@ describe("clip_grad_norm_ #device", function()
   end
 
   it("gives the norm of all the gradients joined, and scales them to the limit", function()
-    for _, case in ipairs({ { 1e-6, "float32" }, { 1e-12, "float64" }, { 1e-2, "bfloat16" }, { 1e-6, "float32", "float64" } }) do
+    for _, case in ipairs({ { 1e-6, "float32" }, { 1e-12, "float64" }, { 1e-2, "bfloat16" },
+      { 1e-6, "float32", "float64" } }) do
       local list = parameters(case[2], case[3])
       local before = joined(list)
       local norm = before:norm()

@@ -13,7 +13,8 @@ for round = 1, 200 do
   local news = kind .. text .. "\0"
   tap.write(arg[2] == "fails" and noise.damage(news) or news:gsub("%f[^\0]f", "g") .. "", CONTROL_FD)
   if round % 100 == 50 and lk.dist.rank() == 0 then
-    os.execute("kill -USR1 " .. require("lockstep.shell.agent.entry").job) -- the launcher, which then asks where ranks are
+    -- The job is known by its launcher, which then asks where the ranks are.
+    os.execute("kill -USR1 " .. require("lockstep.shell.agent.entry").job)
   end
   assert(lk.dist.all_reduce(lk.tensor(round)):item() == round * lk.dist.world_size())
 end

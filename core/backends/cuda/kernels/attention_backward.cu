@@ -28,21 +28,12 @@ __device__ __forceinline__ void add_totals(const Attention &work, int first_quer
   }
 }
 
-#ifndef QCOUNT
-#define QCOUNT 32
-#define QBLOCKS 2
-#endif
-#ifndef KCOUNT
-#define KCOUNT 64
-#define KBLOCKS 1
-#endif
 template <typename Work>
-__global__ void __launch_bounds__(block_threads, Work::is_lean &&has_warpgroups() ? QBLOCKS : 1)
+__global__ void __launch_bounds__(block_threads, Work::is_lean &&has_warpgroups() ? 2 : 1)
     queries_kernel(const __grid_constant__ Work work) {
   constexpr int width = Work::width;
-  constexpr int count = Work::is_lean          ? QCOUNT
-                        : width == narrow_head ? 32
-                                               : 16; /* keys at once; more would not fit the registers */
+  /* So many keys are taken at once. More would not fit the registers. */
+  constexpr int count = Work::is_lean || width == narrow_head ? 32 : 16;
   const lk_attention_arguments &p = work.p;
   int first_query = work.first_query() + first_row_of_warp(), seen = keys_in_sight(work);
   Factor<width> queries, grad;
@@ -100,10 +91,9 @@ __device__ __forceinline__ void each_query_tile(const Work &work, Start start, C
 }
 
 template <typename Work>
-__global__ void __launch_bounds__(block_threads, Work::is_lean ? KBLOCKS : 1)
-    keys_kernel(const __grid_constant__ Work work) {
+__global__ void __launch_bounds__(block_threads, 1) keys_kernel(const __grid_constant__ Work work) {
   constexpr int width = Work::width;
-  constexpr int count = Work::is_lean ? KCOUNT : width == narrow_head ? 32 : 16;
+  constexpr int count = Work::is_lean ? 64 : width == narrow_head ? 32 : 16;
   const lk_attention_arguments &p = work.p;
   int first_key = work.first_key() + first_row_of_warp();
   int first_key_of_product = work.first_key() + first_row_of_product();

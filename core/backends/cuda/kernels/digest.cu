@@ -25,13 +25,9 @@ struct Share {
 };
 
 template <typename Piece> __device__ Share share_of(const Batch<Piece> &batch) {
-  int low = 0, high = batch.count;
-  while (high - low > 1) {
-    int middle = (low + high) / 2;
-    (batch.first_block[middle] <= (int)blockIdx.x ? low : high) = middle;
-  }
-  return {low, (int64_t)((int)blockIdx.x - batch.first_block[low]) * block_threads + threadIdx.x,
-          (int64_t)(batch.first_block[low + 1] - batch.first_block[low]) * block_threads};
+  int piece = last_at_most(batch.first_block, batch.count, blockIdx.x);
+  return {piece, (int64_t)((int)blockIdx.x - batch.first_block[piece]) * block_threads + threadIdx.x,
+          (int64_t)(batch.first_block[piece + 1] - batch.first_block[piece]) * block_threads};
 }
 
 int64_t length_of(const lk_digest_piece &piece) { return piece.bytes / 4; }

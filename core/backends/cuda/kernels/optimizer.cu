@@ -43,16 +43,6 @@ template <typename T> struct Adam {
   }
 };
 
-/* Returns the last update that starts at or before this block. */
-__device__ int owner_of(const Batch &batch, int64_t block) {
-  int low = 0, high = batch.count;
-  while (high - low > 1) {
-    int middle = (low + high) / 2;
-    (batch.first_block[middle] <= block ? low : high) = middle;
-  }
-  return low;
-}
-
 /* A parameter may be a view, and gradients lie packed in a bucket, so neither need be aligned. */
 __device__ bool is_aligned(const lk_update &update) {
   uintptr_t bits = (uintptr_t)update.parameter | (uintptr_t)update.rounded | (uintptr_t)update.grad |
@@ -106,7 +96,7 @@ __global__ void brake_kernel(lk_cuda_faults faults) {
 template <typename T, lk_dtype dtype, typename Rule>
 __global__ void update_kernel(const __grid_constant__ Batch batch) {
   if (*batch.braked) return;
-  int owner = owner_of(batch, blockIdx.x);
+  int owner = last_at_most(batch.first_block, batch.count, blockIdx.x);
   const lk_optimizer_arguments *captured = batch.step.captured;
   const lk_optimizer_arguments step = captured ? *captured : batch.step;
   const lk_update update =
