@@ -151,7 +151,8 @@ static void inherit_anchors(lua_State *L, int heir, int argument_count) {
   for (int i = 1; i <= argument_count; i++) {
     const bind_handle *handle = bind_test_object(L, i, &bind_tensor_class);
     refuse_replaced(L, handle);
-    if (handle ? handle == own || !handle_is_in_graph(handle) : !bind_test_object(L, i, &list_class)) continue;
+    if (handle ? handle == own || !handle_is_in_graph(handle) : !bind_test_object(L, i, &list_class))
+      continue;
     bind_push_anchors(L, i);
     lua_rawseti(L, -2, ++count);
   }
