@@ -123,15 +123,20 @@ __global__ void __launch_bounds__(block_threads, 1) keys_kernel(const __grid_con
       const Statistics *rows = stage.statistics + done;
       each_cell<count>(
           [&](Cell cell) { weights[cell] = weight_of(work, weights[cell], rows[cell.column()]); });
-      Sums<count> kept = weights;
-      if (work.drops()) drop(kept);
-      start_adding_product(grad_values, kept.rounded(), stage.second, done);
+      auto add_to_values = [&] {
+        Sums<count> kept = weights;
+        if (work.drops()) drop(kept);
+        start_adding_product(grad_values, kept.rounded(), stage.second, done);
+      };
+      /* Where products do not run in the background, an early start would only cost registers. */
+      if (has_warpgroups()) add_to_values();
 
       finish_product<1>(slopes);
       if (work.drops()) drop(slopes);
       each_cell<count>(
           [&](Cell cell) { slopes[cell] = weights[cell] * (slopes[cell] - rows[cell.column()].total); });
       start_adding_product(grad_keys, slopes.rounded(), stage.first, done);
+      if (!has_warpgroups()) add_to_values();
       finish_product(grad_keys);
       finish_product(grad_values);
     }

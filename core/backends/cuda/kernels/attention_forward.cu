@@ -31,7 +31,7 @@ struct RunningSoftmax {
 };
 
 template <typename Work>
-__global__ void __launch_bounds__(block_threads, Work::is_lean ? 2 : 1)
+__global__ void __launch_bounds__(block_threads, Work::is_lean &&has_warpgroups() ? 2 : 1)
     forward_kernel(const __grid_constant__ Work work) {
   constexpr int width = Work::width;
   const lk_attention_arguments &p = work.p;
