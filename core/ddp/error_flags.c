@@ -103,8 +103,10 @@ static void summarise_section(const lk_reducer *reducer, const float *flags, fla
 }
 
 /* This is collective, so it may be used only where every rank learns the outcome in the same call. */
-static lk_status add_first_reason(const lk_reducer *reducer, lk_text *text) {
-  const char *own = reducer->reduction.reason ? reducer->reduction.reason : "";
+static lk_status add_first_reason(const lk_reducer *reducer, const flag_summary *flagged, lk_text *text) {
+  const char *own = reducer->reduction.reason;
+  /* A rank that failed lacks its reason only if the heap had no room for a copy of it. */
+  if (!own) own = flagged->first_rank == lk_job_rank() ? "out of memory" : "";
   LK_AUTO lk_tensor *sent = NULL;
   LK_AUTO lk_tensor *all = NULL;
   LK_TRY(lk_tensor_new(&(lk_shape){1, {(int64_t)strlen(own) + 1}}, LK_UINT8, lk_device_cpu(), &sent));
@@ -131,7 +133,7 @@ static lk_status explain(const lk_reducer *reducer, lk_flag_kind kind, const fla
     lk_job_blame(lk_job_rank()); /* Every rank raises this error, so the launcher reports it once. */
   if (kind == LK_FLAG_FAILED) {
     lk_text_add(&text, "failed, so every rank has discarded its gradients");
-    if (device_of(reducer)->table->host_memory) LK_TRY(add_first_reason(reducer, &text));
+    if (device_of(reducer)->table->host_memory) LK_TRY(add_first_reason(reducer, flagged, &text));
     if (!reducer->reduction.has_own_error && flagged->first_rank != lk_job_rank())
       lk_job_blame(flagged->first_rank);
   } else if (kind == LK_FLAG_UNUSED) {
