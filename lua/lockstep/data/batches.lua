@@ -43,9 +43,9 @@ batches.evaluations = 0
 ---@type { loader: lk.LoaderIdentity, description: string }?
 batches.latest_evaluation = nil
 
---- This holds the batch to which each yielded tensor belongs.
+--- This holds the batch to which each yielded tensor belongs, if its shares differ.
 ---@type table<lk.Tensor, lk.SharedBatch>
-batches.of = setmetatable({}, { __mode = "k" })
+batches.uneven_of = setmetatable({}, { __mode = "k" })
 
 ---@type lk.SharedBatch[] oldest first
 local current = {}
@@ -57,9 +57,9 @@ function batches.begin(batch, tensors)
   batches.latest, batch.serial, batch.is_current = batch, batches.count, true
   if batch.is_uneven then
     batches.latest_uneven = batch
-  end
-  for i = 1, #tensors do
-    batches.of[tensors[i]] = batch
+    for i = 1, #tensors do
+      batches.uneven_of[tensors[i]] = batch
+    end
   end
   if #current == MOST_CURRENT then
     batches.finish(current[1])

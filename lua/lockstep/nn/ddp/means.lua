@@ -52,7 +52,7 @@ end
 function means.note_forward(input)
   local batch = current_batch()
   if not (batch and is_suspect(batch)) then
-    batch = input ~= nil and batches.of[input] or batch or guess_batch(input)
+    batch = input ~= nil and batches.uneven_of[input] or batch or guess_batch(input)
   end
   if batch == last.told then
     return
