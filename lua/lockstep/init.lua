@@ -15,6 +15,7 @@ require("lockstep.tensor")
 ---@field data lk.data
 ---@field autograd lk.autograd
 ---@field console lk.console
+---@field backends lk.backends
 local lk = {
   version = core.version_string,
   --- A tensor from a number or nested lists of them. Numbers become float32 unless dtype says otherwise.
@@ -64,6 +65,10 @@ local lk = {
   --- Returns cached memory to the system.
   ---@usage lk.empty_cache(device)
   empty_cache = core.empty_cache,
+  --- For `matmul` and `convolution` on GPUs, the calls that NVIDIA's library declined: `retried` counts those that it
+  --- took in another form, and `plain` those that a plain kernel took.
+  ---@usage lk.fallback_stats()
+  fallback_stats = core.fallback_stats,
 }
 
 for _, op in ipairs(core.ops) do
@@ -79,6 +84,21 @@ function lk.manual_seed(seed)
     errors.raise("manual_seed", "a captured function cannot seed the generator; do that before calling it")
   end
   random.seed_math(core.manual_seed(seed))
+end
+
+--- With "high" or "medium", float32 products on a GPU may round their factors to TF32. The default is "highest". For
+--- convolutions, set lk.backends.cudnn.allow_tf32.
+---@param precision lk.Precision
+function lk.set_float32_matmul_precision(precision, ...)
+  local name = "set_float32_matmul_precision"
+  check.nothing(name, ...)
+  core.set_precision("matmul", check.argument(name, "precision", precision, check.one_of("highest", "high", "medium")))
+end
+
+--- The precision of float32 products on a GPU: "highest", "high" or "medium".
+---@return lk.Precision
+function lk.get_float32_matmul_precision()
+  return core.get_precision("matmul")
 end
 
 --- Returns a function that does what `fn` does. On a GPU its second call is captured as a CUDA graph, and later calls
@@ -130,7 +150,7 @@ lk.float, lk.double, lk.half, lk.long, lk.int = lk.float32, lk.float64, lk.float
 
 lk.pairs = require("lockstep.pairs")
 
-local PARTS = { nn = true, optim = true, dist = true, data = true, autograd = true, console = true }
+local PARTS = { nn = true, optim = true, dist = true, data = true, autograd = true, console = true, backends = true }
 
 -- PyTorch's other dtypes give their names too, so that the function which gets one refuses it.
 local ABSENT_DTYPES = {}

@@ -47,6 +47,9 @@ function common.parser(name, description)
   end)
   parser:flag("--resume", "Continue from the checkpoint, if there is one.")
   parser:option("--metrics", "Write each step's metrics to this JSON Lines file."):argname("<file>")
+  parser:flag("--tf32", "On a GPU, let float32 products and convolutions use TF32."):action(function()
+    lk.backends.fp32_precision = "tf32"
+  end)
   return parser
 end
 

@@ -3,7 +3,6 @@
 #include "backends/cuda/matmul.h"
 
 #include "backends/cuda/context.h"
-#include "backends/cuda/self_check.h"
 #include "base/heap.h"
 
 #include <cublasLt.h>
@@ -25,14 +24,14 @@ typedef struct stored_matrix {
  * bytes. */
 typedef struct problem {
   stored_matrix left, right, result;
-  int64_t batch, dtype, has_bias;
+  int64_t batch, dtype, in_tf32, has_bias;
 } problem;
 
 typedef struct plan {
   problem problem;
   cublasLtMatmulDesc_t operation;
   cublasLtMatrixLayout_t left, right, result;
-  bool has_algorithm;
+  const char *refusal; /* why cuBLASLt declines the problem, or NULL */
   cublasLtMatmulAlgo_t algorithm;
 } plan;
 
@@ -61,6 +60,16 @@ static lk_status check(const lk_device *device, const char *call, cublasStatus_t
   return status == CUBLAS_STATUS_ALLOC_FAILED ? LK_ERROR_MEMORY : LK_ERROR_DEVICE;
 }
 
+/* Any failure but a lack of memory may belong to this form of the product alone. If the device itself has
+ * failed, the next launch says so. */
+static lk_status note_answer(const lk_device *device, const char *call, cublasStatus_t status, plan *asked) {
+  if (status == CUBLAS_STATUS_SUCCESS || status == CUBLAS_STATUS_ALLOC_FAILED)
+    return check(device, call, status);
+  cudaGetLastError(); /* or the next launch would be blamed for it */
+  asked->refusal = cublasLtGetStatusString(status);
+  return LK_OK;
+}
+
 static cudaDataType data_type(lk_dtype dtype) {
   switch (dtype) {
   case LK_FLOAT16: return CUDA_R_16F;
@@ -87,13 +96,14 @@ static stored_matrix as_stored(const lk_matrix *x, lk_dtype dtype, int64_t rows,
                          .alignment = alignment_of((uintptr_t)x->data | steps)};
 }
 
-static problem problem_of(lk_dtype dtype, const lk_matmul_arguments *p) {
+static problem problem_of(lk_dtype dtype, bool in_tf32, const lk_matmul_arguments *p) {
   lk_matrix c = {.data = p->c, .leading = p->n, .batch_stride = p->batch > 1 ? p->m * p->n : 0};
   problem posed = {.left = as_stored(&p->b, dtype, p->k, p->n),
                    .right = as_stored(&p->a, dtype, p->m, p->k),
                    .result = as_stored(&c, dtype, p->m, p->n),
                    .batch = p->batch,
                    .dtype = dtype,
+                   .in_tf32 = in_tf32,
                    .has_bias = p->bias != NULL};
   /* The epilogue reads the bias as widely as it writes the result. */
   posed.result.alignment = alignment_of((uintptr_t)posed.result.alignment | (uintptr_t)p->bias);
@@ -101,9 +111,10 @@ static problem problem_of(lk_dtype dtype, const lk_matmul_arguments *p) {
 }
 
 static lk_status describe_operation(const lk_device *device, const problem *p, cublasLtMatmulDesc_t *out) {
-  /* CUBLAS_COMPUTE_32F keeps float32 inputs whole; TF32 would be CUBLAS_COMPUTE_32F_FAST_TF32. With 16-bit
-   * inputs it uses the tensor cores. */
-  cublasComputeType_t compute = p->dtype == LK_FLOAT64 ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F;
+  /* CUBLAS_COMPUTE_32F keeps float32 inputs whole. With 16-bit inputs it uses the tensor cores. */
+  cublasComputeType_t compute = p->dtype == LK_FLOAT64 ? CUBLAS_COMPUTE_64F
+                                : p->in_tf32           ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                       : CUBLAS_COMPUTE_32F;
   BLAS_TRY(device, cublasLtMatmulDescCreate, out, compute, data_type(lk_dtype_widened((lk_dtype)p->dtype)));
 #define SET(...) BLAS_SET(device, cublasLtMatmulDescSetAttribute, *out, __VA_ARGS__)
   SET(CUBLASLT_MATMUL_DESC_TRANSA, int32_t, p->left.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
@@ -163,9 +174,9 @@ static lk_status make_plan(const lk_device *device, cublasLtHandle_t handle, con
   cublasStatus_t status =
       cublasLtMatmulAlgoGetHeuristic(handle, out->operation, out->left, out->right, out->result, out->result,
                                      preference, 1, &choice, &choices);
-  if (status != CUBLAS_STATUS_NOT_SUPPORTED) LK_TRY(check(device, "cublasLtMatmulAlgoGetHeuristic", status));
-  out->has_algorithm = status == CUBLAS_STATUS_SUCCESS && choices > 0;
-  if (out->has_algorithm) out->algorithm = choice.algo;
+  if (status == CUBLAS_STATUS_SUCCESS && choices == 0) status = CUBLAS_STATUS_NOT_SUPPORTED;
+  LK_TRY(note_answer(device, "cublasLtMatmulAlgoGetHeuristic", status, out));
+  if (!out->refusal) out->algorithm = choice.algo;
   out->problem = *p;
   return LK_OK;
 }
@@ -180,29 +191,32 @@ static lk_status find_plan(const lk_device *device, lk_cuda_blas *blas, const pr
   return make_plan(device, blas->handle, p, bias, *out);
 }
 
-lk_status lk_cuda_matmul_blas(lk_device *device, lk_dtype dtype, const lk_matmul_arguments *product) {
+lk_status lk_cuda_matmul_blas(lk_device *device, lk_dtype dtype, bool in_tf32,
+                              const lk_matmul_arguments *product, const char **refusal) {
+  *refusal = "a size does not fit 32 bits";
+  if ((product->batch | product->m | product->n | product->k | product->a.leading | product->b.leading) >
+      INT32_MAX)
+    return LK_OK;
   lk_cuda_context *context = lk_cuda_context_of(device);
   LK_TRY(lk_cuda_select(device));
   if (!context->blas) LK_TRY(LK_NEW(context->blas, 1));
   if (!context->blas->handle) BLAS_TRY(device, cublasLtCreate, &context->blas->handle);
-  problem posed = problem_of(dtype, product);
+  problem posed = problem_of(dtype, in_tf32, product);
   plan *chosen = NULL;
   LK_TRY(find_plan(device, context->blas, &posed, product->bias, &chosen));
-  if (!chosen->has_algorithm) {
-    lk_cuda_note_declined(device, LK_CUDA_BLAS, "a %s product of [%lld, %lld] and [%lld, %lld]",
-                          lk_dtype_name(dtype), (long long)product->m, (long long)product->k,
-                          (long long)product->k, (long long)product->n);
-    return lk_cuda_matmul_tiled(device, dtype, product);
-  }
+  *refusal = chosen->refusal;
+  if (*refusal) return LK_OK;
 
   static const double doubles[] = {0, 1};
   static const float floats[] = {0, 1};
   int kept = product->accumulate;
   const void *alpha = dtype == LK_FLOAT64 ? (const void *)&doubles[1] : &floats[1];
   const void *beta = dtype == LK_FLOAT64 ? (const void *)&doubles[kept] : &floats[kept];
-  BLAS_TRY(device, cublasLtMatmul, context->blas->handle, chosen->operation, alpha, product->b.data,
-           chosen->left, product->a.data, chosen->right, beta, product->c, chosen->result, product->c,
-           chosen->result, &chosen->algorithm, context->workspace, LK_CUDA_WORKSPACE_BYTES,
-           lk_cuda_compute_stream(device));
+  cublasStatus_t status = cublasLtMatmul(
+      context->blas->handle, chosen->operation, alpha, product->b.data, chosen->left, product->a.data,
+      chosen->right, beta, product->c, chosen->result, product->c, chosen->result, &chosen->algorithm,
+      context->workspace, LK_CUDA_WORKSPACE_BYTES, lk_cuda_compute_stream(device));
+  LK_TRY(note_answer(device, "cublasLtMatmul", status, chosen));
+  *refusal = chosen->refusal;
   return LK_OK;
 }

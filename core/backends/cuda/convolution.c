@@ -2,7 +2,9 @@
 #include "backends/cuda/convolution.h"
 
 #include "backends/cuda/context.h"
+#include "backends/cuda/fallback.h"
 #include "backends/cuda/self_check.h"
+#include "capture/precision.h"
 #include "device/memory.h"
 #include "tensor/copy.h"
 
@@ -85,8 +87,11 @@ static lk_status describe(dnn_call *call) {
           (int)c->columns.padding, (int)c->rows.stride, (int)c->columns.stride, (int)c->rows.dilation,
           (int)c->columns.dilation, CUDNN_CROSS_CORRELATION, data_type(lk_dtype_widened(call->dtype)));
   DNN_TRY(call, cudnnSetConvolutionGroupCount, call->operation, (int)c->groups);
-  /* The default would let float32 be rounded to TF32. */
-  cudnnMathType_t wide_maths = call->dtype == LK_FLOAT32 ? CUDNN_FMA_MATH : CUDNN_DEFAULT_MATH;
+  /* The default lets float32 be rounded to TF32. */
+  lk_precision precision = LK_PRECISION_HIGHEST;
+  if (call->dtype == LK_FLOAT32) LK_TRY(lk_precision_get(LK_LIBRARY_DNN, &precision));
+  cudnnMathType_t wide_maths =
+      call->dtype == LK_FLOAT32 && precision == LK_PRECISION_HIGHEST ? CUDNN_FMA_MATH : CUDNN_DEFAULT_MATH;
   DNN_TRY(call, cudnnSetConvolutionMathType, call->operation,
           lk_dtype_size(call->dtype) == 2 ? CUDNN_TENSOR_OP_MATH : wide_maths);
   return LK_OK;
@@ -163,7 +168,8 @@ static lk_status run_cudnn(lk_device *device, lk_dtype dtype, const lk_convoluti
                                          [LK_CONVOLUTION_OUTPUT] = "the output"};
     lk_shape input = lk_convolution_shape(&given->sizes, LK_CONVOLUTION_INPUT),
              weight = lk_convolution_shape(&given->sizes, LK_CONVOLUTION_WEIGHT);
-    lk_cuda_note_declined(device, LK_CUDA_DNN, "%s of a %s convolution of %s with %s", passes[given->written],
+    lk_cuda_note_fallback(device, LK_LIBRARY_DNN, call.library->cudnnGetErrorString(status), NULL,
+                          "%s of a %s convolution of %s with %s", passes[given->written],
                           lk_dtype_name(dtype), LK_SHAPE_TEXT(&input), LK_SHAPE_TEXT(&weight));
     return lk_cuda_convolve_by_definition(device, dtype, given);
   }

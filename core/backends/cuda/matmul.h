@@ -9,8 +9,16 @@ LK_BEGIN_C
 /* This is a plain tiled kernel, for integers and for whatever cuBLASLt has no algorithm for. */
 lk_status lk_cuda_matmul_tiled(lk_device *device, lk_dtype dtype, const lk_matmul_arguments *product);
 
-/* Multiplies with cuBLASLt, for floating point and sizes that fit 32 bits. If that has no algorithm, this
- * calls the tiled kernel. */
-lk_status lk_cuda_matmul_blas(lk_device *device, lk_dtype dtype, const lk_matmul_arguments *product);
+/* Offers cuBLASLt a floating-point product once. `*refusal` is NULL if it was queued. Otherwise it says why
+ * not, and nothing has been written. */
+lk_status lk_cuda_matmul_blas(lk_device *device, lk_dtype dtype, bool in_tf32,
+                              const lk_matmul_arguments *product, const char **refusal);
+
+/* Offers it in other forms too, and calls the tiled kernel if cuBLASLt declines them all (fallback.h). */
+lk_status lk_cuda_matmul_retrying(lk_device *device, lk_dtype dtype, bool in_tf32,
+                                  const lk_matmul_arguments *product);
+
+/* Finds whether cuBLASLt has passed its self-check in a dtype. */
+lk_status lk_cuda_trusts_blas(lk_device *device, lk_dtype dtype, bool *trusted);
 
 LK_END_C

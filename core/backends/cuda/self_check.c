@@ -7,7 +7,6 @@
 #include "tensor/copy.h"
 
 #include <math.h>
-#include <stdarg.h>
 #include <stdio.h>
 
 _Static_assert(LK_MAX_DEVICES <= 64, "a check has a bit for each device");
@@ -17,31 +16,23 @@ static const double tolerance = 0.02;
 
 static bool in_trial, trial_was_declined;
 
-void lk_cuda_note_declined(const lk_device *device, lk_cuda_library library, const char *format, ...) {
-  static bool has_warned[LK_CUDA_DNN + 1];
-  trial_was_declined = true;
-  if (in_trial || has_warned[library]) return;
-  has_warned[library] = true;
-  char call[256];
-  va_list values;
-  va_start(values, format);
-  vsnprintf(call, sizeof call, format, values);
-  va_end(values);
-  fprintf(stderr,
-          "warning: %s declined %s on %s (rank %d). Using a plain kernel instead, which is much slower. "
-          "Further such calls get no warning\n",
-          library == LK_CUDA_BLAS ? "cuBLASLt" : "cuDNN", call, device->name, lk_job_rank());
-}
+bool lk_cuda_is_in_trial(void) { return in_trial; }
 
-static lk_status run_trial(lk_device *device, const lk_cuda_self_check *check, double *error) {
+void lk_cuda_fail_trial(void) { trial_was_declined = true; }
+
+/* One trial may run inside another, as when a declined sample is offered again in float32. */
+static lk_status run_trial(lk_device *device, const lk_cuda_self_check *check, double *error,
+                           bool *declined) {
   LK_TRY(lk_capture_interrupt("a fast path checked itself on first use"));
   lk_cuda_context *context = lk_cuda_context_of(device);
-  bool withheld = context->withholds_faults;
+  bool withheld = context->withholds_faults, was_in_trial = in_trial, was_declined = trial_was_declined;
   context->withholds_faults = true; /* they are for the script's own next wait */
   in_trial = true;
   trial_was_declined = false;
   lk_status status = check->trial(device, check->variant, error);
-  in_trial = false;
+  *declined = trial_was_declined;
+  in_trial = was_in_trial;
+  trial_was_declined = was_declined;
   context->withholds_faults = withheld;
   return status;
 }
@@ -50,11 +41,12 @@ lk_status lk_cuda_trusts(lk_device *device, lk_cuda_self_check *check, bool *tru
   uint64_t bit = UINT64_C(1) << device->index;
   if (!(check->tried & bit)) {
     double error = 0;
-    LK_TRY(run_trial(device, check, &error));
+    bool declined = false;
+    LK_TRY(run_trial(device, check, &error, &declined));
     check->tried |= bit;
     char reason[64] = "since the library declined the sample";
-    if (!trial_was_declined) snprintf(reason, sizeof reason, "with a relative error of %.2g", error);
-    if (error <= tolerance && !trial_was_declined)
+    if (!declined) snprintf(reason, sizeof reason, "with a relative error of %.2g", error);
+    if (error <= tolerance && !declined)
       check->passed |= bit;
     else
       fprintf(stderr,

@@ -18,12 +18,9 @@ typedef struct lk_cuda_self_check {
  * paths disagree. If the trial cannot run, that is an error, and the next call tries again. */
 lk_status lk_cuda_trusts(lk_device *device, lk_cuda_self_check *check, bool *trusted);
 
-/* Call this when a library has no algorithm for a call, before the plain kernel takes it. It warns on stderr
- * the first time for each library, and fails a self-check that is running, which would compare that kernel
- * with itself. */
-typedef enum lk_cuda_library { LK_CUDA_BLAS, LK_CUDA_DNN } lk_cuda_library;
-void lk_cuda_note_declined(const lk_device *device, lk_cuda_library library, const char *format, ...)
-    LK_PRINTF(3, 4);
+bool lk_cuda_is_in_trial(void);
+/* Call this when a trial's fast path has ended in the plain kernel, which would be compared with itself. */
+void lk_cuda_fail_trial(void);
 
 /* Makes numbers from -2 to 2 that every floating-point dtype holds exactly. The script's generator is not
  * used. */

@@ -25,6 +25,7 @@ void bind_open_clipping(lua_State *L);
 void bind_open_datasets(lua_State *L);
 void bind_open_files(lua_State *L);
 void bind_open_handles(lua_State *L);
+void bind_open_libraries(lua_State *L);
 void bind_open_ops(lua_State *L);
 void bind_open_optimizers(lua_State *L);
 void bind_open_recompute(lua_State *L);

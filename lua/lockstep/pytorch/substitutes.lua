@@ -49,7 +49,7 @@ inference_mode = use lk.no_grad
 set_grad_enabled = use lk.no_grad or lk.enable_grad
 seed = use lk.manual_seed
 set_default_dtype set_default_device = give dtype and device to each call, or use module:to
-backends use_deterministic_algorithms set_float32_matmul_precision = leave it out, since there is nothing to switch
+use_deterministic_algorithms = leave it out, since there is nothing to switch
 linalg = x:norm and matmul are all the linear algebra that there is
 ]],
   ["Tensor:"] = TENSOR_OPS .. [[

@@ -1,4 +1,5 @@
 /* A stand-in for cuBLASLt: plain column-major loops that check their arguments as the documentation asks. */
+#include "declines.hpp"
 #include "elements.hpp"
 #include "memory.hpp"
 #include "runtime.hpp"
@@ -6,6 +7,7 @@
 #include "streams.hpp"
 #include "wrong.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <cublasLt.h>
 #include <vector>
@@ -84,17 +86,20 @@ struct Product {
   Operand a, b, c, d;
   double alpha, beta;
   const void *bias;
+  bool in_tf32;
+
+  double rounded(double factor) const { return in_tf32 ? to_tf32(factor) : factor; }
 
   void run(int64_t batch) const {
     int64_t m = d.rows(), depth = a.columns();
     std::vector<double> left((size_t)(m * depth)), column;
     for (int64_t k = 0; k < depth; k++) {
-      for (int64_t i = 0; i < m; i++) left[(size_t)(k * m + i)] = a.at(batch, i, k);
+      for (int64_t i = 0; i < m; i++) left[(size_t)(k * m + i)] = rounded(a.at(batch, i, k));
     }
     for (int64_t j = 0; j < d.columns(); j++) {
       column.assign((size_t)m, 0);
       for (int64_t k = 0; k < depth; k++) {
-        double factor = b.at(batch, k, j);
+        double factor = rounded(b.at(batch, k, j));
         for (int64_t i = 0; i < m; i++) column[(size_t)i] += left[(size_t)(k * m + i)] * factor;
       }
       for (int64_t i = 0; i < m; i++) {
@@ -127,7 +132,8 @@ void check_product(const Product &p, const Description &description, const Prefe
                   p.c.rows() == p.d.rows() && p.c.columns() == p.d.columns(),
               "the matrices' sizes do not agree");
   bool wide = result.type == CUDA_R_64F;
-  SIM_REQUIRE(description.compute == (wide ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F) &&
+  SIM_REQUIRE((p.in_tf32 ? result.type == CUDA_R_32F
+                         : description.compute == (wide ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F)) &&
                   description.scale == (wide ? CUDA_R_64F : CUDA_R_32F),
               "the product would be computed at the wrong precision");
   SIM_REQUIRE(description.epilogue == (p.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT),
@@ -136,6 +142,12 @@ void check_product(const Product &p, const Description &description, const Prefe
   SIM_REQUIRE((uintptr_t)p.bias % promised.alignment[3] == 0, "the bias is less aligned than matrix D");
   memory::require_on_device(current_device(), p.bias, (size_t)result.rows * result.element_bytes(),
                             "the bias");
+}
+
+bool is_declined(const Description &description, const Layout &result, const Preference &promised) {
+  return (declines("epilogue") && description.epilogue != CUBLASLT_EPILOGUE_DEFAULT) ||
+         (declines("unaligned") && *std::min_element(promised.alignment, promised.alignment + 4) < 16) ||
+         (declines("16-bit") && result.element_bytes() == 2);
 }
 
 } // namespace
@@ -213,15 +225,18 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t h
   }
 }
 
-cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t,
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t operation,
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
-                                              cublasLtMatrixLayout_t result,
+                                              cublasLtMatrixLayout_t, cublasLtMatrixLayout_t result,
                                               cublasLtMatmulPreference_t preference, int requested,
                                               cublasLtMatmulHeuristicResult_t results[], int *count) {
   Call call;
   trace("cublasLtMatmulAlgoGetHeuristic");
   if (requested <= 0) return CUBLAS_STATUS_INVALID_VALUE;
   *count = behind<Layout>(result).columns <= settings().most_rows; /* the rows of its transpose */
+  if (!declines("late") &&
+      is_declined(behind<Description>(operation), behind<Layout>(result), behind<Preference>(preference)))
+    *count = 0;
   /* The library has two ways of finding nothing. */
   if (*count == 0) return roll(2) ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
   results[0] = {};
@@ -246,13 +261,15 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
   memory::require_on_device(current_device(), workspace, workspace_bytes, "the workspace");
 
   const auto &description = behind<Description>(operation);
+  if (is_declined(description, behind<Layout>(d_layout), promised)) return CUBLAS_STATUS_NOT_SUPPORTED;
   Product product = {{a, behind<Layout>(a_layout), description.transpose_a == CUBLAS_OP_T},
                      {b, behind<Layout>(b_layout), description.transpose_b == CUBLAS_OP_T},
                      {c, behind<Layout>(c_layout), false},
                      {d, behind<Layout>(d_layout), false},
                      load(description.scale, alpha, 0),
                      is_wrong(Library::blas) ? 0 : load(description.scale, beta, 0),
-                     description.bias};
+                     description.bias,
+                     description.compute == CUBLAS_COMPUTE_32F_FAST_TF32};
   check_product(product, description, promised);
   enqueue_work(stream, [product] {
     for (int64_t batch = 0; batch < product.d.layout.batch; batch++) product.run(batch);

@@ -63,7 +63,6 @@ struct Convolution {
     if (!fits) return CUDNN_STATUS_BAD_PARAM;
     SIM_REQUIRE(how.compute == (x.type == CUDA_R_64F ? CUDNN_DATA_DOUBLE : CUDNN_DATA_FLOAT),
                 "a convolution would accumulate in the wrong type");
-    SIM_REQUIRE(x.type != CUDA_R_32F || how.maths == CUDNN_FMA_MATH, "a float32 convolution would use TF32");
     return x.n <= settings().most_images ? CUDNN_STATUS_SUCCESS : CUDNN_STATUS_NOT_SUPPORTED;
   }
 
@@ -92,9 +91,13 @@ void compute(const Convolution &convolution, Operand written, Pointers data, dou
   cudaDataType type = convolution.arrays[X].type;
   int a = (written + 1) % 3, b = (written + 2) % 3;
   std::vector<double> sums((size_t)convolution.arrays[written].count());
-  convolution.each_product([&](std::array<int64_t, 3> at) {
-    sums[(size_t)at[written]] += load(type, data[a], at[a]) * load(type, data[b], at[b]);
-  });
+  bool in_tf32 = type == CUDA_R_32F && convolution.how.maths != CUDNN_FMA_MATH;
+  auto factor = [&](int operand, int64_t i) {
+    double value = load(type, data[operand], i);
+    return in_tf32 ? to_tf32(value) : value;
+  };
+  convolution.each_product(
+      [&](std::array<int64_t, 3> at) { sums[(size_t)at[written]] += factor(a, at[a]) * factor(b, at[b]); });
   for (int64_t i = 0; i < (int64_t)sums.size(); i++) {
     double kept = beta != 0 ? beta * load(type, data[written], i) : 0;
     if (is_wrong(Library::dnn) && i == 0) kept = NAN;

@@ -3,6 +3,7 @@
 
 #include "tensor/convert.h"
 
+#include <cmath>
 #include <cstddef>
 #include <library_types.h>
 
@@ -15,6 +16,13 @@ inline double load(cudaDataType type, const void *data, int64_t i) {
   if (type == CUDA_R_32F) return ((const float *)data)[i];
   uint16_t bits = ((const uint16_t *)data)[i];
   return type == CUDA_R_16F ? lk_float16_to_float(bits) : lk_bfloat16_to_float(bits);
+}
+
+/* TF32 keeps 10 bits of float32's fraction. It rounds to the nearest, and ties away from zero. */
+inline double to_tf32(double value) {
+  int exponent = 0;
+  double fraction = std::frexp(value, &exponent);
+  return std::ldexp(std::round(std::ldexp(fraction, 11)), exponent - 11);
 }
 
 inline void store(cudaDataType type, void *data, int64_t i, double value) {
