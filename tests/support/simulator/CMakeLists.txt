@@ -31,4 +31,5 @@ target_include_directories(lockstep-cuda-sim BEFORE PRIVATE overlay .)
 target_include_directories(lockstep-cuda-sim SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR}
                                                             ${CUDNN_INCLUDE_DIR})
 target_link_libraries(lockstep-cuda-sim PRIVATE lockstep Threads::Threads)
-target_link_options(lockstep-cuda-sim PRIVATE LINKER:--version-script=${backends}/cuda/exports.map)
+target_link_options(lockstep-cuda-sim PRIVATE LINKER:--version-script=${backends}/cuda/exports.map
+                                              LINKER:--wrap=lk_kernel_register,--wrap=lk_cuda_compare)

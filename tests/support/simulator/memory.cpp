@@ -1,5 +1,6 @@
 #include "memory.hpp"
 
+#include "counting.hpp"
 #include "settings.hpp"
 #include "streams.hpp"
 
@@ -50,7 +51,7 @@ Arena &arena() {
     void *start = mmap(nullptr, fresh->size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     SIM_REQUIRE(start != MAP_FAILED, "cannot reserve %zu bytes for device memory", fresh->size);
     fresh->start = static_cast<char *>(start);
-    std::atexit(check_guards_at_exit);
+    if (!counting::is_on()) std::atexit(check_guards_at_exit);
     return fresh;
   }();
   return *made;
@@ -85,6 +86,7 @@ const Allocation *find(const Allocations &allocations, const void *data, size_t 
 } // namespace
 
 void open() {
+  if (counting::is_on()) return;
   if (!std::exchange(arena().is_open, true)) protect(PROT_READ | PROT_WRITE);
 }
 
@@ -99,6 +101,7 @@ void *allocate(int device, size_t bytes) {
   if (!data) return nullptr;
   arena().on_devices[data] = {bytes, device};
   arena().used[device] += bytes;
+  if (counting::is_on()) return data;
   close();
   arena().extent = std::max(arena().extent, (size_t)(data - arena().start) + footprint(bytes));
   open();
@@ -111,14 +114,15 @@ void release(void *data) {
   auto entry = arena().on_devices.find(static_cast<char *>(data));
   SIM_REQUIRE(entry != arena().on_devices.end(), "cudaFree of %p, which cudaMalloc did not return", data);
   auto [bytes, device] = entry->second;
+  arena().used[device] -= bytes;
+  arena().on_devices.erase(entry);
+  if (counting::is_on()) return counting::note("cudaFree", (int64_t)bytes);
   open();
-  check_guard(entry->first, bytes);
+  check_guard(static_cast<char *>(data), bytes);
   std::memset(data, poison, std::min(bytes, most_poisoned));
   auto page = (uintptr_t)getpagesize();
   uintptr_t first = LK_CEIL_DIV((uintptr_t)data, page) * page, end = ((uintptr_t)data + bytes) / page * page;
   if (first < end) madvise((void *)first, end - first, MADV_DONTNEED);
-  arena().used[device] -= bytes;
-  arena().on_devices.erase(entry);
 }
 
 void *allocate_pinned(size_t bytes) {

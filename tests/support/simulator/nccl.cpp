@@ -1,5 +1,6 @@
 /* A stand-in for NCCL's non-blocking communicators. A call on several ranks is often left in progress, and
  * then reaches its stream only after the host has polled a few times. */
+#include "counting.hpp"
 #include "exchange.hpp"
 #include "graphs.hpp"
 #include "memory.hpp"
@@ -47,6 +48,10 @@ ncclResult_t postpone(ncclComm_t comm, std::function<void()> action) {
 }
 
 void enqueue_exchange(Stream *stream, const std::shared_ptr<Clique> &clique, std::vector<Request> requests) {
+  if (counting::is_on()) {
+    counting::Label label("collective", 0);
+    return enqueue_work(stream, nullptr);
+  }
   if (!is_capturing(stream)) {
     return enqueue_collective(
         stream, [exchange = Exchange(clique, requests)]() mutable { return exchange.attempt(); });

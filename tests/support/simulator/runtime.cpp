@@ -2,6 +2,7 @@
  * would keep the plug-in from loading. */
 #include "runtime.hpp"
 
+#include "counting.hpp"
 #include "graphs.hpp"
 #include "grid.hpp"
 #include "memory.hpp"
@@ -33,6 +34,7 @@ cudaError_t fail(cudaError_t error) { return last_error = error; }
 void enqueue_copy(cudaStream_t stream, void *to, const void *from, size_t bytes) {
   auto distance = (size_t)std::abs((const char *)to - (const char *)from);
   SIM_REQUIRE(distance >= bytes, "the two sides of a copy overlap");
+  counting::Label label("cudaMemcpy", 2 * (int64_t)bytes);
   enqueue_work(stream, [=] { std::memcpy(to, from, bytes); });
 }
 
@@ -125,6 +127,7 @@ cudaError_t cudaMalloc(void **out, size_t bytes) {
   trace("cudaMalloc");
   void *data = memory::allocate(current, bytes);
   if (!data) return fail(cudaErrorMemoryAllocation);
+  counting::note("cudaMalloc", (int64_t)bytes);
   *out = data;
   return cudaSuccess;
 }
@@ -167,7 +170,9 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
     memory::require_pinned(from, bytes);
   else
     memory::require_on_device(current, from, bytes, "a copy's source");
-  if (direction == cudaMemcpyHostToDevice && settings().traces) trace_overtaking(stream);
+  if (direction == cudaMemcpyHostToDevice && settings().traces && !counting::is_on())
+    trace_overtaking(stream);
+  if (direction == cudaMemcpyDeviceToHost && counting::is_on()) std::memset(to, 0, bytes);
   enqueue_copy(stream, to, from, bytes);
   return cudaSuccess;
 }
@@ -187,6 +192,7 @@ cudaError_t cudaMemsetAsync(void *data, int value, size_t bytes, cudaStream_t st
   Call call;
   require_current(stream, "cudaMemsetAsync");
   memory::require_on_device(current, data, bytes, "a memset's destination");
+  counting::Label label("cudaMemset", (int64_t)bytes);
   enqueue_work(stream, [=] { std::memset(data, value, bytes); });
   return cudaSuccess;
 }

@@ -32,15 +32,17 @@ Schedule schedule() {
 } // namespace
 
 const Settings &settings() {
+  static const char *count_file = std::getenv("LOCKSTEP_SIM_COUNT");
   static const Settings read = {schedule(),
                                 number("LOCKSTEP_SIM_SEED", 1),
                                 (int)number("LOCKSTEP_SIM_DEVICES", 4),
-                                (size_t)number("LOCKSTEP_SIM_MEMORY_MB", 2048) << 20,
+                                (size_t)number("LOCKSTEP_SIM_MEMORY_MB", count_file ? 80 << 10 : 2048) << 20,
                                 number("LOCKSTEP_SIM_TRACE", 0) != 0,
                                 number("LOCKSTEP_SIM_BLAS", INT32_MAX),
                                 number("LOCKSTEP_SIM_DNN", INT32_MAX),
                                 number("LOCKSTEP_SIM_HOPPER", 1) != 0,
-                                number("LOCKSTEP_SIM_CRASH", 0)};
+                                number("LOCKSTEP_SIM_CRASH", 0),
+                                count_file};
   return read;
 }
 

@@ -23,7 +23,8 @@ struct Settings {
   long most_rows;      /* LOCKSTEP_SIM_BLAS: cuBLASLt's heuristic finds nothing for a result with more rows */
   long most_images;    /* LOCKSTEP_SIM_DNN: cuDNN declines a larger batch */
   bool has_warpgroups; /* LOCKSTEP_SIM_HOPPER: with 0, the card has only the products of single warps */
-  long crashing_kernel; /* LOCKSTEP_SIM_CRASH: which kernel, from 1, hits an illegal address */
+  long crashing_kernel;   /* LOCKSTEP_SIM_CRASH: which kernel, from 1, hits an illegal address */
+  const char *count_file; /* LOCKSTEP_SIM_COUNT: see counting.hpp */
 };
 
 const Settings &settings();

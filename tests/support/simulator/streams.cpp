@@ -1,6 +1,7 @@
 #include "streams.hpp"
 
 #include "base/threads.h"
+#include "counting.hpp"
 #include "graphs.hpp"
 #include "memory.hpp"
 #include "settings.hpp"
@@ -63,6 +64,16 @@ void enqueue(Stream *stream, Operation operation) {
   if (stream->queue.size() > queue_depth) run_until({stream, stream->finished + queue_depth / 2});
 }
 
+void capture_or_enqueue(Stream *stream, std::function<void()> work) {
+  if (is_capturing(stream))
+    return capture_node(stream, [work = std::move(work)](Stream *lane) { capture_or_enqueue(lane, work); });
+  enqueue(stream, {[work = std::move(work)] {
+            memory::open();
+            work();
+            return true;
+          }});
+}
+
 /* A GPU goes on while its host does other things, and peers may be waiting for that. */
 void *serve_peers(void *) {
   for (uint64_t seen = 0;; lk_clock_sleep(patience_seconds)) {
@@ -91,13 +102,7 @@ int device_of(const Stream *stream) {
 }
 
 void enqueue_work(Stream *stream, std::function<void()> work) {
-  if (is_capturing(stream))
-    return capture_node(stream, [work = std::move(work)](Stream *lane) { enqueue_work(lane, work); });
-  enqueue(stream, {[work = std::move(work)] {
-            memory::open();
-            work();
-            return true;
-          }});
+  capture_or_enqueue(stream, counting::is_on() ? counting::stand_in() : std::move(work));
 }
 
 void enqueue_wait(Stream *stream, Marker marker) {
