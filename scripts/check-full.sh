@@ -18,6 +18,7 @@
 #   faults      200 jobs, each with a random fault
 #   models      800 random models under DDP, against one process
 #   gpt2        scripts/check-gpt2.sh, with the Python of LOCKSTEP_PYTHON, which must have PyTorch
+#   opinfo      PyTorch's own sample calls, through scripts/opinfo/replay.lua, with that Python too
 #   walk        the walk through adding an op in docs/development.md, in a copy of the tree, with that Python too
 #   readme      the README's two commands and its examples, in a throw-away Debian 12 (needs root)
 #   cnn         scripts/train/cnn.lua on 2 ranks, which must reach 91% on Fashion-MNIST
@@ -127,6 +128,11 @@ check_gpt2() {
   "$root/scripts/check-gpt2.sh" "${LOCKSTEP_PYTHON:-python3}"
 }
 
+check_opinfo() {
+  build_as_configured
+  "$build/bin/lockstep" "$root/scripts/opinfo/replay.lua"
+}
+
 # copy_sources FOLDER
 copy_sources() {
   mkdir -p "$1"
@@ -196,4 +202,4 @@ check_gpu_check() {
 offer_help "$@"
 need_packages build test
 run_checks "tsan survive soak clang onednn3 schedules mutants spills hosts spread faults models \
-  gpt2 walk readme cnn prefix deb rock bundle gpu-check" "$@"
+  gpt2 opinfo walk readme cnn prefix deb rock bundle gpu-check" "$@"

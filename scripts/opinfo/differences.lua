@@ -1,0 +1,73 @@
+--- The results that differ from PyTorch's on purpose. Each `text` is a row of the table under "Results that differ" in
+--- docs/pytorch.md, and a spec keeps the two lists equal. Each test accepts that one difference, and checks the rest.
+--- A call that Lockstep refuses on purpose is not listed here: it counts as refused.
+local lk = require("lockstep")
+
+---@class lk.OpInfoDifference
+---@field ops string OpInfo's names, separated by spaces
+---@field text string
+---@field explains fun(outcome: lk.OpInfoOutcome): boolean
+
+---@param a lk.Tensor
+---@param b lk.Tensor
+---@return boolean
+local function equal_values(a, b)
+  return lk.equal(a:cpu():double(), b:double())
+end
+
+--- Whether the values are PyTorch's, and the indices name elements that equal those which PyTorch's name.
+---@param outcome lk.OpInfoOutcome
+---@return boolean
+local function chooses_equal_elements(outcome)
+  local x, last = outcome.arguments[1]:detach():cpu(), #outcome.expected
+  local got, expected = outcome.results[last]:cpu(), outcome.expected[last]
+  if not outcome.fault:find(("^result %d: element"):format(last)) or expected.dtype ~= "int64" then
+    return false
+  end
+  for dim = 1, x:dim() do
+    local function chosen(indices)
+      return x:gather(dim, indices:dim() < x:dim() and indices:unsqueeze(dim) or indices)
+    end
+    local fits, same = pcall(function() return lk.equal(chosen(got), chosen(expected)) end)
+    if fits and same then
+      return true
+    end
+  end
+  return false
+end
+
+---@type lk.OpInfoDifference[]
+return {
+  {
+    ops = "sort argsort topk kthvalue median nanmedian mode",
+    text = "Equal elements keep their order, which decides the indices. PyTorch leaves that open.",
+    explains = chooses_equal_elements,
+  },
+  {
+    ops = "all any",
+    text = "Without `dim` they give a Lua boolean. With it they give `bool`, even from `uint8`.",
+    explains = function(outcome)
+      local got, expected = outcome.results[1], outcome.expected[1]
+      if type(got) == "boolean" then
+        return expected:dim() == 0 and expected:bool():item() == got
+      end
+      return got.dtype == "bool" and equal_values(got, expected)
+    end,
+  },
+  {
+    ops = "squeeze",
+    text = "An empty table holds options, so `x:squeeze({})` is `x:squeeze()`.",
+    explains = function(outcome)
+      local dims, got = outcome.arguments[2], outcome.results[1]
+      return type(dims) == "table" and not next(dims) and equal_values(got, outcome.expected[1]:squeeze())
+    end,
+  },
+  {
+    ops = "full",
+    text = "An integer gives `float32`, as in `lk.tensor`.",
+    explains = function(outcome)
+      return outcome.results[1].dtype == "float32" and outcome.expected[1].dtype == "int64"
+        and not (outcome.arguments[3] or {}).dtype and equal_values(outcome.results[1], outcome.expected[1])
+    end,
+  },
+}
