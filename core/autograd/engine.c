@@ -134,7 +134,7 @@ static lk_status perform(lk_run *run, task *current) {
   if (current->runs && !run->retains_graph) lk_node_drop_saved(node);
   for (int i = 0; i < node->output_count && !current->is_requested; i++) lk_tensor_clear(&grads[i]);
   current->position = ++run->done_count;
-  run->communicators -= current->communicates;
+  if (current->communicates) lk_run_unblock_observers(run, current);
   return LK_OK;
 }
 

@@ -70,6 +70,8 @@ struct lk_node {
   bool is_linear;    /* starts as its type's */
   bool is_scaling;   /* it multiplies one input by a constant scalar, so its backward takes any shape */
   lk_tally *tally;   /* for a sum or a mean, or NULL */
+  /* If it communicates, this is the only group in which it does. NULL means that it may use any. */
+  const struct lk_group *group;
   lk_hook *hooks, *last_hook;
   lk_run *run; /* the innermost running backward that reaches it, and its task there */
   size_t task;

@@ -27,20 +27,32 @@ void lk_run_observe(lk_run *run, lk_observer *observer) {
   *place = observer;
 }
 
+static bool blocks(const task *current, const lk_observer *observer) {
+  return current->communicates && !(current->group && observer->type->may_overtake(observer, current->group));
+}
+
 lk_status lk_run_begin_observers(lk_run *run) {
   lk_first_failure failure = {0};
   for (size_t i = 0; i < run->task_count; i++) {
     lk_node *node = run->tasks[i].node;
     if (node->type->reached) lk_first_failure_note(&failure, node->type->reached(node, run));
   }
-  for (lk_observer *observer = run->observers; observer; observer = observer->next)
+  for (lk_observer *observer = run->observers; observer; observer = observer->next) {
     lk_first_failure_note(&failure, observer->type->begin(observer, run));
+    observer->blockers = 0;
+    for (size_t i = 0; i < run->task_count; i++) observer->blockers += blocks(&run->tasks[i], observer);
+  }
   run->unfinished = run->observers;
   return lk_first_failure_end(&failure);
 }
 
+void lk_run_unblock_observers(lk_run *run, const task *done) {
+  for (lk_observer *observer = run->observers; observer; observer = observer->next)
+    observer->blockers -= blocks(done, observer);
+}
+
 lk_status lk_run_notify_observers(lk_run *run) {
-  while (run->unfinished && run->communicators == 0) {
+  while (run->unfinished && run->unfinished->blockers == 0) {
     bool finished = false;
     LK_TRY(run->unfinished->type->ready(run->unfinished, run, &finished));
     if (!finished) break;

@@ -11,8 +11,11 @@ typedef struct lk_observer lk_observer;
 typedef struct lk_observer_type {
   /* This runs once the graph is known, before any node runs. */
   lk_status (*begin)(lk_observer *observer, const lk_run *run);
-  /* This runs as leaves become ready, but only once no node that may communicate is left, and only for the
-   * first observer that has not finished. */
+  /* Returns whether the observer may start its collectives before a node that communicates only in `group`
+   * has run. The answer must not change between `begin` and `end`. */
+  bool (*may_overtake)(const lk_observer *observer, const struct lk_group *group);
+  /* This runs as leaves become ready, but only once the observer has no blocker left, and only for the first
+   * observer that has not finished. */
   lk_status (*ready)(lk_observer *observer, const lk_run *run, bool *finished);
   /* This runs if the backward fails for a reason other than a collective. After a failure here, no other is
    * called. */
@@ -27,6 +30,7 @@ struct lk_observer {
   const lk_observer_type *type;
   int64_t priority; /* the highest goes first */
   lk_run *run;      /* the backward it is following, or NULL */
+  size_t blockers;  /* nodes that have yet to run, may communicate, and may not be overtaken */
   lk_observer *next;
 };
 

@@ -29,9 +29,12 @@ lk_status lk_run_discover(lk_run *run, lk_node *root) {
   qsort(run->tasks, run->task_count, sizeof(task), latest_first);
   size_t grad_count = 0;
   for (size_t i = 0; i < run->task_count; i++) {
-    run->tasks[i].node->task = i;
+    lk_node *node = run->tasks[i].node;
+    node->task = i;
     run->tasks[i].first_grad = grad_count;
-    grad_count += (size_t)run->tasks[i].node->output_count;
+    run->tasks[i].communicates = node->communicates || node->hooks;
+    run->tasks[i].group = node->hooks ? NULL : node->group;
+    grad_count += (size_t)node->output_count;
   }
   LK_TRY(lk_tensor_list_new(widest, &run->scratch));
   return lk_tensor_list_new((int64_t)grad_count, &run->grads);
@@ -71,8 +74,6 @@ lk_status lk_run_select_tasks(lk_run *run) {
     for (int input = 0; input < node->input_count && !current->runs; input++)
       current->runs = lk_node_wants(node, input);
     if (current->runs) LK_TRY(lk_node_check_saved(node));
-    current->communicates = node->communicates || node->hooks;
-    run->communicators += current->communicates;
   }
   return LK_OK;
 }

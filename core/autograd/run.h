@@ -14,6 +14,8 @@ typedef struct task {
   bool written;      /* a leaf whose gradient an op has written directly */
   lk_run *outer_run; /* a hook may start a backward over the same nodes, so their marks are put back */
   size_t outer_task;
+  /* This is its node's group, or NULL if it has a hook, which may use any. */
+  const struct lk_group *group;
   uint64_t sources;   /* see lk_run_label_sources */
   lk_tensor *divisor; /* see lk_node_divisor */
 } task;
@@ -24,7 +26,6 @@ struct lk_run {
   lk_tensor_list grads;
   lk_tensor_list scratch; /* the results of the node that is running */
   bool accumulates, retains_graph;
-  size_t communicators; /* tasks that may communicate and have yet to run */
   lk_observer *observers, *unfinished;
 };
 
@@ -55,6 +56,8 @@ lk_status lk_node_check_saved(const lk_node *node);
 /* observer.c */
 
 lk_status lk_run_begin_observers(lk_run *run);
+/* Call this once a task that may communicate has run. */
+void lk_run_unblock_observers(lk_run *run, const task *done);
 lk_status lk_run_notify_observers(lk_run *run);
 /* Takes the outcome of this rank's own nodes, and gives that of the backward. */
 lk_status lk_run_end_observers(lk_run *run, lk_status status);

@@ -147,7 +147,8 @@ lk_status lk_captured_call_admit(lk_work *work) {
   lk_collective_kind kind = work->call.kind;
   bool is_on_gpu = work->call.device_type > LK_DEVICE_CPU, is_paired = kind == LK_SEND || kind == LK_RECV;
   if (watched && is_on_gpu && !is_paired && work->group->size > 1) LK_TRY(add_group(watched, work->group));
-  if (!lk_is_capturing()) return LK_OK;
+  if (work->is_not_replayed) work->capture = lk_capture_number();
+  if (!lk_is_capturing() || work->is_not_replayed) return LK_OK;
   if (is_paired) return lk_capture_refuse("send or receive; do that before or after calling it");
   LK_REQUIRE(is_on_gpu,
              "a captured function cannot make a call on the CPU (%s%s%s), which a replay would leave out",
@@ -167,7 +168,7 @@ lk_status lk_captured_call_admit(lk_work *work) {
 /* lk_captured_call_admit has reserved room for the entry. */
 void lk_captured_call_add(const lk_work *work, bool asked) {
   captured_calls *all = NULL;
-  if (!lk_is_capturing() || lk_capture_get_hook(&type, &all) != LK_OK) return;
+  if (!lk_is_capturing() || work->is_not_replayed || lk_capture_get_hook(&type, &all) != LK_OK) return;
   all->items[all->count++] = (captured_call){.group = work->group,
                                              .channel = work->channel,
                                              .call = work->call,

@@ -181,6 +181,7 @@ lk_status lk_collective_start(lk_group *group, const lk_request *request, lk_wor
   lk_work *work = NULL;
   LK_TRY(LK_NEW(work, 1));
   work->group = group;
+  work->is_not_replayed = request->is_not_replayed;
   lk_status status = begin(work, request);
   if (status != LK_OK) {
     lk_work_destroy(work);

@@ -42,6 +42,10 @@ int lk_group_size(const lk_group *group);
 /* Returns this rank's index among the members, or -1. */
 int lk_group_index(const lk_group *group);
 int lk_group_member(const lk_group *group, int index);
+/* Returns whether every member of `part` is a member of `whole`. */
+bool lk_group_includes(const lk_group *whole, const lk_group *part);
+/* Returns whether some other group includes this one. */
+bool lk_group_is_included(const lk_group *group);
 /* Numbers things that all members make together, such as reducers, from 1. */
 int lk_group_next_number(lk_group *group);
 /* From now on, a call in a backward is launched on a GPU only once the ranks are known to agree on it, so the
@@ -59,6 +63,8 @@ typedef struct lk_request {
   uint32_t checksum;   /* Ranks must agree on this too, but reports do not show it. The reducer sets it. */
   const int64_t *rows; /* A reduce_scatter gives each member this many rows. NULL means equal parts. */
   const lk_site *site; /* If it is NULL, the locator is asked. */
+  /* The call is on the CPU and only decides what a capture will hold, so a replay need not repeat it. */
+  bool is_not_replayed;
 } lk_request;
 
 typedef struct lk_work lk_work;

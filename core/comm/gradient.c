@@ -53,7 +53,7 @@ static bool makes_result_from_input(const lk_request *request) {
 
 /* The node is made as the call starts, and not as it ends, because the engine runs nodes in reverse order of
  * their creation, and every rank must issue the backward collectives in one order. */
-static lk_status make_node(const lk_request *request, lk_node **out) {
+static lk_status make_node(const lk_group *group, const lk_request *request, lk_node **out) {
   static const lk_node_type type = {"all_gather", sizeof(gather_state), .backward = gather_backward,
                                     .destroy = gather_destroy};
   static const lk_node_type refusing_type = {"collective", sizeof(gather_state), .backward = refuse_backward,
@@ -63,6 +63,7 @@ static lk_status make_node(const lk_request *request, lk_node **out) {
   LK_TRY(lk_node_new(request->kind == LK_ALL_GATHER ? &type : &refusing_type, &input, 1, 1, out));
   (*out)->name = lk_collective_name(request->kind);
   (*out)->communicates = true;
+  (*out)->group = group;
   return LK_OK;
 }
 
@@ -79,7 +80,7 @@ static lk_status attach_node(lk_node *node, const lk_work *work) {
 
 lk_status lk_differentiable_start(lk_group *group, const lk_request *request, lk_differentiable *out) {
   *out = (lk_differentiable){0};
-  lk_status status = make_node(request, &out->node);
+  lk_status status = make_node(group, request, &out->node);
   if (status == LK_OK) status = lk_collective_start(group, request, &out->work);
   if (status != LK_OK) lk_differentiable_release(out);
   return status;

@@ -12,6 +12,20 @@ int lk_group_index(const lk_group *group) { return group->index; }
 
 int lk_group_member(const lk_group *group, int index) { return group->ranks[index]; }
 
+bool lk_group_includes(const lk_group *whole, const lk_group *part) {
+  int found = 0; /* Both lists are in rising order. */
+  for (int member = 0; member < whole->size && found < part->size; member++)
+    found += whole->ranks[member] == part->ranks[found];
+  return found == part->size;
+}
+
+bool lk_group_is_included(const lk_group *group) {
+  for (const lk_group *other = newest_group; other; other = other->next) {
+    if (other != group && lk_group_includes(other, group)) return true;
+  }
+  return false;
+}
+
 int lk_group_next_number(lk_group *group) { return ++group->numbers_given; }
 
 void lk_group_verify_series(lk_group *group) { group->verifies_series = true; }

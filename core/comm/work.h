@@ -29,8 +29,9 @@ struct lk_work {
   lk_tensor *target; /* If `input` had to be a copy, an in-place result is written back here. */
   lk_claim claim;    /* An async call claims its tensor until it is delivered. */
   lk_event *queued;
-  uint64_t capture; /* This is the number of the graph capture that holds the call, or 0. */
-  bool divides;     /* The call is an average, of which the transport takes only the sum. */
+  uint64_t capture;     /* This is the number of the graph capture that holds the call, or 0. */
+  bool divides;         /* The call is an average, of which the transport takes only the sum. */
+  bool is_not_replayed; /* See lk_request. */
   bool changes_input;
   bool is_awaited; /* A wait for it has begun, and a prompt may be running inside that wait. */
   bool delivered, released;

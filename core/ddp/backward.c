@@ -53,6 +53,7 @@ static lk_status begin(lk_observer *observer, const lk_run *run) {
   }
   introduce_monitor(options->monitor, run);
   lk_reduction_begin(reducer, LK_REDUCING_IN_BACKWARD);
+  LK_TRY(lk_overtaking_decide(reducer, run));
   for (int i = 0; i < reducer->count; i++) LK_TRY(lk_reducer_check_slot(reducer, &reducer->params[i]));
   return LK_OK;
 }
@@ -115,7 +116,8 @@ static lk_status tag_backward(lk_node *node, lk_tensor *const *grad, lk_tensor *
 }
 
 static lk_status tag_reached(lk_node *node, lk_run *run) {
-  static const lk_observer_type type = {begin, mark_buckets_ready, abandon, finish, end};
+  static const lk_observer_type type = {begin, lk_overtaking_allows, mark_buckets_ready, abandon, finish,
+                                        end};
   const tag *state = node->state;
   lk_reducer *reducer = state->reducer;
   if (is_paused(reducer)) return LK_OK;

@@ -4,6 +4,7 @@
  *   reducer.c, backward.c, join.c   start a reduction: for a sync, in a backward, or as a shadow
  *   reduction.c, means.c            launch the buckets and finish; weigh the means beforehand
  *   layout.c, capture.c             assign the buckets; let a replay repeat the reduction
+ *   overtaking.c                    decide which nodes the buckets need not wait for
  *   averaging.c, used_map.c         make the all-reduces
  *   error_flags.c, roll_call.c      tell every rank of a failure, and of who has run out of data
  *   label.c, state.c                name the collectives; check and free a reducer */
@@ -62,6 +63,9 @@ typedef struct lk_purpose_log {
   size_t count, capacity;
 } lk_purpose_log;
 
+/* This says in which other groups a node may communicate without holding the buckets back. */
+typedef enum lk_overtaking { LK_OVERTAKES_NONE, LK_OVERTAKES_INCLUDING, LK_OVERTAKES_ALL } lk_overtaking;
+
 typedef struct lk_ddp_reduction {
   lk_reduction_label label;
   int source;            /* This is the lowest rank that still has data. */
@@ -76,6 +80,7 @@ typedef struct lk_ddp_reduction {
   bool has_group_error;  /* The averaged flags show that some rank has set one. */
   int launched, awaited; /* These count buckets. */
   int ready_parameters;  /* This many parameters of the next bucket are ready. */
+  lk_overtaking overtaking;
   lk_work *map_work, *tail_work;
   char *reason;             /* This says why this rank set LK_FLAG_FAILED. */
   uint64_t failures_before; /* The job had this many failed calls when the reduction began. */
@@ -117,8 +122,9 @@ struct lk_reducer {
   lk_ddp_parameter *params;
   lk_tensor_list tensors;
   lk_bucket_layout layout;
-  int *order;      /* The layout was made from this order of the parameters. */
-  bool is_rebuilt; /* That order is final. */
+  int *order;                   /* The layout was made from this order of the parameters. */
+  bool is_rebuilt;              /* That order is final. */
+  bool has_nothing_to_overtake; /* The ranks have found so together, and compare their plans no more. */
   lk_bucket_work *bucket_works;
   lk_used_map used;
   float *own_flags;         /* These are this rank's error flags, on the host. */
@@ -216,6 +222,12 @@ lk_status lk_layout_first(lk_reducer *reducer);
 /* Refills them in the order in which the reduction's source finished the gradients. It is collective, and a
  * shadow passes NULL for `run`. */
 lk_status lk_layout_rebuild(lk_reducer *reducer, const lk_run *run);
+
+/* overtaking.c */
+
+/* Is called once a backward's reduction has begun. On a GPU it may be collective. */
+lk_status lk_overtaking_decide(lk_reducer *reducer, const lk_run *run);
+bool lk_overtaking_allows(const lk_observer *observer, const lk_group *group);
 
 /* capture.c */
 

@@ -84,6 +84,7 @@
 ---
 ---@field world fun(): lk.Group
 ---@field new_group fun(ranks: integer[]): lk.Group
+---@field declare_group fun(output: lk.Tensor, group: lk.Group)
 ---@field start fun(x: lk.Tensor?, kind: string, group: lk.Group, op: string?, peer: integer?, ...: any): userdata
 ---@field wait fun(x: lk.Tensor?, work: userdata, wants_rows: boolean?): lk.Tensor, integer[]
 ---@field reducer fun(parameters: lk.Tensor[], names: string[], group: lk.Group, bytes: integer, ...: any): lk.Reducer

@@ -1,5 +1,7 @@
 #include "bind/dist/dist.h"
 
+#include "autograd/graph.h"
+
 typedef struct group_object {
   bind_object object;
   lk_group *group;
@@ -103,6 +105,15 @@ static int wait(lua_State *L) {
   return lua_gettop(L) - 3;
 }
 
+/* declare_group(output, group) promises that the backward of the custom function which made `output`
+ * communicates only in that group. */
+static int declare_group(lua_State *L) {
+  lk_node *node = lk_tensor_node(bind_peek_tensor(L, 1, "Function"));
+  const lk_group *group = bind_check_group(L, 2, "Function");
+  if (node) node->group = group;
+  return 0;
+}
+
 static int job_rank(lua_State *L) {
   lua_pushinteger(L, lk_job_rank());
   return 1;
@@ -140,6 +151,7 @@ void bind_open_collectives(lua_State *L) {
                                        {"new_group", new_group},
                                        {"start", start},
                                        {"wait", wait},
+                                       {"declare_group", declare_group},
                                        {"job_rank", job_rank},
                                        {"job_device", job_device},
                                        {"set_timeout", set_timeout},

@@ -50,7 +50,9 @@ end
 ---@field name? string
 ---@field forward fun(ctx: lk.Context, ...: any): any
 ---@field backward fun(ctx: lk.Context, ...: lk.Tensor): any returns one value for each argument of forward
----@field communicates? boolean false promises that backward calls no collective, which lets buckets start sooner
+--- `false` promises that backward calls no collective, and a group that it calls them only there. Either lets DDP's
+--- buckets start sooner.
+---@field communicates? boolean|lk.Group
 
 ---@param name string
 ---@param grads { n: integer, [integer]: any }
@@ -104,13 +106,24 @@ local function apply(definition, ...)
   local outputs = table.pack(scope.no_grad(definition.forward, ctx, ...))
   local backward = backward_of(definition, ctx, is_tensor)
   local recorded = core.record_function(name, definition.communicates ~= false, backward, arguments, outputs, versions)
+  local group = definition.communicates
   for i = 1, outputs.n do
+    if recorded[i] and type(group) == "userdata" then
+      core.declare_group(recorded[i], group --[[@as lk.Group]])
+    end
     outputs[i] = recorded[i] or outputs[i]
   end
   return table.unpack(outputs, 1, outputs.n)
 end
 
-local FIELDS = { name = check.string, forward = check.func, backward = check.func, communicates = check.boolean }
+local FIELDS = {
+  name = check.string,
+  forward = check.func,
+  backward = check.func,
+  communicates = check.kind("a boolean, or a group from dist.new_group", function(value)
+    return type(value) == "boolean" or getmetatable(value) == "lockstep.Group"
+  end),
+}
 local Function = { __name = "lockstep.Function", __call = core.entry(apply) }
 errors.export(Context)
 
