@@ -28,6 +28,9 @@ typedef struct lk_node_type {
    * twice. */
   bool is_linear;
   bool is_leaf;
+  /* This does what `backward` does with recorded ops (differentiable.h). Without it, create_graph refuses the
+   * node by name. */
+  lk_status (*differentiable_backward)(lk_node *node, lk_tensor *const *grad, lk_tensor **into);
 } lk_node_type;
 
 typedef struct lk_edge {
@@ -40,6 +43,7 @@ typedef struct lk_output {
   lk_dtype dtype;
   lk_device *device; /* NULL for an output that is not differentiable */
   bool keeps_grad;
+  bool has_owner; /* a tensor through which a script can read `grad` is alive (leaf.h) */
   lk_tensor *grad;
 } lk_output;
 
