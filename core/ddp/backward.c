@@ -3,6 +3,7 @@
  * any, so unused parameters are known at the start. */
 #include "ddp/state.h"
 
+#include "autograd/differentiable.h"
 #include "autograd/in_place.h"
 #include "autograd/run.h"
 
@@ -115,6 +116,21 @@ static lk_status tag_backward(lk_node *node, lk_tensor *const *grad, lk_tensor *
   return lk_tensor_share(grad[0], &into[0]);
 }
 
+static lk_status tag_gradient(lk_node *node, lk_tensor *const *grad, lk_tensor **into);
+
+static const lk_node_type gradient_tag_type = {"DDP", .backward = tag_backward,
+                                               .differentiable_backward = tag_gradient};
+
+/* A gradient need not depend on the model's output, and a penalty on it would then reach the parameters but
+ * not the tag. So the gradient gets an edge to the tag, along which nothing flows. */
+static lk_status tag_gradient(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  LK_AUTO lk_tensor *output = NULL;
+  lk_node *recorded = NULL;
+  LK_TRY(lk_node_output(node, 0, grad[0], &output));
+  LK_TRY(lk_tensor_alias(grad[0], grad[0]->layout, &into[0]));
+  return lk_node_record(&gradient_tag_type, (lk_tensor *[]){grad[0], output}, 2, into[0], &recorded);
+}
+
 static lk_status tag_reached(lk_node *node, lk_run *run) {
   static const lk_observer_type type = {begin, lk_overtaking_allows, mark_buckets_ready, abandon, finish,
                                         end};
@@ -141,8 +157,13 @@ static void tag_destroy(lk_node *node) {
 }
 
 lk_status lk_reducer_tag(lk_reducer *reducer, lk_tensor *output, lk_tensor **out) {
-  static const lk_node_type type = {"DDP",       sizeof(tag), tag_backward,
-                                    tag_destroy, tag_reached, .is_linear = true};
+  static const lk_node_type type = {"DDP",
+                                    sizeof(tag),
+                                    tag_backward,
+                                    tag_destroy,
+                                    tag_reached,
+                                    .is_linear = true,
+                                    .differentiable_backward = tag_gradient};
   if (is_paused(reducer) || !lk_graph_needed(&output, 1)) return lk_tensor_share(output, out);
   LK_AUTO_FREE bool *trainable = NULL;
   LK_TRY(LK_NEW(trainable, reducer->count));

@@ -1,10 +1,11 @@
 /* The kernels are those of indexing. This adds a backward that touches only the rows that were used. */
 #include "ops/embedding.h"
 
-#include "autograd/graph.h"
+#include "autograd/differentiable.h"
 #include "kernels/index.h"
 #include "ops/arithmetic.h"
-#include "ops/op.h"
+#include "ops/index.h"
+#include "ops/view.h"
 #include "tensor/copy.h"
 
 static lk_kernel gather_kernel = {.name = "gather"}, scatter_add_kernel = {.name = "scatter_add"};
@@ -50,8 +51,26 @@ static lk_status embedding_backward(lk_node *node, lk_tensor *const *grad, lk_te
   return visit_rows(&scatter_add_kernel, vectors, ids, table);
 }
 
+static lk_status embedding_differentiable(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  int64_t padding = *(int64_t *)node->state;
+  const lk_shape *table = lk_node_input_shape(node, 0);
+  lk_shape shape = {2, {node->saved[0]->numel, table->size[1]}};
+  LK_AUTO lk_tensor *ids = NULL;
+  LK_AUTO lk_tensor *vectors = NULL;
+  LK_TRY(lk_reshape(node->saved[0], &(lk_shape){2, {shape.size[0], 1}}, &ids));
+  LK_TRY(lk_reshape(grad[0], &shape, &vectors));
+  if (padding != NO_PADDING) {
+    LK_AUTO lk_tensor *is_padding = NULL;
+    LK_TRY(LK_APPLY(eq, &is_padding, LK_TENSOR(ids), LK_INTEGER(padding)));
+    LK_TRY(lk_where(is_padding, LK_INTEGER(0), LK_TENSOR(vectors), &vectors));
+  }
+  LK_TRY(lk_expand(ids, &shape, &ids));
+  return lk_scatter_into_zeros(table, 0, ids, vectors, &into[0]);
+}
+
 lk_status lk_embedding(lk_tensor *ids, lk_tensor *weight, const int64_t *padding, lk_tensor **out) {
-  static const lk_node_type type = {"embedding", sizeof(int64_t), .backward = embedding_backward};
+  static const lk_node_type type = {"embedding", sizeof(int64_t), .backward = embedding_backward,
+                                    .differentiable_backward = embedding_differentiable};
   LK_REQUIRE(lk_dtype_category(ids->dtype) == 1, "the input must hold integer ids such as int64, got %s",
              lk_dtype_name(ids->dtype));
   LK_REQUIRE(lk_tensor_ndim(weight) == 2,

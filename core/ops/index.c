@@ -28,16 +28,6 @@ static lk_status run(lk_kernel *kernel, lk_tensor *values, lk_tensor *index, lk_
   return lk_kernel_run(kernel, table->storage->device, lk_dtype_widened(table->dtype), &arguments);
 }
 
-lk_status lk_scatter_into_zeros(const lk_shape *shape, int dim, lk_tensor *index, lk_tensor *values,
-                                lk_tensor **out) {
-  LK_AUTO lk_tensor *wide = lk_tensor_retain(values);
-  LK_AUTO lk_tensor *table = NULL;
-  LK_TRY(lk_tensor_cast(&wide, lk_dtype_widened(values->dtype)));
-  LK_TRY(lk_tensor_zeros(shape, wide->dtype, wide->storage->device, &table));
-  LK_TRY(run(&scatter_add_kernel, wide, index, table, dim, true));
-  return lk_tensor_move(&table, out);
-}
-
 typedef struct index_state {
   lk_shape table;
   int dim;
@@ -48,8 +38,21 @@ static lk_status record(const lk_node_type *type, lk_tensor *const *inputs, int 
   lk_node *node = NULL;
   LK_TRY(lk_node_record(type, inputs, count, result, &node));
   if (!node) return LK_OK;
-  *(index_state *)node->state = (index_state){inputs[0]->layout.shape, dim};
+  *(index_state *)node->state = (index_state){(inputs[0] ? inputs[0] : result)->layout.shape, dim};
   return lk_node_save(node, 0, index);
+}
+
+static const lk_node_type scatter_type, scatter_add_type;
+
+lk_status lk_scatter_into_zeros(const lk_shape *shape, int dim, lk_tensor *index, lk_tensor *values,
+                                lk_tensor **out) {
+  LK_AUTO lk_tensor *wide = lk_tensor_retain(values);
+  LK_AUTO lk_tensor *table = NULL;
+  LK_TRY(lk_tensor_cast(&wide, lk_dtype_widened(values->dtype)));
+  LK_TRY(lk_tensor_zeros(shape, wide->dtype, wide->storage->device, &table));
+  LK_TRY(run(&scatter_add_kernel, wide, index, table, dim, true));
+  LK_TRY(record(&scatter_add_type, (lk_tensor *[]){NULL, values}, 2, dim, index, table));
+  return lk_tensor_move(&table, out);
 }
 
 static lk_status gather_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
@@ -58,7 +61,8 @@ static lk_status gather_backward(lk_node *node, lk_tensor *const *grad, lk_tenso
 }
 
 static lk_status gather(lk_tensor *x, int dim, lk_tensor *index, bool wraps, lk_tensor **out) {
-  static const lk_node_type type = {"gather", sizeof(index_state), .backward = gather_backward};
+  static const lk_node_type type = {"gather", sizeof(index_state), .backward = gather_backward,
+                                    .differentiable_backward = gather_backward};
   LK_AUTO lk_tensor *y = NULL;
   LK_TRY(lk_tensor_new(&index->layout.shape, x->dtype, x->storage->device, &y));
   LK_TRY(run(&gather_kernel, y, index, x, dim, wraps));
@@ -190,29 +194,35 @@ static lk_status scatter_backward(lk_node *node, lk_tensor *const *grad, lk_tens
   lk_tensor *index = node->saved[0];
   LK_AUTO lk_tensor *zeros = NULL;
   LK_TRY(gather(grad[0], dim, index, true, &into[1]));
-  LK_TRY(lk_clone(grad[0], &into[0]));
+  LK_TRY(lk_tensor_duplicate(grad[0], grad[0]->dtype, grad[0]->storage->device, &into[0]));
   LK_TRY(lk_tensor_zeros(&index->layout.shape, grad[0]->dtype, grad[0]->storage->device, &zeros));
-  return run(&scatter_kernel, zeros, index, into[0], dim, true);
+  LK_TRY(run(&scatter_kernel, zeros, index, into[0], dim, true));
+  return record(&scatter_type, (lk_tensor *[]){grad[0], NULL}, 2, dim, index, into[0]);
 }
+
+static const lk_node_type scatter_type = {"scatter", sizeof(index_state), .backward = scatter_backward,
+                                          .differentiable_backward = scatter_backward};
 
 static lk_status scatter_add_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
   lk_tensor_share(grad[0], &into[0]);
   if (!lk_node_wants(node, 1)) return LK_OK;
-  return gather(grad[0], ((index_state *)node->state)->dim, node->saved[0], false, &into[1]);
+  return gather(grad[0], ((index_state *)node->state)->dim, node->saved[0], true, &into[1]);
 }
+
+static const lk_node_type scatter_add_type = {"scatter_add", sizeof(index_state),
+                                              .backward = scatter_add_backward,
+                                              .differentiable_backward = scatter_add_backward};
 
 /* The table is updated in a copy, so that a bad index leaves x as it was. */
 static lk_status scatter(lk_tensor *x, int dim, lk_tensor *index, lk_tensor *values, bool adds, bool wraps,
                          lk_tensor **out) {
-  static const lk_node_type put = {"scatter", sizeof(index_state), .backward = scatter_backward};
-  static const lk_node_type add = {"scatter_add", sizeof(index_state), .backward = scatter_add_backward};
   LK_AUTO lk_tensor *wide = lk_tensor_retain(values);
   LK_AUTO lk_tensor *y = NULL;
   if (adds) LK_TRY(lk_tensor_cast(&wide, lk_dtype_widened(x->dtype)));
   LK_TRY(lk_tensor_duplicate(x, wide->dtype, x->storage->device, &y));
   LK_TRY(run(adds ? &scatter_add_kernel : &scatter_kernel, wide, index, y, dim, wraps));
   LK_TRY(lk_tensor_cast(&y, x->dtype));
-  LK_TRY(record(adds ? &add : &put, (lk_tensor *[]){x, values}, 2, dim, index, y));
+  LK_TRY(record(adds ? &scatter_add_type : &scatter_type, (lk_tensor *[]){x, values}, 2, dim, index, y));
   return lk_tensor_move(&y, out);
 }
 

@@ -5,7 +5,7 @@
 #include "kernels/loss.h"
 #include "ops/autocast.h"
 #include "ops/copy.h"
-#include "ops/elementwise.h"
+#include "ops/differentiable.h"
 #include "ops/index.h"
 #include "ops/loss_reduction.h"
 #include "ops/reduce.h"
@@ -56,10 +56,21 @@ static lk_status cross_entropy_backward(lk_node *node, lk_tensor *const *grad, l
   return lk_kernel_run(&backward_kernel, logits->storage->device, logits->dtype, &arguments);
 }
 
+static lk_status cross_entropy_differentiable(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  const cross_entropy_state *state = node->state;
+  LK_AUTO lk_tensor *logits = NULL;
+  LK_TRY(lk_node_input(node, 0, node->saved[LOGITS], &logits));
+  lk_cross_entropy_call call = {
+      logits,          node->saved[TARGET], node->saved[WEIGHT], node->saved[DIVISOR], state->ignore_index,
+      state->smoothing};
+  return lk_cross_entropy_gradient(&call, grad[0], &into[0]);
+}
+
 /* The classes are the last dimension here. */
 static lk_status from_labels(lk_tensor *logits, lk_tensor *target, lk_tensor *weight,
                              const cross_entropy_state *state, lk_tensor **out) {
-  static const lk_node_type type = {"cross_entropy", sizeof *state, .backward = cross_entropy_backward};
+  static const lk_node_type type = {"cross_entropy", sizeof *state, .backward = cross_entropy_backward,
+                                    .differentiable_backward = cross_entropy_differentiable};
   lk_device *device = logits->storage->device;
   lk_dtype dtype = lk_kernel_dtype(&forward_kernel, device, logits->dtype), wide = lk_dtype_widened(dtype);
   LK_AUTO_LIST lk_tensor_list operands = {0};
@@ -194,7 +205,8 @@ static lk_status weighted_mean_backward(lk_node *node, lk_tensor *const *grad, l
 
 /* Divides a sum by the total weight of its items, with a node that says that the result is a mean. */
 static lk_status weighted_mean(lk_tensor *sum, lk_tensor *total_weight, lk_tensor **out) {
-  static const lk_node_type type = {"nll_loss", sizeof(lk_tally), .backward = weighted_mean_backward};
+  static const lk_node_type type = {"nll_loss", sizeof(lk_tally), .backward = weighted_mean_backward,
+                                    .differentiable_backward = weighted_mean_backward};
   LK_AUTO lk_tensor *mean = NULL;
   lk_node *node = NULL;
   {

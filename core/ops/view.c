@@ -21,6 +21,10 @@ static lk_status reshape_backward(lk_node *node, lk_tensor *const *grad, lk_tens
   return lk_tensor_reshaped(grad[0], node->state, &into[0]);
 }
 
+static lk_status reshape_differentiable(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  return lk_reshape(grad[0], node->state, &into[0]);
+}
+
 static lk_status infer_shape(const lk_tensor *x, const lk_shape *given, lk_shape *out) {
   *out = *given;
   int inferred = -1;
@@ -42,7 +46,7 @@ static lk_status infer_shape(const lk_tensor *x, const lk_shape *given, lk_shape
 
 static lk_status reshape(lk_tensor *x, const lk_shape *given, bool may_copy, lk_tensor **out) {
   static const lk_node_type type = {"reshape", sizeof(lk_shape), .backward = reshape_backward,
-                                    .is_linear = true};
+                                    .differentiable_backward = reshape_differentiable, .is_linear = true};
   lk_shape shape;
   lk_layout layout;
   LK_TRY(infer_shape(x, given, &shape));
@@ -94,9 +98,15 @@ static lk_status permute_backward(lk_node *node, lk_tensor *const *grad, lk_tens
   return lk_tensor_alias(grad[0], lk_layout_permute(&grad[0]->layout, node->state), &into[0]);
 }
 
+static lk_status permute_differentiable(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  lk_dims order = {.count = lk_tensor_ndim(grad[0])};
+  for (int dim = 0; dim < order.count; dim++) order.dim[dim] = ((const int *)node->state)[dim];
+  return lk_permute(grad[0], &order, &into[0]);
+}
+
 lk_status lk_permute(lk_tensor *x, const lk_dims *order, lk_tensor **out) {
   static const lk_node_type type = {"permute", sizeof(int[LK_MAX_DIMS]), .backward = permute_backward,
-                                    .is_linear = true};
+                                    .differentiable_backward = permute_differentiable, .is_linear = true};
   const lk_shape *shape = &x->layout.shape;
   LK_REQUIRE(order->count == shape->ndim, "shape %s needs an order of %d dimensions, got %d",
              LK_SHAPE_TEXT(shape), shape->ndim, order->count);
@@ -129,7 +139,8 @@ static lk_status expand_backward(lk_node *node, lk_tensor *const *grad, lk_tenso
 }
 
 lk_status lk_expand(lk_tensor *x, const lk_shape *shape, lk_tensor **out) {
-  static const lk_node_type type = {"expand", .backward = expand_backward, .is_linear = true};
+  static const lk_node_type type = {"expand", .backward = expand_backward,
+                                    .differentiable_backward = expand_backward, .is_linear = true};
   lk_shape target = *shape;
   for (int back = 1; back <= LK_MIN(target.ndim, lk_tensor_ndim(x)); back++) {
     int64_t *size = &target.size[target.ndim - back];
