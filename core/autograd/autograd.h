@@ -41,7 +41,7 @@ lk_status lk_tensor_set_grad(lk_tensor *tensor, lk_tensor *grad);
 /* Keeps the gradient of a tensor that is not a leaf. */
 lk_status lk_tensor_retain_grad(lk_tensor *tensor);
 /* Converts a leaf and its gradient in place, so that whoever holds it sees the change. */
-lk_status lk_tensor_relocate(lk_tensor *leaf, lk_dtype dtype, lk_device *device);
+lk_status lk_tensor_relocate(lk_tensor *leaf, lk_dtype dtype, lk_device *device, bool channels_last);
 
 /* Adds to the gradient of every leaf. `gradient` may be NULL when `output` has one element. */
 lk_status lk_backward(lk_tensor *output, lk_tensor *gradient, bool retain_graph);

@@ -8,24 +8,32 @@
 #include "base/series.h"
 #include "base/trace.h"
 #include "tensor/copy.h"
+#include "tensor/format.h"
 
 static lk_tensor **grad_at(lk_edge edge) {
   return &edge.node->run->grads.items[task_of(edge.node)->first_grad + (size_t)edge.output];
 }
 
-static lk_status make_exclusive(lk_tensor **grad) {
-  return lk_tensor_is_exclusive(*grad)
+static lk_status make_exclusive_as(lk_tensor **grad, bool channels_last) {
+  return lk_tensor_is_exclusive_as(*grad, channels_last)
              ? LK_OK
-             : lk_tensor_duplicate(*grad, (*grad)->dtype, (*grad)->storage->device, grad);
+             : lk_tensor_duplicate_as(*grad, (*grad)->dtype, (*grad)->storage->device, channels_last, grad);
 }
+
+static lk_status make_exclusive(lk_tensor **grad) { return make_exclusive_as(grad, false); }
 
 /* Takes `*grad` and adds it to what has arrived for the edge. */
 static lk_status deliver(lk_edge edge, lk_tensor **grad) {
   const lk_output *output = &edge.node->outputs[edge.output];
   lk_tensor **total = grad_at(edge);
+  /* A leaf's gradient is row-major, so that ranks agree on the contents of a bucket whatever their formats.
+   */
+  bool channels_last = lk_tensor_keeps_channels_last(*grad) && !lk_node_leaf(edge.node) &&
+                       lk_shape_equal(&(*grad)->layout.shape, &output->shape);
+  if (channels_last) LK_TRY(lk_tensor_cast_keeping_format(grad, output->dtype));
   LK_TRY(lk_gradient_conform(*grad, &output->shape, output->dtype, output->device, grad));
   if (!*total) return lk_tensor_move(grad, total);
-  LK_TRY(make_exclusive(total));
+  LK_TRY(make_exclusive_as(total, channels_last || lk_tensor_keeps_channels_last(*total)));
   return lk_tensor_add(*total, *grad);
 }
 
@@ -39,9 +47,12 @@ lk_status lk_node_gradient_sum(lk_node *node, int input, lk_tensor **out) {
   return LK_OK;
 }
 
-lk_status lk_node_reuse_gradient(const lk_node *node, lk_tensor *grad, lk_tensor **out) {
-  bool is_spare = lk_tensor_is_exclusive(grad) && !task_of(node)->is_requested;
-  return is_spare ? lk_tensor_share(grad, out) : lk_tensor_new_like(grad, out);
+lk_status lk_node_reuse_gradient(const lk_node *node, lk_tensor *grad, bool channels_last, lk_tensor **out) {
+  bool is_spare = lk_tensor_is_exclusive_as(grad, channels_last) && !task_of(node)->is_requested;
+  if (!is_spare)
+    return lk_tensor_new_as(&grad->layout.shape, grad->dtype, grad->storage->device, channels_last, out);
+  grad->wants_channels_last = channels_last;
+  return lk_tensor_share(grad, out);
 }
 
 static bool any_lies_in(lk_tensor *const *tensors, int count, const lk_storage *storage) {

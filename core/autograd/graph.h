@@ -114,9 +114,9 @@ bool lk_node_wants(const lk_node *node, int input);
 /* Lends the dense sum of the gradients that have arrived for an input, so that an op can add to a part of
  * it. */
 lk_status lk_node_gradient_sum(lk_node *node, int input, lk_tensor **out);
-/* Gives a dense tensor like `grad`, which the last kernel that reads `grad` may write to. It is the gradient
- * itself if nothing else can see that, which spares the cache. */
-lk_status lk_node_reuse_gradient(const lk_node *node, lk_tensor *grad, lk_tensor **out);
+/* Gives a tensor like `grad`, dense in a format, which the last kernel that reads `grad` may write to. It is
+ * the gradient itself if nothing else can see that, which spares the cache. */
+lk_status lk_node_reuse_gradient(const lk_node *node, lk_tensor *grad, bool channels_last, lk_tensor **out);
 /* Gives a dense tensor to which an op writes an input's gradient, and which it then returns as into[input].
  * For a leaf this is the leaf's own gradient where possible. The op must add to it if *accumulate is set. */
 lk_status lk_node_gradient_buffer(lk_node *node, int input, lk_dtype dtype, lk_device *device,

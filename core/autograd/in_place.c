@@ -6,6 +6,7 @@
 #include "autograd/leaf.h"
 #include "autograd/segment.h"
 #include "tensor/copy.h"
+#include "tensor/format.h"
 #include "tensor/reduce.h"
 
 /* A region says where a view lies in its base, with offsets from the base's first element. */
@@ -42,10 +43,12 @@ static lk_status overwrite_backward(lk_node *node, lk_tensor *const *grad, lk_te
   const region *where = node->state;
   LK_AUTO lk_tensor *written = NULL;
   LK_TRY(zeros_like_base(where, grad[0], &into[0]));
+  into[0]->wants_channels_last = grad[0]->wants_channels_last;
   LK_TRY(lk_tensor_copy(into[0], grad[0]));
   LK_TRY(lk_tensor_alias(into[0], where->view, &written));
   if (lk_node_wants(node, 1))
-    LK_TRY(lk_tensor_duplicate(written, written->dtype, written->storage->device, &into[1]));
+    LK_TRY(lk_tensor_duplicate_as(written, written->dtype, written->storage->device,
+                                  lk_tensor_keeps_channels_last(written), &into[1]));
   return lk_tensor_fill(written, lk_scalar_integer(0));
 }
 

@@ -3,6 +3,7 @@
 #include "device/capturing.h"
 #include "tensor/claim.h"
 #include "tensor/copy.h"
+#include "tensor/format.h"
 #include "tensor/reduce.h"
 
 void lk_leaf_clear_slot(lk_node *node) {
@@ -230,16 +231,17 @@ lk_status lk_tensor_retain_grad(lk_tensor *tensor) {
   return LK_OK;
 }
 
-lk_status lk_tensor_relocate(lk_tensor *leaf, lk_dtype dtype, lk_device *device) {
-  if (dtype == leaf->dtype && device == leaf->storage->device) return LK_OK;
+lk_status lk_tensor_relocate(lk_tensor *leaf, lk_dtype dtype, lk_device *device, bool channels_last) {
+  bool stays = dtype == leaf->dtype && device == leaf->storage->device;
+  if (stays && channels_last == lk_tensor_keeps_channels_last(leaf)) return LK_OK;
   lk_node *node = lk_tensor_node(leaf);
   LK_REQUIRE(lk_tensor_is_leaf(leaf), "only a leaf can be moved in place");
   LK_REQUIRE(!node || lk_dtype_is_floating(dtype),
              "a parameter must stay floating-point, so it cannot become %s", lk_dtype_name(dtype));
   LK_REQUIRE(!node || !node->run, "a parameter cannot be moved during its backward");
   LK_AUTO lk_tensor *data = NULL;
-  LK_TRY(lk_tensor_duplicate(leaf, dtype, device, &data));
-  if (node) {
+  LK_TRY(lk_tensor_duplicate_as(leaf, dtype, device, channels_last, &data));
+  if (node && !stays) { /* A leaf's gradient is row-major in either format. */
     lk_output *output = &node->outputs[0];
     if (output->grad) LK_TRY(lk_tensor_duplicate(output->grad, dtype, device, &output->grad));
     output->dtype = dtype;

@@ -144,7 +144,7 @@ static lk_status affine_backward(lk_node *node, lk_tensor *const *grad, lk_tenso
   LK_TRY(channel_zeros(g, &zeros));
   lk_tensor *dense = g;
   if (dense == grad[0]) lk_tensor_clear(&g); /* this reference would stand in the way of its reuse */
-  LK_TRY(lk_node_reuse_gradient(node, dense, &into[INPUT]));
+  LK_TRY(lk_node_reuse_gradient(node, dense, false, &into[INPUT]));
   return run_affine(dense, zeros, node->saved[SCALE], zeros, false, &into[INPUT]);
 }
 

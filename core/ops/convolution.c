@@ -1,98 +1,44 @@
+/* This file checks a convolution's arguments, and turns them into a pass (convolution_pass.h). */
 #include "ops/convolution.h"
 
-#include "autograd/graph.h"
-#include "kernels/convolution.h"
+#include "ops/convolution_pass.h"
 #include "ops/join.h"
 #include "ops/view.h"
 #include "ops/window.h"
 #include "tensor/copy.h"
-#include "tensor/reduce.h"
+#include "tensor/layout.h"
 
 #include <string.h>
 
-static lk_kernel kernel = {.name = "convolution"};
+/* These are the words for each number of axes. */
+typedef struct wording {
+  const char *names[2], *sizes, *sizes_in_prose, *lines[LK_MOST_AXES], *several;
+} wording;
 
-/* These number the node's inputs and saved tensors, of which the first two are numbered as their roles
- * are. */
-enum { INPUT = LK_CONVOLUTION_INPUT, WEIGHT = LK_CONVOLUTION_WEIGHT, BIAS, INPUTS };
+static const wording wordings[] = {
+    [1] = {{"conv1d", "conv_transpose1d"}, "length", "length", {"elements"}, ""},
+    [2] = {{"conv2d", "conv_transpose2d"},
+           "height, width",
+           "height and width",
+           {"rows", "columns"},
+           " or a pair"},
+    [3] = {{"conv3d", "conv_transpose3d"},
+           "depth, height, width",
+           "depth, height and width",
+           {"layers", "rows", "columns"},
+           " or three"}};
 
-static bool is_aligned(const lk_tensor *x) {
-  return (uintptr_t)lk_tensor_data(x) % LK_CONVOLUTION_ALIGNMENT == 0;
+static lk_status check_each(const char *name, const int64_t *values, int count, int64_t least) {
+  for (int i = 0; i < count; i++) LK_TRY(lk_size_check(name, values[i], least));
+  return LK_OK;
 }
 
-static lk_status prepared(lk_tensor *x, lk_tensor **out) {
-  lk_dtype dtype = lk_kernel_dtype(&kernel, x->storage->device, x->dtype);
-  return is_aligned(x) ? lk_tensor_dense(x, dtype, out)
-                       : lk_tensor_duplicate(x, dtype, x->storage->device, out);
-}
-
-/* The tensors are prepared, and in order of role. */
-static lk_status run(const lk_convolution *sizes, lk_convolution_role written, lk_tensor *const *tensors,
-                     lk_tensor *bias) {
-  lk_tensor *result = tensors[written];
-  if (sizes->batch == 0) return lk_tensor_fill(result, lk_scalar_integer(0));
-  lk_convolution_arguments arguments = {*sizes, written, .bias = bias ? lk_tensor_data(bias) : NULL};
-  for (int role = 0; role < LK_CONVOLUTION_ROLES; role++)
-    arguments.data[role] = lk_tensor_data(tensors[role]);
-  return lk_kernel_run(&kernel, result->storage->device, result->dtype, &arguments);
-}
-
-/* The gradient of the input needs the weight, and the other way round. Where it can be, it is written where
- * it will stay. */
-static lk_status write_gradient(lk_node *node, lk_convolution_role role, lk_tensor *grad, lk_tensor **into) {
-  if (!lk_node_wants(node, role)) return LK_OK;
-  int partner = role == LK_CONVOLUTION_INPUT ? WEIGHT : INPUT;
-  LK_AUTO lk_tensor *other = NULL;
-  LK_AUTO lk_tensor *spare = NULL;
-  bool accumulate = false;
-  LK_TRY(prepared(node->saved[partner], &other));
-  LK_TRY(lk_node_gradient_buffer(node, role, grad->dtype, grad->storage->device, &into[role], &accumulate));
-  if (accumulate || !is_aligned(into[role])) LK_TRY(lk_tensor_new_like(into[role], &spare));
-
-  lk_tensor *tensors[LK_CONVOLUTION_ROLES] = {[LK_CONVOLUTION_OUTPUT] = grad};
-  tensors[partner] = other;
-  tensors[role] = spare ? spare : into[role];
-  LK_TRY(run(node->state, role, tensors, NULL));
-  if (!spare) return LK_OK;
-  return accumulate ? lk_tensor_add(into[role], spare) : lk_tensor_copy(into[role], spare);
-}
-
-static lk_status convolution_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
-  LK_AUTO lk_tensor *g = NULL;
-  LK_TRY(prepared(grad[0], &g));
-  LK_TRY(write_gradient(node, LK_CONVOLUTION_INPUT, g, into));
-  LK_TRY(write_gradient(node, LK_CONVOLUTION_WEIGHT, g, into));
-  if (!lk_node_wants(node, BIAS)) return LK_OK;
-
-  /* The engine sums these over the batch. */
-  LK_AUTO lk_tensor *plane_sums = NULL;
-  LK_TRY(lk_tensor_sum(g, 1U << 2 | 1U << 3, 1, &plane_sums));
-  return lk_tensor_reshaped(plane_sums, &(lk_shape){2, {lk_tensor_size(g, 0), lk_tensor_size(g, 1)}},
-                            &into[BIAS]);
-}
-
-static lk_status convolve(const lk_convolution *sizes, lk_tensor *const given[INPUTS], lk_tensor **out) {
-  static const lk_node_type type = {"conv2d", sizeof(lk_convolution), .backward = convolution_backward};
-  LK_AUTO lk_tensor *x = NULL;
-  LK_AUTO lk_tensor *weight = NULL;
-  LK_AUTO lk_tensor *bias = NULL;
-  LK_AUTO lk_tensor *y = NULL;
-  LK_TRY(prepared(given[INPUT], &x));
-  LK_TRY(prepared(given[WEIGHT], &weight));
-  if (given[BIAS]) LK_TRY(prepared(given[BIAS], &bias));
-  lk_shape shape = lk_convolution_shape(sizes, LK_CONVOLUTION_OUTPUT);
-  LK_TRY(lk_tensor_new(&shape, x->dtype, x->storage->device, &y));
-  LK_TRY(run(sizes, LK_CONVOLUTION_OUTPUT, (lk_tensor *[]){x, weight, y}, bias));
-  LK_TRY(lk_tensor_cast(&y, given[INPUT]->dtype));
-
-  lk_node *node = NULL;
-  LK_TRY(lk_node_record(&type, given, INPUTS, y, &node));
-  if (node) {
-    *(lk_convolution *)node->state = *sizes;
-    if (node->inputs[WEIGHT].node) LK_TRY(lk_node_save(node, INPUT, given[INPUT]));
-    if (node->inputs[INPUT].node) LK_TRY(lk_node_save(node, WEIGHT, given[WEIGHT]));
+static lk_status check_extents(const char *whose, const int64_t *sizes, int axes) {
+  for (int i = 0; i < axes; i++) {
+    LK_REQUIRE(sizes[i] >= 1 && sizes[i] <= INT32_MAX, "the %s of the %s must be from 1 to %d, got %lld",
+               wordings[axes].sizes_in_prose, whose, INT32_MAX, (long long)sizes[i]);
   }
-  return lk_tensor_move(&y, out);
+  return LK_OK;
 }
 
 static lk_status check_alike(const lk_tensor *x, const char *name, const lk_tensor *other) {
@@ -102,85 +48,151 @@ static lk_status check_alike(const lk_tensor *x, const char *name, const lk_tens
   return LK_OK;
 }
 
-static lk_status check_tensors(const lk_tensor *x, const lk_tensor *weight, const lk_tensor *bias,
-                               int64_t groups) {
-  const lk_shape *shape = &weight->layout.shape;
-  LK_TRY(lk_images_check(x));
-  LK_TRY(check_alike(x, "weight", weight));
-  LK_REQUIRE(shape->ndim == 4 && weight->numel > 0,
-             "the weight must have shape [out_channels, in_channels / groups, height, width] and not be "
-             "empty, got %s",
+static lk_status check_input(const lk_tensor *x, int axes) {
+  const lk_shape *shape = &x->layout.shape;
+  const char *sizes = wordings[axes].sizes;
+  LK_TRY(lk_tensor_check_floating(x));
+  LK_REQUIRE(shape->ndim == axes + 1 || shape->ndim == axes + 2,
+             "expected shape [batch, channels, %s] or [channels, %s], got %s", sizes, sizes,
              LK_SHAPE_TEXT(shape));
+  return check_extents("input", &shape->size[shape->ndim - axes], axes);
+}
+
+static lk_status check_tensors(const lk_tensor *x, const lk_tensor *weight, const lk_tensor *bias,
+                               const lk_convolution_options *options) {
+  const lk_shape *shape = &weight->layout.shape;
+  int64_t groups = options->groups;
+  bool transposed = options->transposed;
+  LK_TRY(check_input(x, options->axes));
+  LK_TRY(check_alike(x, "weight", weight));
+  LK_REQUIRE(shape->ndim == options->axes + 2 && weight->numel > 0,
+             "the weight must have shape [%s / groups, %s] and not be empty, got %s",
+             transposed ? "in_channels, out_channels" : "out_channels, in_channels",
+             wordings[options->axes].sizes, LK_SHAPE_TEXT(shape));
   LK_REQUIRE(groups > 0 && shape->size[0] % groups == 0,
-             "groups must be a positive divisor of the weight's %lld output channels, got %lld",
-             (long long)shape->size[0], (long long)groups);
-  int64_t channels = lk_tensor_size(x, lk_tensor_ndim(x) - 3), expected = shape->size[1] * groups;
-  LK_REQUIRE(channels == expected,
+             "groups must be a positive divisor of the weight's %lld %s channels, got %lld",
+             (long long)shape->size[0], transposed ? "input" : "output", (long long)groups);
+  int64_t channels = lk_tensor_size(x, lk_tensor_ndim(x) - options->axes - 1);
+  int64_t inputs = transposed ? shape->size[0] : shape->size[1] * groups;
+  int64_t outputs = transposed ? shape->size[1] * groups : shape->size[0];
+  LK_REQUIRE(channels == inputs,
              "an input of shape %s has %lld channels, but a weight of shape %s with groups = %lld needs %lld",
              LK_SHAPE_TEXT(&x->layout.shape), (long long)channels, LK_SHAPE_TEXT(shape), (long long)groups,
-             (long long)expected);
+             (long long)inputs);
   if (!bias) return LK_OK;
-  LK_REQUIRE(lk_tensor_ndim(bias) == 1 && bias->numel == shape->size[0],
+  LK_REQUIRE(lk_tensor_ndim(bias) == 1 && bias->numel == outputs,
              "the bias has shape %s, but a weight of shape %s needs [%lld]",
-             LK_SHAPE_TEXT(&bias->layout.shape), LK_SHAPE_TEXT(shape), (long long)shape->size[0]);
+             LK_SHAPE_TEXT(&bias->layout.shape), LK_SHAPE_TEXT(shape), (long long)outputs);
   return check_alike(x, "bias", bias);
 }
 
-/* Kernels pad both sides alike, as cuDNN must. An odd total leaves a last line of zeros to join to `x`. */
-static lk_status pad_to_same_size(lk_window *window, lk_tensor **x) {
-  for (int i = 0; i < 2; i++) {
-    LK_REQUIRE(window->stride[i] == 1, "padding = \"same\" needs a stride of 1, got %lld",
-               (long long)window->stride[i]);
-    int64_t total = (window->size[i] - 1) * window->dilation[i];
-    window->padding[i] = total / 2;
-    if (total % 2 == 0) continue;
-    LK_AUTO lk_tensor *line = NULL;
-    lk_shape shape = (*x)->layout.shape;
-    shape.size[2 + i] = 1;
-    LK_TRY(lk_tensor_zeros(&shape, (*x)->dtype, (*x)->storage->device, &line));
-    LK_TRY(lk_cat(&(lk_tensor_list){(lk_tensor *[]){*x, line}, 2}, 2 + i, x));
-  }
-  return lk_window_check(window);
+static lk_status check_options(const lk_tensor *weight, const lk_convolution_options *options) {
+  LK_TRY(check_each("kernel_size", &weight->layout.shape.size[2], options->axes, 1));
+  LK_TRY(check_each("stride", options->stride, options->axes, 1));
+  LK_TRY(check_each("padding", options->padding, options->axes, 0));
+  LK_TRY(check_each("output_padding", options->output_padding, options->axes, 0));
+  return check_each("dilation", options->dilation, options->axes, 1);
 }
 
-lk_status lk_conv2d(lk_tensor *x, lk_tensor *weight, lk_tensor *bias, const lk_conv2d_options *options,
-                    lk_tensor **out) {
-  int64_t groups = options->groups;
-  LK_TRY(check_tensors(x, weight, bias, groups));
-  lk_window window = {.size = {lk_tensor_size(weight, 2), lk_tensor_size(weight, 3)},
-                      .stride = {options->stride[0], options->stride[1]},
-                      .padding = {options->padding[0], options->padding[1]},
-                      .dilation = {options->dilation[0], options->dilation[1]}};
-  LK_TRY(lk_window_check(&window));
+static lk_status append_zeros(lk_tensor **x, int dim, int64_t count) {
+  if (count == 0) return LK_OK;
+  LK_AUTO lk_tensor *zeros = NULL;
+  lk_shape shape = (*x)->layout.shape;
+  shape.size[dim] = count;
+  LK_TRY(lk_tensor_zeros(&shape, (*x)->dtype, (*x)->storage->device, &zeros));
+  return lk_cat(&(lk_tensor_list){(lk_tensor *[]){*x, zeros}, 2}, dim, x);
+}
 
-  bool batched = lk_tensor_ndim(x) == 4;
+/* Kernels pad both sides alike, as cuDNN must. An odd total leaves a last line of zeros to join to `x`. */
+static lk_status pad_to_same_size(lk_axis *axis, int dim, lk_tensor **x) {
+  LK_REQUIRE(axis->stride == 1, "padding = \"same\" needs a stride of 1, got %lld", (long long)axis->stride);
+  int64_t total = (axis->taps - 1) * axis->dilation;
+  axis->padding = total / 2;
+  LK_TRY(lk_size_check("padding", axis->padding, 0));
+  return append_zeros(x, dim, total % 2);
+}
+
+/* `x` is the output of the convolution whose input is wanted. A dilation lets output_padding reach a whole
+ * stride, and that convolution then has further outputs, which are zeros. */
+static lk_status spread(lk_axis *axis, int64_t output_padding, int dim, lk_tensor **x) {
+  LK_REQUIRE(output_padding < LK_MAX(axis->stride, axis->dilation),
+             "output_padding must be less than the stride or the dilation, got %lld with %lld and %lld",
+             (long long)output_padding, (long long)axis->stride, (long long)axis->dilation);
+  axis->input = lk_axis_position(axis, lk_tensor_size(*x, dim) - 1, axis->taps - 1) + 1 - axis->padding +
+                output_padding;
+  axis->output = lk_tensor_size(*x, dim) + output_padding / axis->stride;
+  return axis->input < 1 || axis->input > INT32_MAX ? LK_OK
+                                                    : append_zeros(x, dim, output_padding / axis->stride);
+}
+
+/* Finds the nth axis. This may give `x` more lines. */
+static lk_status find_axis(const lk_convolution_options *options, int nth, const lk_tensor *weight,
+                           lk_tensor **x, lk_axis *axis) {
+  int dim = 2 + nth;
+  *axis = (lk_axis){.taps = lk_tensor_size(weight, dim),
+                    .stride = options->stride[nth],
+                    .padding = options->padding[nth],
+                    .dilation = options->dilation[nth]};
+  if (options->transposed) return spread(axis, options->output_padding[nth], dim, x);
+  if (options->same) LK_TRY(pad_to_same_size(axis, dim, x));
+  return lk_axis_slide(axis, *x, dim, wordings[options->axes].lines[nth], false);
+}
+
+lk_status lk_conv(lk_tensor *x, lk_tensor *weight, lk_tensor *bias, const lk_convolution_options *options,
+                  lk_tensor **out) {
+  int count = options->axes;
+  LK_TRY(check_tensors(x, weight, bias, options));
+  LK_TRY(check_options(weight, options));
+  bool batched = lk_tensor_ndim(x) == count + 2;
   LK_AUTO lk_tensor *images = NULL;
   LK_AUTO lk_tensor *y = NULL;
-  lk_axis axes[2];
   LK_TRY(batched ? lk_tensor_share(x, &images) : lk_unsqueeze(x, 0, &images));
-  if (options->same) LK_TRY(pad_to_same_size(&window, &images));
-  LK_TRY(lk_window_slide(&window, images, false, axes));
-  lk_convolution sizes = {.batch = lk_tensor_size(images, 0),
-                          .groups = groups,
-                          .inputs = lk_tensor_size(weight, 1),
-                          .outputs = lk_tensor_size(weight, 0) / groups,
-                          .rows = axes[0],
-                          .columns = axes[1]};
-  LK_TRY(convolve(&sizes, (lk_tensor *[]){images, weight, bias}, &y));
+  lk_axis axes[LK_MOST_AXES] = {LK_UNIT_AXIS, LK_UNIT_AXIS, LK_UNIT_AXIS};
+  int64_t result[LK_MOST_AXES] = {0};
+  for (int i = 0; i < count; i++) {
+    lk_axis *axis = &axes[LK_MOST_AXES - count + i];
+    LK_TRY(find_axis(options, i, weight, &images, axis));
+    result[i] = options->transposed ? axis->input : axis->output;
+  }
+  LK_TRY(check_extents("result", result, count));
+
+  lk_convolution_pass pass = {.name = wordings[count].names[options->transposed],
+                              .sizes = {lk_tensor_size(images, 0), options->groups,
+                                        .inputs = lk_tensor_size(weight, 1),
+                                        .outputs = lk_tensor_size(weight, 0) / options->groups, axes[0],
+                                        axes[1], axes[2], .axes = count},
+                              .written = options->transposed ? LK_CONVOLUTION_INPUT : LK_CONVOLUTION_OUTPUT};
+  lk_tensor *given[LK_CONVOLUTION_TENSORS] = {[LK_CONVOLUTION_WEIGHT] = weight, [LK_CONVOLUTION_BIAS] = bias};
+  given[options->transposed ? LK_CONVOLUTION_OUTPUT : LK_CONVOLUTION_INPUT] = images;
+  LK_TRY(lk_convolve(pass, given, &y));
   return batched ? lk_tensor_move(&y, out) : lk_squeeze(y, &(lk_dims){1, {0}}, out);
+}
+
+/* Reads one number, or one for each axis. An argument that was left out stands for `otherwise`. */
+static lk_status read_each(const char *name, const lk_value *value, int axes, int64_t otherwise,
+                           int64_t *out) {
+  int64_t count = value->given ? value->sizes.count : 1;
+  LK_REQUIRE(count == 1 || count == axes, "%s must be one number%s, got %lld numbers", name,
+             wordings[axes].several, (long long)count);
+  for (int i = 0; i < axes; i++) out[i] = value->given ? value->sizes.size[i % count] : otherwise;
+  return LK_OK;
+}
+
+static lk_status call_plain(int axes, const lk_value *in, lk_results *out) {
+  lk_convolution_options options = {axes, .groups = in[6].integer};
+  const char *rule = in[4].given ? in[4].sizes.rule : NULL;
+  options.same = rule && strcmp(rule, "same") == 0;
+  LK_REQUIRE(!rule || options.same || strcmp(rule, "valid") == 0,
+             "padding must be one number%s, \"same\" or \"valid\", got \"%s\"", wordings[axes].several, rule);
+  LK_TRY(read_each("stride", &in[3], axes, 1, options.stride));
+  if (!rule) LK_TRY(read_each("padding", &in[4], axes, 0, options.padding));
+  LK_TRY(read_each("dilation", &in[5], axes, 1, options.dilation));
+  return lk_conv(in[0].tensor, in[1].tensor, in[2].given ? in[2].tensor : NULL, &options, &out->tensor);
 }
 
 LK_FUNCTIONAL_OP(conv2d,
                  "tensor x, tensor weight, tensor? bias, sizes? stride, padding? padding, sizes? dilation, "
                  "integer groups = 1 -> tensor",
                  "Slides each filter of weight over images. padding may also be \"same\" or \"valid\".") {
-  lk_conv2d_options options = {.stride = {1, 1}, .dilation = {1, 1}, .groups = in[6].integer};
-  const char *rule = in[4].given ? in[4].sizes.rule : NULL;
-  options.same = rule && strcmp(rule, "same") == 0;
-  LK_REQUIRE(!rule || options.same || strcmp(rule, "valid") == 0,
-             "padding must be a number, a pair, \"same\" or \"valid\", got \"%s\"", rule);
-  LK_TRY(lk_pair_read("stride", &in[3], options.stride));
-  if (!rule) LK_TRY(lk_pair_read("padding", &in[4], options.padding));
-  LK_TRY(lk_pair_read("dilation", &in[5], options.dilation));
-  return lk_conv2d(in[0].tensor, in[1].tensor, in[2].given ? in[2].tensor : NULL, &options, &out->tensor);
+  return call_plain(2, in, out);
 }

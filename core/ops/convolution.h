@@ -1,19 +1,25 @@
-/* This op convolves images. Like PyTorch's, it does not flip the kernel. */
+/* These ops convolve along one, two or three axes. Like PyTorch's, they do not flip the kernel. */
 #pragma once
 
 #include "tensor/tensor.h"
 
 LK_BEGIN_C
 
-/* Pairs give the rows, then the columns. */
-typedef struct lk_conv2d_options {
-  int64_t stride[2], padding[2], dilation[2], groups;
-  bool same; /* in place of `padding`, as much as keeps the input's height and width */
-} lk_conv2d_options;
+enum { LK_MOST_AXES = 3 };
 
-/* `x` is [batch, channels, height, width], where the batch may be left out, and `weight` is
- * [out_channels, channels / groups, rows, columns]. `bias` may be NULL. */
-lk_status lk_conv2d(lk_tensor *x, lk_tensor *weight, lk_tensor *bias, const lk_conv2d_options *options,
-                    lk_tensor **out);
+/* Each array has an entry for each axis, in the order of the dimensions. */
+typedef struct lk_convolution_options {
+  int axes;
+  bool transposed;
+  int64_t stride[LK_MOST_AXES], padding[LK_MOST_AXES], dilation[LK_MOST_AXES], groups;
+  int64_t output_padding[LK_MOST_AXES]; /* This is added to the size of a transposed convolution's result. */
+  bool same; /* In place of `padding`, this asks for as much as keeps the input's size. */
+} lk_convolution_options;
+
+/* `x` is [batch, channels, ...], where the batch may be left out. `weight` is [out_channels, channels /
+ * groups,
+ * ...] or, if transposed, [channels, out_channels / groups, ...]. `bias` may be NULL. */
+lk_status lk_conv(lk_tensor *x, lk_tensor *weight, lk_tensor *bias, const lk_convolution_options *options,
+                  lk_tensor **out);
 
 LK_END_C

@@ -4,6 +4,7 @@
 #include "ops/op.h"
 #include "ops/view.h"
 #include "tensor/copy.h"
+#include "tensor/format.h"
 
 #include <string.h>
 
@@ -13,21 +14,39 @@ static lk_status copy_backward(lk_node *node, lk_tensor *const *grad, lk_tensor 
   return lk_tensor_share(grad[0], &into[0]);
 }
 
-static lk_status copy(lk_tensor *x, lk_dtype dtype, lk_device *device, lk_tensor **out) {
+static lk_status copy(lk_tensor *x, lk_dtype dtype, lk_device *device, bool channels_last, lk_tensor **out) {
   static const lk_node_type type = {"copy", .backward = copy_backward, .is_linear = true};
   LK_AUTO lk_tensor *y = NULL;
   lk_node *node = NULL;
-  LK_TRY(lk_tensor_duplicate(x, dtype, device, &y));
+  LK_TRY(lk_tensor_duplicate_as(x, dtype, device, channels_last, &y));
   LK_TRY(lk_node_record(&type, &x, 1, y, &node));
   return lk_tensor_move(&y, out);
 }
 
 lk_status lk_to(lk_tensor *x, lk_dtype dtype, lk_device *device, lk_tensor **out) {
-  return dtype == x->dtype && device == x->storage->device ? lk_tensor_share(x, out)
-                                                           : copy(x, dtype, device, out);
+  return dtype == x->dtype && device == x->storage->device
+             ? lk_tensor_share(x, out)
+             : copy(x, dtype, device, lk_tensor_keeps_channels_last(x), out);
 }
 
-lk_status lk_clone(lk_tensor *x, lk_tensor **out) { return copy(x, x->dtype, x->storage->device, out); }
+lk_status lk_clone(lk_tensor *x, lk_tensor **out) {
+  return copy(x, x->dtype, x->storage->device, false, out);
+}
+
+lk_status lk_clone_keeping_format(lk_tensor *x, lk_tensor **out) {
+  return copy(x, x->dtype, x->storage->device, lk_tensor_keeps_channels_last(x), out);
+}
+
+/* A tensor that is laid out rightly, but would not pass the format on, needs only a view that does. */
+static lk_status to_format(lk_tensor *x, lk_dtype dtype, lk_device *device, bool channels_last,
+                           lk_tensor **out) {
+  if (dtype != x->dtype || device != x->storage->device || !lk_tensor_is_dense_as(x, channels_last))
+    return copy(x, dtype, device, channels_last, out);
+  if (lk_tensor_keeps_channels_last(x) == channels_last) return lk_tensor_share(x, out);
+  LK_TRY(lk_reshape(x, &x->layout.shape, out));
+  (*out)->wants_channels_last = channels_last;
+  return LK_OK;
+}
 
 lk_status lk_contiguous(lk_tensor *x, lk_tensor **out) {
   return lk_tensor_is_contiguous(x) ? lk_tensor_share(x, out) : lk_clone(x, out);
@@ -52,25 +71,41 @@ lk_status lk_destination_parse(const char *name, lk_dtype *dtype, lk_device **de
   return LK_OK;
 }
 
-LK_OP(to, "tensor x, string? target, string? other, *, dtype? dtype, device? device -> tensor",
-      "x on a device, or as a dtype, or both. It is x itself if nothing changes.") {
+LK_OP(to,
+      "tensor x, string? target, string? other, *, dtype? dtype, device? device, string? memory_format -> "
+      "tensor",
+      "x on a device, as a dtype, or in a memory_format such as \"channels_last\". It is x itself if nothing "
+      "changes.") {
   lk_tensor *x = in[0].tensor;
-  LK_REQUIRE(in[1].given || in[3].given || in[4].given, "give a device or a dtype");
+  LK_REQUIRE(in[1].given || in[3].given || in[4].given || in[5].given,
+             "give a device, a dtype or a memory_format");
   lk_dtype dtype = in[3].given ? in[3].dtype : x->dtype;
   lk_device *device = in[4].given ? in[4].device : x->storage->device;
   for (int i = 1; i <= 2; i++) {
     if (in[i].given) LK_TRY(lk_destination_parse(in[i].string, &dtype, &device));
   }
-  return lk_to(x, dtype, device, &out->tensor);
+  if (!in[5].given || strcmp(in[5].string, "preserve_format") == 0)
+    return lk_to(x, dtype, device, &out->tensor);
+  bool channels_last = false;
+  LK_TRY(lk_format_parse(in[5].string, x, &channels_last));
+  return to_format(x, dtype, device, channels_last, &out->tensor);
 }
 
-LK_OP(clone, "tensor x -> tensor", "A contiguous copy, through which gradients flow.") {
-  return lk_clone(in[0].tensor, &out->tensor);
+LK_OP(clone, "tensor x, *, string? memory_format -> tensor",
+      "A copy, through which gradients flow. It is contiguous, unless x keeps channels last.") {
+  lk_tensor *x = in[0].tensor;
+  bool channels_last = false;
+  LK_TRY(lk_format_parse(in[1].given ? in[1].string : NULL, x, &channels_last));
+  return copy(x, x->dtype, x->storage->device, channels_last, &out->tensor);
 }
 
-LK_OP(contiguous, "tensor x -> tensor",
-      "x itself if its elements are in row-major order, and otherwise a copy.") {
-  return lk_contiguous(in[0].tensor, &out->tensor);
+LK_OP(contiguous, "tensor x, *, string? memory_format -> tensor",
+      "x itself if its elements are in row-major order, or in that of memory_format, and otherwise a copy.") {
+  lk_tensor *x = in[0].tensor;
+  if (!in[1].given) return lk_contiguous(x, &out->tensor);
+  bool channels_last = false;
+  LK_TRY(lk_format_parse(in[1].string, x, &channels_last));
+  return to_format(x, x->dtype, x->storage->device, channels_last, &out->tensor);
 }
 
 LK_OP(detach, "tensor x -> tensor", "The same memory, outside the graph.") {

@@ -4,6 +4,7 @@
 #include "ops/copy.h"
 #include "ops/op.h"
 #include "tensor/copy.h"
+#include "tensor/format.h"
 
 #include <string.h>
 
@@ -128,6 +129,16 @@ static lk_status make_plan(const formula_entry *formula, const lk_operand *input
   return LK_OK;
 }
 
+/* One operand of the result's whole shape is enough. */
+static bool any_keeps_channels_last(const lk_shape *shape, const lk_operand *operands, int count) {
+  if (!lk_shape_has_formats(shape)) return false;
+  for (int i = 0; i < count; i++) {
+    const lk_tensor *x = operands[i].tensor;
+    if (lk_tensor_keeps_channels_last(x) && lk_shape_equal(&x->layout.shape, shape)) return true;
+  }
+  return false;
+}
+
 typedef struct formula_state {
   lk_formula formula;
   lk_scalar numbers[MAX_INPUTS + 1]; /* by slot, for the operands that were no tensors */
@@ -151,8 +162,11 @@ static lk_status formula_backward(lk_node *node, lk_tensor *const *grad, lk_tens
     bool is_last = true;
     for (int later = input + 1; later < node->input_count; later++)
       is_last = is_last && !lk_node_wants(node, later);
-    LK_TRY(is_last ? lk_node_reuse_gradient(node, grad[0], &into[input])
-                   : lk_tensor_new_like(grad[0], &into[input]));
+    const lk_shape *shape = &grad[0]->layout.shape;
+    bool channels_last = any_keeps_channels_last(shape, operands, count);
+    LK_TRY(is_last ? lk_node_reuse_gradient(node, grad[0], channels_last, &into[input])
+                   : lk_tensor_new_as(shape, grad[0]->dtype, grad[0]->storage->device, channels_last,
+                                      &into[input]));
     LK_TRY(lk_loop_run(&derivative->kernel, grad[0]->dtype, into[input], operands, count));
   }
   return LK_OK;
@@ -207,7 +221,8 @@ lk_status lk_elementwise(lk_formula formula, const lk_operand *inputs, lk_tensor
   __attribute__((cleanup(release_plan))) call_plan plan = {0};
   LK_TRY(make_plan(entry, inputs, &plan));
   LK_AUTO lk_tensor *result = NULL;
-  LK_TRY(lk_tensor_new(&plan.shape, plan.result_dtype, plan.device, &result));
+  bool channels_last = any_keeps_channels_last(&plan.shape, inputs, entry->arity);
+  LK_TRY(lk_tensor_new_as(&plan.shape, plan.result_dtype, plan.device, channels_last, &result));
   LK_TRY(lk_loop_run(&entry->kernel, plan.dtype, result, plan.operands, entry->arity));
   LK_TRY(record(formula, &plan, result));
   return lk_tensor_move(&result, out);
@@ -222,7 +237,7 @@ static lk_status update_in_graph(lk_formula formula, const lk_operand *inputs) {
   for (int i = 0; i < formulas[formula].arity; i++) {
     before.operands[i] = inputs[i];
     if (!inputs[i].tensor || inputs[i].tensor->storage != target->storage) continue;
-    LK_TRY(lk_clone(inputs[i].tensor, &before.copies[i]));
+    LK_TRY(lk_clone_keeping_format(inputs[i].tensor, &before.copies[i]));
     before.operands[i].tensor = before.copies[i];
   }
   LK_TRY(lk_elementwise(formula, before.operands, &after));

@@ -3,6 +3,7 @@
 #include "autograd/graph.h"
 #include "ops/view.h"
 #include "tensor/copy.h"
+#include "tensor/format.h"
 
 typedef struct cat_state {
   int dim;
@@ -66,7 +67,8 @@ lk_status lk_cat(const lk_tensor_list *parts, int64_t dim, lk_tensor **out) {
   LK_AUTO lk_tensor *whole = NULL;
   LK_AUTO lk_tensor *place = NULL;
   LK_AUTO_FREE int64_t *lengths = NULL;
-  LK_TRY(lk_tensor_new(&shape, dtype, parts->items[0]->storage->device, &whole));
+  bool channels_last = lk_tensor_keeps_channels_last(parts->items[model]);
+  LK_TRY(lk_tensor_new_as(&shape, dtype, parts->items[0]->storage->device, channels_last, &whole));
   LK_TRY(LK_NEW(lengths, parts->count));
   for (int64_t i = 0, first = 0; i < parts->count; first += lengths[i++]) {
     if (is_placeholder(parts->items[i])) continue;

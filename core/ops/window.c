@@ -12,12 +12,15 @@ lk_status lk_pair_read(const char *name, const lk_value *value, int64_t pair[2])
   return LK_OK;
 }
 
-lk_status lk_pair_check(const char *name, const int64_t pair[2], int64_t least) {
-  for (int i = 0; i < 2; i++) {
-    LK_REQUIRE(pair[i] >= least && pair[i] <= INT32_MAX, "%s must be from %lld to %d, got %lld", name,
-               (long long)least, INT32_MAX, (long long)pair[i]);
-  }
+lk_status lk_size_check(const char *name, int64_t size, int64_t least) {
+  LK_REQUIRE(size >= least && size <= INT32_MAX, "%s must be from %lld to %d, got %lld", name,
+             (long long)least, INT32_MAX, (long long)size);
   return LK_OK;
+}
+
+lk_status lk_pair_check(const char *name, const int64_t pair[2], int64_t least) {
+  LK_TRY(lk_size_check(name, pair[0], least));
+  return lk_size_check(name, pair[1], least);
 }
 
 lk_status lk_window_check(const lk_window *window) {
@@ -36,21 +39,24 @@ lk_status lk_images_check(const lk_tensor *x) {
   return lk_pair_check("the height and width of the input", &shape->size[shape->ndim - 2], 1);
 }
 
+lk_status lk_axis_slide(lk_axis *axis, const lk_tensor *x, int dim, const char *lines, bool ceil_mode) {
+  axis->input = lk_tensor_size(x, dim);
+  int64_t padded = axis->input + 2 * axis->padding, extent = (axis->taps - 1) * axis->dilation + 1;
+  int64_t room = padded - extent + (ceil_mode ? axis->stride - 1 : 0);
+  LK_REQUIRE(room >= 0, "the kernel spans %lld %s, but an input of shape %s has only %lld with its padding",
+             (long long)extent, lines, LK_SHAPE_TEXT(&x->layout.shape), (long long)padded);
+  axis->output = room / axis->stride + 1;
+  if (ceil_mode && lk_axis_position(axis, axis->output - 1, 0) >= axis->input) axis->output--;
+  return LK_OK;
+}
+
 lk_status lk_window_slide(const lk_window *window, const lk_tensor *x, bool ceil_mode, lk_axis axes[2]) {
   for (int i = 0; i < 2; i++) {
-    lk_axis axis = {.input = lk_tensor_size(x, lk_tensor_ndim(x) - 2 + i),
-                    .taps = window->size[i],
-                    .stride = window->stride[i],
-                    .padding = window->padding[i],
-                    .dilation = window->dilation[i]};
-    int64_t padded = axis.input + 2 * axis.padding, extent = (axis.taps - 1) * axis.dilation + 1;
-    int64_t room = padded - extent + (ceil_mode ? axis.stride - 1 : 0);
-    LK_REQUIRE(room >= 0, "the kernel spans %lld %s, but an input of shape %s has only %lld with its padding",
-               (long long)extent, i == 0 ? "rows" : "columns", LK_SHAPE_TEXT(&x->layout.shape),
-               (long long)padded);
-    axis.output = room / axis.stride + 1;
-    if (ceil_mode && lk_axis_position(&axis, axis.output - 1, 0) >= axis.input) axis.output--;
-    axes[i] = axis;
+    axes[i] = (lk_axis){.taps = window->size[i],
+                        .stride = window->stride[i],
+                        .padding = window->padding[i],
+                        .dilation = window->dilation[i]};
+    LK_TRY(lk_axis_slide(&axes[i], x, lk_tensor_ndim(x) - 2 + i, i == 0 ? "rows" : "columns", ceil_mode));
   }
   return lk_pair_check("the height and width of the result", (int64_t[]){axes[0].output, axes[1].output}, 1);
 }

@@ -30,6 +30,7 @@ typedef struct lk_history {
 struct lk_tensor {
   long references;
   lk_dtype dtype;
+  bool wants_channels_last; /* Aliases inherit this. tensor/format.h says what it means. */
   int64_t numel;
   lk_storage *storage;
   lk_layout layout;
@@ -72,6 +73,8 @@ void lk_tensor_swap_data(lk_tensor *tensor, lk_tensor *fresh);
 /* Returns whether the caller's reference is the only way to its dense memory, so that it may be overwritten
  * or kept. */
 bool lk_tensor_is_exclusive(const lk_tensor *tensor);
+/* Returns the same of a tensor that is dense in either format (tensor/format.h). */
+bool lk_tensor_is_exclusive_as(const lk_tensor *tensor, bool channels_last);
 lk_status lk_tensor_check_writable(const lk_tensor *tensor);
 lk_status lk_tensor_check_same_device(const lk_tensor *a, const lk_tensor *b);
 lk_status lk_tensor_check_floating(const lk_tensor *tensor);

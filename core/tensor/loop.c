@@ -1,5 +1,7 @@
 #include "tensor/loop.h"
 
+#include "tensor/format.h"
+
 _Static_assert((int)LK_DTYPE_COUNT == (int)LK_KERNEL_DTYPES, "the registry has a slot for each dtype");
 
 static void describe(lk_loop_operand *operand, lk_operand source) {
@@ -17,7 +19,13 @@ static int64_t byte_stride_from_end(const lk_tensor *tensor, int back) {
   return tensor->layout.stride[dim] * lk_dtype_size(tensor->dtype);
 }
 
-void lk_loop_plan(lk_loop *loop, lk_tensor *output, const lk_operand *inputs, int input_count) {
+/* Returns which dimension, counted back from the end, is the nth fastest when channels are last. */
+static int back_with_channels_last(int nth, int ndim) {
+  return nth == 1 ? ndim - 1 : nth == ndim ? ndim : nth - 1;
+}
+
+static inline void plan(lk_loop *loop, lk_tensor *output, const lk_operand *inputs, int input_count,
+                        bool channels_last) {
   int count = loop->operand_count = input_count + 1;
   const lk_tensor *tensors[LK_LOOP_MAX_OPERANDS];
   for (int i = 0; i < count; i++) {
@@ -30,7 +38,8 @@ void lk_loop_plan(lk_loop *loop, lk_tensor *output, const lk_operand *inputs, in
   loop->size[0] = 1;
 
   int ndim = 0;
-  for (int back = 1; back <= lk_tensor_ndim(output); back++) {
+  for (int nth = 1; nth <= lk_tensor_ndim(output); nth++) {
+    int back = channels_last ? back_with_channels_last(nth, lk_tensor_ndim(output)) : nth;
     int64_t size = lk_tensor_size(output, lk_tensor_ndim(output) - back);
     if (size == 1) continue;
     bool continues = ndim > 0;
@@ -47,11 +56,15 @@ void lk_loop_plan(lk_loop *loop, lk_tensor *output, const lk_operand *inputs, in
   loop->ndim = LK_MAX(ndim, 1);
 }
 
+void lk_loop_plan(lk_loop *loop, lk_tensor *output, const lk_operand *inputs, int input_count) {
+  plan(loop, output, inputs, input_count, false);
+}
+
 lk_status lk_loop_run(lk_kernel *kernel, lk_dtype dtype, lk_tensor *output, const lk_operand *inputs,
                       int input_count) {
   if (output->numel == 0) return LK_OK;
   lk_loop loop;
-  lk_loop_plan(&loop, output, inputs, input_count);
+  plan(&loop, output, inputs, input_count, lk_tensor_keeps_channels_last(output));
   return lk_kernel_run(kernel, output->storage->device, lk_dtype_widened(dtype), &loop);
 }
 

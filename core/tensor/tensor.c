@@ -1,4 +1,4 @@
-#include "tensor/layout.h"
+#include "tensor/format.h"
 
 #include "base/pool.h"
 
@@ -16,7 +16,10 @@ lk_status lk_tensor_on(lk_storage *storage, lk_dtype dtype, const lk_layout *lay
 }
 
 lk_status lk_tensor_alias(const lk_tensor *tensor, lk_layout layout, lk_tensor **out) {
-  return lk_tensor_on(tensor->storage, tensor->dtype, &layout, out);
+  bool wants_channels_last = tensor->wants_channels_last; /* The alias may replace the tensor. */
+  LK_TRY(lk_tensor_on(tensor->storage, tensor->dtype, &layout, out));
+  (*out)->wants_channels_last = wants_channels_last;
+  return LK_OK;
 }
 
 lk_status lk_tensor_new(const lk_shape *shape, lk_dtype dtype, lk_device *device, lk_tensor **out) {
@@ -62,6 +65,7 @@ void lk_tensor_swap_data(lk_tensor *tensor, lk_tensor *fresh) {
   fresh->storage = old;
   tensor->layout = fresh->layout;
   tensor->dtype = fresh->dtype;
+  tensor->wants_channels_last = fresh->wants_channels_last;
   tensor->history.rewrites = tensor->storage->rewrites;
   lk_tensor_clear(&tensor->history.base);
 }
@@ -84,11 +88,13 @@ bool lk_tensor_is_contiguous(const lk_tensor *tensor) {
   return true;
 }
 
-bool lk_tensor_is_exclusive(const lk_tensor *tensor) {
+bool lk_tensor_is_exclusive(const lk_tensor *tensor) { return lk_tensor_is_exclusive_as(tensor, false); }
+
+bool lk_tensor_is_exclusive_as(const lk_tensor *tensor, bool channels_last) {
   const lk_storage *storage = tensor->storage;
   return tensor->references == 1 && storage->references == 1 && !storage->lender &&
          !storage->owner.give_back && !tensor->history.node && storage->bytes == lk_tensor_bytes(tensor) &&
-         lk_tensor_is_contiguous(tensor);
+         lk_tensor_is_dense_as(tensor, channels_last);
 }
 
 lk_status lk_tensor_check_writable(const lk_tensor *tensor) {

@@ -147,6 +147,8 @@ errors.export(lk)
 lk.float32, lk.float64, lk.bfloat16, lk.float16 = "float32", "float64", "bfloat16", "float16"
 lk.int64, lk.int32, lk.uint8, lk.bool = "int64", "int32", "uint8", "bool"
 lk.float, lk.double, lk.half, lk.long, lk.int = lk.float32, lk.float64, lk.float16, lk.int64, lk.int32
+lk.channels_last, lk.channels_last_3d = "channels_last", "channels_last_3d"
+lk.contiguous_format, lk.preserve_format = "contiguous_format", "preserve_format"
 
 lk.pairs = require("lockstep.pairs")
 

@@ -57,7 +57,8 @@
 ---@field tensor fun(data: any, options?: lk.TensorOptions): lk.Tensor
 ---@field is_tensor fun(value: any): boolean
 ---@field is_freed fun(x: lk.Tensor): boolean
----@field relocate fun(leaf: lk.Tensor, dtype: string, device: string)
+---@field relocate fun(leaf: lk.Tensor, dtype: string, device: string, memory_format?: string)
+---@field memory_format fun(x: lk.Tensor): string
 ---@field to_bytes fun(x: lk.Tensor): string
 ---@field from_bytes fun(bytes: string, shape: integer[], dtype: string): lk.Tensor
 ---

@@ -125,6 +125,55 @@ local function products_agree()
   print(("%d retried, %d plain"):format(counts.retried, counts.plain))
 end
 
+--- Compares a convolution's three passes with the CPU's.
+local function convolutions_agree(format)
+  return function()
+    lk.manual_seed(1)
+    local inputs = { lk.randn({ 2, 4, 4, 3 }):round(), lk.randn({ 6, 2, 2, 2 }):round(), lk.randn({ 6 }):round() }
+    local function observe(device)
+      local x = inputs[1]:to(device, "bfloat16", { memory_format = format }):requires_grad_()
+      local weight = inputs[2]:to(device, "bfloat16"):requires_grad_()
+      local y = F.conv2d(x, weight, inputs[3]:to(device, "bfloat16"), { groups = 2, padding = 1 })
+      y:sum():backward()
+      return { y, x.grad, weight.grad }
+    end
+    local expected = observe("cpu")
+    for i, actual in ipairs(observe("cuda")) do
+      expect.equal(expected[i], actual)
+    end
+    local counts = lk.fallback_stats().convolution
+    print(("%d retried, %d plain"):format(counts.retried, counts.plain))
+  end
+end
+
+describe("a declined convolution #device #simulator", function()
+  for _, case in ipairs({
+    { "nhwc", "contiguous_format" },
+    { "nchw", "channels_last" },
+    { "nchw", "contiguous_format", "on channels-last copies" },
+    { "nhwc,late", "channels_last", "on row-major copies" },
+    { "usual", "channels_last", "with another algorithm" },
+    { "usual,nchw", "contiguous_format", "on channels-last copies" },
+    { "16-bit,late", "contiguous_format", "in float32" },
+    { "16-bit,usual", "channels_last", "in float32" },
+  }) do
+    local kinds, format, form = table.unpack(case)
+    on_simulator(("is right in %s when cuDNN declines %s"):format(format, kinds), function()
+      local result = job.on_ranks(1, convolutions_agree(format), { env = { LOCKSTEP_SIM_DECLINE = kinds } })
+      expect.contains(result.stdout, form and "3 retried, 0 plain" or "0 retried, 0 plain")
+      assert.equal(form and 1 or 0, select(2, result.stderr:gsub("warning: ", "")), result.stderr)
+      expect.contains(result.stderr, form and "It took the call " .. form or "")
+    end)
+  end
+
+  on_simulator("goes to the plain kernel, and is counted, when no form is taken", function()
+    local env = { LOCKSTEP_SIM_DECLINE = "nchw,nhwc" }
+    local result = job.on_ranks(1, convolutions_agree("channels_last"), { env = env })
+    expect.contains(result.stdout, "0 retried, 3 plain")
+    expect.contains(result.stderr, "cuDNN's channels-last convolution in bfloat16 failed its self-check")
+  end)
+end)
+
 describe("a declined product #device #simulator", function()
   for kinds, case in pairs({
     nothing = { counts = "0 retried, 0 plain" },

@@ -81,6 +81,18 @@ describe("ops agree with PyTorch #device", function()
       end)
     end
 
+    local with_formats = those(family.cases, function(case)
+      local first = case.inputs[1]
+      return first and not case.is_dense_only and (#first.shape == 4 or #first.shape == 5)
+    end)
+    if #with_formats > 0 then
+      it(family.name .. ", with channels last", function()
+        compare.each(with_formats, function(case)
+          check(case, expected[case.title], { layout = "channels_last" })
+        end)
+      end)
+    end
+
     local with_variant = those(family.cases, function(case)
       return case.op and declared[case.op .. "_"] and input.is(case.arguments[1])
     end)

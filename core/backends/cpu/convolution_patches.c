@@ -27,6 +27,7 @@ static int64_t band_height(const lk_convolution *c) {
 }
 
 bool lk_patches_suit(const lk_convolution *c) {
+  if (c->axes == 3 || c->channels_last) return false;
   lk_gemm_set set = lk_gemm_best_set();
   bool beats_onednn = set == LK_GEMM_AVX2 || (set == LK_GEMM_AVX512 && c->inputs <= MOST_AVX512_INPUTS);
   return beats_onednn && c->groups == 1 && c->outputs >= LEAST_OUTPUTS && output_area(c) >= LEAST_POSITIONS &&

@@ -51,11 +51,18 @@ static void clear_choice(dnnl_primitive_desc_t *choice) { dnnl_primitive_desc_de
 
 static dnnl_status_t describe(const lk_convolution *sizes, lk_convolution_role role, bool plain,
                               lk_onednn_layout **out) {
-  lk_shape shape = lk_convolution_shape(sizes, role);
-  if (role == LK_CONVOLUTION_WEIGHT && sizes->groups > 1)
-    shape = (lk_shape){5, {sizes->groups, sizes->outputs, sizes->inputs, shape.size[2], shape.size[3]}};
-  dnnl_format_tag_t in_order = shape.ndim == 5 ? dnnl_abcde : dnnl_abcd;
-  return lk_onednn_layout_create(&shape, plain ? in_order : dnnl_format_tag_any, out);
+  static const dnnl_format_tag_t row_major[] = {dnnl_abcd, dnnl_abcde, dnnl_abcdef},
+                                 channels_last[][2] = {{dnnl_acdb, dnnl_acdeb}, {dnnl_abdec, dnnl_abdefc}};
+  lk_shape shape = lk_convolution_shape_in(sizes, role, lk_convolution_library_axes(sizes));
+  bool has_groups = role == LK_CONVOLUTION_WEIGHT && sizes->groups > 1;
+  if (has_groups) { /* They get a dimension of their own. */
+    memmove(shape.size + 1, shape.size, (size_t)shape.ndim++ * sizeof *shape.size);
+    shape.size[0] = sizes->groups;
+    shape.size[1] = sizes->outputs;
+  }
+  dnnl_format_tag_t ours =
+      sizes->channels_last ? channels_last[has_groups][sizes->axes == 3] : row_major[shape.ndim - 4];
+  return lk_onednn_layout_create(&shape, plain ? ours : dnnl_format_tag_any, out);
 }
 
 static void clear_problem(lk_onednn_convolution *problem) {
@@ -66,14 +73,16 @@ static void clear_problem(lk_onednn_convolution *problem) {
 
 static dnnl_status_t choose(const plan_key *key, dnnl_primitive_desc_t *out) {
   const lk_convolution *c = &key->sizes;
-  __attribute__((cleanup(clear_problem)))
-  lk_onednn_convolution problem = {.engine = engine,
-                                   .stride = {c->rows.stride, c->columns.stride},
-                                   .gaps = {c->rows.dilation - 1, c->columns.dilation - 1},
-                                   .padding = {c->rows.padding, c->columns.padding}};
+  __attribute__((cleanup(clear_problem))) lk_onednn_convolution problem = {.engine = engine};
+  for (int i = 0; i < lk_convolution_library_axes(c); i++) {
+    lk_axis axis = lk_convolution_library_axis(c, i);
+    problem.stride[i] = axis.stride;
+    problem.gaps[i] = axis.dilation - 1;
+    problem.padding[i] = axis.padding;
+  }
   /* With one input channel, oneDNN's choice for the weight's gradient is several times slower than our
    * layout. */
-  bool plain = key->written == LK_CONVOLUTION_WEIGHT && c->groups * c->inputs == 1;
+  bool plain = key->written == LK_CONVOLUTION_WEIGHT && c->groups * c->inputs == 1 && !c->channels_last;
   for (int role = 0; role < LK_CONVOLUTION_ROLES; role++)
     LK_ONEDNN_TRY(describe(c, role, plain, &problem.layouts[role]));
   if (key->has_bias)
@@ -182,10 +191,14 @@ static bool is_in_range(const lk_convolution *c) {
   for (int role = 0; role < LK_CONVOLUTION_ROLES; role++) {
     lk_shape shape = lk_convolution_shape(c, role);
     if (shape.size[0] > INT32_MAX) return false;
-    if (lk_shape_product(&shape, role == LK_CONVOLUTION_WEIGHT ? 0 : 1, 4) > MOST_ELEMENTS) return false;
+    if (lk_shape_product(&shape, role == LK_CONVOLUTION_WEIGHT ? 0 : 1, shape.ndim) > MOST_ELEMENTS)
+      return false;
   }
-  return (c->rows.stride | c->rows.padding | c->rows.dilation | c->columns.stride | c->columns.padding |
-          c->columns.dilation) < LARGEST_STEP;
+  for (int i = 0; i < lk_convolution_library_axes(c); i++) {
+    lk_axis axis = lk_convolution_library_axis(c, i);
+    if ((axis.stride | axis.padding | axis.dilation) >= LARGEST_STEP) return false;
+  }
+  return true;
 }
 
 lk_status lk_onednn_convolve(lk_device *device, const lk_convolution_arguments *arguments, bool *done) {

@@ -12,19 +12,22 @@ LK_BEGIN_C
   X(cudnnCreate)                                    \
   X(cudnnSetStream)                                 \
   X(cudnnCreateTensorDescriptor)                    \
-  X(cudnnSetTensor4dDescriptor)                     \
+  X(cudnnSetTensorNdDescriptor)                     \
   X(cudnnDestroyTensorDescriptor)                   \
   X(cudnnCreateFilterDescriptor)                    \
-  X(cudnnSetFilter4dDescriptor)                     \
+  X(cudnnSetFilterNdDescriptor)                     \
   X(cudnnDestroyFilterDescriptor)                   \
   X(cudnnCreateConvolutionDescriptor)               \
-  X(cudnnSetConvolution2dDescriptor)                \
+  X(cudnnSetConvolutionNdDescriptor)                \
   X(cudnnSetConvolutionGroupCount)                  \
   X(cudnnSetConvolutionMathType)                    \
   X(cudnnDestroyConvolutionDescriptor)              \
   X(cudnnGetConvolutionForwardWorkspaceSize)        \
   X(cudnnGetConvolutionBackwardDataWorkspaceSize)   \
   X(cudnnGetConvolutionBackwardFilterWorkspaceSize) \
+  X(cudnnGetConvolutionForwardAlgorithm_v7)         \
+  X(cudnnGetConvolutionBackwardDataAlgorithm_v7)    \
+  X(cudnnGetConvolutionBackwardFilterAlgorithm_v7)  \
   X(cudnnConvolutionForward)                        \
   X(cudnnConvolutionBackwardData)                   \
   X(cudnnConvolutionBackwardFilter)

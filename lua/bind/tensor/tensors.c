@@ -3,6 +3,7 @@
 #include "bind/tensor/tensor.h"
 
 #include "comm/progress.h"
+#include "tensor/format.h"
 
 #include <string.h>
 
@@ -124,7 +125,13 @@ static int element_size(lua_State *L) {
 }
 
 static int is_contiguous(lua_State *L) {
-  lua_pushboolean(L, lk_tensor_is_contiguous(bind_peek_tensor(L, 1, "is_contiguous")));
+  const lk_tensor *x = bind_peek_tensor(L, 1, "is_contiguous");
+  BIND_ARGUMENTS(L, "is_contiguous", 2, "string? memory_format");
+  const char *format = in[0].given ? in[0].string : "contiguous_format";
+  int ndim = strcmp(format, "channels_last") == 0 ? 4 : strcmp(format, "channels_last_3d") == 0 ? 5 : 0;
+  bool fits = !ndim || ndim == lk_tensor_ndim(x), channels_last = false;
+  if (fits) BIND_CALL(L, "is_contiguous", lk_format_parse(format, x, &channels_last));
+  lua_pushboolean(L, fits && lk_tensor_is_dense_as(x, channels_last));
   return 1;
 }
 
@@ -185,9 +192,22 @@ static int mark_replaced(lua_State *L) {
 }
 
 static int relocate(lua_State *L) {
-  BIND_ARGUMENTS(L, "to", 1, "tensor x, dtype dtype, device device");
-  BIND_CALL(L, "to", lk_tensor_relocate(in[0].tensor, in[1].dtype, in[2].device));
+  BIND_ARGUMENTS(L, "to", 1, "tensor x, dtype dtype, device device, string? memory_format");
+  bool channels_last = false;
+  BIND_CALL(L, "to", lk_format_parse(in[3].given ? in[3].string : NULL, in[0].tensor, &channels_last));
+  BIND_CALL(L, "to", lk_tensor_relocate(in[0].tensor, in[1].dtype, in[2].device, channels_last));
   return 0;
+}
+
+static const char *channels_last_name(const lk_tensor *x) {
+  return lk_tensor_ndim(x) == 4 ? "channels_last" : "channels_last_3d";
+}
+
+/* memory_format(x) names the format that x passes on to results. */
+static int memory_format(lua_State *L) {
+  const lk_tensor *x = bind_peek_tensor(L, 1, "memory_format");
+  lua_pushstring(L, lk_tensor_keeps_channels_last(x) ? channels_last_name(x) : "contiguous_format");
+  return 1;
 }
 
 static size_t bytes_of(const lk_tensor *tensor) {
@@ -224,6 +244,7 @@ void bind_open_tensors(lua_State *L) {
                                        {"mark_running_replica", mark_running_replica},
                                        {"mark_replaced", mark_replaced},
                                        {"relocate", relocate},
+                                       {"memory_format", memory_format},
                                        {"to_bytes", to_bytes},
                                        {"from_bytes", from_bytes},
                                        {NULL, NULL}};

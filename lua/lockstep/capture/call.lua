@@ -120,7 +120,8 @@ function captured_call.capture(party, fn, arguments, device)
   self.replay_hooks = new_replay_hooks()
   local inputs, versions, left_out = arguments.inputs, {}, {}
   for i, input in ipairs(inputs) do
-    self.buffers[i] = ops.empty(input.shape, { dtype = input.dtype, device = device }):copy_(input)
+    self.buffers[i] = ops.empty(input.shape, { dtype = input.dtype, device = device })
+      :contiguous({ memory_format = core.memory_format(input) }):copy_(input)
     versions[i] = core.version(self.buffers[i])
   end
   collectgarbage() -- a dead handle to a gradient would count as the script keeping it

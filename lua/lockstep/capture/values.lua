@@ -42,7 +42,7 @@ local function describe(value, into, words, places)
     word = "}"
   elseif core.is_tensor(value) and not value.requires_grad then
     into.inputs[#into.inputs + 1], places[value] = value, #words + 1
-    word = ("%s[%s]%s"):format(value.dtype, table.concat(value.shape, ","), value.device)
+    word = ("%s[%s]%s %s"):format(value.dtype, table.concat(value.shape, ","), value.device, core.memory_format(value))
   else -- the gradient of a tensor must reach that very tensor
     into.objects[#into.objects + 1] = value
     word = ("%p"):format(value)

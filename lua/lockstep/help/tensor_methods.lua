@@ -51,10 +51,11 @@ function Tensor:numel() end
 ---@return integer bytes
 function Tensor:element_size() end
 
---- Whether the elements lie in row-major order with no gaps.
----@usage x:is_contiguous()
+--- Whether the elements lie in row-major order, or in that of memory_format, with no gaps.
+---@usage x:is_contiguous({ memory_format })
+---@param options? { memory_format?: string }
 ---@return boolean
-function Tensor:is_contiguous() end
+function Tensor:is_contiguous(options) end
 
 --- Whether the dtype is float32, float64, bfloat16 or float16.
 ---@usage x:is_floating_point()

@@ -278,23 +278,27 @@ function Module:requires_grad_(required)
 end
 
 --- Moves to a device, or converts floating-point tensors to a dtype. Parameters keep their identity.
----@usage module:to(device or dtype)
----@param ... string|{ dtype?: string, device?: string }
+--- A memory_format applies to the tensors that have its number of dimensions.
+---@usage module:to(device or dtype, { memory_format })
+---@param ... string|{ dtype?: string, device?: string, memory_format?: string }
 ---@return lk.Module
 function Module:to(...)
-  local moved = {}
+  local moved, options = {}, select(-1, nil, ...)
+  local format = type(options) == "table" and rawget(options, "memory_format") or nil
+  local nothing = format == "channels_last_3d" and { 0, 1, 1, 1, 1 } or { 0, 1, 1, 1 }
   for _, entry in ipairs(registry.entries(check.argument("to", "self", self, module_kind))) do
     local tensor = entry.value
     if entry.kind ~= "module" and not entry.repeated then
-      local like = ops.empty({ 0 }, { dtype = tensor.dtype, device = tensor.device }):to(...)
+      local like = ops.empty(nothing, { dtype = tensor.dtype, device = tensor.device }):to(...)
       if tensor:is_floating_point() and not like:is_floating_point() then
         errors.raise("to", "a module can be converted only to a floating-point dtype, not %s", like.dtype)
       end
       local dtype = tensor:is_floating_point() and like.dtype or tensor.dtype
+      local own_format = (tensor:dim() == #nothing or format == "contiguous_format") and format or nil
       if entry.kind == "parameter" then
-        core.relocate(tensor, dtype, like.device)
+        core.relocate(tensor, dtype, like.device, own_format)
       else
-        moved[tensor] = tensor:to(dtype, like.device)
+        moved[tensor] = tensor:to(dtype, like.device, { memory_format = own_format })
       end
     end
     if entry.kind == "buffer" then

@@ -57,7 +57,7 @@ local OPTIONS = {
   copy = { of = "to", harmless = only(false), advice = "call :clone() on the result" },
   memory_format = {
     harmless = only("contiguous_format", "preserve_format"),
-    advice = "there is no channels-last layout; leave it out",
+    advice = "call :contiguous({ memory_format = ... }) on the result",
   },
   layout = { beside = "device", harmless = only("strided"), advice = "there are no sparse tensors" },
   pin_memory = { { beside = "requires_grad", harmless = boolean }, { of = "Loader randperm", harmless = boolean } },

@@ -19,6 +19,11 @@ function layouts.transposed(x)
   return x:permute(reversed):clone():permute(reversed)
 end
 
+--- The second dimension varies fastest, and results may follow that.
+function layouts.channels_last(x)
+  return x:clone({ memory_format = ({ [4] = "channels_last", [5] = "channels_last_3d" })[x:dim()] })
+end
+
 --- Every second element of a larger tensor, from an offset. Reading the gaps would spoil a result.
 function layouts.stepped(x)
   local shape = table.move(x.shape, 1, x:dim(), 1, {})

@@ -25,8 +25,8 @@ static lk_status convolution(lk_device *device, const void *arguments) {
 #endif
   lk_shape written = lk_convolution_shape(&p->sizes, p->written);
   lk_shape output = lk_convolution_shape(&p->sizes, LK_CONVOLUTION_OUTPUT);
-  lk_cpu_parallel(lk_shape_product(&written, 0, 4), lk_shape_product(&output, 0, 4) * USUAL_TERMS,
-                  by_definition, p);
+  lk_cpu_parallel(lk_shape_product(&written, 0, written.ndim),
+                  lk_shape_product(&output, 0, output.ndim) * USUAL_TERMS, by_definition, p);
   return LK_OK;
 }
 LK_CPU_KERNEL("convolution", convolution);

@@ -32,13 +32,6 @@ __global__ void definition_kernel(lk_convolution_arguments p, Result result) {
   if (at < result.count) result.write(at, lk_convolution_reference(&p, result.dtype, at));
 }
 
-__global__ void bias_kernel(const void *bias, int64_t channels, int64_t area, Result result) {
-  int64_t at = thread_in_grid();
-  if (at >= result.count) return;
-  result.write(at, lk_reference_read(result.dtype, result.data, at) +
-                       lk_reference_read(result.dtype, bias, at / area % channels));
-}
-
 } // namespace
 } // namespace lk
 
@@ -49,12 +42,4 @@ lk_status lk_cuda_convolve_by_definition(lk_device *device, lk_dtype dtype,
                                   lk::definition_kernel<LK_CONVOLUTION_WEIGHT>,
                                   lk::definition_kernel<LK_CONVOLUTION_OUTPUT>};
   return lk::launch(device, kernels[arguments->written], lk::blocks_for(result.count), *arguments, result);
-}
-
-lk_status lk_cuda_add_convolution_bias(lk_device *device, lk_dtype dtype,
-                                       const lk_convolution_arguments *arguments) {
-  const lk_convolution &c = arguments->sizes;
-  lk::Result result = lk::result_of(*arguments, dtype);
-  return lk::launch(device, lk::bias_kernel, lk::blocks_for(result.count), arguments->bias,
-                    c.groups * c.outputs, c.rows.output * c.columns.output, result);
 }
