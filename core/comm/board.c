@@ -100,12 +100,12 @@ static bool agree(const lk_descriptor *a, const lk_descriptor *b) {
   bool paired = a->kind == LK_SEND || a->kind == LK_RECV;
   if (!paired && (a->kind != b->kind || a->op != b->op || a->peer != b->peer)) return false;
   if (!lk_purposes_agree(a->purpose, b->purpose) || a->captured_as != b->captured_as) return false;
-  if (a->checksum != b->checksum) return false;
+  if (a->checksum != b->checksum || a->has_equal_parts != b->has_equal_parts) return false;
   if (a->kind == LK_SCATTER)
     return a->device_type == b->device_type || a->device_type < 0 || b->device_type < 0;
   if (a->device_type != b->device_type || a->dtype != b->dtype || a->shape.ndim != b->shape.ndim)
     return false;
-  for (int dim = a->kind == LK_ALL_GATHER || a->kind == LK_GATHER; dim < a->shape.ndim; dim++) {
+  for (int dim = lk_collective_gathers(a->kind) && !a->has_equal_parts; dim < a->shape.ndim; dim++) {
     if (a->shape.size[dim] != b->shape.size[dim]) return false;
   }
   return true;

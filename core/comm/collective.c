@@ -33,6 +33,41 @@ static bool needs_copy(const lk_tensor *tensor, bool async) {
   return !lk_tensor_is_contiguous(tensor) || (async && tensor->storage->lender);
 }
 
+/* A transport can gather in place, if the input is this rank's part of the output. Any other input that
+ * shares the output's memory is copied first. */
+static bool copies_input(const lk_work *work, const lk_request *request) {
+  const lk_tensor *input = request->tensor, *output = request->output;
+  if (needs_copy(input, request->async)) return true;
+  if (!output || output->storage != input->storage) return false;
+  return !lk_tensor_is_contiguous(output) ||
+         input->layout.offset != output->layout.offset + work->group->index * input->numel;
+}
+
+/* Any other shape with enough elements would be filled in an order that the caller cannot have meant. */
+static bool holds_parts(const lk_shape *whole, const lk_shape *part, int count) {
+  if (whole->ndim == 1) return whole->size[0] == count * lk_shape_product(part, 0, part->ndim);
+  int is_stack = whole->ndim == part->ndim + 1;
+  if (whole->ndim == 0 || whole->ndim != part->ndim + is_stack) return false;
+  for (int dim = 1; dim < whole->ndim; dim++) {
+    if (whole->size[dim] != part->size[dim - is_stack]) return false;
+  }
+  return whole->size[0] == count * (is_stack ? 1 : part->size[0]);
+}
+
+static lk_status check_output(const lk_work *work, const lk_request *request) {
+  const lk_tensor *input = request->tensor, *output = request->output;
+  LK_REQUIRE(request->kind == LK_ALL_GATHER, "only an all_gather can be given its output");
+  LK_REQUIRE(output->dtype == input->dtype && output->storage->device == input->storage->device,
+             "the output is %s on %s, but the input is %s on %s", lk_dtype_name(output->dtype),
+             output->storage->device->name, lk_dtype_name(input->dtype), input->storage->device->name);
+  LK_REQUIRE(holds_parts(&output->layout.shape, &input->layout.shape, work->group->size),
+             "the output, which comes first, has shape %s, but must be %d inputs of shape %s joined along "
+             "dimension 1, stacked or flattened",
+             LK_SHAPE_TEXT(&output->layout.shape), work->group->size, LK_SHAPE_TEXT(&input->layout.shape));
+  LK_TRY(lk_tensor_check_writable(output));
+  return lk_claims_check_queued(output, true, needs_copy(output, request->async) ? NULL : work->channel);
+}
+
 static lk_status check_tensor(const lk_work *work, const lk_request *request) {
   lk_collective_kind kind = request->kind;
   const lk_tensor *tensor = request->tensor;
@@ -40,10 +75,11 @@ static lk_status check_tensor(const lk_work *work, const lk_request *request) {
   LK_REQUIRE(tensor, "expected a tensor, got nil");
   const lk_shape *shape = &tensor->layout.shape;
   if (changes_input(work, kind)) LK_TRY(lk_tensor_check_writable(tensor));
+  if (request->output) LK_TRY(check_output(work, request));
   /* The call runs after the earlier ones in its channel, so their claims do not matter, unless it makes a
    * copy at once. */
   LK_TRY(lk_claims_check_queued(tensor, changes_input(work, kind),
-                                needs_copy(tensor, request->async) ? NULL : work->channel));
+                                copies_input(work, request) ? NULL : work->channel));
   LK_REQUIRE(!lk_collective_reduces(kind) || request->op != LK_AVG || lk_dtype_is_floating(tensor->dtype),
              "op \"avg\" needs a floating-point tensor, got %s", lk_dtype_name(tensor->dtype));
   if (lk_collective_is_in_place(kind) || lk_collective_gathers(kind) || request->rows) return LK_OK;
@@ -63,6 +99,7 @@ static void describe(const lk_request *request, lk_descriptor *call) {
   if (tensor) call->shape = tensor->layout.shape;
   if (request->purpose) snprintf(call->purpose, sizeof call->purpose, "%s", request->purpose);
   call->checksum = request->checksum;
+  call->has_equal_parts = request->output != NULL;
   if (request->site)
     call->site = *request->site;
   else if (lk_embedder_get()->locate_line)
@@ -114,11 +151,20 @@ static lk_status connect(lk_work *work, lk_device *device) {
   return LK_OK;
 }
 
-static lk_status stage(lk_work *work, lk_tensor *tensor, bool async) {
+static lk_status stage_output(lk_work *work, lk_tensor *output, bool async) {
+  lk_in_place_opaque(output, lk_descriptor_name(&work->call));
+  if (!needs_copy(output, async)) return lk_tensor_alias(output, output->layout, &work->output);
+  LK_TRY(lk_tensor_alias(output, output->layout, &work->target));
+  return lk_tensor_new(&output->layout.shape, output->dtype, output->storage->device, &work->output);
+}
+
+static lk_status stage(lk_work *work, const lk_request *request) {
+  lk_tensor *tensor = request->tensor;
+  if (request->output) LK_TRY(stage_output(work, request->output, request->async));
   LK_TRY(lk_tensor_alias(tensor, tensor->layout, &work->input));
   work->changes_input = changes_input(work, work->call.kind);
   if (work->changes_input) lk_in_place_opaque(tensor, lk_collective_name(work->call.kind));
-  if (!needs_copy(tensor, async)) return LK_OK;
+  if (!copies_input(work, request)) return LK_OK;
   if (work->changes_input) lk_tensor_share(work->input, &work->target);
   return lk_tensor_duplicate(tensor, tensor->dtype, tensor->storage->device, &work->input);
 }
@@ -158,10 +204,10 @@ static lk_status begin(lk_work *work, const lk_request *request) {
     for (int member = 0; member < size; member++)
       work->rows[member] = request->rows ? request->rows[member] : -1;
   }
-  if (tensor) LK_TRY(stage(work, tensor, request->async));
+  if (tensor) LK_TRY(stage(work, request));
 
   bool queued = work->transport && work->transport->queued;
-  work->prepared = !lk_collective_gathers(kind) && kind != LK_SCATTER;
+  work->prepared = request->output || (!lk_collective_gathers(kind) && kind != LK_SCATTER);
   work->call.eager = work->prepared && (queued ? may_launch_unverified(work) : kind == LK_SEND);
   if (work->prepared && work->transport) LK_TRY(lk_work_prepare(work));
   LK_TRY(lk_progress_submit(work, request->async));
@@ -178,9 +224,11 @@ static lk_status begin(lk_work *work, const lk_request *request) {
 lk_status lk_collective_start(lk_group *group, const lk_request *request, lk_work **out) {
   LK_TRY(lk_progress_check_may_start());
   LK_TRY(lk_works_tidy(request->tensor));
+  if (request->output) LK_TRY(lk_works_tidy(request->output));
   lk_work *work = NULL;
   LK_TRY(LK_NEW(work, 1));
   work->group = group;
+  work->is_divided = request->is_divided;
   work->is_not_replayed = request->is_not_replayed;
   lk_status status = begin(work, request);
   if (status != LK_OK) {
@@ -189,8 +237,7 @@ lk_status lk_collective_start(lk_group *group, const lk_request *request, lk_wor
   }
   lk_work_track(work);
   /* A call with a purpose comes from the library, which orders its own accesses to the tensor. */
-  if (request->async && !request->purpose && uses_tensor(work, request->kind))
-    lk_work_claim(work, request->tensor);
+  if (request->async && !request->purpose && uses_tensor(work, request->kind)) lk_work_claim(work, request);
   *out = work;
   return LK_OK;
 }

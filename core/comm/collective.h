@@ -55,6 +55,9 @@ void lk_group_verify_series(lk_group *group);
 typedef struct lk_request {
   lk_collective_kind kind;
   lk_tensor *tensor;
+  /* An all_gather may be given the tensor to fill, and then makes no new one. All ranks must give the same
+   * rows, so on a GPU it is launched without waiting for their descriptors. */
+  lk_tensor *output;
   lk_reduce_op op;
   int64_t peer;        /* This is the source or the destination, as a rank of the world. */
   bool async;          /* The caller will do other work before it waits. */
@@ -63,6 +66,8 @@ typedef struct lk_request {
   uint32_t checksum;   /* Ranks must agree on this too, but reports do not show it. The reducer sets it. */
   const int64_t *rows; /* A reduce_scatter gives each member this many rows. NULL means equal parts. */
   const lk_site *site; /* If it is NULL, the locator is asked. */
+  /* The op is LK_AVG, but every member has already divided its tensor by their number. */
+  bool is_divided;
   /* The call is on the CPU and only decides what a capture will hold, so a replay need not repeat it. */
   bool is_not_replayed;
 } lk_request;

@@ -46,7 +46,8 @@ static lk_status refuse_backward(lk_node *node, lk_tensor *const *grad, lk_tenso
 /* Returns whether the call makes a new tensor from this rank's input. An in-place call needs no node, because
  * it marks its tensor as changed in a way that autograd cannot follow. */
 static bool makes_result_from_input(const lk_request *request) {
-  if (!request->tensor || request->kind == LK_BARRIER || lk_collective_is_in_place(request->kind))
+  if (!request->tensor || request->output || request->kind == LK_BARRIER ||
+      lk_collective_is_in_place(request->kind))
     return false;
   return request->kind != LK_SCATTER || request->peer == lk_job_rank();
 }
@@ -78,10 +79,34 @@ static lk_status attach_node(lk_node *node, const lk_work *work) {
   return LK_OK;
 }
 
+static lk_status refuse_given_output(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  (void)grad, (void)into;
+  return LK_FAIL(
+      LK_ERROR_AUTOGRAD,
+      "all_gather_into_tensor at %s has no gradient. Use all_gather, which has, or detach its input",
+      ((const lk_site *)node->state)->text);
+}
+
+/* The node leads nowhere, so an output that is filled in every step keeps no graph alive. A parameter that is
+ * filled stays a parameter. */
+static lk_status mark_given_output(const lk_request *request, const lk_work *work) {
+  static const lk_node_type type = {"all_gather_into_tensor", sizeof(lk_site),
+                                    .backward = refuse_given_output};
+  lk_tensor *output = request->output, *base = lk_tensor_base(output) ? lk_tensor_base(output) : output;
+  if (!lk_graph_needed(&request->tensor, 1) || lk_tensor_requires_grad(base)) return LK_OK;
+  lk_node *node = NULL;
+  LK_TRY(lk_node_new(&type, NULL, 0, 1, &node));
+  *(lk_site *)node->state = work->call.site;
+  lk_node_attach(node, 0, output);
+  lk_node_release(node);
+  return LK_OK;
+}
+
 lk_status lk_differentiable_start(lk_group *group, const lk_request *request, lk_differentiable *out) {
   *out = (lk_differentiable){0};
   lk_status status = make_node(group, request, &out->node);
   if (status == LK_OK) status = lk_collective_start(group, request, &out->work);
+  if (status == LK_OK && request->output) status = mark_given_output(request, out->work);
   if (status != LK_OK) lk_differentiable_release(out);
   return status;
 }

@@ -7,12 +7,12 @@ static lk_status allocate_parts(lk_work *work, const lk_descriptor *like) {
   lk_shape shape = like->shape.ndim ? like->shape : (lk_shape){1, {1}};
   int64_t row = lk_shape_product(&shape, 1, shape.ndim), total_rows = 0;
   for (int member = 0; member < size; member++) {
-    if (work->rows[member] < 0) work->rows[member] = shape.size[0] / size;
+    if (work->rows[member] < 0) work->rows[member] = shape.size[0] / (like->has_equal_parts ? 1 : size);
     total_rows += work->rows[member];
     work->offsets[member + 1] = total_rows * row;
   }
   work->transfer.offsets = work->offsets;
-  if (kind == LK_GATHER && !lk_work_is_root(work)) return LK_OK;
+  if (work->output || (kind == LK_GATHER && !lk_work_is_root(work))) return LK_OK;
   shape.size[0] =
       lk_collective_gathers(kind) || kind == LK_ALL_TO_ALL ? total_rows : work->rows[work->group->index];
   return lk_tensor_new(&shape, like->dtype,
@@ -34,9 +34,11 @@ lk_status lk_work_prepare(lk_work *work) {
   transfer->op = like->op;
   if (like->dtype == LK_BOOL)
     transfer->op = like->op == LK_SUM || like->op == LK_MAX_OP ? LK_MAX_OP : LK_MIN_OP;
-  /* NCCL would round 1 / n to 16 bits, which biases every gradient. */
-  work->divides = work->transport->queued && like->op == LK_AVG && lk_dtype_size(like->dtype) == 2;
-  if (work->divides) transfer->op = LK_SUM;
+  /* NCCL averages by scaling each term. NVLink SHARP cannot do that, and in 16 bits the rounded 1 / n would
+   * bias every gradient. */
+  bool only_sums = like->op == LK_AVG && (work->transport->queued || work->is_divided);
+  if (only_sums) transfer->op = LK_SUM;
+  work->divides = only_sums && !work->is_divided && work->group->size > 1;
   transfer->count = work->input ? work->input->numel : 0;
   transfer->input =
       work->input && (like->kind != LK_SCATTER || lk_work_is_root(work)) ? lk_tensor_data(work->input) : NULL;

@@ -62,7 +62,8 @@ static lk_status deliver(lk_work *work) {
                                    (lk_operand[]){LK_TENSOR(result), LK_INTEGER(work->group->size)}));
   }
   if (work->target) LK_TRY(lk_tensor_copy(work->target, result));
-  if (result && work->changes_input) (work->target ? work->target : result)->storage->version++;
+  if (result && (work->changes_input || work->call.has_equal_parts))
+    (work->target ? work->target : result)->storage->version++;
   return LK_OK;
 }
 
@@ -70,6 +71,7 @@ static void complete(lk_work *work) {
   work->is_awaited = true;
   lk_progress_await(work);
   lk_claim_withdraw(&work->claim);
+  lk_claim_withdraw(&work->output_claim);
   lk_status status = deliver(work);
   if (status != LK_OK) lk_work_fail(work, status);
   work->delivered = true;
@@ -78,6 +80,7 @@ static void complete(lk_work *work) {
   if (work->released) TAILQ_REMOVE(&abandoned, work, in_abandoned);
   lk_tensor_clear(&work->input);
   lk_tensor_clear(&work->target);
+  if (work->call.has_equal_parts) lk_tensor_clear(&work->output);
 }
 
 lk_status lk_work_wait(lk_work *work, lk_tensor **result) {
@@ -115,19 +118,24 @@ static bool is_of_this_generation(const lk_work *work) {
 /* A claim holds only in its own generation. A cancelled call claims nothing, and a typed line may look at the
  * tensors of a paused script. */
 static bool is_in_force(const lk_claim *claim) {
-  return is_of_this_generation((const lk_work *)((const char *)claim - offsetof(lk_work, claim)));
+  return ((const lk_channel *)claim->queue)->board.name.generation == lk_generation();
 }
 
-void lk_work_claim(lk_work *work, const lk_tensor *tensor) {
-  const lk_tensor *alias = work->target ? work->target : work->input;
-  if (alias->storage != tensor->storage) return; /* The call only reads the tensor, and has a copy of it. */
-  work->claim = (lk_claim){.tensor = alias,
-                           .writes = work->changes_input,
-                           .queue = work->channel,
-                           .call = lk_collective_name(work->call.kind),
-                           .site = work->call.site.text,
-                           .is_in_force = is_in_force};
-  lk_claim_stake(&work->claim);
+static void stake(const lk_work *work, lk_claim *claim, const lk_tensor *alias, bool writes) {
+  *claim = (lk_claim){.tensor = alias,
+                      .writes = writes,
+                      .queue = work->channel,
+                      .call = lk_descriptor_name(&work->call),
+                      .site = work->call.site.text,
+                      .is_in_force = is_in_force};
+  lk_claim_stake(claim);
+}
+
+void lk_work_claim(lk_work *work, const lk_request *request) {
+  if (request->output) stake(work, &work->output_claim, work->target ? work->target : work->output, true);
+  const lk_tensor *alias = work->target && work->changes_input ? work->target : work->input;
+  /* Otherwise the call only reads the tensor, and has a copy of it. */
+  if (alias->storage == request->tensor->storage) stake(work, &work->claim, alias, work->changes_input);
 }
 
 /* Completes a work that the script never waited for. One from an earlier generation was cancelled, which the
@@ -136,8 +144,8 @@ static lk_status complete_unasked(lk_work *work) {
   lk_status status = lk_work_wait(work, NULL);
   if (!is_of_this_generation(work)) status = LK_OK;
   if (status != LK_OK) {
-    lk_error_prefix("the async %s at %s was never waited for, and failed",
-                    lk_collective_name(work->call.kind), work->call.site.text);
+    lk_error_prefix("the async %s at %s was never waited for, and failed", lk_descriptor_name(&work->call),
+                    work->call.site.text);
   }
   if (work->released) lk_work_destroy(work);
   return status;

@@ -26,12 +26,13 @@ struct lk_work {
   /* These belong to the script's thread. The tensors are aliases, so their memory stays valid whatever the
    * script does. */
   lk_tensor *input, *output;
-  lk_tensor *target; /* If `input` had to be a copy, an in-place result is written back here. */
-  lk_claim claim;    /* An async call claims its tensor until it is delivered. */
+  lk_tensor *target;     /* If the caller's tensor had to be copied, the result is written back here. */
+  lk_claim claim;        /* An async call claims its tensor until it is delivered. */
+  lk_claim output_claim; /* It claims an output that it was given too. */
   lk_event *queued;
-  uint64_t capture;     /* This is the number of the graph capture that holds the call, or 0. */
-  bool divides;         /* The call is an average, of which the transport takes only the sum. */
-  bool is_not_replayed; /* See lk_request. */
+  uint64_t capture;                 /* This is the number of the graph capture that holds the call, or 0. */
+  bool divides;                     /* The call is an average, of which the transport takes only the sum. */
+  bool is_divided, is_not_replayed; /* See lk_request. */
   bool changes_input;
   bool is_awaited; /* A wait for it has begun, and a prompt may be running inside that wait. */
   bool delivered, released;
@@ -58,8 +59,8 @@ lk_status lk_work_status(const lk_work *work);
 void lk_work_track(lk_work *work);
 /* Frees a work that is not tracked. */
 void lk_work_destroy(lk_work *work);
-/* Forbids the uses of the tensor that would race with the work, until the work is delivered. */
-void lk_work_claim(lk_work *work, const lk_tensor *tensor);
+/* Forbids the uses of the request's tensors that would race with the work, until the work is delivered. */
+void lk_work_claim(lk_work *work, const lk_request *request);
 /* Allocates the result and completes `transfer`. A gather or a scatter must first be agreed, because the
  * other descriptors give its sizes. Call it on the script's thread, without the progress lock. */
 lk_status lk_work_prepare(lk_work *work);

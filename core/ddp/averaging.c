@@ -1,19 +1,48 @@
 /* A bucket is averaged as it is, or compressed to 16 bits, or by the embedder's hook. */
 #include "ddp/state.h"
 
+#include "kernels/bucket.h"
 #include "ops/elementwise.h"
 #include "tensor/copy.h"
 
 #include <stdio.h>
 
+static lk_kernel scale_kernel = {.name = "scale_bucket"}, nonfinite_kernel = {.name = "find_nonfinite"};
+
 static lk_status scale(lk_tensor *tensor, double factor) {
   return lk_elementwise_in_place(lk_formula_mul, (lk_operand[]){LK_TENSOR(tensor), LK_REAL(factor)});
+}
+
+/* NCCL only sums, so the scan divides too, which saves a pass over the sum. Every rank must give the same
+ * answer. A bucket of 16 bits is divided afterwards, since its small gradients would be lost. */
+static bool is_divided_first(const lk_reducer *reducer, const lk_tensor *buffer) {
+  return !buffer->storage->device->table->host_memory && lk_dtype_size(buffer->dtype) > 2 &&
+         reducer->averaging != LK_AVERAGE_BY_HOOK && lk_group_size(reducer->options.group) > 1;
+}
+
+lk_status lk_averaging_prepare(lk_reducer *reducer, const lk_bucket *bucket) {
+  const lk_tensor *gradients = bucket->gradients;
+  lk_device *device = gradients->storage->device;
+  lk_monitor *monitor = reducer->options.monitor;
+  int16_t margin = 0;
+  uint32_t *found =
+      monitor ? lk_monitor_begin_scan(monitor, gradients, reducer->reduction.launched == 0, &margin) : NULL;
+  if (gradients->numel == 0) return LK_OK;
+  if (is_divided_first(reducer, gradients)) {
+    lk_scale_bucket_arguments arguments = {lk_tensor_data(gradients), gradients->numel,
+                                           1.0 / lk_group_size(reducer->options.group), margin, found};
+    return lk_kernel_run(&scale_kernel, device, gradients->dtype, &arguments);
+  }
+  if (!found) return LK_OK;
+  lk_finite_piece piece = {lk_tensor_data(gradients), gradients->numel, (int16_t)gradients->dtype, margin, 1};
+  return lk_kernel_run(&nonfinite_kernel, device, LK_FLOAT32,
+                       &(lk_finite_arguments){&piece, 1, found, false});
 }
 
 /* Each rank's share is divided first, so that the sum cannot overflow float16 unless the average does. */
 static lk_status compress(const lk_reducer *reducer, lk_tensor *buffer, lk_tensor **out) {
   lk_dtype dtype = reducer->averaging == LK_AVERAGE_IN_BFLOAT16 ? LK_BFLOAT16 : LK_FLOAT16;
-  LK_TRY(scale(buffer, 1.0 / lk_group_size(reducer->options.group)));
+  if (!is_divided_first(reducer, buffer)) LK_TRY(scale(buffer, 1.0 / lk_group_size(reducer->options.group)));
   return lk_tensor_duplicate(buffer, dtype, buffer->storage->device, out);
 }
 
@@ -33,6 +62,7 @@ lk_status lk_averaging_start(lk_reducer *reducer, int bucket) {
                         .tensor = compressed ? compressed : buffer,
                         .op = compressed ? LK_SUM : LK_AVG,
                         .async = true,
+                        .is_divided = is_divided_first(reducer, buffer),
                         .purpose = purpose.text,
                         .checksum = purpose.checksum};
   LK_TRY(lk_collective_start(reducer->options.group, &request, &reducer->bucket_works[bucket].work));

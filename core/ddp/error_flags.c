@@ -83,11 +83,13 @@ typedef struct flag_summary {
 static void summarise_section(const lk_reducer *reducer, const float *flags, flag_summary *result) {
   int size = group_size(reducer);
   bool has_set[LK_MAX_RANKS] = {0};
+  float one = 0; /* One rank's flag comes to this. On a GPU the tail is summed, and may not be divided. */
   result->rank_count = 0;
   for (int member = size - 1; member >= 0; member--) {
     if (flags[member] == 0) continue;
     has_set[result->first_rank = lk_group_member(reducer->options.group, member)] = true;
     result->rank_count++;
+    one = flags[member];
   }
   if (result->rank_count == 0) return;
   lk_text ranks = lk_text_over(result->ranks, sizeof result->ranks);
@@ -97,7 +99,7 @@ static void summarise_section(const lk_reducer *reducer, const float *flags, fla
   for (int i = 0; i < reducer->count; i++) {
     if (flags[size + i] == 0) continue;
     lk_text_add(&names, "%s%s", names.length ? ", " : "", reducer->params[i].name);
-    if (result->rank_count > 1 && lroundf(flags[size + i] * (float)size) != result->rank_count)
+    if (result->rank_count > 1 && lroundf(flags[size + i] / one) != result->rank_count)
       result->is_unanimous = false;
   }
 }

@@ -10,8 +10,7 @@
 enum { SUM_MARGIN = 9 };
 _Static_assert(LK_MAX_RANKS < 1 << SUM_MARGIN, "the margin must cover a sum over all ranks");
 
-static lk_kernel encode_kernel = {.name = "encode_digests"}, compare_kernel = {.name = "compare_digests"},
-                 nonfinite_kernel = {.name = "find_nonfinite"};
+static lk_kernel encode_kernel = {.name = "encode_digests"}, compare_kernel = {.name = "compare_digests"};
 
 static lk_code_layout layout_of(const lk_monitor *monitor, const lk_tensor *code) {
   return (lk_code_layout){code ? lk_tensor_data(code) : NULL, code ? (int)code->dtype : 0, monitor->members,
@@ -53,16 +52,14 @@ void lk_monitor_mark_finite(lk_monitor *monitor) {
   monitor->gradients_are_finite = monitor->scanned_all;
 }
 
-lk_status lk_monitor_scan_gradients(lk_monitor *monitor, lk_tensor *gradients, bool is_first) {
+uint32_t *lk_monitor_begin_scan(lk_monitor *monitor, const lk_tensor *gradients, bool is_first,
+                                int16_t *margin) {
   bool scans = monitor->members > 1 && monitor->state && monitor->options.refuses_nonfinite &&
                gradients->storage->device == monitor->options.device;
-  monitor->scanned_all = (is_first || monitor->scanned_all) && scans && margin_for(gradients) > 0;
+  *margin = margin_for(gradients);
+  monitor->scanned_all = (is_first || monitor->scanned_all) && scans && *margin > 0;
   monitor->gradients_are_finite = false;
-  if (!scans || gradients->numel == 0) return LK_OK;
-  lk_finite_piece piece = {lk_tensor_data(gradients), gradients->numel, (int16_t)gradients->dtype,
-                           margin_for(gradients), 1};
-  lk_finite_arguments arguments = {&piece, 1, &lk_monitor_header(monitor)->saw_nonfinite, false};
-  return lk_kernel_run(&nonfinite_kernel, monitor->options.device, LK_FLOAT32, &arguments);
+  return scans ? &lk_monitor_header(monitor)->saw_nonfinite : NULL;
 }
 
 static lk_status encode(lk_monitor *monitor, lk_tensor *code, bool has_no_data) {

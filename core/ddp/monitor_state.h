@@ -108,9 +108,11 @@ void lk_monitor_clear_pieces(lk_monitor *monitor);
 
 /* Returns how many elements of the last bucket's tail the monitor needs. */
 int64_t lk_monitor_code_length(const lk_monitor *monitor);
-/* Scans this rank's own gradients before they are averaged, so that a report can say on which rank a NaN
- * arose. */
-lk_status lk_monitor_scan_gradients(lk_monitor *monitor, lk_tensor *gradients, bool is_first);
+/* This rank's own gradients are scanned before they are averaged, so that a report can say on which rank a
+ * NaN arose. Returns the flag that the caller's scan of a bucket must set, or NULL if none is wanted.
+ * `margin` is as in lk_finite_piece. */
+uint32_t *lk_monitor_begin_scan(lk_monitor *monitor, const lk_tensor *gradients, bool is_first,
+                                int16_t *margin);
 /* Is called after a plain average. If every rank's scans found nothing, the step need not read the gradients
  * again. */
 void lk_monitor_mark_finite(lk_monitor *monitor);

@@ -51,9 +51,7 @@ static lk_status fill(lk_reducer *reducer, const lk_bucket *bucket) {
       param->used = lk_slot_of(param)->unreduced;
     LK_TRY(param->used ? lk_leaf_fill_slot(param->leaf) : lk_leaf_fill_slot_apart(param->leaf));
   }
-  if (reducer->options.monitor)
-    LK_TRY(lk_monitor_scan_gradients(reducer->options.monitor, bucket->gradients,
-                                     reducer->reduction.launched == 0));
+  LK_TRY(lk_averaging_prepare(reducer, bucket));
   return reducer->options.check_finite ? flag_nonfinite(reducer, bucket) : LK_OK;
 }
 

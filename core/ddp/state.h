@@ -195,6 +195,9 @@ void lk_handle_device_alarms(void);
 
 /* averaging.c */
 
+/* Makes the one pass over a filled bucket. That looks for numbers that are not finite, if the monitor wants
+ * it, and on a GPU divides the gradients by the number of ranks. */
+lk_status lk_averaging_prepare(lk_reducer *reducer, const lk_bucket *bucket);
 lk_status lk_averaging_start(lk_reducer *reducer, int bucket);
 lk_status lk_averaging_finish(lk_reducer *reducer, int bucket);
 /* In a join, corrects the averaged buckets for gradients that were carried from an earlier reduction. */

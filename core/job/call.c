@@ -7,6 +7,10 @@ static const char *const kind_names[] = {LK_COLLECTIVES(NAME)}, *const op_names[
 
 const char *lk_collective_name(lk_collective_kind kind) { return kind_names[kind]; }
 
+const char *lk_descriptor_name(const lk_descriptor *call) {
+  return call->has_equal_parts ? "all_gather_into_tensor" : kind_names[call->kind];
+}
+
 bool lk_collective_reduces(lk_collective_kind kind) {
   return kind == LK_ALL_REDUCE || kind == LK_REDUCE || kind == LK_REDUCE_SCATTER;
 }
@@ -19,7 +23,7 @@ const char *lk_collective_peer_role(lk_collective_kind kind) {
 void lk_descriptor_describe(const lk_descriptor *call, lk_text *text) {
   const char *role = lk_collective_peer_role(call->kind);
   bool has_tensor = call->device_type >= 0;
-  lk_text_add(text, "%s(", kind_names[call->kind]);
+  lk_text_add(text, "%s(", lk_descriptor_name(call));
   if (has_tensor) lk_text_add(text, "%s %s", lk_dtype_name(call->dtype), LK_SHAPE_TEXT(&call->shape));
   if (call->device_type > LK_DEVICE_CPU)
     lk_text_add(text, " on %s", lk_device_type_name((lk_device_type)call->device_type));

@@ -40,7 +40,8 @@ typedef struct lk_descriptor {
   int peer;
   int device_type; /* It is -1 for a call with no tensor. */
   lk_dtype dtype;
-  bool eager; /* An eager call starts before the other ranks have agreed to it. */
+  bool eager;           /* An eager call starts before the other ranks have agreed to it. */
+  bool has_equal_parts; /* This all_gather was given its output, so all ranks have the same rows. */
   /* For a call in a captured graph, this is its number in its channel at capture, from 1. Otherwise it is 0.
    */
   uint64_t captured_as;
@@ -54,6 +55,8 @@ typedef struct lk_descriptor {
 void lk_descriptor_describe(const lk_descriptor *call, lk_text *text);
 
 const char *lk_collective_name(lk_collective_kind kind);
+/* Returns the name by which a script makes the call. */
+const char *lk_descriptor_name(const lk_descriptor *call);
 bool lk_collective_reduces(lk_collective_kind kind);
 /* Returns "src" or "dst", or NULL for a collective that names no rank. */
 const char *lk_collective_peer_role(lk_collective_kind kind);

@@ -171,6 +171,13 @@ int lk_job_local_rank(void) { return job.local_rank; }
 
 bool lk_job_is_local(int rank) { return !job.remote[rank]; }
 
+int lk_job_local_size(void) {
+  if (!job.spans_hosts) return lk_job_size();
+  int count = 0;
+  for (int rank = 0; rank < lk_job_size(); rank++) count += !job.remote[rank];
+  return count;
+}
+
 bool lk_job_spans_hosts(void) { return job.spans_hosts; }
 
 int lk_job_terminal_columns(void) {

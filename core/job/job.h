@@ -30,7 +30,7 @@ enum { LK_JOB_MEMORY_FD = 3, LK_JOB_CONTROL_FD = 4, LK_JOB_TRACE_FD = 5 };
 #define LK_JOB_VARIABLE "LOCKSTEP_RANK"
 
 /* Change this number whenever the layout of anything that ranks share or exchange changes. */
-#define LK_JOB_MAGIC UINT64_C(0x4c4b4a4f42000009)
+#define LK_JOB_MAGIC UINT64_C(0x4c4b4a4f4200000a)
 
 /* A signal that arrives again within this time is the same request, and not a second one. */
 #define LK_SIGNAL_ECHO_SECONDS 0.03
@@ -110,6 +110,8 @@ double lk_job_timeout(void);
 int lk_job_note_core(void);
 /* Returns this rank's number among those of its host. It may be -1 until the world group exists. */
 int lk_job_local_rank(void);
+/* Returns how many ranks this host has. */
+int lk_job_local_size(void);
 /* Returns whether a rank is on this host. */
 bool lk_job_is_local(int rank);
 bool lk_job_spans_hosts(void);

@@ -32,7 +32,7 @@ static bool is_sound_call(lk_descriptor *call) {
   lk_make_printable(call->site.text, sizeof call->site.text);
   return is_below((int)call->kind, LK_RECV + 1) && is_below((int)call->op, LK_PRODUCT + 1) &&
          is_below(call->peer, lk_job_size()) && is_below((int)call->dtype, LK_DTYPE_COUNT) &&
-         are_sound_flags(&call->eager, 1) &&
+         are_sound_flags(&call->eager, 1) && are_sound_flags(&call->has_equal_parts, 1) &&
          (call->device_type == -1 || is_below(call->device_type, LK_DEVICE_TYPE_COUNT)) &&
          is_sound_shape(&call->shape);
 }

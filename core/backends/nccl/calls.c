@@ -5,11 +5,8 @@ static const ncclDataType_t data_types[LK_DTYPE_COUNT] = {
     [LK_INT64] = ncclInt64,     [LK_FLOAT16] = ncclFloat16, [LK_BFLOAT16] = ncclBfloat16,
     [LK_FLOAT32] = ncclFloat32, [LK_FLOAT64] = ncclFloat64};
 
-static const ncclRedOp_t reduce_ops[] = {[LK_SUM] = ncclSum,
-                                         [LK_AVG] = ncclAvg,
-                                         [LK_MAX_OP] = ncclMax,
-                                         [LK_MIN_OP] = ncclMin,
-                                         [LK_PRODUCT] = ncclProd};
+static const ncclRedOp_t reduce_ops[] = {
+    [LK_SUM] = ncclSum, [LK_MAX_OP] = ncclMax, [LK_MIN_OP] = ncclMin, [LK_PRODUCT] = ncclProd};
 
 static size_t part_count(const lk_transfer *transfer, int member) {
   return (size_t)(transfer->offsets[member + 1] - transfer->offsets[member]);

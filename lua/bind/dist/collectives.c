@@ -11,6 +11,7 @@ typedef struct work_object {
   bind_object object;
   lk_differentiable call;
   lk_collective_kind kind;
+  const char *name;
   int group_size;
 } work_object;
 
@@ -63,18 +64,25 @@ static int group_ranks(lua_State *L) {
   return 1;
 }
 
-/* start(tensor, kind, group, op, peer, async, purpose) returns the work. */
+/* start(tensor, kind, group, op, peer, async, purpose, input) returns the work. An all_gather that is given
+ * `input` fills `tensor`. */
 static int start(lua_State *L) {
   lk_request request = {.kind = (lk_collective_kind)luaL_checkoption(L, 2, NULL, kind_names),
                         .op = (lk_reduce_op)luaL_checkoption(L, 4, "sum", op_names),
                         .peer = luaL_optinteger(L, 5, 0),
                         .async = lua_toboolean(L, 6),
                         .purpose = luaL_optstring(L, 7, NULL)};
-  const char *name = kind_names[request.kind];
+  bool has_input = lua_gettop(L) >= 8;
+  const char *name = has_input ? "all_gather_into_tensor" : kind_names[request.kind];
   lk_group *group = bind_check_group(L, 3, name);
   request.tensor = lua_isnil(L, 1) ? NULL : bind_peek_tensor(L, 1, name);
+  if (has_input) {
+    request.output = bind_peek_tensor(L, 1, name);
+    request.tensor = bind_peek_tensor(L, 8, name);
+  }
   work_object *made = bind_new_object(L, &work_class, sizeof *made);
   made->kind = request.kind;
+  made->name = name;
   made->group_size = lk_group_size(group);
   BIND_CALL(L, name, lk_differentiable_start(group, &request, &made->call));
   return 1;
@@ -84,7 +92,7 @@ static int start(lua_State *L) {
  * so that the result does not stay in memory until the collector finds it. */
 static int wait(lua_State *L) {
   work_object *object = bind_check_object(L, 2, &work_class, "wait");
-  const char *name = kind_names[object->kind];
+  const char *name = object->name;
   bool gathers = object->kind == LK_ALL_GATHER || object->kind == LK_GATHER;
   if (!object->call.work) bind_error(L, name, "the work has ended");
   lua_settop(L, 3);
