@@ -72,6 +72,8 @@ typedef lk_status (*lk_hook_function)(int64_t id, lk_tensor *grad, lk_tensor **r
 /* `id` is the caller's name for the hook. */
 lk_status lk_tensor_add_hook(lk_tensor *tensor, lk_hook_function call, int64_t id);
 
+struct lk_node;
+
 /* A custom function is an op whose backward the caller supplies. */
 typedef struct lk_function {
   const char *name;
@@ -80,6 +82,9 @@ typedef struct lk_function {
   /* Every gradient of a floating-point output is present, and may be overwritten. */
   lk_status (*backward)(int64_t id, const lk_tensor_list *grad_outputs, lk_tensor_list *grad_inputs,
                         bool last_use);
+  /* Under create_graph this is called instead, and may be NULL. It is lent the node (differentiable.h). */
+  lk_status (*differentiable_backward)(int64_t id, struct lk_node *node, const lk_tensor_list *grad_outputs,
+                                       lk_tensor_list *grad_inputs, bool last_use);
 } lk_function;
 
 /* Gives aliases of `outputs`, which were computed from `inputs` with gradients off, that lead back through

@@ -1,18 +1,16 @@
 /* This is the backward pass. Nodes run in the reverse of the order in which they were made, which is
  * deterministic and needs no recursion. A leaf is the exception: it runs as soon as its last gradient has
  * arrived. */
+#include "autograd/differentiable.h"
 #include "autograd/leaf.h"
 #include "autograd/run.h"
 #include "autograd/segment.h"
 #include "base/first_failure.h"
 #include "base/series.h"
 #include "base/trace.h"
+#include "device/capturing.h"
 #include "tensor/copy.h"
 #include "tensor/format.h"
-
-static lk_tensor **grad_at(lk_edge edge) {
-  return &edge.node->run->grads.items[task_of(edge.node)->first_grad + (size_t)edge.output];
-}
 
 static lk_status make_exclusive_as(lk_tensor **grad, bool channels_last) {
   return lk_tensor_is_exclusive_as(*grad, channels_last)
@@ -105,9 +103,7 @@ static lk_status call_hooks(lk_node *node, lk_tensor **grads) {
     LK_AUTO lk_tensor *replacement = NULL;
     LK_TRY(hook->call(hook->id, *grad, &replacement, &hook->expired));
     const lk_tensor *result = replacement ? replacement : *grad;
-    LK_REQUIRE(lk_shape_equal(&result->layout.shape, &output->shape),
-               "a hook returned shape %s for a gradient of shape %s", LK_SHAPE_TEXT(&result->layout.shape),
-               LK_SHAPE_TEXT(&output->shape));
+    LK_TRY(lk_output_check_hook_result(output, result));
     LK_TRY(lk_tensor_alias(result, result->layout, grad));
     LK_TRY(lk_gradient_conform(*grad, &output->shape, output->dtype, output->device, grad));
   }
@@ -130,18 +126,24 @@ static lk_status propagate(lk_run *run, lk_node *node, lk_tensor **grads) {
   return LK_OK;
 }
 
-static lk_status perform(lk_run *run, task *current) {
+static lk_status differentiate(lk_run *run, const task *current) {
   lk_node *node = current->node;
   lk_tensor **grads = &run->grads.items[current->first_grad];
   bool is_leaf = lk_node_leaf(node), arrived = false;
-  LK_TRY(call_hooks(node, grads));
+  if (node->hooks) LK_TRY(call_hooks(node, grads));
   for (int i = 0; i < node->output_count; i++) {
     if (!grads[i]) continue;
     arrived = true;
     if (run->accumulates && (is_leaf || node->outputs[i].keeps_grad))
       LK_TRY(lk_output_accumulate(node, i, grads[i]));
   }
-  if (arrived && current->runs && !is_leaf) LK_TRY(propagate(run, node, grads));
+  return arrived && current->runs && !is_leaf ? propagate(run, node, grads) : LK_OK;
+}
+
+static lk_status perform(lk_run *run, task *current) {
+  lk_node *node = current->node;
+  lk_tensor **grads = &run->grads.items[current->first_grad];
+  LK_TRY(run->creates_graph ? lk_run_differentiate(run, current) : differentiate(run, current));
   if (current->runs && !run->retains_graph) lk_node_drop_saved(node);
   for (int i = 0; i < node->output_count && !current->is_requested; i++) lk_tensor_clear(&grads[i]);
   current->position = ++run->done_count;
@@ -209,6 +211,7 @@ static lk_status seed(lk_edge root, const lk_tensor *output, lk_tensor *gradient
     LK_REQUIRE(lk_shape_equal(&gradient->layout.shape, shape),
                "the gradient has shape %s, but the output has shape %s",
                LK_SHAPE_TEXT(&gradient->layout.shape), LK_SHAPE_TEXT(shape));
+    if (root.node->run->creates_graph) return lk_run_copy_gradient(root, gradient, grad_at(root));
     LK_TRY(lk_tensor_duplicate(gradient, output->dtype, output->storage->device, &first));
   } else {
     LK_REQUIRE(output->numel == 1,
@@ -222,6 +225,7 @@ static lk_status seed(lk_edge root, const lk_tensor *output, lk_tensor *gradient
 
 /* Weighing may communicate, so a rank that has failed takes part too. */
 static lk_status begin_accumulating(lk_run *run) {
+  LK_NO_GRAD();
   lk_first_failure failure = {0};
   lk_first_failure_note(&failure, lk_run_begin_observers(run));
   lk_first_failure_note(&failure, lk_run_weigh(run));
@@ -230,6 +234,7 @@ static lk_status begin_accumulating(lk_run *run) {
 
 static lk_status execute(lk_run *run, lk_edge root, lk_tensor *output, lk_tensor *gradient,
                          const lk_edge *requested, lk_tensor_list *results) {
+  LK_SCOPE(&lk_grad_scope_key, run->creates_graph);
   LK_TRY(lk_run_discover(run, root.node));
   for (int64_t i = 0; i < results->count; i++) {
     if (lk_run_reaches(run, requested[i].node)) task_of(requested[i].node)->is_requested = true;
@@ -237,11 +242,13 @@ static lk_status execute(lk_run *run, lk_edge root, lk_tensor *output, lk_tensor
   LK_TRY(seed(root, output, gradient));
   if (run->accumulates) LK_TRY(begin_accumulating(run));
   LK_TRY(lk_run_select_tasks(run));
+  if (run->creates_graph) LK_TRY(lk_run_check_differentiable(run));
   LK_TRY(perform_all(run));
   for (int64_t i = 0; i < results->count; i++) {
     if (!lk_run_reaches(run, requested[i].node) || !*grad_at(requested[i])) continue;
-    LK_TRY(make_exclusive(grad_at(requested[i])));
-    lk_tensor_share(*grad_at(requested[i]), &results->items[i]);
+    lk_tensor **grad = grad_at(requested[i]);
+    LK_TRY(run->creates_graph ? lk_run_copy_gradient(requested[i], *grad, grad) : make_exclusive(grad));
+    lk_tensor_share(*grad, &results->items[i]);
     lk_leaf *leaf = lk_node_leaf(requested[i].node);
     if (!leaf) continue;
     leaf->slot.returned = lk_storage_stamp_of(results->items[i]->storage);
@@ -276,8 +283,15 @@ lk_status lk_backward(lk_tensor *output, lk_tensor *gradient, bool retain_graph)
   return run_from(&run, output, gradient, NULL, &(lk_tensor_list){0});
 }
 
-lk_status lk_gradients(lk_tensor *output, lk_tensor *gradient, bool retain_graph,
-                       const lk_tensor_list *inputs, lk_tensor_list *out) {
+lk_status lk_backward_with_graph(lk_tensor *output, lk_tensor *gradient, bool retain_graph,
+                                 lk_tensor *token) {
+  LK_TRY(lk_capture_refuse("give a `grad` a history; use lk.autograd.grad with create_graph instead"));
+  lk_run run = {.accumulates = true, .retains_graph = retain_graph, .creates_graph = true, .token = token};
+  return run_from(&run, output, gradient, NULL, &(lk_tensor_list){0});
+}
+
+static lk_status find_gradients(lk_run run, lk_tensor *output, lk_tensor *gradient,
+                                const lk_tensor_list *inputs, lk_tensor_list *out) {
   LK_AUTO_FREE lk_edge *requested = NULL;
   LK_TRY(LK_NEW(requested, inputs->count));
   for (int64_t i = 0; i < inputs->count; i++) {
@@ -286,8 +300,18 @@ lk_status lk_gradients(lk_tensor *output, lk_tensor *gradient, bool retain_graph
   }
   LK_TRY(lk_tensor_list_new(inputs->count, out));
   for (int64_t i = 0; i < inputs->count; i++) requested[i].node->counted.references++;
-  lk_run run = {.retains_graph = retain_graph};
   lk_status status = run_from(&run, output, gradient, requested, out);
   for (int64_t i = 0; i < inputs->count; i++) lk_node_release(requested[i].node);
   return status;
+}
+
+lk_status lk_gradients(lk_tensor *output, lk_tensor *gradient, bool retain_graph,
+                       const lk_tensor_list *inputs, lk_tensor_list *out) {
+  return find_gradients((lk_run){.retains_graph = retain_graph}, output, gradient, inputs, out);
+}
+
+lk_status lk_gradients_with_graph(lk_tensor *output, lk_tensor *gradient, bool retain_graph,
+                                  const lk_tensor_list *inputs, lk_tensor_list *out) {
+  return find_gradients((lk_run){.retains_graph = retain_graph, .creates_graph = true}, output, gradient,
+                        inputs, out);
 }

@@ -39,6 +39,19 @@ static lk_status zeros_like_base(const region *where, const lk_tensor *grad, lk_
   return lk_tensor_alias(flat, where->base, out);
 }
 
+static const lk_node_type overwrite_type, view_type, spread_type;
+
+/* These backwards are one another's transposes. Under create_graph each records the one that it has applied,
+ * and otherwise this does nothing. */
+static lk_status record_region(const lk_node_type *type, const region *where, lk_tensor *grad,
+                               lk_tensor *result) {
+  lk_node *node = NULL;
+  if (!result || !grad->history.node) return LK_OK;
+  LK_TRY(lk_node_record(type, (lk_tensor *[]){grad, NULL}, type == &overwrite_type ? 2 : 1, result, &node));
+  if (node) *(region *)node->state = *where;
+  return LK_OK;
+}
+
 static lk_status overwrite_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
   const region *where = node->state;
   LK_AUTO lk_tensor *written = NULL;
@@ -49,7 +62,9 @@ static lk_status overwrite_backward(lk_node *node, lk_tensor *const *grad, lk_te
   if (lk_node_wants(node, 1))
     LK_TRY(lk_tensor_duplicate_as(written, written->dtype, written->storage->device,
                                   lk_tensor_keeps_channels_last(written), &into[1]));
-  return lk_tensor_fill(written, lk_scalar_integer(0));
+  LK_TRY(lk_tensor_fill(written, lk_scalar_integer(0)));
+  LK_TRY(record_region(&view_type, where, grad[0], into[1]));
+  return record_region(&overwrite_type, where, grad[0], into[0]);
 }
 
 static lk_status view_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
@@ -63,7 +78,17 @@ static lk_status view_backward(lk_node *node, lk_tensor *const *grad, lk_tensor 
   LK_TRY(lk_tensor_sum_to(grad[0], &distinct.shape, &sum));
   LK_TRY(zeros_like_base(where, grad[0], &into[0]));
   LK_TRY(lk_tensor_alias(into[0], distinct, &viewed));
-  return lk_tensor_copy(viewed, sum);
+  LK_TRY(lk_tensor_copy(viewed, sum));
+  return record_region(&spread_type, where, grad[0], into[0]);
+}
+
+/* This is the backward of view_backward. */
+static lk_status spread_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  const region *where = node->state;
+  LK_TRY(zeros_like_base(where, grad[0], &into[0]));
+  LK_TRY(lk_tensor_copy(into[0], grad[0]));
+  LK_TRY(lk_tensor_alias(into[0], where->view, &into[0]));
+  return record_region(&view_type, where, grad[0], into[0]);
 }
 
 static lk_status opaque_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
@@ -75,10 +100,13 @@ static lk_status opaque_backward(lk_node *node, lk_tensor *const *grad, lk_tenso
 }
 
 static const lk_node_type overwrite_type = {"copy_", sizeof(region), .backward = overwrite_backward,
-                                            .is_linear = true};
-static const lk_node_type view_type = {"view", sizeof(region), .backward = view_backward, .is_linear = true};
-static const lk_node_type opaque_type = {"in-place change", sizeof(const char *),
-                                         .backward = opaque_backward};
+                                            .differentiable_backward = overwrite_backward, .is_linear = true};
+static const lk_node_type view_type = {"view", sizeof(region), .backward = view_backward,
+                                       .differentiable_backward = view_backward, .is_linear = true};
+static const lk_node_type spread_type = {"view", sizeof(region), .backward = spread_backward,
+                                         .differentiable_backward = spread_backward};
+static const lk_node_type opaque_type = {"in-place change", sizeof(const char *), .backward = opaque_backward,
+                                         .differentiable_backward = opaque_backward};
 
 static lk_status replace_node(lk_tensor *tensor, const lk_node_type *type, lk_tensor *const *inputs,
                               int count, void **state) {
@@ -86,6 +114,9 @@ static lk_status replace_node(lk_tensor *tensor, const lk_node_type *type, lk_te
   LK_TRY(lk_node_new(type, inputs, count, 1, &node));
   if (tensor->history.node)
     node->outputs[0].keeps_grad = lk_tensor_node(tensor)->outputs[tensor->history.output].keeps_grad;
+  if (tensor->history.on_release)
+    tensor->history.on_release(tensor); /* It now owns the new node's gradient. */
+  node->outputs[0].has_owner = tensor->history.on_release != NULL;
   lk_node_attach(node, 0, tensor);
   *state = node->state;
   lk_node_release(node);

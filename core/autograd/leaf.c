@@ -17,6 +17,18 @@ void lk_leaf_clear_slot(lk_node *node) {
 static const lk_node_type leaf_type = {"leaf", sizeof(lk_leaf), .destroy = lk_leaf_clear_slot,
                                        .is_leaf = true};
 
+static void disown(lk_tensor *tensor) {
+  lk_output *output = &lk_tensor_node(tensor)->outputs[tensor->history.output];
+  LK_AUTO lk_tensor *dropped = NULL;
+  output->has_owner = false;
+  if (output->grad && output->grad->history.node) lk_tensor_move(&output->grad, &dropped);
+}
+
+static void own(lk_tensor *tensor) {
+  lk_tensor_node(tensor)->outputs[tensor->history.output].has_owner = true;
+  tensor->history.on_release = disown;
+}
+
 lk_status lk_tensor_set_requires_grad(lk_tensor *tensor, bool required) {
   if (required == lk_tensor_requires_grad(tensor)) return LK_OK;
   LK_REQUIRE(lk_tensor_is_leaf(tensor), "requires_grad can be changed only on a leaf; use x:detach()");
@@ -26,6 +38,7 @@ lk_status lk_tensor_set_requires_grad(lk_tensor *tensor, bool required) {
     lk_node *node = NULL;
     LK_TRY(lk_node_new(&leaf_type, NULL, 0, 1, &node));
     lk_node_attach(node, 0, tensor);
+    own(tensor);
     lk_node_release(node);
     lk_tensor_clear(&tensor->history.base); /* its history starts here, whatever it viewed */
   }
@@ -159,6 +172,24 @@ lk_status lk_output_accumulate(lk_node *node, int output, lk_tensor *grad) {
   return LK_OK;
 }
 
+lk_status lk_output_replace_gradient(lk_node *node, int output, lk_tensor *grad) {
+  lk_leaf *leaf = lk_node_leaf(node);
+  if (leaf && leaf->frozen) return LK_OK;
+  if (leaf) {
+    LK_TRY(lk_leaf_note_carried(node));
+    leaf->slot.unreduced = leaf->slot.owner != NULL;
+    note_accumulated(leaf, grad);
+  }
+  return lk_tensor_share(grad, &node->outputs[output].grad);
+}
+
+lk_status lk_output_check_hook_result(const lk_output *output, const lk_tensor *result) {
+  LK_REQUIRE(lk_shape_equal(&result->layout.shape, &output->shape),
+             "a hook returned shape %s for a gradient of shape %s", LK_SHAPE_TEXT(&result->layout.shape),
+             LK_SHAPE_TEXT(&output->shape));
+  return LK_OK;
+}
+
 lk_status lk_leaf_lend_gradient(lk_node *node, lk_tensor **out, bool *accumulate) {
   lk_leaf *leaf = lk_node_leaf(node);
   lk_tensor **kept = &node->outputs[0].grad;
@@ -187,7 +218,7 @@ lk_tensor *lk_tensor_grad(const lk_tensor *tensor) {
   lk_node *node = lk_tensor_node(tensor);
   lk_capture_note_gradient(node);
   lk_tensor *grad = node ? node->outputs[tensor->history.output].grad : NULL;
-  if (grad) grad->history.is_gradient = true;
+  if (grad && !grad->history.node) grad->history.is_gradient = true;
   return grad;
 }
 
@@ -228,6 +259,7 @@ lk_status lk_tensor_retain_grad(lk_tensor *tensor) {
   LK_TRY(lk_tensor_edge(tensor, &edge));
   LK_REQUIRE(edge.node, "the tensor does not require a gradient");
   edge.node->outputs[edge.output].keeps_grad = true;
+  own(tensor);
   return LK_OK;
 }
 

@@ -68,6 +68,12 @@ void lk_count_shared_elements(const lk_tensor *tensor);
 /* Adds to the gradient that an output keeps. It may take `grad` over if the caller's is the
  * only reference. */
 lk_status lk_output_accumulate(lk_node *node, int output, lk_tensor *grad);
+/* Makes a new dense tensor, which may have a history, the gradient that an output keeps.
+ *
+ * That history leads back to the node, which is a cycle. Only the output's owner can read the gradient: the
+ * leaf, or the tensor that retains it. The cycle is therefore broken when the owner is released. */
+lk_status lk_output_replace_gradient(lk_node *node, int output, lk_tensor *grad);
+lk_status lk_output_check_hook_result(const lk_output *output, const lk_tensor *result);
 /* Lends the leaf's gradient, or the place for its first one, so that an op can write it directly. It gives
  * NULL where that is not possible. */
 lk_status lk_leaf_lend_gradient(lk_node *node, lk_tensor **out, bool *accumulate);

@@ -25,11 +25,26 @@ struct lk_run {
   size_t task_count, task_capacity, done_count;
   lk_tensor_list grads;
   lk_tensor_list scratch; /* the results of the node that is running */
-  bool accumulates, retains_graph;
+  bool accumulates, retains_graph, creates_graph;
+  lk_tensor *token; /* see lk_backward_with_graph */
   lk_observer *observers, *unfinished;
 };
 
 static inline task *task_of(const lk_node *node) { return &node->run->tasks[node->task]; }
+
+/* Returns the place of the sum of the gradients that have arrived for an edge. */
+static inline lk_tensor **grad_at(lk_edge edge) {
+  return &edge.node->run->grads.items[task_of(edge.node)->first_grad + (size_t)edge.output];
+}
+
+/* create_graph.c */
+
+/* Fails if a node that is to run has no differentiable backward, or if a reducer follows the run. */
+lk_status lk_run_check_differentiable(const lk_run *run);
+/* Calls a task's hooks, keeps its gradients, and passes them on. */
+lk_status lk_run_differentiate(lk_run *run, const task *current);
+/* Gives a recorded copy of a gradient, with the dtype and device of the edge's output. */
+lk_status lk_run_copy_gradient(lk_edge edge, lk_tensor *grad, lk_tensor **out);
 
 /* engine.c */
 

@@ -15,7 +15,8 @@ static lk_status copy_backward(lk_node *node, lk_tensor *const *grad, lk_tensor 
 }
 
 static lk_status copy(lk_tensor *x, lk_dtype dtype, lk_device *device, bool channels_last, lk_tensor **out) {
-  static const lk_node_type type = {"copy", .backward = copy_backward, .is_linear = true};
+  static const lk_node_type type = {"copy", .backward = copy_backward,
+                                    .differentiable_backward = copy_backward, .is_linear = true};
   LK_AUTO lk_tensor *y = NULL;
   lk_node *node = NULL;
   LK_TRY(lk_tensor_duplicate_as(x, dtype, device, channels_last, &y));

@@ -2,6 +2,7 @@
 
 #include "autograd/in_place.h"
 #include "ops/copy.h"
+#include "ops/differentiable.h"
 #include "ops/op.h"
 #include "tensor/copy.h"
 #include "tensor/format.h"
@@ -172,7 +173,25 @@ static lk_status formula_backward(lk_node *node, lk_tensor *const *grad, lk_tens
   return LK_OK;
 }
 
-static const lk_node_type formula_type = {"elementwise", sizeof(formula_state), .backward = formula_backward};
+static lk_status formula_differentiable(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  const formula_state *state = node->state;
+  LK_AUTO_LIST lk_tensor_list saved = {0};
+  LK_TRY(lk_tensor_list_new(RESULT_SLOT + 1, &saved));
+  for (int input = 0; input < node->input_count; input++)
+    LK_TRY(lk_node_input(node, input, node->saved[input], &saved.items[input]));
+  LK_TRY(lk_node_output(node, 0, node->saved[RESULT_SLOT], &saved.items[RESULT_SLOT]));
+  lk_operand operands[LK_OPERAND_COUNT] = {[LK_OPERAND_G] = LK_TENSOR(grad[0])};
+  for (int slot = 0; slot <= RESULT_SLOT; slot++)
+    operands[slot] = (lk_operand){saved.items[slot], state->numbers[slot]};
+  for (int input = 0; input < node->input_count; input++) {
+    if (lk_node_wants(node, input) && derivatives[state->formula][input].operands)
+      LK_TRY(lk_formula_gradient(state->formula, input, operands, &into[input]));
+  }
+  return LK_OK;
+}
+
+static const lk_node_type formula_type = {"elementwise", sizeof(formula_state), .backward = formula_backward,
+                                          .differentiable_backward = formula_differentiable};
 
 /* Returns whether the result is a sum of the inputs that need a gradient, each times something that needs
  * none. */

@@ -1,6 +1,7 @@
 #include "ops/join.h"
 
-#include "autograd/graph.h"
+#include "autograd/differentiable.h"
+#include "ops/slice.h"
 #include "ops/view.h"
 #include "tensor/copy.h"
 #include "tensor/format.h"
@@ -18,6 +19,17 @@ static lk_status cat_backward(lk_node *node, lk_tensor *const *grad, lk_tensor *
     lk_layout part = lk_layout_narrow(&grad[0]->layout, state->dim, first, state->lengths[i]);
     if (state->lengths[i] == 0) part.shape = node->inputs[i].node->outputs[node->inputs[i].output].shape;
     LK_TRY(lk_tensor_alias(grad[0], part, &into[i]));
+  }
+  return LK_OK;
+}
+
+static lk_status cat_differentiable(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  const cat_state *state = node->state;
+  int64_t first = 0;
+  for (int i = 0; i < node->input_count; first += state->lengths[i++]) {
+    if (!lk_node_wants(node, i)) continue;
+    LK_TRY(lk_slice(grad[0], state->dim, first, state->lengths[i], 1, &into[i]));
+    if (state->lengths[i] == 0) LK_TRY(lk_reshape(into[i], lk_node_input_shape(node, i), &into[i]));
   }
   return LK_OK;
 }
@@ -53,8 +65,12 @@ static lk_status joint_shape(const lk_tensor_list *parts, int64_t model, int dim
 }
 
 lk_status lk_cat(const lk_tensor_list *parts, int64_t dim, lk_tensor **out) {
-  static const lk_node_type type = {"cat", sizeof(cat_state), .backward = cat_backward,
-                                    .destroy = cat_destroy, .is_linear = true};
+  static const lk_node_type type = {"cat",
+                                    sizeof(cat_state),
+                                    .backward = cat_backward,
+                                    .differentiable_backward = cat_differentiable,
+                                    .destroy = cat_destroy,
+                                    .is_linear = true};
   LK_REQUIRE(parts->count > 0, "the list of tensors is empty");
   int along = 0;
   lk_shape shape;

@@ -1,6 +1,6 @@
 #include "ops/statistics.h"
 
-#include "autograd/autograd.h"
+#include "autograd/graph.h"
 #include "ops/copy.h"
 #include "ops/elementwise.h"
 #include "ops/reduce.h"
@@ -28,23 +28,41 @@ static lk_status count_reduced(const lk_tensor *x, const lk_dims *dims, int64_t 
 
 /* Computes a power whose gradient at 0 is 0, where that of a root would be infinite. */
 static lk_status power(lk_tensor *x, double exponent, lk_tensor **out) {
-  LK_AUTO lk_tensor *base = lk_tensor_retain(x);
-  if (exponent < 1 && lk_tensor_requires_grad(x)) {
-    LK_TRY(LK_APPLY(ne, &base, LK_TENSOR(x), LK_INTEGER(0)));
-    LK_TRY(LK_APPLY(where, &base, LK_TENSOR(base), LK_TENSOR(x), LK_INTEGER(0)));
-  }
-  if (exponent == 1) return lk_tensor_move(&base, out);
-  if (exponent == 2) return LK_APPLY(square, out, LK_TENSOR(base));
-  if (exponent == 0.5) return LK_APPLY(sqrt, out, LK_TENSOR(base));
-  return LK_APPLY(pow, out, LK_TENSOR(base), LK_REAL(exponent));
+  if (exponent == 1) return lk_tensor_share(x, out);
+  if (exponent == 2) return LK_APPLY(square, out, LK_TENSOR(x));
+  if (exponent == 0.5) return LK_APPLY(norm_root, out, LK_TENSOR(x));
+  return LK_APPLY(norm_power, out, LK_TENSOR(x), LK_REAL(exponent));
 }
 
-/* The mean stays out of the graph: the deviations sum to 0, so its share of a variance's gradient is 0. */
-static lk_status centre(lk_tensor **x, const lk_dims *dims) {
+/* The deviations sum to 0, so the mean's share of a variance's gradient is 0. */
+static lk_status centre_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  (void)node;
+  return lk_tensor_share(grad[0], &into[0]);
+}
+
+/* The mean's share of the second derivative is not 0. A count of 0 in the state stands for all dimensions. */
+static lk_status centre_differentiable(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  const lk_dims *dims = node->state;
   LK_AUTO lk_tensor *mean = NULL;
-  LK_TRY(lk_detach(*x, &mean));
-  LK_TRY(lk_mean(mean, dims, true, &mean));
-  return LK_APPLY(sub, x, LK_TENSOR(*x), LK_TENSOR(mean));
+  LK_TRY(lk_sum(grad[0], dims->count > 0 ? dims : NULL, true, &mean));
+  double count = grad[0]->numel > 0 ? (double)grad[0]->numel / (double)mean->numel : 1;
+  LK_TRY(LK_APPLY(div, &mean, LK_TENSOR(mean), LK_REAL(count)));
+  return LK_APPLY(sub, &into[0], LK_TENSOR(grad[0]), LK_TENSOR(mean));
+}
+
+static lk_status centre(lk_tensor **x, const lk_dims *dims) {
+  static const lk_node_type type = {"var", sizeof *dims, .backward = centre_backward,
+                                    .differentiable_backward = centre_differentiable};
+  LK_AUTO lk_tensor *deviations = NULL;
+  lk_node *node = NULL;
+  {
+    LK_NO_GRAD();
+    LK_TRY(lk_mean(*x, dims, true, &deviations));
+    LK_TRY(LK_APPLY(sub, &deviations, LK_TENSOR(*x), LK_TENSOR(deviations)));
+  }
+  LK_TRY(lk_node_record(&type, x, 1, deviations, &node));
+  if (node && dims) *(lk_dims *)node->state = *dims;
+  return lk_tensor_move(&deviations, x);
 }
 
 static lk_status variance_power(lk_tensor *x, const lk_dims *dims, double correction, bool keepdim,

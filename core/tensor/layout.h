@@ -20,11 +20,12 @@ typedef struct lk_history {
   lk_counted *node; /* the lk_node that made it, or a leaf's own */
   int output;
   bool requires_grad;
-  bool is_gradient;  /* a node holds it, so a history of its own could make a cycle */
-  bool is_saved;     /* it counts among its storage's `savers` */
-  bool untracked;    /* a view made while gradients were off */
-  uint64_t rewrites; /* the storage's count when `node` was set */
-  lk_tensor *base;   /* for a view, the tensor that is no view behind it */
+  bool is_gradient;                      /* a node holds it, so a history of its own could make a cycle */
+  bool is_saved;                         /* it counts among its storage's `savers` */
+  bool untracked;                        /* a view made while gradients were off */
+  uint64_t rewrites;                     /* the storage's count when `node` was set */
+  lk_tensor *base;                       /* for a view, the tensor that is no view behind it */
+  void (*on_release)(lk_tensor *tensor); /* set for the owner of a gradient (autograd/leaf.h) */
 } lk_history;
 
 struct lk_tensor {

@@ -49,7 +49,10 @@ lk_tensor *lk_tensor_retain(lk_tensor *tensor) {
 void lk_tensor_release(lk_tensor *tensor) {
   while (tensor && --tensor->references == 0) {
     lk_tensor *base = tensor->history.base;
-    lk_counted_release(tensor->history.node);
+    if (tensor->history.node) {
+      if (tensor->history.on_release) tensor->history.on_release(tensor);
+      lk_counted_release(tensor->history.node);
+    }
     tensor->storage->savers -= tensor->history.is_saved;
     lk_storage_release(tensor->storage);
     lk_pool_give(&headers, tensor);

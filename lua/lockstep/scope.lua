@@ -114,4 +114,11 @@ function scope.in_backward(fn, ...)
   return scope.no_grad(fn, ...)
 end
 
+--- Does the same for a backward with create_graph, which does record a graph.
+---@param fn function
+---@return any ...
+function scope.in_graph_backward(fn, ...)
+  return scope.in_backward(scope.enable_grad, fn, ...)
+end
+
 return scope

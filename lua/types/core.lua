@@ -67,7 +67,7 @@
 ---@field gradients fun(output: lk.Tensor, inputs: any, options: table): any[]
 ---@field version fun(x: lk.Tensor): integer
 ---@field add_hook fun(x: lk.Tensor, hook: function): fun()
----@field record_function fun(name: string, communicates: boolean, backward: function, ...: table): any[]
+---@field record_function fun(name: string, communicates: boolean, backward: function, ...: any): any[]
 ---@field checkpoint fun(body: fun(is_recomputing: boolean))
 ---@field mark_running_replica fun(x: lk.Tensor, running: boolean)
 ---@field mark_replaced fun(x: lk.Tensor, layer: string)

@@ -1,7 +1,8 @@
 /* Binds backward, and the callbacks that it makes: gradient hooks and custom functions. */
 #include "bind/interrupt.h"
-#include "bind/tensor/tensor.h"
+#include "bind/tensor/create_graph.h"
 
+#include "autograd/differentiable.h"
 #include "tensor/claim.h"
 
 /* Pops a callback, and anchors it to the graph of a handle or a list. */
@@ -12,19 +13,18 @@ static int64_t enrol_callback(lua_State *L, int keeper) {
   return id;
 }
 
-#define BACKWARD_OPTIONS "tensor? gradient, *, bool retain_graph = false, bool create_graph = false"
+#define BACKWARD_OPTIONS "tensor? gradient, *, bool? retain_graph, bool create_graph = false"
 
-static void refuse_second_derivatives(lua_State *L, const char *name, bool create_graph) {
-  if (create_graph)
-    bind_error(L, name, "create_graph is not supported: second derivatives are not offered yet");
-}
+/* `options` are the last two. The graph of a gradient leads into the first graph, so it retains that. */
+static bool retains_graph(const lk_value *options) { return options[options[0].given ? 0 : 1].flag; }
 
 static int backward(lua_State *L) {
   BIND_ARGUMENTS(L, "backward", 1, "tensor x, " BACKWARD_OPTIONS);
-  refuse_second_derivatives(L, "backward", in[3].flag);
+  bool retain = retains_graph(in + 2);
   uint64_t claims = lk_claims_staked();
   bind_enter(L, "backward");
-  lk_status status = BIND_LONG(lk_backward(in[0].tensor, in[1].tensor, in[2].flag));
+  lk_status status = in[3].flag ? bind_backward_with_graph(L, in[0].tensor, in[1].tensor, retain, NULL, NULL)
+                                : BIND_LONG(lk_backward(in[0].tensor, in[1].tensor, retain));
   if (status == LK_OK) return 0;
   /* The handle of an async call that a hook made may be lost, and its bucket must serve the next backward. */
   lk_claims_withdraw_after(claims);
@@ -33,11 +33,13 @@ static int backward(lua_State *L) {
 
 static int gradients(lua_State *L) {
   BIND_ARGUMENTS(L, "grad", 1, "tensor output, tensors inputs, " BACKWARD_OPTIONS);
-  refuse_second_derivatives(L, "grad", in[4].flag);
+  bool retain = retains_graph(in + 3), creates_graph = in[4].flag;
   lk_tensor_list *results = bind_new_list(L);
   BIND_CALL(L, "grad",
-            BIND_LONG(lk_gradients(in[0].tensor, in[2].tensor, in[3].flag, &in[1].tensors, results)));
-  bind_push_list(L, results, 0);
+            creates_graph
+                ? bind_backward_with_graph(L, in[0].tensor, in[2].tensor, retain, &in[1].tensors, results)
+                : BIND_LONG(lk_gradients(in[0].tensor, in[2].tensor, retain, &in[1].tensors, results)));
+  bind_push_list(L, results, creates_graph ? lua_gettop(L) : 0);
   return 1;
 }
 
@@ -55,27 +57,32 @@ typedef struct hook_call {
   int64_t id;
   lk_tensor *grad, **replacement;
   bool *expired;
+  bool creates_graph;
 } hook_call;
 
 static int run_hook(lua_State *L) {
   const hook_call *call = lua_touserdata(L, 1);
   *call->expired = !bind_push_callback(L, call->id);
   if (*call->expired) return 0;
+  bool creates_graph = call->creates_graph;
   lk_tensor **grad = bind_new_handle(L);
-  BIND_CALL(L, "hook", lk_detach(call->grad, grad));
-  lua_call(L, 1, 1);
+  BIND_CALL(L, "hook", creates_graph ? lk_tensor_share(call->grad, grad) : lk_detach(call->grad, grad));
+  if (creates_graph) bind_join_graph_backward(L, -1);
+  lua_pushboolean(L, creates_graph);
+  lua_call(L, 2, 1);
   if (lua_isnil(L, -1)) {
     BIND_CALL(L, "hook", lk_claims_check_read(call->grad)); /* backward goes on with it */
     return 0;
   }
   lk_tensor *result = bind_test_tensor(L, -1, "hook");
   if (!result) bind_error(L, "hook", "a hook must return a tensor or nothing, got %s", bind_describe(L, -1));
+  if (creates_graph) bind_join_graph_backward(L, -1);
   lk_tensor_share(result, call->replacement);
   return 0;
 }
 
 static lk_status call_hook(int64_t id, lk_tensor *grad, lk_tensor **replacement, bool *expired) {
-  return bind_call_back(run_hook, &(hook_call){id, grad, replacement, expired});
+  return bind_call_back(run_hook, &(hook_call){id, grad, replacement, expired, lk_grad_is_enabled()});
 }
 
 /* Its upvalues are the hook's number and the anchors that hold it. */
@@ -106,9 +113,27 @@ typedef struct function_call {
   const lk_tensor_list *grad_outputs;
   lk_tensor_list *grad_inputs;
   bool last_use;
+  lk_node *node; /* It is NULL unless the backward has create_graph. */
 } function_call;
 
-/* The Lua function takes an array of gradients and `last_use`, and returns an array of gradients. */
+/* connect(saved, place) gives a saved tensor the history of argument `place`, or of result `-place`. Its
+ * upvalue is the node, so lockstep.autograd.function uses it only before the script's code runs. */
+static int connect(lua_State *L) {
+  lk_node *node = lua_touserdata(L, lua_upvalueindex(1));
+  const lk_tensor *saved = bind_check_tensor(L, 1, "backward");
+  lua_Integer place = luaL_checkinteger(L, 2);
+  luaL_argcheck(L, place != 0 && place <= node->input_count && place >= -node->output_count, 2,
+                "no such place");
+  lk_tensor **connected = bind_new_handle(L);
+  BIND_CALL(L, "backward",
+            place > 0 ? lk_node_input(node, (int)place - 1, saved, connected)
+                      : lk_node_output(node, (int)-place - 1, saved, connected));
+  bind_join_graph_backward(L, -1);
+  return 1;
+}
+
+/* The Lua function takes an array of gradients, `last_use` and, under create_graph, `connect`. It returns an
+ * array of gradients. */
 static int run_function(lua_State *L) {
   const function_call *call = lua_touserdata(L, 1);
   if (!bind_push_callback(L, call->id))
@@ -118,12 +143,20 @@ static int run_function(lua_State *L) {
   for (int64_t i = 0; i < lent->count; i++) lent->items[i] = lk_tensor_retain(call->grad_outputs->items[i]);
   bind_push_list(L, lent, 0);
   lua_remove(L, -2);
+  for (int64_t i = 0; call->node && i < call->grad_outputs->count; i++, lua_pop(L, 1)) {
+    if (lua_rawgeti(L, -1, i + 1) == LUA_TUSERDATA) bind_join_graph_backward(L, -1);
+  }
   lua_pushboolean(L, call->last_use);
-  lua_call(L, 2, 1);
+  if (call->node) {
+    lua_pushlightuserdata(L, call->node);
+    lua_pushcclosure(L, connect, 1);
+  }
+  lua_call(L, call->node ? 3 : 2, 1);
   luaL_checktype(L, -1, LUA_TTABLE);
   for (int64_t i = 0; i < call->grad_inputs->count; i++) {
     lua_rawgeti(L, -1, i + 1);
     lk_tensor_share(bind_test_tensor(L, -1, "backward"), &call->grad_inputs->items[i]);
+    if (call->node && call->grad_inputs->items[i]) bind_join_graph_backward(L, -1);
     lua_pop(L, 1);
   }
   return 0;
@@ -132,6 +165,11 @@ static int run_function(lua_State *L) {
 static lk_status call_function(int64_t id, const lk_tensor_list *grad_outputs, lk_tensor_list *grad_inputs,
                                bool last_use) {
   return bind_call_back(run_function, &(function_call){id, grad_outputs, grad_inputs, last_use});
+}
+
+static lk_status call_differentiable(int64_t id, lk_node *node, const lk_tensor_list *grad_outputs,
+                                     lk_tensor_list *grad_inputs, bool last_use) {
+  return bind_call_back(run_function, &(function_call){id, grad_outputs, grad_inputs, last_use, node});
 }
 
 static lua_Integer packed_count(lua_State *L, int index) {
@@ -143,12 +181,13 @@ static lua_Integer packed_count(lua_State *L, int index) {
   return count;
 }
 
-/* record_function(name, communicates, backward, arguments, outputs, versions): the arguments and outputs come
- * from table.pack, and `versions` has an entry for each argument that is a tensor. */
+/* record_function(name, communicates, backward, arguments, outputs, versions, differentiable): the arguments
+ * and outputs come from table.pack, and `versions` has an entry for each argument that is a tensor. */
 static int record_function(lua_State *L) {
   const char *name = luaL_checkstring(L, 1);
   luaL_checktype(L, 3, LUA_TFUNCTION);
   luaL_checktype(L, 6, LUA_TTABLE);
+  bool is_differentiable = lua_toboolean(L, 7);
   lua_settop(L, 6);
   lk_tensor_list *inputs = bind_check_list(L, 4, packed_count(L, 4), name);
   int inputs_index = lua_gettop(L);
@@ -159,7 +198,8 @@ static int record_function(lua_State *L) {
     versions[i] = (uint64_t)lua_tointeger(L, -1);
   }
   lua_pushvalue(L, 3);
-  lk_function function = {name, lua_toboolean(L, 2), enrol_callback(L, inputs_index), call_function};
+  lk_function function = {name, lua_toboolean(L, 2), enrol_callback(L, inputs_index), call_function,
+                          is_differentiable ? call_differentiable : NULL};
   BIND_CALL(L, name, lk_function_record(&function, inputs, versions, outputs, results));
   lk_tensor_list_clear(inputs);
   lk_tensor_list_clear(outputs);

@@ -17,10 +17,13 @@ static void push_shape(lua_State *L, lk_shape shape) {
 
 static void push_grad(lua_State *L, const lk_tensor *tensor) {
   lk_tensor **grad = lk_tensor_grad(tensor) ? bind_new_handle(L) : NULL;
-  if (grad)
-    *grad = lk_tensor_retain(lk_tensor_grad(tensor));
-  else
+  if (!grad) {
     lua_pushnil(L);
+    return;
+  }
+  *grad = lk_tensor_retain(lk_tensor_grad(tensor));
+  /* After a backward with create_graph, the tensor's anchors hold those of its gradient. */
+  if (*grad && (*grad)->history.node) bind_finish_result(L, -1, 1);
 }
 
 static void push_transposed(lua_State *L, lk_tensor *tensor) {

@@ -9,6 +9,13 @@ local autograd = {
   gradcheck = require("lockstep.autograd.gradcheck"),
 }
 
+---@class lk.GradOptions
+---@field gradient? lk.Tensor
+---@field grad_outputs? lk.Tensor
+---@field retain_graph? boolean
+---@field create_graph? boolean
+---@field allow_unused? boolean
+
 local GRAD_OPTIONS = {
   gradient = check.tensor,
   grad_outputs = check.tensor,
@@ -18,12 +25,13 @@ local GRAD_OPTIONS = {
 }
 
 --- The gradients of `output` with respect to `inputs`, as an array. No tensor's `grad` changes.
---- With allow_unused, an input that the output does not depend on gives nil.
+--- With allow_unused, an input that the output does not depend on gives nil. With create_graph, the gradients
+--- can be differentiated in turn, and retain_graph defaults to true.
 ---@usage lk.autograd.grad(output, inputs, { gradient or grad_outputs, retain_graph, allow_unused,
 ---  create_graph = false })
 ---@param output lk.Tensor
 ---@param inputs lk.Tensor[]|lk.Tensor
----@param options? { gradient?: lk.Tensor, grad_outputs?: lk.Tensor, retain_graph?: boolean, allow_unused?: boolean }
+---@param options? lk.GradOptions
 ---@return lk.Tensor[]
 function autograd.grad(output, inputs, options)
   local given = check.options("grad", options, GRAD_OPTIONS)
