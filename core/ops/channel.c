@@ -1,151 +1,138 @@
 #include "ops/channel.h"
 
-#include "autograd/graph.h"
-#include "kernels/channel.h"
+#include "autograd/differentiable.h"
+#include "ops/copy.h"
+#include "ops/create.h"
 #include "ops/elementwise.h"
 #include "ops/op.h"
+#include "ops/reduce.h"
 #include "tensor/copy.h"
+#include "tensor/format.h"
 
 static lk_kernel sums_kernel = {.name = "channel_sums"}, affine_kernel = {.name = "channel_affine"};
 
-static lk_status check_input(const lk_tensor *x) {
+lk_status lk_channel_check_input(const lk_tensor *x) {
   LK_TRY(lk_tensor_check_floating(x));
   LK_REQUIRE(lk_tensor_ndim(x) >= 2, "expected shape [batch, channels, ...], got %s",
              LK_SHAPE_TEXT(&x->layout.shape));
   return LK_OK;
 }
 
-/* `x` must not be empty. */
-static lk_channel_sizes sizes_of(const lk_tensor *x) {
-  int64_t outer = lk_tensor_size(x, 0), channels = lk_tensor_size(x, 1);
-  return (lk_channel_sizes){outer, channels, x->numel / outer / channels};
-}
-
-static double values_per_channel(const lk_tensor *x) {
-  return x->numel ? (double)x->numel / (double)lk_tensor_size(x, 1) : 1;
+/* `x` must have channels. */
+static lk_channel_sizes sizes_of(const lk_tensor *x, bool channels_last) {
+  int64_t channels = lk_tensor_size(x, 1), count = x->numel / channels;
+  int64_t outer = channels_last || count == 0 ? count : lk_tensor_size(x, 0);
+  return (lk_channel_sizes){outer, channels, count ? count / outer : 1};
 }
 
 static lk_status channel_zeros(const lk_tensor *x, lk_tensor **out) {
   return lk_tensor_zeros(&(lk_shape){1, {lk_tensor_size(x, 1)}}, LK_FLOAT64, x->storage->device, out);
 }
 
-static lk_status row_of(lk_tensor *matrix, int row, lk_tensor **out) {
-  LK_AUTO lk_tensor *part = NULL;
-  LK_TRY(lk_tensor_alias(matrix, lk_layout_narrow(&matrix->layout, 0, row, 1), &part));
-  return lk_tensor_reshaped(part, &(lk_shape){1, {lk_tensor_size(matrix, 1)}}, out);
+lk_status lk_channel_row(const lk_tensor *matrix, int row, lk_tensor **out) {
+  int64_t channels = lk_tensor_size(matrix, lk_tensor_ndim(matrix) - 1);
+  return lk_tensor_alias(matrix, (lk_layout){{1, {channels}}, {1}, matrix->layout.offset + row * channels},
+                         out);
 }
 
-static lk_status widened(lk_tensor *x, lk_tensor **out) {
-  return lk_tensor_dense(x, lk_kernel_dtype(&affine_kernel, x->storage->device, x->dtype), out);
+lk_status lk_channel_prepare(lk_tensor *x, bool channels_last, lk_tensor **out) {
+  return lk_tensor_dense_as(x, lk_kernel_dtype(&affine_kernel, x->storage->device, x->dtype), channels_last,
+                            out);
 }
 
-/* In both of these, `x` and what has its shape are widened, and the vectors are dense float64. */
-static lk_status run_sums(lk_tensor *x, lk_tensor *weights, lk_tensor *centre, double divisor,
-                          lk_tensor *sums, lk_tensor *products) {
-  if (x->numel == 0) return LK_OK;
-  lk_channel_sums_arguments arguments = {.sizes = sizes_of(x),
-                                         .input = lk_tensor_data(x),
-                                         .weights = weights ? lk_tensor_data(weights) : NULL,
-                                         .centre = (double *)lk_tensor_data(centre),
-                                         .divisor = divisor,
-                                         .sums = (double *)lk_tensor_data(sums),
-                                         .products = (double *)lk_tensor_data(products)};
+lk_status lk_channel_run_sums(lk_tensor *x, bool channels_last, lk_channel_sums_arguments arguments) {
+  if (lk_tensor_size(x, 1) == 0) return LK_OK;
+  arguments.sizes = sizes_of(x, channels_last);
+  arguments.input = lk_tensor_data(x);
   return lk_kernel_run(&sums_kernel, x->storage->device, x->dtype, &arguments);
 }
 
-/* Makes *out if that is NULL. It may be `x`. */
-static lk_status run_affine(lk_tensor *x, lk_tensor *centre, lk_tensor *scale, lk_tensor *shift,
-                            bool accumulate, lk_tensor **out) {
-  if (!*out) LK_TRY(lk_tensor_new_like(x, out));
+lk_status lk_channel_run_affine(lk_tensor *x, bool channels_last, lk_channel_affine_arguments arguments,
+                                lk_tensor **out) {
+  if (!*out) LK_TRY(lk_tensor_new_as(&x->layout.shape, x->dtype, x->storage->device, channels_last, out));
   if (x->numel == 0) return LK_OK;
-  lk_channel_affine_arguments arguments = {.sizes = sizes_of(x),
-                                           .input = lk_tensor_data(x),
-                                           .centre = (double *)lk_tensor_data(centre),
-                                           .scale = (double *)lk_tensor_data(scale),
-                                           .shift = (double *)lk_tensor_data(shift),
-                                           .accumulate = accumulate,
-                                           .output = lk_tensor_data(*out)};
+  arguments.sizes = sizes_of(x, channels_last);
+  arguments.input = lk_tensor_data(x);
+  arguments.output = lk_tensor_data(*out);
   return lk_kernel_run(&affine_kernel, x->storage->device, x->dtype, &arguments);
 }
 
-/* The gradient is dx = (x - mean) * 2 * dvariance / n + dmean / n. */
-static lk_status moments_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
-  LK_AUTO lk_tensor *x = NULL;
-  LK_AUTO lk_tensor *shares = NULL;
-  LK_AUTO lk_tensor *scale = NULL;
-  LK_AUTO lk_tensor *shift = NULL;
-  LK_TRY(widened(node->saved[0], &x));
-  LK_TRY(lk_tensor_dense(grad[0], LK_FLOAT64, &shares));
-  LK_TRY(LK_APPLY(div, &shares, LK_TENSOR(shares), LK_REAL(values_per_channel(x))));
-  LK_TRY(row_of(shares, 0, &shift));
-  LK_TRY(row_of(shares, 1, &scale));
-  LK_TRY(LK_APPLY(mul, &scale, LK_TENSOR(scale), LK_REAL(2)));
-  if (x->dtype != node->saved[0]->dtype) return run_affine(x, node->saved[1], scale, shift, false, &into[0]);
-
-  /* The gradient through channel_affine is usually there already, and adding to it saves a pass. */
-  lk_tensor *total = NULL;
-  LK_TRY(lk_node_gradient_sum(node, 0, &total));
-  return run_affine(x, node->saved[1], scale, shift, true, &total);
+lk_status lk_channel_scale_gradient(const lk_node *node, lk_tensor **prepared, bool channels_last,
+                                    const double *scale, lk_tensor **out) {
+  lk_tensor *g = *prepared;
+  if (g->references > 1)
+    lk_tensor_clear(
+        prepared); /* The engine holds it too, and this reference would stand in the way of its reuse. */
+  LK_TRY(lk_node_reuse_gradient(node, g, channels_last, out));
+  return lk_channel_run_affine(g, channels_last, (lk_channel_affine_arguments){.scale = scale, .scale_by = 1},
+                               out);
 }
 
-lk_status lk_channel_moments(lk_tensor *x, lk_dtype dtype, lk_tensor **out) {
-  static const lk_node_type type = {"channel_moments", .backward = moments_backward};
-  LK_TRY(check_input(x));
-  LK_REQUIRE(lk_dtype_is_floating(dtype), "dtype must be floating-point, got %s", lk_dtype_name(dtype));
-  LK_AUTO lk_tensor *dense = NULL;
-  LK_AUTO lk_tensor *moments = NULL;
-  LK_AUTO lk_tensor *mean = NULL;
-  LK_AUTO lk_tensor *variance = NULL;
-  LK_AUTO lk_tensor *spare = NULL;
-  LK_TRY(widened(x, &dense));
-  LK_TRY(
-      lk_tensor_zeros(&(lk_shape){2, {2, lk_tensor_size(x, 1)}}, LK_FLOAT64, x->storage->device, &moments));
-  LK_TRY(row_of(moments, 0, &mean));
-  LK_TRY(row_of(moments, 1, &variance));
-  LK_TRY(channel_zeros(x, &spare));
-  /* Squares are summed about the mean, in a second pass, so that a large mean cancels no digits. */
-  LK_TRY(run_sums(dense, NULL, spare, values_per_channel(x), mean, variance));
-  LK_TRY(run_sums(dense, NULL, mean, values_per_channel(x), spare, variance));
-  LK_TRY(lk_tensor_cast(&moments, dtype));
-
-  lk_node *node = NULL;
-  LK_TRY(lk_node_record(&type, &x, 1, moments, &node));
-  if (node) {
-    LK_TRY(lk_node_save(node, 0, x));
-    LK_TRY(lk_node_save(node, 1, mean));
-  }
-  return lk_tensor_move(&moments, out);
+static lk_status record_channel_sums(lk_tensor *x, lk_tensor **out) {
+  lk_dims others = {.count = lk_tensor_ndim(x) - 1};
+  for (int i = 1; i < others.count; i++) others.dim[i] = i + 1;
+  return lk_sum(x, &others, false, out);
 }
 
+lk_status lk_channel_record_sums(lk_tensor *x, lk_tensor *centre, lk_tensor *grad, lk_tensor **sum,
+                                 lk_tensor **product) {
+  lk_device *device = grad->storage->device;
+  LK_AUTO lk_tensor *g = NULL;
+  LK_AUTO lk_tensor *ones = NULL;
+  LK_TRY(lk_to(grad, lk_dtype_widened(grad->dtype), device, &g));
+  LK_TRY(record_channel_sums(g, sum));
+  LK_TRY(lk_full(&centre->layout.shape, lk_scalar_integer(1), LK_FLOAT64, device, &ones));
+  LK_TRY(lk_to(x, g->dtype, device, product));
+  LK_TRY(lk_channel_affine(*product, centre, ones, NULL, product));
+  LK_TRY(LK_APPLY(mul, product, LK_TENSOR(*product), LK_TENSOR(g)));
+  return record_channel_sums(*product, product);
+}
+
+/* The node's state says whether channels are last. It saves the input only if a vector needs a gradient. */
 enum { INPUT, CENTRE, SCALE, SHIFT, AFFINE_INPUTS };
 
-static lk_status vector_gradients(lk_node *node, lk_tensor *g, lk_tensor **into) {
-  lk_tensor *scale = node->saved[SCALE];
-  LK_AUTO lk_tensor *x = NULL;
-  LK_AUTO lk_tensor *sums = NULL;
-  LK_AUTO lk_tensor *products = NULL;
-  LK_TRY(widened(node->saved[INPUT], &x));
-  LK_TRY(channel_zeros(x, &sums));
-  LK_TRY(channel_zeros(x, &products));
-  LK_TRY(run_sums(x, g, node->saved[CENTRE], 1, sums, products));
-  if (lk_node_wants(node, SCALE)) LK_TRY(lk_tensor_share(products, &into[SCALE]));
-  if (lk_node_wants(node, SHIFT)) LK_TRY(lk_tensor_share(sums, &into[SHIFT]));
+/* The shift's gradient must have been found. */
+static lk_status centre_gradient(const lk_node *node, lk_tensor *scale, lk_tensor **into) {
   if (!lk_node_wants(node, CENTRE)) return LK_OK;
-  LK_TRY(LK_APPLY(mul, &sums, LK_TENSOR(sums), LK_TENSOR(scale)));
-  return LK_APPLY(neg, &into[CENTRE], LK_TENSOR(sums));
+  LK_TRY(LK_APPLY(mul, &into[CENTRE], LK_TENSOR(into[SHIFT]), LK_TENSOR(scale)));
+  return LK_APPLY(neg, &into[CENTRE], LK_TENSOR(into[CENTRE]));
+}
+
+static lk_status vector_gradients(lk_node *node, lk_tensor *g, lk_tensor **into) {
+  bool channels_last = *(const bool *)node->state;
+  LK_AUTO lk_tensor *x = NULL;
+  LK_TRY(lk_channel_prepare(node->saved[INPUT], channels_last, &x));
+  LK_TRY(lk_tensor_new_like(node->saved[SCALE], &into[SCALE]));
+  LK_TRY(lk_tensor_new_like(node->saved[SCALE], &into[SHIFT]));
+  lk_channel_sums_arguments arguments = {.of_gradient = true,
+                                         .grad = lk_tensor_data(g),
+                                         .centre = lk_tensor_data(node->saved[CENTRE]),
+                                         .gradients = {.of_weight = {lk_tensor_data(into[SCALE]), LK_FLOAT64},
+                                                       .of_bias = {lk_tensor_data(into[SHIFT]), LK_FLOAT64}}};
+  LK_TRY(lk_channel_run_sums(x, channels_last, arguments));
+  return centre_gradient(node, node->saved[SCALE], into);
 }
 
 static lk_status affine_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  bool channels_last = *(const bool *)node->state;
   LK_AUTO lk_tensor *g = NULL;
-  LK_AUTO lk_tensor *zeros = NULL;
-  LK_TRY(widened(grad[0], &g));
+  LK_TRY(lk_channel_prepare(grad[0], channels_last, &g));
   if (node->saved[INPUT]) LK_TRY(vector_gradients(node, g, into));
   if (!lk_node_wants(node, INPUT)) return LK_OK;
-  LK_TRY(channel_zeros(g, &zeros));
-  lk_tensor *dense = g;
-  if (dense == grad[0]) lk_tensor_clear(&g); /* this reference would stand in the way of its reuse */
-  LK_TRY(lk_node_reuse_gradient(node, dense, false, &into[INPUT]));
-  return run_affine(dense, zeros, node->saved[SCALE], zeros, false, &into[INPUT]);
+  return lk_channel_scale_gradient(node, &g, channels_last, lk_tensor_data(node->saved[SCALE]), &into[INPUT]);
+}
+
+static lk_status affine_differentiable_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  LK_AUTO lk_tensor *x = NULL;
+  LK_AUTO lk_tensor *centre = NULL;
+  LK_AUTO lk_tensor *scale = NULL;
+  LK_TRY(lk_node_input(node, SCALE, node->saved[SCALE], &scale));
+  if (lk_node_wants(node, INPUT)) LK_TRY(lk_channel_affine(grad[0], NULL, scale, NULL, &into[INPUT]));
+  if (!node->saved[INPUT]) return LK_OK;
+  LK_TRY(lk_node_input(node, INPUT, node->saved[INPUT], &x));
+  LK_TRY(lk_node_input(node, CENTRE, node->saved[CENTRE], &centre));
+  LK_TRY(lk_channel_record_sums(x, centre, grad[0], &into[SHIFT], &into[SCALE]));
+  return centre_gradient(node, scale, into);
 }
 
 /* The result is always a copy, so that a running mean may change between a forward and its backward. */
@@ -162,33 +149,35 @@ static lk_status channel_vector(const lk_tensor *x, const char *name, lk_tensor 
 
 lk_status lk_channel_affine(lk_tensor *x, lk_tensor *centre, lk_tensor *scale, lk_tensor *shift,
                             lk_tensor **out) {
-  static const lk_node_type type = {"channel_affine", .backward = affine_backward};
+  static const lk_node_type type = {"channel_affine", sizeof(bool), .backward = affine_backward,
+                                    .differentiable_backward = affine_differentiable_backward};
   static const char *const names[AFFINE_INPUTS] = {"x", "centre", "scale", "shift"};
   lk_tensor *given[AFFINE_INPUTS] = {x, centre, scale, shift};
-  LK_TRY(check_input(x));
+  LK_TRY(lk_channel_check_input(x));
   LK_AUTO_LIST lk_tensor_list dense = {0};
   LK_AUTO lk_tensor *y = NULL;
   LK_TRY(lk_tensor_list_new(AFFINE_INPUTS, &dense));
   for (int i = CENTRE; i <= SHIFT; i++) LK_TRY(channel_vector(x, names[i], given[i], &dense.items[i]));
-  LK_TRY(widened(x, &dense.items[INPUT]));
-  LK_TRY(
-      run_affine(dense.items[INPUT], dense.items[CENTRE], dense.items[SCALE], dense.items[SHIFT], false, &y));
-  LK_TRY(lk_tensor_cast(&y, x->dtype));
+  bool channels_last = lk_tensor_keeps_channels_last(x);
+  LK_TRY(lk_channel_prepare(x, channels_last, &dense.items[INPUT]));
+  lk_channel_affine_arguments line = {.centre = lk_tensor_data(dense.items[CENTRE]),
+                                      .scale = lk_tensor_data(dense.items[SCALE]),
+                                      .shift = lk_tensor_data(dense.items[SHIFT]),
+                                      .scale_by = 1,
+                                      .shift_by = 1};
+  LK_TRY(lk_channel_run_affine(dense.items[INPUT], channels_last, line, &y));
+  LK_TRY(lk_tensor_cast_keeping_format(&y, x->dtype));
 
   lk_node *node = NULL;
   LK_TRY(lk_node_record(&type, given, AFFINE_INPUTS, y, &node));
   if (node) {
+    *(bool *)node->state = channels_last;
     bool needs_sums = lk_graph_needed(&given[CENTRE], AFFINE_INPUTS - CENTRE);
     LK_TRY(lk_node_save(node, INPUT, needs_sums ? x : NULL));
     LK_TRY(lk_node_save(node, CENTRE, dense.items[CENTRE]));
     LK_TRY(lk_node_save(node, SCALE, dense.items[SCALE]));
   }
   return lk_tensor_move(&y, out);
-}
-
-LK_FUNCTIONAL_OP(channel_moments, "tensor x, *, dtype? dtype -> tensor",
-                 "Two rows: the mean and the biased variance at each position of dimension 2.") {
-  return lk_channel_moments(in[0].tensor, in[1].given ? in[1].dtype : in[0].tensor->dtype, &out->tensor);
 }
 
 LK_FUNCTIONAL_OP(channel_affine, "tensor x, tensor centre, tensor scale, tensor? shift -> tensor",

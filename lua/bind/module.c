@@ -16,6 +16,7 @@ int luaopen_lockstep_core(lua_State *L) {
   bind_open_ops(L);
   bind_open_tensors(L);
   bind_open_autograd(L);
+  bind_open_batch_norm(L);
   bind_open_optimizers(L);
   bind_open_collectives(L);
   bind_open_reducers(L);

@@ -56,6 +56,68 @@ describe("BatchNorm #device", function()
   end)
 end)
 
+--- The result and the gradients of a layer, as float64 on the CPU.
+local function observe(forward, x, weight, bias, gradient)
+  local leaves = { x:detach():requires_grad_(), weight:detach():requires_grad_(), bias:detach():requires_grad_() }
+  local y = forward(table.unpack(leaves))
+  y:backward({ gradient = gradient })
+  local observed = { y:detach():to("float64", "cpu") }
+  for i, leaf in ipairs(leaves) do
+    observed[i + 1] = leaf.grad:to("float64", "cpu")
+  end
+  return observed
+end
+
+local function by_definition(x, weight, bias)
+  local centred = x - x:mean({ 1, 3, 4 }, true)
+  local inverse = (centred:square():mean({ 1, 3, 4 }, true) + 1e-5):rsqrt()
+  return centred * inverse * weight:view({ -1, 1, 1 }) + bias:view({ -1, 1, 1 })
+end
+
+local function fused(x, weight, bias)
+  return nn.functional.batch_norm(x, nil, nil, weight, bias, true)
+end
+
+describe("the fused BatchNorm #device", function()
+  it("follows the definition in both formats, at sizes that do and do not fill packs and blocks", function()
+    lk.manual_seed(1)
+    for _, shape in ipairs({
+      { 3, 16, 4, 4 }, { 2, 5, 3, 3 }, { 2, 300, 2, 2 }, { 2, 2, 130, 130 }, { 9, 8, 31, 17 },
+    }) do
+      for dtype, tolerance in pairs({ float64 = 1e-11, float32 = 1e-5, bfloat16 = 5e-3 }) do
+        -- Most of this gradient cancels, which would expose a part of it that was rounded alone.
+        local x, gradient = (lk.randn(shape) + 3):to(dtype), (lk.randn(shape) + 30):to(dtype)
+        local vectors = lk.randn({ 2, shape[2] }):to(dtype == "float64" and dtype or "float32")
+        local expected = observe(by_definition, x:double(), vectors[1]:double(), vectors[2]:double(), gradient:double())
+        vectors = vectors:to(target.type)
+        for _, format in ipairs({ "contiguous_format", "channels_last" }) do
+          local actual = observe(fused, x:to(target.type, { memory_format = format }), vectors[1], vectors[2], gradient)
+          for i, right in ipairs(expected) do
+            local error = ((actual[i] - right):abs():max() / right:abs():max()):item()
+            assert(error < tolerance, ("result %d of %s %s is off by %g"):format(i, dtype, format, error))
+          end
+        end
+      end
+    end
+  end)
+
+  it("finds the variance of a channel whose first value is its only outlier", function()
+    local x, layer = lk.zeros({ 20000, 1 }), nn.BatchNorm1d(1, { momentum = 1, device = target.type })
+    x[1] = 1234.567
+    layer(x:to(target.type))
+    expect.close(1, layer.running_var[1] / x:double():var():item(), 1e-6)
+  end)
+
+  it("updates running statistics that are strided, and refuses ones that require a gradient", function()
+    local x, both = lk.tensor({ { 1, 10 }, { 3, 14 } }, { device = target.type }), lk.zeros({ 2, 2 }):to(target.type)
+    nn.functional.batch_norm(x, both:select(2, 1), both:select(2, 2), { training = true, momentum = 0.5 })
+    expect.close({ { 1, 1 }, { 6, 4 } }, both)
+    expect.raises(function()
+      nn.functional.batch_norm(x, both[1]:clone():requires_grad_(), both[2], { training = true })
+    end, "cannot be modified in place")
+  end)
+end)
+
 describe("SyncBatchNorm #device", function()
   it("R17: pools unequal and empty batches, and is silent in evaluation", function()
     job.on_ranks(2, function(rank, _, device)

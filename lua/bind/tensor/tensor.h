@@ -19,6 +19,7 @@
 #include "autograd/segment.h"
 
 void bind_open_autograd(lua_State *L);
+void bind_open_batch_norm(lua_State *L);
 void bind_open_capture(lua_State *L);
 void bind_open_checkpoints(lua_State *L);
 void bind_open_clipping(lua_State *L);

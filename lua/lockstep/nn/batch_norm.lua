@@ -1,4 +1,4 @@
---- Defines BatchNorm1d, BatchNorm2d and SyncBatchNorm. normalise.lua has their arithmetic.
+--- Defines BatchNorm1d, BatchNorm2d, BatchNorm3d and SyncBatchNorm.
 local Module = require("lockstep.nn.module")
 local calls = require("lockstep.dist.calls")
 local check = require("lockstep.check")
@@ -59,7 +59,7 @@ function BatchNorm:reset_running_stats()
   end
 end
 
---- Returns the function that pools this batch's statistics with other ranks', or nil if they stay local.
+--- Returns the function that gathers the ranks' summaries of their batches, or nil if statistics stay local.
 ---@return function?
 function BatchNorm.pooling()
   return nil
@@ -74,7 +74,7 @@ function BatchNorm:forward(x)
   end
   local uses_running = self.track_running_stats or not self.training
   local batches = self.training and self.track_running_stats and self.num_batches_tracked
-  local y = normalise(self.class_name, x, {
+  return normalise(self.class_name, x, {
     running_mean = uses_running and self.running_mean or nil,
     running_var = uses_running and self.running_var or nil,
     weight = self.weight,
@@ -82,12 +82,9 @@ function BatchNorm:forward(x)
     training = self.training or not self.running_mean,
     momentum = self.momentum or batches and 1 / (batches:to("float64") + 1) or 0,
     eps = self.eps,
-    pool = self.training and self:pooling() or nil,
+    batches = batches or nil,
+    gather = self.training and self:pooling() or nil,
   })
-  if batches then
-    batches:add_(1)
-  end
-  return y
 end
 
 ---@return string
@@ -111,6 +108,13 @@ local BatchNorm2d = BatchNorm:extend("BatchNorm2d")
 BatchNorm2d.input_dims = { [4] = true }
 BatchNorm2d.input_shapes = "[batch, channels, height, width]"
 
+--- Normalises each channel of [batch, channels, depth, height, width] over this rank's batch.
+---@usage nn.BatchNorm3d(num_features, { eps = 1e-5, momentum = 0.1, affine = true, track_running_stats = true,
+---  bias = true, device, dtype })
+local BatchNorm3d = BatchNorm:extend("BatchNorm3d")
+BatchNorm3d.input_dims = { [5] = true }
+BatchNorm3d.input_shapes = "[batch, channels, depth, height, width]"
+
 --- In training, it normalises by the statistics of all ranks' batches together.
 ---@usage nn.SyncBatchNorm(num_features, { eps = 1e-5, momentum = 0.1, affine = true, track_running_stats = true,
 ---  process_group, bias = true, device, dtype })
@@ -125,17 +129,9 @@ function SyncBatchNorm:pooling()
   if group:size() == 1 then
     return nil
   end
-  return function(moments, count)
-    local own = ops.cat({ moments, ops.full_like(moments[1], count):unsqueeze(1) })
+  return function(summary)
     -- The gather's backward carries the terms by which each rank's loss depends on the others' rows.
-    local all = calls.run(own:unsqueeze(1), "all_gather", group, nil, norm_names.of(self))
-    local means, variances, counts = all:select(2, 1), all:select(2, 2), all:select(2, 3):detach()
-    local total = counts:sum(1)
-    local shares = counts / total:clamp_min(1)
-    local mean = (shares * means):sum(1)
-    local variance = (shares * (variances + (means - mean):square())):sum(1)
-    -- Reading the total waits for the device. Only a total below 2 is special, and then every rank reads it.
-    return ops.stack({ mean, variance }), count < 2 and total:mean():item() or total
+    return (calls.run(summary, "all_gather", group, nil, norm_names.of(self)))
   end
 end
 
@@ -163,4 +159,9 @@ function SyncBatchNorm.convert_sync_batchnorm(module, options)
   return module
 end
 
-return { BatchNorm1d = BatchNorm1d, BatchNorm2d = BatchNorm2d, SyncBatchNorm = SyncBatchNorm }
+return {
+  BatchNorm1d = BatchNorm1d,
+  BatchNorm2d = BatchNorm2d,
+  BatchNorm3d = BatchNorm3d,
+  SyncBatchNorm = SyncBatchNorm,
+}
