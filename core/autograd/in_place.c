@@ -108,16 +108,20 @@ static const lk_node_type spread_type = {"view", sizeof(region), .backward = spr
 static const lk_node_type opaque_type = {"in-place change", sizeof(const char *), .backward = opaque_backward,
                                          .differentiable_backward = opaque_backward};
 
+/* A tensor that retains its gradient goes on doing so, and owns the new node's in place of the old one's. */
+static void hand_over(lk_tensor *tensor, lk_node *node) {
+  if (tensor->history.node)
+    node->outputs[0].keeps_grad = lk_tensor_node(tensor)->outputs[tensor->history.output].keeps_grad;
+  if (tensor->history.on_release) tensor->history.on_release(tensor);
+  node->outputs[0].has_owner = tensor->history.on_release != NULL;
+  lk_node_attach(node, 0, tensor);
+}
+
 static lk_status replace_node(lk_tensor *tensor, const lk_node_type *type, lk_tensor *const *inputs,
                               int count, void **state) {
   lk_node *node = NULL;
   LK_TRY(lk_node_new(type, inputs, count, 1, &node));
-  if (tensor->history.node)
-    node->outputs[0].keeps_grad = lk_tensor_node(tensor)->outputs[tensor->history.output].keeps_grad;
-  if (tensor->history.on_release)
-    tensor->history.on_release(tensor); /* It now owns the new node's gradient. */
-  node->outputs[0].has_owner = tensor->history.on_release != NULL;
-  lk_node_attach(node, 0, tensor);
+  hand_over(tensor, node);
   *state = node->state;
   lk_node_release(node);
   return LK_OK;
@@ -174,14 +178,36 @@ lk_status lk_in_place_check(lk_tensor *target, lk_tensor *const *sources, int co
   return lk_segment_note_write(target, true);
 }
 
+static void note_rewrite(lk_tensor *base) {
+  base->history.rewrites = ++base->storage->rewrites;
+  base->storage->rewriter = "a write through another tensor that shares its memory";
+}
+
 static lk_status record_overwrite(lk_tensor *target, lk_tensor *source) {
   lk_tensor *base = lk_tensor_base(target) ? lk_tensor_base(target) : target;
   void *state = NULL;
   LK_TRY(replace_node(base, &overwrite_type, (lk_tensor *[]){base, source}, 2, &state));
   *(region *)state = region_of(target, base);
-  base->history.rewrites = ++base->storage->rewrites;
-  base->storage->rewriter = "a write through another tensor that shares its memory";
+  note_rewrite(base);
   return LK_OK;
+}
+
+bool lk_in_place_is_recordable(const lk_tensor *target) {
+  const lk_tensor *base = lk_tensor_base(target) ? lk_tensor_base(target) : target;
+  return !lk_tensor_is_leaf(base) && (base == target || !target->history.untracked) &&
+         !lk_layout_repeats(&base->layout) && !lk_layout_repeats(&target->layout);
+}
+
+lk_status lk_in_place_record(lk_tensor *target, lk_node *node) {
+  if (!lk_tensor_base(target)) {
+    hand_over(target, node);
+    note_rewrite(target);
+    return LK_OK;
+  }
+  LK_AUTO lk_tensor *written = NULL;
+  LK_TRY(lk_tensor_alias(target, target->layout, &written));
+  lk_node_attach(node, 0, written);
+  return record_overwrite(target, written);
 }
 
 lk_status lk_in_place_assign(lk_tensor *target, lk_operand source) {

@@ -26,6 +26,7 @@ struct lk_run {
   lk_tensor_list grads;
   lk_tensor_list scratch; /* the results of the node that is running */
   bool accumulates, retains_graph, creates_graph;
+  bool is_dry;      /* while the factors of terms are found */
   lk_tensor *token; /* see lk_backward_with_graph */
   lk_observer *observers, *unfinished;
 };

@@ -16,3 +16,5 @@ void lk_node_set_tally(lk_node *node, lk_tally *tally, lk_tally_kind kind, doubl
 }
 
 lk_tensor *lk_node_divisor(const lk_node *node) { return task_of(node)->divisor; }
+
+bool lk_node_is_in_dry_run(const lk_node *node) { return node->run->is_dry; }

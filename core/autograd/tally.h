@@ -30,5 +30,8 @@ void lk_node_set_tally(lk_node *node, lk_tally *tally, lk_tally_kind kind, doubl
 /* During backward, this returns what a mean must divide its gradient by in place of its count, or NULL. The
  * divisor is a scalar on the mean's device, of the mean's dtype widened. */
 lk_tensor *lk_node_divisor(const lk_node *node);
+/* Returns whether the node's backward is running only to find the factors of terms. It must then make no
+ * collective. */
+bool lk_node_is_in_dry_run(const lk_node *node);
 
 LK_END_C

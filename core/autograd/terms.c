@@ -57,7 +57,10 @@ static bool has_tally(const lk_node *node, lk_tally_kind kind) {
 }
 
 static unsigned paths_below(const lk_node *node, unsigned paths, lk_term_search search) {
-  if (node->communicates || paths == HIDDEN) return HIDDEN;
+  if (paths == HIDDEN) return HIDDEN;
+  /* The sum of the ranks' losses is weighted as each of them would be. Below anything else that is done to
+   * that sum, the script has taken charge. */
+  if (node->communicates) return node->is_linear && paths == LINEAR ? LINEAR : HIDDEN;
   if (has_tally(node, LK_TALLY_MEAN)) {
     /* The mean of a stack of one loss is a mean over sequences, as it would be with more of them. */
     bool has_one_item = node->tally->count == 1 && !node->inputs[0].node->tally;
@@ -218,7 +221,9 @@ lk_status lk_run_find_terms(lk_run *run, lk_term_search search, lk_terms *out) {
   lk_status status = list_terms(&head, out);
   if (status == LK_OK && out->count > 0) {
     LK_AUTO lk_tensor *seed = lk_tensor_retain(run->grads.items[0]);
+    run->is_dry = true;
     status = measure(&head, out);
+    run->is_dry = false;
     undo_dry_run(&head, seed);
   }
   if (status == LK_OK)

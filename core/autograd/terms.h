@@ -4,8 +4,8 @@
  * A term is all the runs of one call of a scalar mean or sum. It is linear if it reaches the loss only
  * through sums and constant factors. Its factor, the derivative of the loss by it, is then known in advance.
  * A term is covered if every path from it to the loss passes through a scalar mean, whose items it is part
- * of. What reaches the loss only through a collective, or only through both a mean and a nonlinear op, is not
- * a term. */
+ * of. What reaches the loss only through a collective other than a linear all_reduce, or only through both a
+ * mean and a nonlinear op, is not a term. */
 #pragma once
 
 #include "autograd/tally.h"

@@ -1,10 +1,15 @@
 /* Collectives on tensors that may require a gradient. These functions wrap those of collective.h, and give
  * the result an autograd node.
  *
- * The backward of all_gather is a reduce_scatter, which sums what every rank's loss asks of a rank's rows.
- * The reducer then averages, so together they give the gradient of one process, with no factor for the user
- * to supply. The backward of any other collective raises an error, so that no gradient is dropped in silence.
- */
+ * The backward of a collective is its dual, which sums what every rank's loss asks of a rank's input. The
+ * reducer then averages, so together they give the gradient of one process, with no factor for the user to
+ * supply.
+ *
+ *   all_gather and reduce_scatter are each other's duals. all_reduce and all_to_all are their own.
+ *   broadcast has reduce, and the other ranks' inputs get zeros.
+ *
+ * The backward of any other collective, or of a reduction that is not a sum or an average, raises an error,
+ * so that no gradient is dropped in silence. An in-place call on a leaf only changes the leaf's value. */
 #pragma once
 
 #include "comm/collective.h"

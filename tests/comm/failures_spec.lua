@@ -207,11 +207,11 @@ describe("a wrong call", function()
     end)
   end)
 
-  it("cannot differentiate an in-place collective, but may reduce a loss to log it", function()
+  it("cannot differentiate a maximum, but may reduce a loss to log it", function()
     job.on_ranks(2, function(rank)
       local w = lk.tensor(1 + rank, { requires_grad = true })
-      local loss = dist.all_reduce(w * 3)
-      expect.equal(4.5, loss / 2)
+      local loss = dist.all_reduce(w * 3, { op = "max" })
+      expect.equal(6, loss)
       expect.raises(function() loss:backward() end, "modified in place by all_reduce")
       loss = w * 3
       dist.all_reduce(loss:detach())
@@ -221,11 +221,12 @@ describe("a wrong call", function()
   end)
 end)
 
-describe("a new result of a collective other than all_gather", function()
+describe("a new result of a collective that has no dual", function()
   it("refuses a backward, rather than dropping its gradient", function()
-    for _, name in ipairs({ "gather", "scatter", "reduce_scatter", "all_to_all" }) do
+    for _, name in ipairs({ "gather", "scatter", "reduce_scatter" }) do
       local w = lk.ones({ 1 }, { requires_grad = true })
-      expect.raises(function() (dist[name](w) + w):backward() end, name .. " at tests/comm/", "has no gradient")
+      local result = dist[name](w, { op = name == "reduce_scatter" and "max" or nil })
+      expect.raises(function() (result + w):backward() end, name .. " at tests/comm/", "has no gradient")
     end
   end)
 end)

@@ -85,6 +85,7 @@ static int start(lua_State *L) {
   made->name = name;
   made->group_size = lk_group_size(group);
   BIND_CALL(L, name, lk_differentiable_start(group, &request, &made->call));
+  if (request.tensor && lk_collective_is_in_place(request.kind)) bind_note_change(L, 1, 1);
   return 1;
 }
 
