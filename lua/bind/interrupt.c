@@ -72,11 +72,40 @@ bool bind_withdraw_interrupt(lua_State *L, lua_State *thread) {
   return true;
 }
 
+/* Stepping */
+
+static struct {
+  script_hook hook, displaced;
+  void (*pause)(lua_State *L);
+} stepping;
+
+/* An interrupt whose hook is waiting on the thread puts the right one back afterwards. */
+static void replace_hook(lua_State *L, lua_Hook old, script_hook hook) {
+  atomic_store(&is_restoring, true);
+  if (old != on_hook && lua_gethook(L) == old) lua_sethook(L, hook.function, hook.mask, hook.count);
+  atomic_store(&is_restoring, false);
+}
+
+void bind_begin_stepping(lua_State *L, lua_Hook hook, void (*pause)(lua_State *L)) {
+  bind_note_script_hook(L, L);
+  stepping.displaced = find_script_hook(L, L);
+  stepping.hook = (script_hook){hook, LUA_MASKCALL | LUA_MASKRET | LUA_MASKCOUNT, 1};
+  stepping.pause = pause;
+  replace_hook(L, lua_gethook(L), stepping.hook);
+}
+
+void bind_end_stepping(lua_State *L) {
+  lua_Hook hook = stepping.hook.function;
+  stepping.hook.function = NULL;
+  replace_hook(L, hook, stepping.displaced);
+}
+
 /* The script's thread */
 
 /* A call or a return tells the place, but the shell stops a script only between two instructions. */
 static void on_hook(lua_State *L, lua_Debug *event) {
-  script_hook own = find_script_hook(L, L);
+  bool is_stepping = stepping.hook.function;
+  script_hook own = is_stepping ? stepping.hook : find_script_hook(L, L);
   const bind_thread_chain *running = atomic_load(&bind_running_threads);
   /* Any other thread has inherited the hook from the one that made it. */
   bool is_interrupted = running && running->thread == L;
@@ -86,7 +115,9 @@ static void on_hook(lua_State *L, lua_Debug *event) {
   }
   if (event->event == LUA_HOOKCOUNT) {
     restore(L, own);
+    if (is_stepping) stepping.pause(L);
     if (is_interrupted) bind_safepoint(L);
+    if (is_stepping) own.function(L, event);
   } else if (own.mask & (event->event == LUA_HOOKRET ? LUA_MASKRET : LUA_MASKCALL)) {
     own.function(L, event);
   }

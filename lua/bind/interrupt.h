@@ -66,6 +66,11 @@ static inline lk_status bind_end_long_call(lk_status status) {
  * runtime.c ends the long call for as long as they run. */
 #define BIND_LONG(call) (bind_begin_long_call(), bind_end_long_call(call))
 
+/* Until bind_end_stepping, `hook` takes the place of the script's on this thread, and gets every call, return
+ * and instruction. An interrupt makes it miss none of them, and calls `pause` before it serves the shell. */
+void bind_begin_stepping(lua_State *L, lua_Hook hook, void (*pause)(lua_State *L));
+void bind_end_stepping(lua_State *L);
+
 /* For wrappers.c. */
 
 extern _Atomic(const bind_thread_chain *) bind_running_threads;

@@ -1,23 +1,18 @@
---- A Lua function's instructions, for the two questions that Lua gives no hook for: whether a variable only counts, and
---- whether a boolean came from a comparison. The format is that of Lua 5.4's ldump.c and lopcodes.h.
+--- A Lua function's instructions, for the two questions that Lua gives no hook for: whether a boolean came from a
+--- comparison, and which fields a module's code names. The format is that of Lua 5.4's ldump.c and lopcodes.h.
 local bytecode = {}
 
-local HEADER_BYTES, ABSOLUTE_LINE, OFFSET = 32, -128, 127
-local NAMES = { [0] = "MOVE", [6] = "LFALSESKIP", [9] = "GETUPVAL", [10] = "SETUPVAL", [21] = "ADDI", [56] = "JMP" }
-NAMES[61], NAMES[74], NAMES[75] = "EQI", "FORPREP", "TFORPREP"
+local HEADER_BYTES, ABSOLUTE_LINE = 32, -128
+local NAMES = { [0] = "MOVE", [6] = "LFALSESKIP" }
 
 ---@class lk.Instruction
 ---@field name string? nil for those that nothing here looks for
 ---@field a integer
 ---@field b integer
----@field signed_b integer
----@field signed_c integer
 ---@field line integer? nil if the function was stripped
 
 ---@class lk.Prototype
 ---@field code lk.Instruction[]
----@field upvalues (integer|false)[] for each, its place among the enclosing function's, if it is one of those
----@field children lk.Prototype[]
 ---@field locals { first: integer, last: integer }[] the instructions at which each is in scope
 
 ---@class lk.Dump
@@ -72,18 +67,14 @@ function Dump:prototype()
   self:take("c3")
   prototype.code = self:list(function()
     local word = self:take("I4")
-    local b, c = word >> 16 & 0xFF, word >> 24
-    return { name = NAMES[word & 0x7F], a = word >> 7 & 0xFF, b = b, signed_b = b - OFFSET, signed_c = c - OFFSET }
+    return { name = NAMES[word & 0x7F], a = word >> 7 & 0xFF, b = word >> 16 & 0xFF }
   end)
   self:list(function()
     local kind = self:take("B") & 0x0F
     return kind == 3 and self:take("j") or kind == 4 and self:skip_string()
   end)
-  prototype.upvalues = self:list(function()
-    local is_local, place = self:take("c3"):byte(1, 2)
-    return is_local == 0 and place + 1
-  end)
-  prototype.children = self:list(function() return self:prototype() end)
+  self:list(function() self:take("c3") end) -- the upvalues
+  self:list(function() self:prototype() end)
   local steps = self:list(function() return self:take("b") end)
   local absolute, used = self:list(function() return self:size() and self:size() end), 0
   for at, step in ipairs(steps) do
@@ -126,52 +117,16 @@ local function local_in(prototype, register, at)
   return nil
 end
 
---- Whether the four instructions from this one are `n = n + 1`, or another positive step, with no copy kept.
----@param prototype lk.Prototype
----@param at integer of a GETUPVAL
----@return boolean
-local function is_increment(prototype, at)
-  local get, add, _, set = table.unpack(prototype.code, at, at + 3)
-  return add.name == "ADDI" and add.a == get.a and add.b == get.a and add.signed_c > 0
-    and set.name == "SETUPVAL" and set.a == get.a and set.b == get.b and not local_in(prototype, get.a, at + 3)
-end
-
----@param prototype lk.Prototype
----@param place integer
----@return number
-local function last_telling_count(prototype, place)
-  local code, last, added, has_branched, at = prototype.code, -math.huge, 0, false, 1
-  while code[at] do
-    local this, following = code[at], code[at + 1]
-    has_branched = has_branched or this.name == "JMP" or this.name == "FORPREP" or this.name == "TFORPREP"
-    if (this.name == "GETUPVAL" or this.name == "SETUPVAL") and this.b + 1 == place then
-      if this.name == "SETUPVAL" or not this.line then
-        return math.huge
-      elseif is_increment(prototype, at) then
-        added, at = added + (has_branched and 0 or following.signed_c), at + 3
-      elseif following.name == "EQI" and following.a == this.a and not local_in(prototype, this.a, at + 1) then
-        last = math.max(last, following.signed_b - added)
-      else
-        return math.huge
-      end
-    end
-    at = at + 1
-  end
-  for _, child in ipairs(prototype.children) do
-    for inner, outer in ipairs(child.upvalues) do
-      last = outer == place and math.max(last, last_telling_count(child, inner)) or last
-    end
-  end
-  return last
-end
-
---- Once a numeric upvalue is greater than the result, its value makes no difference to what the function does. That
---- is so if the function only adds to it, or also tests it as in `calls == 1`. Any other use gives math.huge.
+--- Returns the names among a function's constants, which include those of the fields that it reads.
 ---@param fn function written in Lua
----@param place integer of the upvalue
----@return number
-function bytecode.last_telling_count(fn, place)
-  return last_telling_count(prototype_of(fn), place)
+---@return table<string, true>
+function bytecode.names_in(fn)
+  local code, names = string.dump(fn, true), {}
+  for size, first in code:gmatch("\4([\x82-\xA9])()") do
+    local name = code:sub(first --[[@as integer]], first + size:byte() - 0x82)
+    names[name] = name:find("^[%a_][%w_]*$") and true or nil
+  end
+  return names
 end
 
 --- Whether a line makes a boolean by a comparison, or reads a local variable that was declared as one.

@@ -1,5 +1,5 @@
 ---@meta
--- What lua/bind/tensor/capture.c adds to the C module.
+-- What lua/bind/tensor/capture.c and watcher.c add to the C module.
 
 ---@class lk.Graph
 ---@field fit fun(self: lk.Graph): integer
@@ -19,3 +19,8 @@
 ---@field capture_make_way fun()
 ---@field capture_has_used fun(tensor: lk.Tensor): boolean
 ---@field capture_context fun(): integer?
+---@field start_watching fun(watcher: table, ...: table|function) lockstep.capture.watcher gives the arguments
+---@field stop_watching fun(): string? the first error of a callback
+---@field is_own_function fun(fn: function): boolean whether it is one of the binding's C functions
+---@field same_value fun(a: any, b: any): boolean
+---@field count_same_fields fun(holder: table, copy: table, ignored: table): integer?

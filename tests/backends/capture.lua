@@ -4,9 +4,9 @@ local nn = lk.nn
 
 local capture = {}
 
---- Like lk.capture, with a second result that says how often the function's Lua has run. The count is in a place
---- that lk.capture does not watch.
-local function counted(fn)
+--- Like lk.capture, with a second result that says how often the function's Lua has run. The count is in the registry,
+--- which lk.capture does not watch.
+function capture.counted(fn)
   local registry, key = debug.getregistry, {}
   registry()[key] = 0
   local captured = lk.capture(function(...)
@@ -50,7 +50,7 @@ function capture.compare(scenario)
     return fn
   end)), {}
   local actual = plain(scenario(function(fn)
-    local captured, runs = counted(fn)
+    local captured, runs = capture.counted(fn)
     counters[#counters + 1] = runs
     return captured
   end))

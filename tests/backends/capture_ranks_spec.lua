@@ -223,15 +223,15 @@ describe("lk.capture on several ranks #device", function()
     local folder <close> = process.folder()
     local script = folder.write("script.lua", [[
       local lk = require "lockstep"
-      local w, calls = lk.zeros({}, { device = lk.dist.device() }), 0
+      local w, unwatched = lk.zeros({}, { device = lk.dist.device() }), debug.getregistry
       local step = lk.capture(function()
         w:add_(1)
-        calls = calls + 1
-        if calls == 2 then lk.breakpoint() end
+        unwatched().calls = (unwatched().calls or 0) + 1
+        if unwatched().calls == 2 then lk.breakpoint() end
         lk.dist.all_reduce(w)
       end)
       for _ = 1, 5 do step() end
-      print("finally", w:item(), calls)
+      print("finally", w:item(), unwatched().calls)
     ]])
     local command = { process.lockstep, "shell", "-n", "2", "--device", "cuda", "--share-gpu", script }
     local result = process.run(command, { input = "w:item()\nw:zero_():item()\n:continue\n", timeout = 120 })

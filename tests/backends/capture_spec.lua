@@ -1,7 +1,6 @@
 local capture = require("backends.capture")
 local expect = require("support.expect")
 local gpu = require("backends.gpu")
-local job = require("support.job")
 local lk = require("lockstep")
 local nn, F, optim = lk.nn, lk.nn.functional, lk.optim
 
@@ -307,73 +306,6 @@ describe("lk.capture on a GPU #device", function()
       expect.equal(2800, lk.cat(others, 1):sum())
     end
     assert.equal(before, held())
-  end)
-
-  on_cuda("warns of an assignment that replays leave out, and of calls that are never replayed", function()
-    local result = job.on_ranks(1, function(_, _, own_device)
-      local x, calls, factor = lk.ones({}, { device = own_device }), 0, 0
-      local counting = lk.capture(function()
-        calls = calls + 1
-        return x * 2
-      end)
-      local drifting = lk.capture(function()
-        return x * factor
-      end)
-      for i = 1, 40 do
-        factor = i
-        expect.equal(2 + i, counting() + drifting())
-      end
-    end)
-    expect.contains(result.stderr, "capture: the function assigns to calls, which its replays will not do",
-      "none of the last 32 calls could be replayed: factor had changed")
-  end)
-
-  on_cuda("does what a function does that uses its count of calls", function()
-    job.on_ranks(1, function(_, _, own_device)
-      local w = lk.zeros({}, { device = own_device })
-      local a, b, c, d, e, f, state = 0, 0, 0, 0, 0, 0, { n = 0 }
-      local function is_due() return c % 4 == 0 end
-      for expected, fn in pairs({
-        [2] = function()
-          a = a + 1; w:add_(a % 4 == 0 and 1 or 0)
-        end,
-        [3] = function()
-          local next_b = b + 1; b = next_b; w:add_(next_b % 3 == 0 and 1 or 0)
-        end,
-        [4] = function()
-          c = c + 1; w:add_(is_due() and 2 or 0)
-        end,
-        [5] = function()
-          d = (d + 1) % 2; w:add_(d)
-        end,
-        [6] = function()
-          e = e + 1; w:add_(e == 7 and 6 or 0)
-        end,
-        [7] = function()
-          w:add_(f == 7 and 7 or 0); f = f + 1
-        end,
-        [45] = function()
-          state.n = state.n + 1; w:add_(state.n)
-        end,
-      }) do
-        local captured = lk.capture(fn)
-        w:zero_()
-        for _ = 1, 9 do captured() end
-        expect.equal(expected, w)
-      end
-
-      local calls = 0
-      local step = lk.capture(function()
-        calls = calls + 1; w:add_(calls == 1 and 100 or 1)
-      end)
-      w:zero_()
-      for _ = 1, 2 do
-        calls = 0
-        for _ = 1, 6 do step() end
-        assert.is_true(calls < 6, "no call was replayed")
-      end
-      expect.equal(210, w)
-    end)
   end)
 
   on_simulator("refuses a second GPU #simulator", function()

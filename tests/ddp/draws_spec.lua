@@ -93,10 +93,9 @@ describe("draws inside a wrapper's forward #device", function()
   it("are the same under lk.capture as without it", function()
     job.on_ranks(2, function(rank, _, device)
       local function run(capture)
-        local noise, calls, drawn = capture(dropout), 0, {}
+        local noise, drawn = capture(dropout), {}
         local ddp, sampler = wrap(device, dropout), wrap(device, noise)
-        local step = capture(function(x)
-          calls = calls + 1
+        local step, count_runs = capture(function(x)
           local output = ddp(x)
           output:sum():backward()
           return output, lk.rand({ 4 }, { device = device })
@@ -110,11 +109,11 @@ describe("draws inside a wrapper's forward #device", function()
           drawn[i] = { output:tolist(), outside:tolist(), common:tolist(), own:tolist() }
           assert.same({ 2, 1 }, { count_distinct(output:eq(0):long()), count_distinct(outside) })
         end
-        return drawn, calls
+        return drawn, count_runs
       end
-      local drawn, calls = run(lk.capture)
+      local drawn, count_runs = run(require("backends.capture").counted)
       assert.same((run(function(fn) return fn end)), drawn)
-      assert.is_true(device == "cpu" or calls < 5)
+      assert.is_true(device == "cpu" or count_runs() < 5)
     end)
   end)
 end)

@@ -190,9 +190,7 @@ describe("means under DDP #device", function()
   require("backends.gpu").spec_makers(it, pending)("follow the counts on the device in a captured step", function()
     job.on_ranks(2, function(_, _, device)
       local alone, ddp = models.perceptron(0, device), nn.DDP(models.perceptron(0, device))
-      local runs = 0
-      local step = lk.capture(function(x, y)
-        runs = runs + 1
+      local step, count_runs = require("backends.capture").counted(function(x, y)
         ddp:zero_grad()
         F.cross_entropy(ddp(x), y):backward()
       end)
@@ -203,7 +201,7 @@ describe("means under DDP #device", function()
         step(share(x, { 8, 8 }), share(y, { 8, 8 }))
         expect.close(gradients(alone), gradients(ddp), 1e-5)
       end
-      assert.is_true(runs < 5)
+      assert.is_true(count_runs() < 5)
 
       local x, y = data(8, device)
       local function window(last)

@@ -1,5 +1,6 @@
 /* These functions let lk.capture capture a call, replay it, and agree on either with other ranks. */
 #include "bind/tensor/tensor.h"
+#include "bind/tensor/watcher.h"
 
 #include "base/hash.h"
 #include "capture/collectives.h"
@@ -196,4 +197,5 @@ void bind_open_capture(lua_State *L) {
   bind_define_class_with_methods(L, &party_class, party_methods);
   bind_define_class_with_methods(L, &capture_class, capture_methods);
   luaL_setfuncs(L, functions, 0);
+  bind_open_watcher(L);
 }

@@ -3,8 +3,7 @@ local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local new_replay_hooks = require("lockstep.capture.replay_hooks")
 local ops = require("lockstep.ops")
-local snapshot = require("lockstep.nn.snapshot")
-local guards = require("lockstep.capture.guards")
+local new_watcher = require("lockstep.capture.watcher")
 local values = require("lockstep.capture.values")
 
 --- These three values are core's lk_fit.
@@ -12,7 +11,7 @@ local captured_call = { OUTDATED = 0, UNFIT = 1, FITS = 2 }
 
 ---@class lk.WarmUp
 ---@field key string
----@field guards lk.Guards
+---@field guards lk.Guards? nil if the call was not watched
 ---@field device string? nil if the function used no GPU
 
 ---@class lk.CapturedCall
@@ -23,41 +22,30 @@ local captured_call = { OUTDATED = 0, UNFIT = 1, FITS = 2 }
 ---@field package graph lk.Graph
 ---@field package buffers lk.Tensor[]
 ---@field package written table<integer, true> the buffers that the function changes in place
----@field package results lk.Packed
+---@field package assignments lk.Assignment[]
+---@field package kept lk.Packed the results, and the new values that the function assigned to outer variables
 local Call = {}
 Call.__index = Call
-
----@param fn function|table
----@param arguments lk.CallArguments
----@return lk.Guards
----@return table closer until it closes, every module that is called is added
-local function watch(fn, arguments)
-  local watched = guards.of(fn)
-  for _, object in ipairs(arguments.objects) do
-    watched:add(object, "an argument")
-  end
-  return watched, snapshot.listen(function(module)
-    watched:add(module, module.class_name)
-  end)
-end
 
 --- A warm-up is an ordinary call. It does all that happens only once, and shows where the function works.
 ---@param party lk.Party
 ---@param fn function|table
 ---@param arguments lk.CallArguments
+---@param is_watched boolean
 ---@return lk.WarmUp
 ---@return lk.Packed results
-function captured_call.warm_up(party, fn, arguments)
-  local watched, closer = watch(fn, arguments)
-  local _ <close>, results = closer, nil
+function captured_call.warm_up(party, fn, arguments, is_watched)
+  local watcher, list, results = is_watched and new_watcher(fn, arguments.objects) or nil, arguments.list, nil
   local device, another = party:warm_up(function()
-    results = table.pack(fn(table.unpack(arguments.list, 1, arguments.list.n)))
+    results = watcher and watcher:run(list) or table.pack(fn(table.unpack(list, 1, list.n)))
   end)
   if another then
     errors.raise("capture", "a captured function must keep to one GPU, but this used %s and %s", device, another)
   end
-  watched:settle()
-  return { key = arguments.key, guards = watched, device = device }, results --[[@as lk.Packed]]
+  if watcher then
+    watcher.guards:settle_warm_up()
+  end
+  return { key = arguments.key, guards = watcher and watcher.guards, device = device }, results --[[@as lk.Packed]]
 end
 
 --- math.random's state follows the tensors' generator's.
@@ -68,26 +56,29 @@ end
 
 --- Runs inside the capture.
 ---@param self lk.CapturedCall
----@param fn function|table
+---@param watcher lk.Watcher
 ---@param list lk.Packed
----@return lk.Change[] left_out
-local function run(self, fn, list)
-  local random_state = lua_random_state()
+local function run(self, watcher, list)
+  local random_state, results = lua_random_state(), nil
   do
     local _ <close> = self.replay_hooks:open()
-    self.results = values.keep_results(table.pack(fn(table.unpack(list, 1, list.n))))
+    results = watcher:run(list)
   end
   if lua_random_state() ~= random_state then
     errors.raise("capture", "a captured function cannot use math.random, since a replay runs no Lua; use lk.rand")
   end
-  local left_out = self.guards:settle()
-  for _, change in ipairs(left_out) do
-    if core.is_tensor(change.old) and core.capture_has_used(change.old) then
+  local made = {}
+  self.assignments = self.guards:settle(watcher.names)
+  for i, assignment in ipairs(self.assignments) do
+    made[i] = assignment.is_made and assignment.new or nil
+  end
+  self.kept = values.keep_results(table.pack(results, made))
+  for _, assignment in ipairs(self.assignments) do
+    if assignment.replaces_tensor and core.capture_has_used(assignment.old) then
       errors.raise("capture", "a captured function cannot replace %s, which it also reads, since every replay would "
-        .. "read the old tensor; change that in place, as with copy_ or add_", change.name)
+        .. "read the old tensor; change that in place, as with copy_ or add_", assignment.name)
     end
   end
-  return left_out
 end
 
 ---@param inputs lk.Tensor[]
@@ -104,7 +95,11 @@ function Call:finish(inputs)
   for i in next, self.written do
     inputs[i]:copy_(self.buffers[i])
   end
-  return values.fresh_results(self.results)
+  local results, made = values.fresh_results(self.kept)
+  for i, assignment in ipairs(self.assignments) do
+    assignment.set(made[i] or assignment.new)
+  end
+  return table.unpack(results, 1, results.n)
 end
 
 --- Captures a call and launches it. It still has to be finished.
@@ -113,23 +108,21 @@ end
 ---@param arguments lk.CallArguments
 ---@param device string
 ---@return lk.CapturedCall
----@return lk.Change[] left_out what the function assigned, and its replays will not
 ---@return string? obstacle why it cannot be replayed
 function captured_call.capture(party, fn, arguments, device)
   local self = setmetatable({ key = arguments.key, buffers = {}, written = {} }, Call)
   self.replay_hooks = new_replay_hooks()
-  local inputs, versions, left_out = arguments.inputs, {}, {}
+  local inputs, versions = arguments.inputs, {}
   for i, input in ipairs(inputs) do
     self.buffers[i] = ops.empty(input.shape, { dtype = input.dtype, device = device })
       :contiguous({ memory_format = core.memory_format(input) }):copy_(input)
     versions[i] = core.version(self.buffers[i])
   end
   collectgarbage() -- a dead handle to a gradient would count as the script keeping it
-  local watched, closer = watch(fn, arguments)
-  local _ <close>, list = closer, values.with_buffers(arguments, self.buffers)
-  self.guards = watched
+  local watcher, list = new_watcher(fn, arguments.objects), values.with_buffers(arguments, self.buffers)
+  self.guards = watcher.guards
   local graph, obstacle = party:capture(device, function()
-    left_out = run(self, fn, list)
+    run(self, watcher, list)
   end)
   self.graph = graph --[[@as lk.Graph]]
   for i, buffer in ipairs(self.buffers) do
@@ -142,7 +135,7 @@ function captured_call.capture(party, fn, arguments, device)
         .. "that to %s before the call", inputs[i].device, device)
     end
   end
-  return self, left_out, obstacle
+  return self, obstacle
 end
 
 --- A mode that has changed may change back, so the capture is worth keeping.
@@ -156,14 +149,14 @@ function Call:fit(key)
   local changes = self.guards:changes()
   for _, change in ipairs(changes) do
     if type(change.old) ~= "boolean" then
-      return captured_call.OUTDATED, change.name .. " had changed"
+      return captured_call.OUTDATED, change.reason
     end
   end
   local fit = self.graph:fit()
   if fit ~= captured_call.FITS then
     return fit, "its parameters or their gradients were not as they had been"
   end
-  local obstacle = changes[1] and changes[1].name .. " had changed" or self.replay_hooks:obstacle()
+  local obstacle = changes[1] and changes[1].reason or self.replay_hooks:obstacle()
   return obstacle and captured_call.UNFIT or fit, obstacle
 end
 
@@ -172,7 +165,6 @@ end
 function Call:replay(inputs)
   self:copy_in(inputs)
   self.graph:replay()
-  self.guards:repeat_assignments()
   self.replay_hooks:finish_replay()
   return self:finish(inputs)
 end

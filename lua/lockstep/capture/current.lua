@@ -5,6 +5,10 @@ local current = {}
 ---@type lk.ReplayHooks?
 current.replay_hooks = nil
 
+--- This is set while a call is being captured, and during its warm-up.
+---@type lk.Watcher?
+current.watcher = nil
+
 --- Rises whenever a leaf tensor gains or loses a hook.
 current.hook_changes = 0
 

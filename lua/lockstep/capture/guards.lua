@@ -1,222 +1,119 @@
---- Guards watch the Lua state that a function can read besides its arguments: its upvalues, the globals that it names,
---- and the tables, modules and functions that those lead to. A capture is good only while those stay as it found them.
-local bytecode = require("lockstep.bytecode")
+--- Guards hold the Lua state that one call of a function used besides its arguments, as that call found it. A capture is
+--- good only while that state is the same. lockstep.capture.watcher makes them.
 local core = require("lockstep.core")
 local current = require("lockstep.capture.current")
-local errors = require("lockstep.errors")
 local hooks = require("lockstep.nn.hooks")
 local registry = require("lockstep.nn.registry")
 
 local guards = {}
 
---- This maps each function that lk.capture has made to the one that it calls.
-guards.originals = setmetatable({}, { __mode = "k" })
-
---- Every call compares what is watched. So a table with more entries is taken for data, and only a module is looked
---- into once there are this many tables.
-local MOST_ENTRIES, MOST_TABLES = 256, 2048
-
-local STANDARD = { "_G", "coroutine", "debug", "io", "math", "os", "package", "string", "table", "utf8" }
-
----@class lk.Variable an upvalue or a global
+---@class lk.Variable an upvalue, a global, or a field of one of the library's objects
 ---@field name string
 ---@field value any
 ---@field get fun(): any
 ---@field set fun(value: any)
----@field users? { fn: function, place: integer }[] of an upvalue
----@field counts_above? number of a counter, whose values above this are all alike to the function
 
 ---@class lk.WatchedTable
 ---@field holder table
 ---@field name string
+---@field metatable table?
 ---@field fields table
 ---@field size integer
 ---@field ignored table<any, true>
 
 ---@class lk.Guards
----@field package seen table<any, true>
----@field package variables lk.Variable[]
----@field package users table<lightuserdata, { fn: function, place: integer }[]> for each upvalue
+---@field opaque string? why the state that the call used is not all here
+---@field package variables table<integer, lk.Variable>
 ---@field package tables lk.WatchedTable[]
 ---@field package tensors lk.Tensor[]
+---@field package outputs { get: (fun(): any), name: string, form: string }[] variables whose tensor the call replaces
 ---@field package module_hooks table<lk.Module, table|false>
 ---@field package hook_changes integer
----@field package assignments fun()[] that the function made, and a replay repeats
+---@field package assigned table<string, true> the names of what the call changed
 local Guards = {}
 Guards.__index = Guards
 
---- Returns whether the value is one of the library's objects, such as an optimizer or a loader.
----@param value table
----@return boolean
-function guards.is_library_object(value)
-  local metatable = debug.getmetatable(value)
-  return tostring(metatable and rawget(metatable, "__name")):find("^lockstep%.") ~= nil
+---@param name string of a table
+---@param key any
+---@return string
+function guards.field_name(name, key)
+  local kind = type(key)
+  return (kind == "string" and "%s.%s" or "%s[%s]"):format(name, (kind == "string" or kind == "number") and key or "?")
 end
 
---- Returns the names among a function's constants, which include those of its globals.
----@param fn function
----@return table<string, true>
-function guards.names_in(fn)
-  local code, names = string.dump(fn, true), {}
-  for size, first in code:gmatch("\4([\x82-\xA9])()") do
-    local name = code:sub(first --[[@as integer]], first + size:byte() - 0x82)
-    names[name] = name:find("^[%a_][%w_]*$") and true or nil
-  end
-  return names
-end
-
-local function index(holder, key)
-  return holder[key]
+--- No call will match these guards.
+---@param format string
+function Guards:give_up(format, ...)
+  self.opaque = self.opaque or format:format(...)
 end
 
 ---@param name string
+---@param value any
 ---@param get fun(): any
 ---@param set fun(value: any)
----@param users? { fn: function, place: integer }[]
----@package
-function Guards:add_variable(name, get, set, users)
-  self.variables[#self.variables + 1] = { name = name, value = get(), get = get, set = set, users = users }
-  self:add(get(), name)
+function Guards:add_variable(name, value, get, set)
+  self.variables[#self.variables + 1] = { name = name, value = value, get = get, set = set }
 end
 
----@param fn function
----@param environment table
----@package
-function Guards:add_globals(fn, environment)
-  for name in next, guards.names_in(fn) do
-    self:add_variable(name, function()
-      local found, value = pcall(index, environment, name) -- a strict environment raises
-      return (found or nil) and value
-    end, function(value)
-      environment[name] = value
-    end)
-  end
-end
-
----@param fn function
----@package
-function Guards:add_function(fn)
-  local info = debug.getinfo(fn, "Su")
-  if info.what == "C" or errors.is_in_library(info.source) then
-    return self:add(guards.originals[fn], "")
-  end
-  for place = 1, info.nups do
-    local name, value = debug.getupvalue(fn, place)
-    local id = debug.upvalueid(fn, place)
-    if name == "_ENV" or rawequal(value, _G) then
-      self:add_globals(fn, value)
-    elseif self.users[id] then
-      table.insert(self.users[id], { fn = fn, place = place })
-    else
-      self.users[id] = { { fn = fn, place = place } }
-      self:add_variable(name, function()
-        return (select(2, debug.getupvalue(fn, place)))
-      end, function(new)
-        debug.setupvalue(fn, place, new)
-      end, self.users[id])
-    end
-  end
-end
-
---- Watches the methods of a value's class, and of those that it extends.
----@param value table
----@package
-function Guards:add_methods(value)
-  local class = debug.getmetatable(value)
-  while class and not self.seen[class] do
-    self.seen[class] = true
-    for name, method in next, class do
-      if type(method) == "function" then
-        self:add(method, name)
-      end
-    end
-    class = registry.is_module(value) and rawget(class, "super")
-  end
-end
-
+--- Returns a copy of the fields, or nil if there are too many.
 ---@param holder table
 ---@param name string
----@package
-function Guards:add_table(holder, name)
-  local is_module, fields, size = registry.is_module(holder), {}, 0
-  if not is_module and (#self.tables >= MOST_TABLES or guards.is_library_object(holder)) then
-    return
-  end
+---@param most_entries number
+---@return table?
+function Guards:add_table(holder, name, most_entries)
+  local fields, size = {}, 0
   for key, value in next, holder do
     fields[key], size = value, size + 1
-    if size > MOST_ENTRIES and not is_module then
-      return
+    if size > most_entries then
+      return nil
     end
   end
-  self.tables[#self.tables + 1] = { holder = holder, name = name, fields = fields, size = size, ignored = {} }
-  if is_module then
+  self.tables[#self.tables + 1] =
+    { holder = holder, name = name, metatable = debug.getmetatable(holder), fields = fields, size = size, ignored = {} }
+  if registry.is_module(holder) then
     self.module_hooks[holder] = hooks.attached[holder] or false
-    self:add(hooks.attached[holder], "a hook of " .. name)
   end
-  for key, value in next, fields do
-    self:add(value, ("%s.%s"):format(name, type(key) == "userdata" and "?" or key))
-  end
-  self:add_methods(holder)
+  return fields
 end
 
---- Watches what the value leads to.
+---@param tensor lk.Tensor
+function Guards:add_tensor(tensor)
+  self.tensors[#self.tensors + 1] = not core.is_freed(tensor) and tensor or nil
+end
+
+--- This is all that a capture can learn of a tensor without counting as having used it.
 ---@param value any
----@param name string for messages
-function Guards:add(value, name)
-  local kind = type(value)
-  if kind ~= "table" and kind ~= "function" and not core.is_tensor(value) or self.seen[value] then
-    return
-  end
-  self.seen[value] = true
-  if kind == "table" then
-    self:add_table(value, name)
-  elseif kind == "function" then
-    self:add_function(value)
-  elseif not core.is_freed(value) then
-    self.tensors[#self.tensors + 1] = value
-  end
-end
-
-local function same(a, b)
-  return rawequal(a, b) and math.type(a) == math.type(b) or a ~= a and b ~= b
-end
-
----@param watched lk.WatchedTable
----@return boolean
-local function is_intact(watched)
-  local fields, ignored, size = watched.fields, watched.ignored, 0
-  for key, value in next, watched.holder do
-    if rawequal(fields[key], value) then
-      size = size + 1
-    elseif not ignored[key] then
-      return false
-    end
-  end
-  return size == watched.size
+---@return "live"|"freed"|nil
+local function form_of(value)
+  return core.is_tensor(value) and (core.is_freed(value) and "freed" or "live") or nil
 end
 
 ---@class lk.Change
 ---@field name string
+---@field reason string
 ---@field old any
 ---@field new any
+---@field get? fun(): any
 ---@field set? fun(value: any)
 ---@field ignore? fun()
----@field variable? lk.Variable
 
 ---@param watched lk.WatchedTable
----@param changes lk.Change[]
+---@param changes table[]
 local function add_changed_fields(watched, changes)
   local holder, fields, keys = watched.holder, watched.fields, {}
   for _, side in ipairs({ holder, fields }) do
     for key in next, side do
-      keys[key] = not watched.ignored[key] and not same(fields[key], rawget(holder, key)) or nil
+      keys[key] = not watched.ignored[key] and not core.same_value(fields[key], rawget(holder, key)) or nil
     end
   end
   for key in next, keys do
     changes[#changes + 1] = {
-      name = ("%s.%s"):format(watched.name, type(key) == "userdata" and "?" or key),
+      name = guards.field_name(watched.name, key),
       old = fields[key],
       new = rawget(holder, key),
+      get = function()
+        return rawget(holder, key)
+      end,
       set = function(value)
         holder[key] = value
       end,
@@ -229,30 +126,31 @@ local function add_changed_fields(watched, changes)
 end
 
 --- Lists what is no longer as it was found.
+---@param needs_only_one? boolean
 ---@return lk.Change[]
-function Guards:changes()
-  local changes = {}
+function Guards:changes(needs_only_one)
+  local changes = { self.opaque and { name = "", reason = self.opaque } }
   for place, variable in next, self.variables do
     local value = variable.get()
-    local is_counting = variable.counts_above and type(value) == "number" and value > variable.counts_above
-    if not is_counting and not same(value, variable.value) then
+    if not core.same_value(value, variable.value) then
       local function ignore()
         self.variables[place] = nil
       end
-      changes[#changes + 1] = {
-        name = variable.name,
-        old = variable.value,
-        new = value,
-        set = variable.set,
-        ignore = ignore,
-        variable = variable,
-      }
+      changes[#changes + 1] =
+        { name = variable.name, old = variable.value, new = value, get = variable.get, set = variable.set, ignore = ignore }
     end
   end
   for _, watched in ipairs(self.tables) do
-    if not is_intact(watched) then
+    if needs_only_one and changes[1] then
+      break
+    elseif not rawequal(debug.getmetatable(watched.holder), watched.metatable) then
+      changes[#changes + 1] = { name = "the metatable of " .. watched.name }
+    elseif core.count_same_fields(watched.holder, watched.fields, watched.ignored) ~= watched.size then
       add_changed_fields(watched, changes)
     end
+  end
+  for _, output in ipairs(self.outputs) do
+    changes[#changes + 1] = form_of(output.get()) ~= output.form and { name = output.name } or nil
   end
   for _, tensor in ipairs(self.tensors) do
     changes[#changes + 1] = core.is_freed(tensor) and { name = "a tensor that has been freed" } or nil
@@ -262,66 +160,71 @@ function Guards:changes()
     hooks_differ = hooks_differ or (hooks.attached[module] or false) ~= attached
   end
   changes[#changes + 1] = hooks_differ and { name = "a hook" } or nil
+  for _, change in ipairs(changes) do
+    change.reason = change.reason or (self.assigned[change.name]
+      and "the function changes %s; do that outside it" or "%s had changed"):format(change.name)
+  end
   return changes
 end
 
---- Returns the value above which a changed number makes no difference to any watched function, if it has got there.
----@param change lk.Change
----@return number?
-local function counts_above(change)
-  local users, last = change.variable and change.variable.users, -math.huge
-  if not users or type(change.old) ~= "number" or type(change.new) ~= "number" then
-    return nil
-  end
-  for _, user in ipairs(users) do
-    last = math.max(last, bytecode.last_telling_count(user.fn, user.place))
-  end
-  return change.new > last and last or nil
-end
-
---- Call this once the function has run. Whatever it assigned must have its old value before a replay, which then
---- assigns it again. A result that it keeps, or a mere count of its calls, never returns to its old value, so those are
---- left out. A number that the function uses is not left out, so one that branches on its count is never replayed.
----@return lk.Change[] left_out
-function Guards:settle()
-  local left_out = {}
+--- Returns what the call that has just ended assigned.
+---@return lk.Change[]
+---@package
+function Guards:find_assignments()
+  local assignments = {}
   self.hook_changes = current.hook_changes
   for _, change in ipairs(self:changes()) do
-    local set, new, above = change.set, change.new, counts_above(change)
-    if above then
-      change.variable.counts_above, change.variable.value = above, new
-      left_out[#left_out + 1] = change
-    elseif set and core.is_tensor(new) then
-      change.ignore()
-      left_out[#left_out + 1] = change
-    elseif set then
-      self.assignments[#self.assignments + 1] = function()
-        set(new)
-      end
+    if change.set then
+      assignments[#assignments + 1], self.assigned[change.name] = change, true
     end
   end
-  return left_out
+  return assignments
 end
 
-function Guards:repeat_assignments()
-  for _, assign in ipairs(self.assignments) do
-    assign()
+--- Call this once a warm-up has run. A tensor that it has kept, perhaps in a cache, does not call for another.
+function Guards:settle_warm_up()
+  for _, change in ipairs(self:find_assignments()) do
+    if core.is_tensor(change.new) then
+      change.ignore()
+    end
   end
 end
 
----@param fn function|table
+---@class lk.Assignment: lk.Change
+---@field set fun(value: any)
+---@field is_made boolean whether the call made the new value, so that each replay must assign a copy of it
+---@field replaces_tensor boolean
+
+--- Call this once a captured call has run. Whatever it assigned must have its old value before a replay, which then
+--- assigns it again. So a function that counts its calls is never replayed. A variable in which it keeps its latest
+--- result never returns to its old value either, but there any tensor will do.
+---@param known table<any, any> the values that are older than the call
+---@return lk.Assignment[]
+function Guards:settle(known)
+  local assignments, moved = self:find_assignments() --[=[@as lk.Assignment[]]=], {}
+  for _, assignment in ipairs(assignments) do
+    moved[core.is_tensor(assignment.new) and assignment.new] = true
+  end
+  for _, assignment in ipairs(assignments) do
+    local old, new, form = assignment.old, assignment.new, form_of(assignment.new)
+    assignment.is_made = not known[new] and (type(new) == "table" or form == "live")
+    assignment.replaces_tensor = form ~= nil and core.is_tensor(old)
+    if assignment.is_made and form and new.requires_grad and new.is_leaf or type(new) == "function" and not known[new] then
+      self:give_up("it assigns a new %s to %s", form and "leaf tensor" or "function", assignment.name)
+      assignment.is_made = false
+    elseif assignment.replaces_tensor and not known[new] and not moved[old] then
+      assignment.ignore()
+      self.outputs[#self.outputs + 1] = { get = assignment.get, name = assignment.name, form = form_of(old) }
+    end
+  end
+  return assignments
+end
+
 ---@return lk.Guards
-function guards.of(fn)
-  local self = { seen = {}, variables = {}, tables = {}, tensors = {}, module_hooks = {}, assignments = {} }
-  self.users, self.hook_changes = {}, current.hook_changes
-  for _, name in ipairs(STANDARD) do
-    self.seen[package.loaded[name] or name] = true
-  end
-  for name, library in next, package.loaded do
-    self.seen[library] = tostring(name):find("^lockstep") and true or self.seen[library]
-  end
-  setmetatable(self, Guards):add(fn, "the function")
-  return self
+function guards.new()
+  local self = { variables = {}, tables = {}, tensors = {}, outputs = {}, module_hooks = {}, assigned = {} }
+  self.hook_changes = current.hook_changes
+  return setmetatable(self, Guards)
 end
 
 return guards

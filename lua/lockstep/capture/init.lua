@@ -6,7 +6,6 @@ local defer = require("lockstep.defer")
 local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
 local captured_call = require("lockstep.capture.call")
-local guards = require("lockstep.capture.guards")
 local values = require("lockstep.capture.values")
 
 local SLOTS, MOST_WARM_UPS = 8, 32
@@ -14,6 +13,10 @@ local SLOTS, MOST_WARM_UPS = 8, 32
 --- A capture costs several ordinary calls, so it spends a credit, which later calls earn back.
 local MOST_CREDIT, CREDIT_FOR_REPLAY, CREDIT_FOR_ORDINARY_CALL = 16, 1 / 4, 1 / 64
 local MISSES_BEFORE_WARNING = 32
+
+--- Watching a call makes its Lua much slower. So once this many warm-ups in a row have led to no capture, only one in
+--- WATCH_PERIOD is watched. That is a prime, so that it does not keep falling on one step of the script's own cycle.
+local MOST_FUTILE_WARM_UPS, WATCH_PERIOD = 32, 17
 
 --- A captured function is running its Lua, so any other that it calls becomes a part of it.
 local is_running = false
@@ -25,19 +28,19 @@ local is_running = false
 ---@field package warm_ups lk.WarmUp[] the newest first
 ---@field package calls integer
 ---@field package misses integer calls since the last replay
+---@field package futile integer warm-ups since the last call of another kind
 ---@field package obstacle string? the latest known reason for one of those
 ---@field package device string? the GPU of the latest warm-up that had one
 ---@field package credit number
----@field package warned table<string, true>
+---@field package has_warned boolean?
 local Captured = {}
 Captured.__index = Captured
 
----@param topic string
 ---@param format string
 ---@package
-function Captured:warn_once(topic, format, ...)
-  if not self.warned[topic] then
-    self.warned[topic] = true
+function Captured:warn_once(format, ...)
+  if not self.has_warned then
+    self.has_warned = true
     errors.warn("%s: capture: %s", core.where(), format:format(...))
   end
 end
@@ -57,11 +60,11 @@ end
 ---@package
 function Captured:find_warm_up(key)
   for _, warm_up in ipairs(self.warm_ups) do
-    local change = warm_up.key == key and warm_up.guards:changes()[1]
+    local change = warm_up.key == key and warm_up.guards:changes(true)[1]
     if change == nil then
       return warm_up
     end
-    self.obstacle = change and change.name .. " had changed" or self.obstacle
+    self.obstacle = change and change.reason or self.obstacle
   end
   return nil
 end
@@ -113,10 +116,20 @@ end
 ---@return any ...
 ---@package
 function Captured:run_warm_up(arguments)
-  local warm_up, results = captured_call.warm_up(self.party, self.fn, arguments)
+  local is_watched = self.futile <= MOST_FUTILE_WARM_UPS or self.futile % WATCH_PERIOD == 0
+  local warm_up, results = captured_call.warm_up(self.party, self.fn, arguments, is_watched)
   self.device = warm_up.device or self.device
-  table.insert(self.warm_ups, 1, warm_up)
-  self.warm_ups[MOST_WARM_UPS + 1] = nil
+  local opaque = is_watched and warm_up.guards.opaque
+  -- A first call may well read a file or load a module that later calls do not.
+  if opaque and warm_up.device and self.futile > 1 then
+    self:warn_once("its calls are ordinary ones, since %s", opaque)
+    self.futile = math.max(self.futile, MOST_FUTILE_WARM_UPS)
+  end
+  if is_watched and not opaque then
+    table.insert(self.warm_ups, 1, warm_up)
+    self.warm_ups[MOST_WARM_UPS + 1] = nil
+  end
+  self.obstacle = opaque or self.obstacle
   self.misses = warm_up.device and self.misses or 0
   return table.unpack(results, 1, results.n)
 end
@@ -128,12 +141,9 @@ function Captured:capture(arguments)
   local slot, warm_up = self:vacate_slot(), self:find_warm_up(arguments.key)
   self.credit = self.credit - 1
   local device = assert(warm_up and warm_up.device or self.device)
-  local call, left_out, obstacle = captured_call.capture(self.party, self.fn, arguments, device)
+  local call, obstacle = captured_call.capture(self.party, self.fn, arguments, device)
   call.last_use = self.calls
   self.slots[slot], self.obstacle = not obstacle and call or nil, obstacle or self.obstacle
-  for _, change in ipairs(obstacle and {} or left_out) do
-    self:warn_once(change.name, "the function assigns to %s, which its replays will not do", change.name)
-  end
   return call:finish(arguments.inputs)
 end
 
@@ -158,6 +168,7 @@ end
 ---@package
 function Captured:call(arguments)
   local slot, is_ready, needs_no_gpu = self:choose(arguments.key)
+  self.futile = (slot or is_ready or needs_no_gpu) and 0 or self.futile + 1
   if needs_no_gpu then
     return self.fn(table.unpack(arguments.list, 1, arguments.list.n))
   end
@@ -167,7 +178,7 @@ function Captured:call(arguments)
     self.slots[slot].last_use, self.obstacle = self.calls, nil
     return self.slots[slot]:replay(arguments.inputs)
   elseif self.misses == MISSES_BEFORE_WARNING then
-    self:warn_once("", "none of the last %d calls could be replayed: %s", self.misses,
+    self:warn_once("none of the last %d calls could be replayed: %s", self.misses,
       self.obstacle or "the arguments were new, on this rank or another")
   end
   local _ <close> = self:enter()
@@ -178,16 +189,14 @@ end
 ---@return function
 return function(fn)
   check.argument("capture", "its argument", fn, check.callable)
-  local self = { fn = fn, party = core.party(), slots = {}, warm_ups = {}, warned = {} }
-  self.calls, self.misses, self.credit = 0, 0, MOST_CREDIT
+  local self = { fn = fn, party = core.party(), slots = {}, warm_ups = {} }
+  self.calls, self.misses, self.futile, self.credit = 0, 0, 0, MOST_CREDIT
   setmetatable(self, Captured)
-  local captured = core.entry(function(...)
+  return core.entry(function(...)
     local context = not is_running and not groups.stand_in and core.capture_context()
     if not context then
       return fn(...)
     end
     return self:call(values.arguments(context, ...))
   end)
-  guards.originals[captured] = fn
-  return captured
 end

@@ -4,7 +4,7 @@ local errors = require("lockstep.errors")
 local Function = require("lockstep.autograd.function")
 local ordered_pairs = require("lockstep.pairs")
 local registry = require("lockstep.nn.registry")
-local guards = require("lockstep.capture.guards")
+local opaque = require("lockstep.capture.opaque")
 
 local values = {}
 
@@ -101,7 +101,7 @@ end
 ---@param value any
 ---@return boolean
 local function holds_results(value)
-  return type(value) == "table" and not registry.is_module(value) and not guards.is_library_object(value)
+  return type(value) == "table" and not registry.is_module(value) and not opaque.library_class(value)
 end
 
 --- In a capture, this makes copies that only the graph writes to. A result may be a parameter, a gradient or an input.

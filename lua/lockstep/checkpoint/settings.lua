@@ -9,7 +9,6 @@ local ordered_pairs = require("lockstep.pairs")
 local plain = require("lockstep.optim.plain")
 local registry = require("lockstep.nn.registry")
 local schedule = require("lockstep.optim.schedule")
-local guards = require("lockstep.capture.guards")
 
 local settings = {}
 
@@ -56,7 +55,7 @@ local function names_in_use(modules)
   local function add(fn)
     if is_scripts(fn) and not seen[fn] then
       seen[fn] = true
-      for name in next, guards.names_in(fn) do
+      for name in next, require("lockstep.bytecode").names_in(fn) do
         names[name] = true
       end
       for place = 1, debug.getinfo(fn, "u").nups do

@@ -1,6 +1,7 @@
 --- The algorithm of an optimizer that a script has written, with optim.Optimizer:extend.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
+local current = require("lockstep.capture.current")
 local errors = require("lockstep.errors")
 local guarded = require("lockstep.optim.guarded")
 local ops = require("lockstep.ops")
@@ -109,12 +110,8 @@ end
 ---@param optimizer lk.Optimizer
 ---@param replay_hooks lk.ReplayHooks
 local function capture_step(optimizer, replay_hooks)
-  local name, watched = optimizer.algorithm.name, require("lockstep.capture.guards").of(optimizer.update)
-  local class = getmetatable(optimizer)
-  while rawget(class, "super") do
-    watched:add(class, name)
-    class = class.super
-  end
+  local name = optimizer.algorithm.name
+  current.watcher:know(optimizer, name)
   for _, group in ipairs(optimizer.param_groups) do
     for key in next, optimizer.algorithm.kinds do
       local value = plain.copy_setting(group[key])
@@ -128,29 +125,7 @@ local function capture_step(optimizer, replay_hooks)
   replay_hooks:assume(("%s's schedule stepped before it did, in the same call"):format(name), function()
     return not is_rescheduled
   end)
-
-  local fields = {}
-  for key, value in next, optimizer do
-    fields[key] = value
-    if key ~= "param_groups" and key ~= "internal" and key ~= "algorithm" then
-      watched:add(value, ("%s.%s"):format(name, key))
-    end
-  end
-  local function is_unchanged()
-    for _, side in ipairs({ fields, optimizer }) do
-      for key in next, side do
-        if not rawequal(rawget(optimizer, key), fields[key]) then
-          return false
-        end
-      end
-    end
-    return watched:changes()[1] == nil
-  end
   step(optimizer)
-  if not is_unchanged() then
-    core.interrupt_for_update()
-  end
-  replay_hooks:assume(("a variable that %s's update reads had changed"):format(name), is_unchanged)
 end
 
 ---@param held lk.HeldGroup
