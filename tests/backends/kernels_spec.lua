@@ -122,6 +122,13 @@ describe("CUDA kernels #device", function()
       end, { x, lk.randn({ 4104 }), grad }, 2e-5)
     end)
 
+  on_cuda("add up a float64 norm's gradients in pieces", function()
+    agree(function(input, weight, gradient)
+      weight = weight:detach():requires_grad_()
+      return lk.autograd.grad((F.layer_norm(input, { 3 }, weight) * gradient):sum(), { weight })[1]
+    end, { lk.randn({ 9001, 3 }):double(), lk.randn({ 3 }):double(), whole({ 9001, 3 }, "float64") }, 1e-10)
+  end)
+
   on_cuda("take a softmax whose first packs are all masked", function()
     for _, columns in ipairs({ 300, 304 }) do
       local x = lk.randn({ 4, columns })
@@ -166,6 +173,14 @@ describe("CUDA kernels #device", function()
           return x:sum(dim), x:argmin(dim), x:max(dim)
         end, { whole(shape) })
       end
+    end
+  end)
+
+  on_cuda("take a product in pieces", function()
+    local x = lk.ones({ 70001 })
+    x[3], x[40000], x[70001] = 2, -3, 0.5
+    for _, dtype in ipairs({ "float32", "float64" }) do
+      agree(lk.prod, { x:to(dtype) })
     end
   end)
 

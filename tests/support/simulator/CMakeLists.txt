@@ -16,9 +16,14 @@ list(REMOVE_ITEM host_code ${backends}/cuda/cudnn_library.c) # cudnn.cpp gives t
 file(GLOB kernels CONFIGURE_DEPENDS ${backends}/cuda/kernels/*.cu)
 file(GLOB stand_ins CONFIGURE_DEPENDS *.cpp)
 
-# A misaligned access traps, as it does on a GPU.
 set(kernel_options -O1 -include ${CMAKE_CURRENT_SOURCE_DIR}/language.hpp -fwrapv -ffp-contract=off -fno-strict-aliasing
-                   -fsanitize=alignment -fsanitize-undefined-trap-on-error -Wno-unknown-pragmas -Wno-unused-parameter)
+                   -Wno-unknown-pragmas -Wno-unused-parameter)
+if(LOCKSTEP_SANITIZE)
+  add_compile_options(-fsanitize=${LOCKSTEP_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+else()
+  # A misaligned access traps, as it does on a GPU.
+  list(APPEND kernel_options -fsanitize=alignment -fsanitize-undefined-trap-on-error)
+endif()
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${kernel_options}")
 # A shadow stack would refuse the jump from one fibre to another.
 set_source_files_properties(fibre.cpp PROPERTIES COMPILE_OPTIONS -fcf-protection=none)
@@ -32,4 +37,10 @@ target_include_directories(lockstep-cuda-sim SYSTEM PRIVATE ${CUDAToolkit_INCLUD
                                                             ${CUDNN_INCLUDE_DIR})
 target_link_libraries(lockstep-cuda-sim PRIVATE lockstep Threads::Threads)
 target_link_options(lockstep-cuda-sim PRIVATE LINKER:--version-script=${backends}/cuda/exports.map
-                                              LINKER:--wrap=lk_kernel_register,--wrap=lk_cuda_compare)
+                                              LINKER:--wrap=lk_device_register,--wrap=lk_kernel_register,--wrap=lk_cuda_compare)
+
+# tests/backends/formulas_spec.lua loads this from beside the simulator.
+add_library(lockstep-formula-kernels MODULE formula_kernels.c)
+target_include_directories(lockstep-formula-kernels PRIVATE $<TARGET_PROPERTY:lockstep_lua,INCLUDE_DIRECTORIES>)
+target_link_libraries(lockstep-formula-kernels PRIVATE lockstep)
+add_dependencies(lockstep-cuda-sim lockstep-formula-kernels)

@@ -4,20 +4,47 @@
 
 #include "settings.hpp"
 
+#include <sanitizer/common_interface_defs.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
 namespace sim {
 namespace {
 
-constexpr size_t stack_bytes = 64 << 10, cache_line = 64;
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool is_sanitized = true;
+#else
+constexpr bool is_sanitized = false;
+#endif
+
+constexpr size_t stack_bytes = is_sanitized ? 512 << 10 : 64 << 10, cache_line = 64;
+
+/* Before a call that does not return, AddressSanitizer would clear the red zones of the whole stack, although
+ * the frames there go on later. */
+#define SWITCHES __attribute__((noinline, no_sanitize("address")))
 
 /* The jump may not be in the function that set its place. */
-[[noreturn]] __attribute__((noinline)) void jump(void **place) { __builtin_longjmp(place, 1); }
+[[noreturn]] SWITCHES void jump(void **place) { __builtin_longjmp(place, 1); }
+
+Fibre *starting;
 
 } // namespace
 
-__attribute__((noinline)) void Fibre::start() {
+/* AddressSanitizer must know which stack is in use, to check its variables and to unwind it. */
+void Fibre::leave(Side &from, const Side &to) {
+  if constexpr (is_sanitized) __sanitizer_start_switch_fiber(&from.fake_stack, to.stack, to.stack_bytes);
+}
+
+void Fibre::arrive(Side &from, const Side &at) {
+  if constexpr (is_sanitized) __sanitizer_finish_switch_fiber(at.fake_stack, &from.stack, &from.stack_bytes);
+}
+
+void Fibre::enter() {
+  arrive(starting->outside_, starting->inside_);
+  starting->main_();
+}
+
+SWITCHES void Fibre::start() {
   static size_t made;
   started_ = true;
   void *stack =
@@ -28,19 +55,26 @@ __attribute__((noinline)) void Fibre::start() {
   /* Staggered, or all tops would share one cache set. */
   context.uc_stack.ss_size = stack_bytes - made++ % 64 * cache_line;
   context.uc_link = nullptr;
-  makecontext(&context, main_, 0);
+  makecontext(&context, enter, 0);
+  starting = this;
+  inside_.stack = stack;
+  inside_.stack_bytes = context.uc_stack.ss_size;
+  leave(outside_, inside_);
   setcontext(&context);
   die("cannot start a fibre");
 }
 
-void Fibre::resume() {
-  if (__builtin_setjmp(outside_)) return;
+SWITCHES void Fibre::resume() {
+  if (__builtin_setjmp(outside_.place)) return arrive(inside_, outside_);
   if (!started_) start();
-  jump(inside_);
+  leave(outside_, inside_);
+  jump(inside_.place);
 }
 
-void Fibre::yield() {
-  if (!__builtin_setjmp(inside_)) jump(outside_);
+SWITCHES void Fibre::yield() {
+  if (__builtin_setjmp(inside_.place)) return arrive(outside_, inside_);
+  leave(inside_, outside_);
+  jump(outside_.place);
 }
 
 } // namespace sim

@@ -1,6 +1,8 @@
 /* Stacks that take turns on one thread. */
 #pragma once
 
+#include <cstddef>
+
 namespace sim {
 
 class Fibre {
@@ -13,12 +15,21 @@ public:
   void yield();
 
 private:
-  using Place = void *[5]; /* what __builtin_setjmp fills */
+  struct Side {
+    void *place[5]; /* what __builtin_setjmp fills */
+    const void *stack;
+    size_t stack_bytes;
+    void *fake_stack; /* AddressSanitizer's */
+  };
+
   [[noreturn]] void start();
+  static void enter();
+  static void leave(Side &from, const Side &to);
+  static void arrive(Side &from, const Side &at);
 
   void (*main_)();
   bool started_ = false;
-  Place inside_ = {}, outside_ = {};
+  Side inside_ = {}, outside_ = {};
 };
 
 } // namespace sim

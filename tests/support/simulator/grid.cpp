@@ -6,6 +6,7 @@
 #include <cstring>
 #include <deque>
 #include <link.h>
+#include <sanitizer/asan_interface.h>
 #include <vector>
 
 uint3 threadIdx, blockIdx;
@@ -114,6 +115,8 @@ void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes, const std:
   if (!block) block = new Block;
   block->kernel = &kernel;
   SharedMemory shared = find_shared_memory();
+  ASAN_POISON_MEMORY_REGION(requested, sizeof requested);
+  ASAN_UNPOISON_MEMORY_REGION(requested, shared_bytes);
   Order order(blocks);
   for (unsigned i = 0; i < blocks; i++) {
     blockIdx.x = order[i];

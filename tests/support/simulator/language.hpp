@@ -14,7 +14,8 @@
 #undef __grid_constant__
 #undef __launch_bounds__
 #define __launch_bounds__(...)
-#define __global__
+/* This makes the compiler list every kernel, and each instantiation of a template, for coverage.cpp. */
+#define __global__ __attribute__((patchable_function_entry(1)))
 #define __device__
 #define __shared__ static thread_local
 #define __grid_constant__

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 #include <unistd.h>
 #include <utility>
@@ -37,6 +38,7 @@ struct Arena {
 size_t footprint(size_t bytes) { return LK_CEIL_DIV(bytes, alignment) * alignment + guard_bytes; }
 
 void check_guard(const char *data, size_t bytes) {
+  ASAN_UNPOISON_MEMORY_REGION(data, footprint(bytes));
   bool intact =
       std::all_of(data + bytes, data + footprint(bytes), [](char byte) { return byte == guard_pattern; });
   SIM_REQUIRE(intact, "something wrote past the end of a device allocation of %zu bytes", bytes);
@@ -105,8 +107,10 @@ void *allocate(int device, size_t bytes) {
   close();
   arena().extent = std::max(arena().extent, (size_t)(data - arena().start) + footprint(bytes));
   open();
+  ASAN_UNPOISON_MEMORY_REGION(data, footprint(bytes));
   std::memset(data, poison, std::min(bytes, most_poisoned));
   std::memset(data + bytes, guard_pattern, footprint(bytes) - bytes);
+  ASAN_POISON_MEMORY_REGION(data + bytes, footprint(bytes) - bytes);
   return data;
 }
 
@@ -120,6 +124,7 @@ void release(void *data) {
   open();
   check_guard(static_cast<char *>(data), bytes);
   std::memset(data, poison, std::min(bytes, most_poisoned));
+  ASAN_POISON_MEMORY_REGION(data, footprint(bytes));
   auto page = (uintptr_t)getpagesize();
   uintptr_t first = LK_CEIL_DIV((uintptr_t)data, page) * page, end = ((uintptr_t)data + bytes) / page * page;
   if (first < end) madvise((void *)first, end - first, MADV_DONTNEED);
