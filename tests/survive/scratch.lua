@@ -18,11 +18,11 @@ function scratch.path(script)
   return ("%s/tests/survive/%s.lua"):format(scratch.root, script)
 end
 
---- Returns what process.run does. Options: args, env, flags (for `lockstep run`) and timeout. What the script last
---- gave to survive.trail is added to the output, and to the error if time runs out.
+--- Returns what process.run does. Options: args, device, env, flags (for `lockstep run`) and timeout. What the
+--- script last gave to survive.trail is added to the output, and to the error if time runs out.
 function scratch.run(ranks, script, options)
   local folder <close> = process.folder()
-  local words = { process.lockstep, "run", "-n", ranks, "--device", "cpu", table.unpack(options.flags or {}) }
+  local words = { process.lockstep, "run", "-n", ranks, "--device", options.device or "cpu", table.unpack(options.flags or {}) }
   words[#words + 1] = scratch.path(script)
   table.move(options.args, 1, #options.args, #words + 1, words)
   folder.write("trail", "")

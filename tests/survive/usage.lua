@@ -5,6 +5,12 @@ local process = require("support.process")
 
 local usage = {}
 
+--- The process's own device, and another of its type.
+usage.DEVICES = { "cpu", "cpu:1" }
+if lk.dist.device() ~= "cpu" then
+  usage.DEVICES = { lk.dist.device(), lk.dist.device() == "cuda:0" and "cuda:1" or "cuda:0", "cpu", "cpu:1" }
+end
+
 --- A finalizer may release what only the next collection finds.
 function usage.collect()
   for _ = 1, 4 do
@@ -14,7 +20,11 @@ end
 
 function usage.tensor_bytes()
   usage.collect()
-  return lk.memory_stats("cpu").live + lk.memory_stats("cpu:1").live
+  local bytes = 0
+  for _, device in ipairs(usage.DEVICES) do
+    bytes = bytes + lk.memory_stats(device).live
+  end
+  return bytes
 end
 
 --- `pid` may be "self".

@@ -3,6 +3,7 @@
 -- fuzzer runs in a scratch folder, and knows no string that leads out of it.
 local core = require("lockstep.core")
 local lk = require("lockstep")
+local usage = require("survive.usage")
 
 local confinement = {}
 
@@ -41,8 +42,10 @@ lk.dist.barrier()
 function confinement.restore()
   core.release_sigterm(true)
   lk.set_num_threads(1)
-  lk.set_memory_limit(64 << 20, "cpu")
-  lk.set_memory_limit(64 << 20, "cpu:1")
+  for _, device in ipairs(usage.DEVICES) do
+    lk.set_memory_limit(64 << 20, device)
+    local _ = device:find("^cuda") and pcall(lk.synchronize, device) -- a kernel may have left a fault to report
+  end
 end
 
 return confinement

@@ -3,6 +3,7 @@
 local confinement = require("survive.api.confinement")
 local errors = require("lockstep.errors")
 local lk = require("lockstep")
+local registry = require("lockstep.nn.registry")
 local surface = require("survive.api.surface")
 local targets = require("survive.api.targets")
 local trail = require("survive.trail")
@@ -57,18 +58,53 @@ local function use(value)
   elseif type(value) == "table" and not surface.is_callable(value) then
     return value.wait and value:wait() or value.step and value:step()
   elseif surface.is_callable(value) then
+    local _ = registry.is_module(value) and CAPTURED_SHARE > 0 and value:to(scope.HERE)
     local output = value(scope.ones({ 2, 3 }))
     return lk.is_tensor(output) and use(output)
   end
 end
 
---- Runs in a coroutine, which gives a yield somewhere to go, and takes with it any scope that is left open.
-local function run(source, fn, ...)
-  local thread, started, thousands = coroutine.create(fn), os.clock(), 0
+--- On a GPU, this share of the calls that work, and fewer of the others, are made again inside a captured function.
+local CAPTURED_SHARE = lk.dist.device() == "cpu" and 0 or 1 / 4
+
+local thousands
+
+local function new_thread(fn)
+  local thread = coroutine.create(fn)
   debug.sethook(thread, function()
     thousands = thousands + 1
     assert(thousands * 1000 < MOST_INSTRUCTIONS, "the fuzzer has lost patience")
   end, "", 1000)
+  return thread
+end
+
+--- Makes the call in a capture, and replays that once all that the call was given has gone. The fuzzer's own state
+--- changes with every call, which would keep it from capture, so the call is hidden in a coroutine in the registry.
+local function replay(fn)
+  local unwatched, count, swallows = debug.getregistry, scope.ones({}), math.random(2) == 1
+  local captured = lk.capture(function()
+    count:add_(1)
+    local returned, result = (unwatched().fuzzed or type)(0)
+    return assert(returned or swallows, result) and result
+  end)
+  captured()
+  local thread = new_thread(fn)
+  unwatched().fuzzed = coroutine.wrap(function()
+    return coroutine.resume(thread)
+  end)
+  pcall(captured)
+  unwatched().fuzzed = nil
+  coroutine.close(thread)
+  values.forget()
+  collectgarbage()
+  captured()
+  captured()
+end
+
+--- Runs in a coroutine, which gives a yield somewhere to go, and takes with it any scope that is left open.
+local function run(source, fn, ...)
+  thousands = 0
+  local thread, started = new_thread(fn), os.clock()
   local returned, result = coroutine.resume(thread, ...)
   if coroutine.status(thread) == "suspended" and math.random(2) == 1 then
     returned, result = coroutine.resume(thread)
@@ -100,6 +136,11 @@ local function attempt(target, arguments, hostility)
     local changed = target.member and touched
     run("using " .. source, use, result)
     run("using the receiver of " .. source, use, changed)
+    confinement.restore()
+  end
+  if CAPTURED_SHARE > 0 and math.random() < (returned and CAPTURED_SHARE or CAPTURED_SHARE / 8) then
+    trail("in a capture: " .. source)
+    run("in a capture: " .. source, replay, load("return " .. source, "=fuzz", "t", scope))
     confinement.restore()
   end
   touched, attempts = nil, attempts + 1

@@ -22,7 +22,7 @@ local DEEDS = {
   "rig.model(rig.input):sum():backward()", "lk.autograd.grad(rig.loss, { rig.weight })",
   "lk.enable_grad(rig.step)", "coroutine.wrap(rig.step)()",
   "rig.optimizer:step()", "rig.optimizer:zero_grad()", "rig.optimizer:load_state_dict(rig.optimizer:state_dict())",
-  "rig.weight.grad = nil", "rig.weight.grad = lk.ones({ 3, 3 })", "rig.kept = rig.weight.grad rig.model:zero_grad()",
+  "rig.weight.grad = nil", "rig.weight.grad = lk.ones_like(rig.weight)", "rig.kept = rig.weight.grad rig.model:zero_grad()",
   "rig.model:requires_grad_(false)", "rig.model:to('float64')", "rig.model:to('cpu:1')",
   "rig.model:load_state_dict(rig.model:state_dict())", "rig.model.last = lk.nn.Linear(3, 3)",
   "rig.tensor:retain_grad()", "for _ = 1, 20 do rig.weight:register_hook(function() end) end",
@@ -31,7 +31,7 @@ local DEEDS = {
   "rig.ddp:join(rig.step)", "rig.ddp:register_comm_hook('float16')", "rig.ddp:used_map() rig.ddp:buckets()",
   "rig.ddp:set_layout({ 'first.weight', 'last.bias' })", "rig.ddp = lk.nn.DDP(rig.model) collectgarbage()",
   "lk.dist.all_reduce(rig.tensor)", "lk.dist.all_gather(rig.tensor, { async = true })", "rig.save()",
-  "lk.set_memory_limit(0)", "lk.empty_cache()",
+  "lk.set_memory_limit(0, lk.dist.device())", "lk.empty_cache(lk.dist.device())",
 }
 
 --- These strike at no set place: the first from a finalizer, inside whatever allocates, and the second between two
@@ -68,7 +68,22 @@ local AMBUSHES = {
 
 local struck = {}
 
+--- The rig's own state changes with every step, which would keep it from capture. So the step is hidden in a coroutine
+--- in the registry.
+local function captured(step)
+  local unwatched = debug.getregistry
+  local hidden = lk.capture(function()
+    unwatched().step()
+  end)
+  return function()
+    unwatched().step = coroutine.wrap(step)
+    local _ <close> = setmetatable({}, { __close = function() unwatched().step = nil end })
+    hidden()
+  end
+end
+
 local function try(place, deed)
+  local is_captured = lk.dist.device() ~= "cpu" and math.random(2) == 1
   local step_to_spoil, steps, rig = math.random(2), 0, nil
   local swallows, armed = math.random(2) == 1, true
   trail(("%s, in step %d: %s"):format(place, step_to_spoil, deed))
@@ -82,8 +97,8 @@ local function try(place, deed)
       strike()
     end
   end, place:find("^communication") or math.random(4) == 1)
-  local step, save = rig.step, place == "state_dict" and rig.save or type
-  for _ = 1, 3 do
+  local step, save = is_captured and captured(rig.step) or rig.step, place == "state_dict" and rig.save or type
+  for _ = 1, is_captured and 5 or 3 do
     steps = steps + 1
     -- In a coroutine, so that a yield has somewhere to go, and a scope that is left open ends with it.
     local thread = coroutine.create(function()
@@ -97,7 +112,10 @@ local function try(place, deed)
       coroutine.resume(thread)
     end
     coroutine.close(thread)
-    lk.set_memory_limit()
+    for _, device in ipairs(usage.DEVICES) do
+      lk.set_memory_limit(nil, device)
+    end
+    pcall(lk.synchronize) -- on a GPU, a failure may be reported later
   end
 end
 

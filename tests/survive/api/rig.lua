@@ -43,12 +43,12 @@ end
 --- Calls on_reach(place), with the tensor at hand in `rig.tensor`. The "communication" places cost a Lua hook, which
 --- takes the reducer off its usual path, and so are there only if `hooks_buckets`.
 function Rig.new(on_reach, hooks_buckets)
-  local rig = { input = lk.randn({ 2, 3 }) + lk.dist.rank() }
+  local rig = { input = (lk.randn({ 2, 3 }) + lk.dist.rank()):to(lk.dist.device()) }
   local function reach(place, tensor)
     rig.tensor = tensor or rig.tensor
     on_reach(place)
   end
-  rig.model = Net(reach)
+  rig.model = Net(reach):to(lk.dist.device())
   rig.weight, rig.tensor = rig.model.last.weight, rig.input
   rig.ddp = nn.DDP(rig.model, { bucket_cap_mb = 0, find_unused_parameters = true })
   rig.optimizer = lk.optim.AdamW(rig.ddp:parameters())

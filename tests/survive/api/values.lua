@@ -1,17 +1,18 @@
 -- The fuzzer's arguments. Each is Lua source, so that a call can be made afresh, changed and shown.
 local Rig = require("survive.api.rig")
 local lk = require("lockstep")
+local usage = require("survive.usage")
 
 local values = {}
 
 --- Enough to get past most checks.
 values.SENSIBLE = {
   "1", "1", "2", "3", "3", "3", "0", "0.5", "true", "{}", "{ 2, 3 }", "{ 0 }", "{ 'file' }", "'file'", "'file'",
-  "'cpu'", "'bfloat16'", "leaf{ 3, 3 } * 2", "ones{ 2, 3 }", "ones{ 2, 3 }", "ones{ 3, 3 }", "ones{ 3 }",
-  "ones{ 2, 3, 3 }", "ones{ 2, 3, 3, 3 }", "lk.arange(0, 2)", "leaf{ 2, 3 }", "leaf{}",
-  "{ ones{ 2, 3 }, leaf{ 2, 3 } }", "{ weight = ones{ 3, 3 }, bias = ones{ 3 } }", "{ 'cpu:0', 'cpu:1' }",
-  "function(...) return ... end", "nn.Linear(3, 3)", "nn.Linear(3, 3):parameters()", "lk.optim.SGD({ leaf{ 3 } })",
-  "lk.optim.Adam({ leaf{ 3 } })", "{ model = nn.Linear(3, 3), step = 1 }", "file('a,b\\n1,2\\n3,4\\n5,6\\n')",
+  "HERE", "'bfloat16'", "leaf{ 3, 3 } * 2", "ones{ 2, 3 }", "ones{ 2, 3 }", "ones{ 3, 3 }", "ones{ 3 }",
+  "ones{ 2, 3, 3 }", "ones{ 2, 3, 3, 3 }", "range()", "leaf{ 2, 3 }", "leaf{}",
+  "{ ones{ 2, 3 }, leaf{ 2, 3 } }", "{ weight = ones{ 3, 3 }, bias = ones{ 3 } }", "{ HERE, THERE }",
+  "function(...) return ... end", "linear()", "linear():parameters()", "lk.optim.SGD({ leaf{ 3 } })",
+  "lk.optim.Adam({ leaf{ 3 } })", "{ model = linear(), step = 1 }", "file('a,b\\n1,2\\n3,4\\n5,6\\n')",
   "rig().ddp", "rig().optimizer", "rig().optimizer", "{ rig().schedule }",
 }
 
@@ -23,11 +24,11 @@ values.OPENINGS = {
   { "3" }, { "3", "3" }, { "3", "3", "3" }, { "leaf{ 2, 3 }", "1" }, { "leaf{ 2, 3 }", "{ 2, 3 }" },
   { "leaf{ 2, 3 }", "1", "1" }, { "ones{ 2, 3, 3, 3 }" }, { "leaf{ 2, 3, 3, 3 }", "2" },
   { "{ ones{ 2, 3 }, leaf{ 2, 3 } }" }, { "{ 0 }" }, { "leaf{}", "{ leaf{} }" }, { SAME },
-  { SAME, "{ leaf{ 3 }:double():detach():requires_grad_() }" }, { "'cpu'" }, { "state()" }, { "nn.Linear(3, 3)" },
-  { "nn.Linear(3, 3)", "{ 'cpu:0', 'cpu:1' }" }, { "leaf{ 2, 3 }", "{ 'cpu:0', 'cpu:1' }" }, { "rig().optimizer", "1" },
+  { SAME, "{ leaf{ 3 }:double():detach():requires_grad_() }" }, { "HERE" }, { "state()" }, { "linear()" },
+  { "linear()", "{ HERE, THERE }" }, { "leaf{ 2, 3 }", "{ HERE, THERE }" }, { "rig().optimizer", "1" },
   { "rig().optimizer", SAME }, { "rig().optimizer", "{ 3 }" }, { "rig().optimizer", "1", "3" }, { "'file'", "1" },
   { "'file'", "'file'" }, { "'file'", "ones{ 3 }" }, { "'file'", "{ weight = ones{ 3, 3 } }" },
-  { "checkpoint()", "{ model = nn.Linear(3, 3) }" }, { "checkpoint()" }, { "file('a,b\\n1,2\\n3,4\\n5,6\\n')" },
+  { "checkpoint()", "{ model = linear() }" }, { "checkpoint()" }, { "file('a,b\\n1,2\\n3,4\\n5,6\\n')" },
   { "file('a,b\\n1,2\\n3,4\\n5,6\\n')", dtype = "'uint16'" },
   { name = "'Same'", forward = "function(_, ...) return ... end", backward = "function(_, ...) return ... end" },
 }
@@ -38,17 +39,18 @@ local HOSTILE = {
   { "0", "-1", "-3", "1 << 31", "1 << 32", "1 << 50", "-(1 << 50)", "math.maxinteger", "math.mininteger" },
   { "1 << 50", "-0.0", "1.5", "-0.5", "1e300", "-1e300", "1e-320", "0 / 0", "1 / 0", "-1 / 0", "2 ^ 63" },
   { "''", "'3'", "'a\\0b'", "'%s%n%'", "'\\xff\\xfe'", "('x'):rep(100000)", "'cpu:1'", "'cpu:-1'", "'cpu:9999999999'" },
+  { "'cpu'", "THERE", "'cuda:63'", "'cuda:9999999999'", "lk.ones{ 2, 3 }", "lk.ones{}", "{ lk.ones{ 3 }, ones{ 3 } }" },
   { "{ -1 }", "{ 1 << 50 }", "{ 0, 1 << 50 }", "{ 1 << 32, 1 << 32 }", "{ 1, nil, 3 }", "{ [1 << 50] = 1 }" },
   { "cyclic(1)", "cyclic('key')", "nested(13, 1)", "nested(300, ones{ 1 })", "{ [cyclic(1)] = cyclic(1) }" },
   { "liar(function() error('a metamethod') end)", "liar(function() return 1 << 50 end)", "liar(function() end)" },
   { "freed(ones{ 2, 3 })", "freed(leaf{ 2, 3 })", "{ freed(leaf{ 3 }) }", "{ weight = freed(ones{ 3, 3 }) }" },
-  { "ones{}", "ones{ 0 }", "ones{ 0, 3 }", "ones{ 1 << 50, 0 }", "ones{ 2, 3 } / 0", "ones{ 2, 3 }:to('cpu:1')" },
+  { "ones{}", "ones{ 0 }", "ones{ 0, 3 }", "ones{ 1 << 50, 0 }", "ones{ 2, 3 } / 0", "ones{ 2, 3 }:to(THERE)" },
   { "ones{}:expand{ 2, 3 }", "ones{}:expand{ 1 << 50 }", "leaf{}:expand{ 1 << 48, 3 }", "ones{ 3, 2 }:t()" },
   { "shared()", "shared():t()", "shared():narrow(1, 1, 2)", "shared():narrow(1, 2, 2)", "shared()[1]:expand{ 3, 3 }" },
-  { "ones{ 2, 3 }:bool()", "ones{ 2, 3 }:half()", "ones{ 2, 3 }:double()", "lk.arange(0, 2) - (1 << 50)" },
+  { "ones{ 2, 3 }:bool()", "ones{ 2, 3 }:half()", "ones{ 2, 3 }:double()", "range() - (1 << 50)" },
   { "hooked(HOOK)", "{ hooked(HOOK) }", "layer(HOOK)", "{ state_dict = HOOK, load_state_dict = HOOK }" },
   { "HOOK" },
-  { "nn.Module", "nn.Linear", "tangle()", "stripped(nn.Linear(3, 3))", "setmetatable({}, nn.Linear)" },
+  { "nn.Module", "nn.Linear", "tangle()", "stripped(linear())", "setmetatable({}, nn.Linear)" },
 }
 
 local HOOKS = {
@@ -83,6 +85,7 @@ end
 --- What the sources may name. `again` repeats the call that is being made.
 local scope = setmetatable({ lk = lk, nn = lk.nn, again = type }, { __index = _G })
 values.scope = scope
+scope.HERE, scope.THERE = table.unpack(usage.DEVICES)
 
 local made, shared, rig = {}, nil, nil
 
@@ -92,8 +95,16 @@ function values.forget()
 end
 
 function scope.ones(shape)
-  made[#made + 1] = lk.ones(shape)
+  made[#made + 1] = lk.ones(shape, { device = scope.HERE })
   return made[#made]
+end
+
+function scope.range()
+  return lk.arange(0, 2):to(scope.HERE)
+end
+
+function scope.linear()
+  return lk.nn.Linear(3, 3):to(scope.HERE)
 end
 
 function scope.leaf(shape)
@@ -129,7 +140,7 @@ function scope.hooked(hook)
 end
 
 function scope.layer(hook)
-  local layer = lk.nn.Linear(3, 3)
+  local layer = scope.linear()
   layer:register_forward_hook(hook)
   layer.weight:register_hook(hook)
   return layer
@@ -154,13 +165,13 @@ end
 
 --- A module that holds itself.
 function scope.tangle()
-  local module = lk.nn.Sequential(lk.nn.Linear(3, 3))
+  local module = lk.nn.Sequential(scope.linear())
   module[1].parent = module
   return module
 end
 
 function scope.tower(height)
-  local module = lk.nn.Linear(3, 3)
+  local module = scope.linear()
   for _ = 1, height do
     module = lk.nn.Sequential(module)
   end
@@ -196,7 +207,7 @@ function scope.receiver(value)
 end
 
 function scope.checkpoint()
-  lk.dist.save_checkpoint("checkpoint", { model = lk.nn.Linear(3, 3) })
+  lk.dist.save_checkpoint("checkpoint", { model = scope.linear() })
   return "checkpoint"
 end
 
