@@ -157,10 +157,8 @@ static lk_status populate(lk_monitor *monitor, const lk_tensor_list *parameters)
 lk_status lk_monitor_new(const lk_tensor_list *parameters, const lk_monitor_options *options,
                          lk_monitor **out) {
   LK_REQUIRE(options->buffer_slots >= 0, "a monitor cannot have %d slots for buffers", options->buffer_slots);
+  LK_TRY(lk_monitors_finish_abandoned());
   lk_monitor *monitor = NULL;
-  LIST_FOREACH(monitor, &lk_monitors, in_all) {
-    if (monitor->is_abandoned) lk_monitor_finalize(monitor);
-  }
   LK_TRY(LK_NEW(monitor, 1));
   int first_hint = LK_FIRST_BUFFER_SLOT + options->buffer_slots;
   *monitor = (lk_monitor){.references = 1,

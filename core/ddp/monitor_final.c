@@ -98,15 +98,40 @@ void lk_monitor_unpin(lk_monitor *monitor) {
   lk_monitor_release(monitor);
 }
 
+/* This waits for the device, so any script code may run meanwhile, and may fetch the sums first. */
+static lk_status fetch_sums(lk_monitor *monitor) {
+  LK_AUTO lk_tensor *state = lk_tensor_retain(monitor->state);
+  LK_AUTO lk_tensor *copy = NULL;
+  LK_TRY(lk_tensor_duplicate(state, LK_INT32, lk_device_cpu(), &copy));
+  if (monitor->state) collect(monitor, lk_tensor_data(copy));
+  return LK_OK;
+}
+
+lk_status lk_monitors_finish_abandoned(void) {
+  lk_monitor *monitor = NULL;
+  LIST_FOREACH(monitor, &lk_monitors, in_all) {
+    if (monitor->is_abandoned) lk_monitor_finalize(monitor);
+  }
+  monitor = LIST_FIRST(&lk_monitors);
+  while (monitor && !lk_is_capturing()) {
+    if (!monitor->is_abandoned || !monitor->final || !monitor->state) {
+      monitor = LIST_NEXT(monitor, in_all);
+      continue;
+    }
+    monitor->references++;
+    lk_status status = fetch_sums(monitor);
+    lk_monitor_release(monitor);
+    LK_TRY(status);
+    monitor = LIST_FIRST(&lk_monitors); /* The wait may have changed the list. */
+  }
+  return LK_OK;
+}
+
 lk_status lk_monitor_final_digests(lk_monitor *monitor, lk_final_slot *slots, bool *was_reported) {
   memset(slots, 0, (size_t)monitor->slots * sizeof *slots);
   if (!monitor->is_finalized) LK_TRY(finalize(monitor));
   if (!monitor->final) return LK_OK;
-  if (monitor->state) {
-    LK_AUTO lk_tensor *copy = NULL;
-    LK_TRY(lk_tensor_duplicate(monitor->state, LK_INT32, lk_device_cpu(), &copy));
-    collect(monitor, lk_tensor_data(copy));
-  }
+  if (monitor->state) LK_TRY(fetch_sums(monitor));
   memcpy(slots, monitor->final, (size_t)monitor->slots * sizeof *slots);
   *was_reported = monitor->reported_after > 0;
   return LK_OK;

@@ -81,9 +81,7 @@ describe("TF32 #device", function()
         assert.equal(allowed and 1 or FINE, step(x):item())
       end
     end
-    local calls = 0
-    local step = lk.capture(function(input)
-      calls = calls + 1
+    local step, count_runs = require("backends.capture").counted(function(input)
       local before = fine_product(input)
       lk.set_float32_matmul_precision("high")
       return before, fine_product(input)
@@ -93,7 +91,7 @@ describe("TF32 #device", function()
       local before, after = step(x)
       assert.same({ FINE, 1, true }, { before:item(), after:item(), matmul.allow_tf32 })
     end
-    assert(calls < 6, "it was never replayed")
+    assert(count_runs() < 6, "it was never replayed")
   end)
 end)
 

@@ -149,6 +149,7 @@ for _ = 1, 300 // stride do
 end
 
 trail("the end")
+usage.collect() -- on a GPU, a wrapper that has gone keeps its last digests there until the next one is made
 require("support.expect").equal(expected, trained_weight())
 local left = usage.tensor_bytes() - bytes
 assert(left == 0, ("%d bytes of tensors have leaked"):format(left))
