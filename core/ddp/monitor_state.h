@@ -133,6 +133,9 @@ lk_status lk_monitor_clear_findings(lk_monitor *monitor);
 /* Hashes the parameters for the last time and releases them, once the monitor's reducer has gone. It never
  * waits, and is put off if it would have to. */
 void lk_monitor_finalize(lk_monitor *monitor);
+/* Finalizes the abandoned monitors, and frees what they keep on a GPU. Unlike the last function, it may wait.
+ */
+lk_status lk_monitors_finish_abandoned(void);
 /* Forgets the steps since the last reduction, on ranks that are about to be made equal in some other way. */
 lk_status lk_monitor_forget_steps(lk_monitor *monitor);
 /* Between these two calls the monitor is neither finalized nor freed. */

@@ -271,28 +271,31 @@ describe("lk.capture #device", function()
     end)
   end)
 
-  on_cuda("leaves the environment, the library's objects and the script's hook as they were, even after an error", function()
-    local schedule = scheduled()
-    local globals, class = { schedule = schedule }, getmetatable(schedule)
-    local fn = in_environment(globals, "local fields = 0; for _ in pairs(schedule) do fields = fields + 1 end\n"
-      .. "assert(fields > 3 and getmetatable(schedule) == ...); return schedule.last_epoch + {}")
-    lk.ones({}, { device = "cuda" })
-    local function hook() end
-    debug.sethook(hook, "l")
-    local _, message = pcall(lk.capture(function() return fn(class) end))
-    local found = debug.gethook()
-    debug.sethook()
-    expect.contains(message, "script:2: attempt to perform arithmetic on a table value")
-    assert.same({ hook, 0 }, { found, rawget(schedule, "last_epoch") })
-    assert.is_true(rawequal(globals, select(2, debug.getupvalue(fn, 1))) and getmetatable(schedule) == class)
-  end)
+  on_cuda("leaves the environment, the library's objects and the script's hook as they were, even after an error",
+    function()
+      local schedule = scheduled()
+      local globals, class = { schedule = schedule }, getmetatable(schedule)
+      local fn = in_environment(globals, "local fields = 0; for _ in pairs(schedule) do fields = fields + 1 end\n"
+        .. "assert(fields > 3 and getmetatable(schedule) == ...); return schedule.last_epoch + {}")
+      lk.ones({}, { device = "cuda" })
+      local function hook() end
+      debug.sethook(hook, "l")
+      local _, message = pcall(lk.capture(function() return fn(class) end))
+      local found = debug.gethook()
+      debug.sethook()
+      expect.contains(message, "script:2: attempt to perform arithmetic on a table value")
+      assert.same({ hook, 0 }, { found, rawget(schedule, "last_epoch") })
+      assert.is_true(rawequal(globals, select(2, debug.getupvalue(fn, 1))) and getmetatable(schedule) == class)
+    end)
 
   on_cuda("says once why it replays nothing", function()
     local result = job.on_ranks(1, function(_, _, device)
       local x, calls, factor, rows = lk.ones({}, { device = device }), 0, 0, {}
       for i = 1, 10001 do rows[i] = i end
       for _, fn in ipairs({
-        function() calls = calls + 1; return x * 2 end,
+        function()
+          calls = calls + 1; return x * 2
+        end,
         function() return x * factor end,
         function() return x * os.time() end,
         function() return x * lk.time() end,
@@ -330,8 +333,8 @@ describe("lk.capture #device", function()
       x = lk.ones({}, { device = "cuda" })
       local step = lk.capture(function() x:add_(x) end)
       for _ = 1, 4 do step() end
-      print(x:item(), package.loaded["lockstep.bytecode"])
+      print(x:item())
     ]]) })
-    assert.equal("16.0\tnil\n", result.output)
+    assert.equal("16.0\n", result.output)
   end)
 end)

@@ -56,7 +56,8 @@ describe("the element-wise kernels #device", function()
       assert.is_truthy(kernels["tanh.a"])
       for name, kernel in lk.pairs(kernels) do
         local takes_bools = kernel.kind == "PREDICATE" or kernel.kind == "MASKED"
-        for _, uses_bools in ipairs(kernel.kind == "FLOATING" and dtype == "int64" and {} or { false, takes_bools or nil }) do
+        local exists = kernel.kind ~= "FLOATING" or dtype ~= "int64"
+        for _, uses_bools in ipairs(exists and { false, takes_bools or nil } or {}) do
           local passed, problem = pcall(check, kernel, dtype, uses_bools)
           failures[#failures + 1] = not passed and ("%s: %s"):format(name, problem) or nil
         end

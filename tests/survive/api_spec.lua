@@ -24,7 +24,8 @@ describe("no crash, leak or hang #device comes of", function()
     it(("hooks that raise, yield or re-enter, on %d ranks"):format(ranks), function()
       effort.rounds(0.05, function(seed)
         local stride = effort.is_long and 1 or 8
-        scratch.succeed(ranks, "api/reentry", { args = { seed, stride }, device = target.type, flags = { "--timeout", 60 } })
+        scratch.succeed(ranks, "api/reentry",
+          { args = { seed, stride }, device = target.type, flags = { "--timeout", 60 } })
       end)
     end)
   end

@@ -22,7 +22,8 @@ end
 --- script last gave to survive.trail is added to the output, and to the error if time runs out.
 function scratch.run(ranks, script, options)
   local folder <close> = process.folder()
-  local words = { process.lockstep, "run", "-n", ranks, "--device", options.device or "cpu", table.unpack(options.flags or {}) }
+  local device = options.device or "cpu"
+  local words = { process.lockstep, "run", "-n", ranks, "--device", device, table.unpack(options.flags or {}) }
   words[#words + 1] = scratch.path(script)
   table.move(options.args, 1, #options.args, #words + 1, words)
   folder.write("trail", "")

@@ -9,8 +9,8 @@
 #include <math.h>
 #include <stdio.h>
 
-/* These are the arguments of start_watching, which lua/lockstep/capture/watcher.lua describes. They stay on the stack of
- * the helper thread. */
+/* These are the arguments of start_watching, which lua/lockstep/capture/watcher.lua describes. They stay on
+ * the stack of the helper thread. */
 enum { WATCHER = 1, PENDING, MET, CALLED, SHALLOW, TOUCH, MEET, CALL, HAND_OVER, ENTER, LEAVE };
 
 static struct {

@@ -59,7 +59,8 @@ end
 ---@param watcher lk.Watcher
 ---@param list lk.Packed
 local function run(self, watcher, list)
-  local random_state, results = lua_random_state(), nil
+  local random_state = lua_random_state()
+  local results
   do
     local _ <close> = self.replay_hooks:open()
     results = watcher:run(list)

@@ -1,5 +1,5 @@
---- Guards hold the Lua state that one call of a function used besides its arguments, as that call found it. A capture is
---- good only while that state is the same. lockstep.capture.watcher makes them.
+--- Guards hold the Lua state that one call of a function used besides its arguments, as that call found it. A capture
+--- is good only while that state is the same. lockstep.capture.watcher makes them.
 local core = require("lockstep.core")
 local current = require("lockstep.capture.current")
 local hooks = require("lockstep.nn.hooks")
@@ -69,7 +69,7 @@ function Guards:add_table(holder, name, most_entries)
     end
   end
   self.tables[#self.tables + 1] =
-    { holder = holder, name = name, metatable = debug.getmetatable(holder), fields = fields, size = size, ignored = {} }
+  { holder = holder, name = name, metatable = debug.getmetatable(holder), fields = fields, size = size, ignored = {} }
   if registry.is_module(holder) then
     self.module_hooks[holder] = hooks.attached[holder] or false
   end
@@ -136,8 +136,14 @@ function Guards:changes(needs_only_one)
       local function ignore()
         self.variables[place] = nil
       end
-      changes[#changes + 1] =
-        { name = variable.name, old = variable.value, new = value, get = variable.get, set = variable.set, ignore = ignore }
+      changes[#changes + 1] = {
+        name = variable.name,
+        old = variable.value,
+        new = value,
+        get = variable.get,
+        set = variable.set,
+        ignore = ignore,
+      }
     end
   end
   for _, watched in ipairs(self.tables) do
@@ -209,7 +215,8 @@ function Guards:settle(known)
     local old, new, form = assignment.old, assignment.new, form_of(assignment.new)
     assignment.is_made = not known[new] and (type(new) == "table" or form == "live")
     assignment.replaces_tensor = form ~= nil and core.is_tensor(old)
-    if assignment.is_made and form and new.requires_grad and new.is_leaf or type(new) == "function" and not known[new] then
+    local is_new_leaf = assignment.is_made and form and new.requires_grad and new.is_leaf
+    if is_new_leaf or type(new) == "function" and not known[new] then -- no copy would do for either
       self:give_up("it assigns a new %s to %s", form and "leaf tensor" or "function", assignment.name)
       assignment.is_made = false
     elseif assignment.replaces_tensor and not known[new] and not moved[old] then

@@ -86,10 +86,12 @@ function StandIns:add_object(object, name)
     use(key)
     return object[key]
   end
+
   function stand_in.__newindex(_, key, value)
     use(key)
     object[key] = value
   end
+
   local was_hiding = self.is_hiding
   self:show_fields()
   self.objects[object] = { metatable = metatable, stand_in = stand_in, fields = {} }

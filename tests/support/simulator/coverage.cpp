@@ -24,8 +24,8 @@ std::string line_of(const char *kernel) {
   return line;
 }
 
-/* One write appends the whole text, so processes need no lock. A test may have used up the descriptors, and the
- * caller then tries again at the next launch. */
+/* One write appends the whole text, so processes need no lock. A test may have used up the descriptors, and
+ * the caller then tries again at the next launch. */
 bool append(const std::string &path, const std::string &text, int flags) {
   int file = open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | flags, 0666);
   if (file < 0) return false;
@@ -37,9 +37,10 @@ bool append(const std::string &path, const std::string &text, int flags) {
 std::map<const char *, bool> &list_kernels(const std::string &folder) {
   auto &has_run = *new std::map<const char *, bool>;
   std::string lines;
-  std::for_each(__start___patchable_function_entries, __stop___patchable_function_entries, [&](const char *kernel) {
-    if (kernel && has_run.emplace(kernel, false).second) lines += line_of(kernel);
-  });
+  std::for_each(__start___patchable_function_entries, __stop___patchable_function_entries,
+                [&](const char *kernel) {
+                  if (kernel && has_run.emplace(kernel, false).second) lines += line_of(kernel);
+                });
   append(folder + "/all", lines, O_EXCL);
   return has_run;
 }

@@ -1,5 +1,5 @@
-/* A Lua module with which the specs run any element-wise kernel by name, including those that the ops reach only
- * with rare shapes or dtypes. */
+/* A Lua module with which the specs run any element-wise kernel by name, including those that the ops reach
+ * only with rare shapes or dtypes. */
 #include "bind/tensor/tensor.h"
 
 #include "tensor/loop.h"

@@ -1,6 +1,7 @@
-/* The allocator tells AddressSanitizer which bytes of a block may be touched. It does so in the host's order, but
- * a kernel runs later, and may rightly use a block that the host has released by then. So here that news joins
- * the compute stream. A graph repeats it with its kernels, which keeps the blocks of its pool right in a replay.
+/* The allocator tells AddressSanitizer which bytes of a block may be touched. It does so in the host's order,
+ * but a kernel runs later, and may rightly use a block that the host has released by then. So here that news
+ * joins the compute stream. A graph repeats it with its kernels, which keeps the blocks of its pool right in
+ * a replay.
  */
 #include "counting.hpp"
 #include "device/table.h"
@@ -14,7 +15,8 @@
 namespace sim {
 namespace {
 
-/* It rides on the last operation, so that the schedule and the host's waits are as they are in other builds. */
+/* It rides on the last operation, so that the schedule and the host's waits are as they are in other builds.
+ */
 void do_next(Stream *stream, const std::function<void()> &action) {
   if (is_capturing(stream)) return capture_node(stream, [action](Stream *lane) { do_next(lane, action); });
   if (stream->queue.empty()) return action();

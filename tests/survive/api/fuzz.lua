@@ -58,7 +58,7 @@ local function use(value)
   elseif type(value) == "table" and not surface.is_callable(value) then
     return value.wait and value:wait() or value.step and value:step()
   elseif surface.is_callable(value) then
-    local _ = registry.is_module(value) and CAPTURED_SHARE > 0 and value:to(scope.HERE)
+    local _ = registry.is_module(value) and scope.HERE ~= "cpu" and value:to(scope.HERE)
     local output = value(scope.ones({ 2, 3 }))
     return lk.is_tensor(output) and use(output)
   end
