@@ -15,6 +15,8 @@ local TYPES = {
   shape = "integer|integer[]",
   sizes = "integer|integer[]",
   padding = "integer|integer[]|string",
+  extents = "integer|table<integer, integer>",
+  generator = "lk.Generator",
   bool = "boolean",
   string = "string",
   dtype = "string",
@@ -28,7 +30,7 @@ local function parse(signature)
   local parameters, outputs = parse_signature(signature)
   local positional, options, results = {}, {}, {}
   for _, parameter in ipairs(parameters) do
-    parameter.type = TYPES[parameter.type]
+    parameter.type = TYPES[parameter.type] .. (parameter.takes_tensor_too and "|lk.Tensor" or "")
     options[#options + 1] = parameter.optional and ("%s?: %s"):format(parameter.name, parameter.type) or nil
     positional[#positional + 1] = not parameter.by_name_only and parameter or nil
   end

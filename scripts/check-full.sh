@@ -148,7 +148,7 @@ check_walk() {
        file { print substr($0, 4) >>file }' docs/development.md
   cmake --preset minimal -B build
   CMAKE_BUILD_PARALLEL_LEVEL=$parallel PYTHON=${LOCKSTEP_PYTHON:-python3} bash -ex walk.sh
-  grep -q 'lk\.softsign(a)' docs/reference.md || die "the walk did not add its op"
+  grep -q 'lk\.squareplus(a)' docs/reference.md || die "the walk did not add its op"
 }
 
 check_readme() {

@@ -183,6 +183,9 @@ static lk_status check_signature(const defined_op *defined) {
   bool has_list = false;
   for (int i = 0; i < entry->signature->count; i++) {
     lk_type type = entry->signature->parameter[i].type;
+    LK_REQUIRE(type != LK_TYPE_GENERATOR && !entry->signature->parameter[i].takes_tensor_too,
+               "only a built-in op can have a parameter of the type of %s",
+               entry->signature->parameter[i].name);
     tensors += type == LK_TYPE_TENSOR || type == LK_TYPE_OPERAND;
     has_list |= type == LK_TYPE_TENSORS;
   }

@@ -50,9 +50,10 @@ lk_api_status lk_api_op_call(const lk_api_op *op, const lk_api_value *arguments,
   AUTO_RESULTS lk_results results = {0};
   LK_TRY(call(entry_of(op), arguments, count, &results));
   if (results.tensor) {
-    LK_TRY(lk_tensor_list_new(results.second ? 2 : 1, &results.list));
+    LK_TRY(lk_tensor_list_new(results.third ? 3 : results.second ? 2 : 1, &results.list));
     lk_tensor_move(&results.tensor, &results.list.items[0]);
     if (results.second) lk_tensor_move(&results.second, &results.list.items[1]);
+    if (results.third) lk_tensor_move(&results.third, &results.list.items[2]);
   }
   lk_export_list(&results.list, &out->tensors);
   out->truth = results.truth;

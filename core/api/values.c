@@ -23,6 +23,8 @@ static const struct {
     [LK_TYPE_SHAPE] = {LISTS, "an integer or a list of them"},
     [LK_TYPE_SIZES] = {LISTS, "an integer or a list of them"},
     [LK_TYPE_PADDING] = {LISTS | KIND(STRING), "an integer, a list of them or a string"},
+    [LK_TYPE_EXTENTS] = {LISTS, "an integer or a list of them"},
+    [LK_TYPE_GENERATOR] = {KIND(TENSOR), "a tensor that holds a seed and a position"},
     [LK_TYPE_BOOL] = {KIND(BOOL), "a boolean"},
     [LK_TYPE_STRING] = {KIND(STRING), "a string"},
     [LK_TYPE_DTYPE] = {KIND(DTYPE) | KIND(STRING), "a dtype"},
@@ -90,11 +92,16 @@ static lk_status import_tensors(const lk_api_value *value, lk_tensor_list *out) 
 }
 
 static lk_status import_value(const lk_parameter *parameter, const lk_api_value *value, lk_value *out) {
+  if (parameter->takes_tensor_too && value->kind == LK_API_VALUE_TENSOR) {
+    *out = (lk_value){.given = true, .is_tensor = true, .operand = LK_TENSOR(value->as.tensor)};
+    return LK_OK;
+  }
   LK_TRY(check_kind(parameter, value));
   bool is_string = value->kind == LK_API_VALUE_STRING;
   *out = (lk_value){.given = true};
   switch (parameter->type) {
   case LK_TYPE_TENSOR:
+  case LK_TYPE_GENERATOR:
   case LK_TYPE_OPERAND:
     out->operand =
         value->kind == LK_API_VALUE_TENSOR ? LK_TENSOR(value->as.tensor) : LK_NUMBER(scalar_of(value));
@@ -111,6 +118,7 @@ static lk_status import_value(const lk_parameter *parameter, const lk_api_value 
   case LK_TYPE_DIMS: return import_per_dimension(parameter->name, value, &out->dims.count, out->dims.dim);
   case LK_TYPE_SHAPE: return import_per_dimension(parameter->name, value, &out->shape.ndim, out->shape.size);
   case LK_TYPE_SIZES:
+  case LK_TYPE_EXTENTS:
   case LK_TYPE_PADDING: out->sizes = sizes_of(value); break;
   case LK_TYPE_BOOL: out->flag = value->as.integer != 0; break;
   case LK_TYPE_STRING: out->string = value->as.string; break;
@@ -181,6 +189,7 @@ static lk_api_value export_value(lk_type type, const lk_value *value) {
   case LK_TYPE_DIMS: return LK_API_INTEGERS(value->dims.dim, value->dims.count);
   case LK_TYPE_SHAPE: return LK_API_INTEGERS(value->shape.size, value->shape.ndim);
   case LK_TYPE_SIZES:
+  case LK_TYPE_EXTENTS:
   case LK_TYPE_PADDING:
     return value->sizes.rule ? LK_API_STRING(value->sizes.rule)
                              : LK_API_INTEGERS(value->sizes.size, value->sizes.count);

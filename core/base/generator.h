@@ -25,4 +25,15 @@ lk_random lk_generator_stream(const lk_generator *state, uint64_t substream);
  * a huge number. */
 uint64_t lk_generator_substream_of(const lk_generator *state, lk_random stream);
 
+/* An explicit generator is a stream that a script keeps for itself. While a scope of this key is open, its
+ * value points to one, and lk_random_take draws from that in place of the process's generator. */
+typedef struct lk_explicit_generator {
+  lk_random *stream;
+  struct lk_tensor *owner; /* whose memory holds the stream */
+} lk_explicit_generator;
+
+extern const char lk_generator_scope_key;
+/* Returns NULL outside such a scope. */
+const lk_explicit_generator *lk_generator_explicit(void);
+
 LK_END_C

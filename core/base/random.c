@@ -1,5 +1,9 @@
 #include "base/generator.h"
 
+#include "base/scope.h"
+
+#include <stddef.h>
+
 static lk_generator generator;
 
 lk_generator lk_generator_state(void) { return generator; }
@@ -27,7 +31,20 @@ void lk_random_set_state(lk_random state) {
   generator = (lk_generator){.common = state, .substream_position = state.position};
 }
 
+const char lk_generator_scope_key;
+
+const lk_explicit_generator *lk_generator_explicit(void) {
+  const lk_scope *scope = lk_scope_find(&lk_generator_scope_key);
+  return scope ? (const lk_explicit_generator *)scope->value : NULL; // NOLINT(performance-no-int-to-ptr)
+}
+
 lk_random lk_random_take(uint64_t blocks) {
+  const lk_explicit_generator *chosen = lk_generator_explicit();
+  if (chosen) {
+    lk_random start = *chosen->stream;
+    chosen->stream->position += blocks;
+    return start;
+  }
   lk_random taken = lk_generator_stream(&generator, generator.substream);
   *(generator.substream == 0 ? &generator.common.position : &generator.substream_position) += blocks;
   return taken;

@@ -3,6 +3,7 @@
 #include "capture/state.h"
 
 #include "base/heap.h"
+#include "tensor/tensor.h"
 
 #include <string.h>
 
@@ -126,14 +127,82 @@ static lk_status add_base(random_hook *hook, uint64_t substream) {
   return LK_OK;
 }
 
+static lk_status refuse_earlier_draws(void) {
+  return lk_capture_refuse("repeat random numbers that were drawn before it was called");
+}
+
+/* Each explicit generator that a step draws from has a base of its own. */
+typedef struct explicit_base {
+  lk_explicit_generator generator; /* its owner is held */
+  lk_random start, *host;
+  void *device;
+  uint64_t blocks; /* that a step takes */
+} explicit_base;
+
+typedef struct explicit_hook {
+  explicit_base *bases;
+  size_t count, capacity;
+} explicit_hook;
+
+static lk_status close_explicit(void *state) {
+  const explicit_hook *hook = state;
+  for (explicit_base *base = hook->bases; base < hook->bases + hook->count; base++)
+    base->blocks = base->generator.stream->position - base->start.position;
+  return LK_OK;
+}
+
+static lk_status repeat_explicit(void *state) {
+  const explicit_hook *hook = state;
+  for (explicit_base *base = hook->bases; base < hook->bases + hook->count; base++) {
+    *base->host = *base->generator.stream;
+    base->generator.stream->position += base->blocks;
+  }
+  return LK_OK;
+}
+
+static void destroy_explicit(void *state) {
+  const explicit_hook *hook = state;
+  for (size_t i = 0; i < hook->count; i++) lk_tensor_release(hook->bases[i].generator.owner);
+  free(hook->bases);
+}
+
+static lk_status add_explicit_base(explicit_hook *hook, const lk_explicit_generator *generator,
+                                   lk_random start) {
+  explicit_base base = {.generator = *generator, .start = start};
+  lk_status status = LK_RESERVE(hook->bases, hook->capacity, hook->count + 1);
+  if (status == LK_OK) status = lk_capture_add_variable(sizeof start, (void **)&base.host, &base.device);
+  if (status != LK_OK) lk_capture_spoil("it ran out of memory");
+  LK_TRY(status);
+  *base.host = start;
+  lk_tensor_retain(generator->owner);
+  hook->bases[hook->count++] = base;
+  return LK_OK;
+}
+
+static lk_status rebase_explicit(const lk_explicit_generator *generator, lk_random *stream,
+                                 const lk_random **base) {
+  static const lk_replay_hook_type type = {sizeof(explicit_hook), .close = close_explicit,
+                                           .repeat = repeat_explicit, .destroy = destroy_explicit};
+  explicit_hook *hook = NULL;
+  LK_TRY(lk_capture_get_hook(&type, &hook));
+  size_t place = 0;
+  while (place < hook->count && hook->bases[place].generator.stream != generator->stream) place++;
+  if (place == hook->count) LK_TRY(add_explicit_base(hook, generator, *stream));
+  lk_random start = hook->bases[place].start;
+  if (stream->seed != start.seed || stream->position < start.position) return refuse_earlier_draws();
+  stream->position -= start.position;
+  *base = hook->bases[place].device;
+  return LK_OK;
+}
+
 lk_status lk_capture_rebase_random(lk_random *stream, const lk_random **base) {
+  if (lk_generator_explicit()) return rebase_explicit(lk_generator_explicit(), stream, base);
   static const lk_replay_hook_type type = {sizeof(random_hook), .close = close_random, .fit = fit_random,
                                            .repeat = repeat_random};
   const lk_generator *generator = &lk_active_capture->random_start;
   uint64_t substream = lk_generator_substream_of(generator, *stream);
   lk_random start = lk_generator_stream(generator, substream);
-  if (substream > INT32_MAX || stream->position < start.position)
-    return lk_capture_refuse("repeat random numbers that were drawn before it was called");
+  if (substream > INT32_MAX || stream->position < start.position) return refuse_earlier_draws();
   random_hook *hook = NULL;
   LK_TRY(lk_capture_get_hook(&type, &hook));
   hook->start = *generator;

@@ -1,10 +1,13 @@
 #include "ops/arithmetic.h"
 
 #include "autograd/in_place.h"
+#include "ops/compose.h"
 #include "ops/copy.h"
+#include "ops/nonzero.h"
 #include "ops/op.h"
 #include "ops/reduce.h"
 
+#include <math.h>
 #include <string.h>
 
 static lk_status apply(lk_formula formula, bool in_place, const lk_operand *inputs, lk_results *out) {
@@ -45,6 +48,32 @@ static lk_status divide(lk_formula formula, bool in_place, const lk_value *in, l
   return apply(formula, in_place, inputs, out);
 }
 
+static lk_status divide_and_round(bool in_place, const lk_value *in, lk_results *out) {
+  if (!in[2].given) return apply(lk_formula_div, in_place, (lk_operand[]){in[0].operand, in[1].operand}, out);
+  bool floors = strcmp(in[2].string, "floor") == 0;
+  LK_REQUIRE(floors || strcmp(in[2].string, "trunc") == 0,
+             "rounding_mode must be \"floor\" or \"trunc\", got \"%s\"", in[2].string);
+  return divide(floors ? lk_formula_floor_divide : lk_formula_trunc_divide, in_place, in, out);
+}
+
+static lk_status round_to_decimals(bool in_place, const lk_value *in, lk_results *out) {
+  lk_tensor *x = in[0].tensor;
+  int64_t decimals = in[1].integer;
+  if (decimals == 0) return apply(lk_formula_round, in_place, &in[0].operand, out);
+  LK_TRY(lk_tensor_check_floating(x));
+  /* A negative power of ten is not exact, so the positive one divides instead. */
+  lk_operand scale = LK_REAL(pow(10, fabs((double)decimals)));
+  LK_AUTO lk_tensor *y = NULL;
+  LK_TRY(lk_cast(x, lk_dtype_widened(x->dtype), &y));
+  LK_TRY(lk_elementwise(decimals > 0 ? lk_formula_mul : lk_formula_div, (lk_operand[]){LK_TENSOR(y), scale},
+                        &y));
+  LK_TRY(LK_APPLY(round, &y, LK_TENSOR(y)));
+  LK_TRY(lk_elementwise(decimals > 0 ? lk_formula_div : lk_formula_mul, (lk_operand[]){LK_TENSOR(y), scale},
+                        &y));
+  LK_TRY(lk_cast(y, x->dtype, &out->tensor));
+  return in_place ? lk_write_back(x, out) : LK_OK;
+}
+
 static lk_status power(bool in_place, const lk_value *in, lk_results *out) {
   lk_operand inputs[] = {in[0].operand, in[1].operand};
   lk_formula formula = lk_formula_pow;
@@ -71,12 +100,14 @@ static lk_status square(bool in_place, const lk_value *in, lk_results *out) {
   return power(in_place, (lk_value[]){in[0], {.given = true, .operand = LK_INTEGER(2)}}, out);
 }
 
-#define UNARY_OP(name, help, function)                                         \
-  LK_OP(name, "tensor a -> tensor", help) { return function(false, in, out); } \
-  LK_OP(name##_, "tensor a -> tensor", help) { return function(true, in, out); }
+#define UNARY_OP(name, options, help, function)                                           \
+  LK_OP(name, "tensor a" options " -> tensor", help) { return function(false, in, out); } \
+  LK_OP(name##_, "tensor a" options " -> tensor", help) { return function(true, in, out); }
 
-UNARY_OP(neg, "The negation.", negate)
-UNARY_OP(square, "The square.", square)
+UNARY_OP(neg, "", "The negation.", negate)
+UNARY_OP(square, "", "The square.", square)
+UNARY_OP(round, ", *, integer decimals = 0", "Rounds to so many decimal places, with ties to even.",
+         round_to_decimals)
 
 #define ALPHA ", *, scalar? alpha"
 #define BINARY_OP(name, options, help, function, ...)                \
@@ -89,6 +120,8 @@ UNARY_OP(square, "The square.", square)
 
 BINARY_OP(add, ALPHA, "a plus alpha times b.", add_or_sub, lk_formula_add, )
 BINARY_OP(sub, ALPHA, "a minus alpha times b.", add_or_sub, lk_formula_sub, )
+BINARY_OP(div, ", *, string? rounding_mode",
+          "a divided by b: in floating point, or rounded by \"floor\" or \"trunc\".", divide_and_round, )
 BINARY_OP(floor_divide, "", "a divided by b, rounded down.", divide, lk_formula_floor_divide, )
 BINARY_OP(remainder, "", "What floor_divide leaves, with the sign of b.", divide, lk_formula_remainder, )
 BINARY_OP(pow, "", "a to the power b.", power, )
@@ -99,16 +132,36 @@ lk_status lk_where(lk_tensor *condition, lk_operand a, lk_operand b, lk_tensor *
   return LK_APPLY(where, out, LK_TENSOR(condition), a, b);
 }
 
-LK_OP(where, "tensor condition, operand a, operand b -> tensor",
-      "a where the condition holds, and b elsewhere.") {
-  return lk_where(in[0].tensor, in[1].operand, in[2].operand, &out->tensor);
+LK_OP(
+    where, "tensor condition, operand? a, operand? b -> tensor|tensors",
+    "a where the condition holds, and b elsewhere. With neither, the indices where it holds, by dimension.") {
+  LK_REQUIRE(in[1].given == in[2].given, "give both a and b, or neither; %s is nil", in[1].given ? "b" : "a");
+  return in[1].given ? lk_where(in[0].tensor, in[1].operand, in[2].operand, &out->tensor)
+                     : lk_nonzero_by_dimension(in[0].tensor, &out->list);
 }
+
+static lk_formula bounding_formula(lk_extreme kept, lk_operand bound) {
+  if (kept == LK_MAXIMUM) return bound.tensor ? lk_formula_maximum : lk_formula_clamp_min;
+  return bound.tensor ? lk_formula_minimum : lk_formula_clamp_max;
+}
+
+static lk_status bound(lk_extreme kept, bool in_place, const lk_value *in, lk_results *out) {
+  return apply(bounding_formula(kept, in[1].operand), in_place, (lk_operand[]){in[0].operand, in[1].operand},
+               out);
+}
+
+BINARY_OP(clamp_min, "", "a, raised to at least b.", bound, LK_MAXIMUM, )
+BINARY_OP(clamp_max, "", "a, lowered to at most b.", bound, LK_MINIMUM, )
 
 lk_status lk_clamp(lk_tensor *x, const lk_operand *least, const lk_operand *most, lk_tensor **out) {
   LK_REQUIRE(least || most, "give min, max or both");
+  if (least && most && least->tensor && most->tensor)
+    return LK_APPLY(clamp_between, out, LK_TENSOR(x), *least, *most);
   LK_AUTO lk_tensor *y = lk_tensor_retain(x);
-  if (least) LK_TRY(LK_APPLY(clamp_min, &y, LK_TENSOR(y), *least));
-  if (most) LK_TRY(LK_APPLY(clamp_max, &y, LK_TENSOR(y), *most));
+  if (least)
+    LK_TRY(lk_elementwise(bounding_formula(LK_MAXIMUM, *least), (lk_operand[]){LK_TENSOR(y), *least}, &y));
+  if (most)
+    LK_TRY(lk_elementwise(bounding_formula(LK_MINIMUM, *most), (lk_operand[]){LK_TENSOR(y), *most}, &y));
   return lk_tensor_move(&y, out);
 }
 
@@ -119,16 +172,17 @@ LK_OP(clamp, "tensor x, operand? min, operand? max -> tensor", "x, kept between 
 
 LK_OP(clamp_, "tensor x, operand? min, operand? max -> tensor", "x, kept between min and max.") {
   LK_REQUIRE(in[1].given || in[2].given, "give min, max or both");
-  lk_operand most = in[2].operand;
+  if (in[1].tensor && in[2].tensor)
+    return apply(lk_formula_clamp_between, true, (lk_operand[]){in[0].operand, in[1].operand, in[2].operand},
+                 out);
+  lk_value most = in[2];
   LK_AUTO lk_tensor *unchanged = NULL; /* the first pass must not change what the second reads */
-  if (in[2].given && most.tensor && most.tensor->storage == in[0].tensor->storage) {
+  if (most.tensor && most.tensor->storage == in[0].tensor->storage) {
     LK_TRY(lk_clone(most.tensor, &unchanged));
     most.tensor = unchanged;
   }
-  if (in[1].given)
-    LK_TRY(apply(lk_formula_clamp_min, true, (lk_operand[]){in[0].operand, in[1].operand}, out));
-  if (in[2].given) LK_TRY(apply(lk_formula_clamp_max, true, (lk_operand[]){in[0].operand, most}, out));
-  return LK_OK;
+  if (in[1].given) LK_TRY(bound(LK_MAXIMUM, true, in, out));
+  return most.given ? bound(LK_MINIMUM, true, (lk_value[]){in[0], most}, out) : LK_OK;
 }
 
 lk_status lk_gelu(lk_tensor *x, bool tanh_approximation, lk_tensor **out) {

@@ -6,15 +6,16 @@
 #include <string.h>
 
 /* These follow PyTorch's lists for CUDA. Any other op runs in the dtype of its arguments. */
-static const char *const in_bfloat16[] = {"linear", "matmul", "conv2d", "scaled_dot_product_attention",
-                                          "self_attention"};
+static const char *const in_bfloat16[] = {
+    "linear", "matmul",  "conv2d", "scaled_dot_product_attention", "self_attention", "mm", "bmm",
+    "addmm",  "baddbmm", "einsum"};
 
 // clang-format off
 static const char *const in_float32[] = {
     "cross_entropy", "mse_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits",
     "nll_loss", "l1_loss", "smooth_l1_loss", "cosine_similarity", "softplus",
     "softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm", "norm", "normalize",
-    "sum", "prod", "cumsum",
+    "sum", "prod", "cumsum", "cumprod", "cdist",
     "exp", "expm1", "log", "log1p", "log2", "log10", "pow", "reciprocal", "rsqrt",
     "tan", "asin", "acos", "sinh", "cosh"};
 // clang-format on
@@ -40,20 +41,35 @@ static bool is_listed(const lk_op *op, const char *const *names, int count) {
 }
 
 /* float64 is taken to be deliberate. */
+static bool is_converted(lk_dtype dtype) { return lk_dtype_is_floating(dtype) && dtype != LK_FLOAT64; }
+
 static bool is_convertible(const lk_parameter *parameter, const lk_value *value) {
   bool takes_tensor = parameter->type == LK_TYPE_TENSOR || parameter->type == LK_TYPE_OPERAND;
-  if (!takes_tensor || !value->given || !value->tensor) return false;
-  lk_dtype dtype = lk_tensor_dtype(value->tensor);
-  return lk_dtype_is_floating(dtype) && dtype != LK_FLOAT64;
+  return takes_tensor && value->given && value->tensor && is_converted(lk_tensor_dtype(value->tensor));
+}
+
+static lk_status convert_list(lk_dtype dtype, const lk_tensor_list *list, lk_tensor_list *out) {
+  LK_TRY(lk_tensor_list_new(list->count, out));
+  for (int64_t i = 0; i < list->count; i++) {
+    lk_tensor *x = list->items[i];
+    LK_TRY(lk_to(x, is_converted(lk_tensor_dtype(x)) ? dtype : lk_tensor_dtype(x), lk_tensor_device(x),
+                 &out->items[i]));
+  }
+  return LK_OK;
 }
 
 static lk_status call_in(lk_dtype dtype, const lk_op *op, const lk_signature *signature, const lk_value *in,
                          lk_results *out) {
   lk_value converted[LK_MAX_PARAMETERS];
   LK_AUTO_LIST lk_tensor_list owned = {0};
+  LK_AUTO_LIST lk_tensor_list listed = {0}; /* No op takes two lists. */
   LK_TRY(lk_tensor_list_new(signature->count, &owned));
   for (int i = 0; i < signature->count; i++) {
     converted[i] = in[i];
+    if (signature->parameter[i].type == LK_TYPE_TENSORS && in[i].given) {
+      LK_TRY(convert_list(dtype, &in[i].tensors, &listed));
+      converted[i].tensors = listed;
+    }
     if (!is_convertible(&signature->parameter[i], &in[i])) continue;
     if (i == 0 && is_listed(op, widen_their_input, LK_LENGTH(widen_their_input))) continue;
     LK_TRY(lk_to(in[i].tensor, dtype, lk_tensor_device(in[i].tensor), &owned.items[i]));

@@ -2,6 +2,7 @@
 
 #include "autograd/autograd.h"
 #include "kernels/create.h"
+#include "ops/elementwise.h"
 #include "tensor/copy.h"
 
 #include <math.h>
@@ -62,6 +63,10 @@ lk_status lk_arange(lk_scalar start, lk_scalar end, lk_scalar step, lk_dtype dty
   LK_REQUIRE(distance / by < 0x1p56, "the range from %g to %g by %g is too large", from, to, by);
   int64_t count = real ? (int64_t)ceil(distance / by)
                        : (int64_t)(exact / step.as.integer) + (exact % step.as.integer != 0);
+  if (!lk_dtype_is_floating(dtype)) { /* As in PyTorch, only the count comes from the fractions. */
+    LK_TRY(lk_scalar_convert(start, LK_INT64, &start));
+    LK_TRY(lk_scalar_convert(step, LK_INT64, &step));
+  }
   return progression(count, start, step, dtype, device, out);
 }
 
@@ -128,6 +133,30 @@ LK_OP(full_like, "tensor x, scalar value" LK_CREATION_OPTIONS,
   return filled_like(in + 2, in[0].tensor, in[1].scalar, out);
 }
 
+static lk_status begin_new(const lk_value *in, const lk_value options[3], lk_results *out) {
+  return lk_creation_begin(options, &in[1].shape, in[0].tensor->dtype, in[0].tensor->storage->device, out);
+}
+
+LK_OP(new_empty, "tensor x, shape shape" LK_CREATION_OPTIONS, "empty, with the dtype and device of x.") {
+  return begin_new(in, in + 2, out);
+}
+
+LK_OP(new_zeros, "tensor x, shape shape" LK_CREATION_OPTIONS, "zeros, with the dtype and device of x.") {
+  LK_TRY(begin_new(in, in + 2, out));
+  return lk_tensor_fill(out->tensor, lk_scalar_integer(0));
+}
+
+LK_OP(new_ones, "tensor x, shape shape" LK_CREATION_OPTIONS, "ones, with the dtype and device of x.") {
+  LK_TRY(begin_new(in, in + 2, out));
+  return lk_tensor_fill(out->tensor, lk_scalar_integer(1));
+}
+
+LK_OP(new_full, "tensor x, shape shape, scalar value" LK_CREATION_OPTIONS,
+      "full, with the dtype and device of x.") {
+  LK_TRY(begin_new(in, in + 3, out));
+  return lk_tensor_fill(out->tensor, in[2].scalar);
+}
+
 LK_OP(eye, "integer n, integer? m" LK_CREATION_OPTIONS, "An n by m matrix with ones on its diagonal.") {
   int64_t n = in[0].integer, m = in[1].given ? in[1].integer : n;
   LK_AUTO lk_tensor *diagonal = NULL;
@@ -146,17 +175,58 @@ LK_OP(arange, "scalar start, scalar? stop, scalar? step" LK_CREATION_OPTIONS,
   return lk_tensor_set_requires_grad(out->tensor, in[5].flag);
 }
 
-LK_OP(linspace, "number start, number stop, integer steps" LK_CREATION_OPTIONS,
-      "Evenly spaced values, both ends included.") {
-  int64_t count = in[2].integer;
-  double step = count > 1 ? (in[1].number - in[0].number) / (double)(count - 1) : 0;
-  LK_TRY(progression(count, lk_scalar_real(in[0].number), lk_scalar_real(step),
-                     dtype_option(in + 3, LK_FLOAT32), device_option(in + 3, lk_device_cpu()), &out->tensor));
-  if (count >
-      1) { /* the rounded steps may fall just short of the end, which an integer dtype would truncate */
-    LK_AUTO lk_tensor *last = NULL;
-    LK_TRY(lk_tensor_alias(out->tensor, lk_layout_narrow(&out->tensor->layout, 0, count - 1, 1), &last));
-    LK_TRY(lk_tensor_fill(last, lk_scalar_real(in[1].number)));
+static lk_status real_linspace(double start, double stop, int64_t count, lk_dtype dtype, lk_device *device,
+                               lk_tensor **out) {
+  double step = count > 1 ? (stop - start) / (double)(count - 1) : 0;
+  LK_TRY(progression(count, lk_scalar_real(start), lk_scalar_real(step), dtype, device, out));
+  if (count <= 1) return LK_OK;
+  LK_AUTO lk_tensor *last = NULL; /* The rounded steps may miss the end. */
+  LK_TRY(lk_tensor_alias(*out, lk_layout_narrow(&(*out)->layout, 0, count - 1, 1), &last));
+  return lk_tensor_fill(last, lk_scalar_real(stop));
+}
+
+/* Truncation turns a rounding error into a whole unit, so this rounds just as PyTorch does. It truncates both
+ * ends, and measures each value from the nearer one. */
+static lk_status integer_linspace(double start, double stop, int64_t count, lk_dtype dtype, lk_device *device,
+                                  lk_tensor **out) {
+  start = trunc(start), stop = trunc(stop);
+  LK_TRY(real_linspace(start, stop, count, LK_FLOAT64, device, out));
+  if (count > 1) {
+    int64_t later = count - count / 2;
+    LK_AUTO lk_tensor *values = NULL;
+    LK_AUTO lk_tensor *place = NULL;
+    LK_TRY(
+        progression(later, lk_scalar_integer(later - 1), lk_scalar_integer(-1), LK_FLOAT64, device, &values));
+    LK_TRY(LK_APPLY(mul, &values, LK_TENSOR(values), LK_REAL((stop - start) / (double)(count - 1))));
+    LK_TRY(LK_APPLY(sub, &values, LK_REAL(stop), LK_TENSOR(values)));
+    LK_TRY(lk_tensor_alias(*out, lk_layout_narrow(&(*out)->layout, 0, count / 2, later), &place));
+    LK_TRY(lk_tensor_copy(place, values));
   }
+  return lk_tensor_cast(out, dtype);
+}
+
+lk_status lk_number_read(const lk_value *value, double *out) {
+  lk_scalar number = lk_scalar_real(value->number);
+  if (value->is_tensor) LK_TRY(lk_tensor_item(value->tensor, &number));
+  *out = lk_scalar_to_real(number);
+  return LK_OK;
+}
+
+lk_status lk_linspace(double start, double stop, int64_t count, lk_dtype dtype, lk_device *device,
+                      lk_tensor **out) {
+  return (lk_dtype_is_floating(dtype) ? real_linspace : integer_linspace)(start, stop, count, dtype, device,
+                                                                          out);
+}
+
+LK_OP(linspace, "number|tensor start, number|tensor stop, integer steps" LK_CREATION_OPTIONS,
+      "Evenly spaced values, both ends included.") {
+  double ends[2] = {0};
+  lk_device *device = lk_device_cpu();
+  for (int i = 0; i < 2; i++) {
+    LK_TRY(lk_number_read(&in[i], &ends[i]));
+    if (in[i].is_tensor && device == lk_device_cpu()) device = in[i].tensor->storage->device;
+  }
+  LK_TRY(lk_linspace(ends[0], ends[1], in[2].integer, dtype_option(in + 3, LK_FLOAT32),
+                     device_option(in + 3, device), &out->tensor));
   return lk_tensor_set_requires_grad(out->tensor, in[5].flag);
 }

@@ -3,6 +3,7 @@
 #include "autograd/autograd.h"
 #include "kernels/multinomial.h"
 #include "ops/elementwise.h"
+#include "ops/generator.h"
 #include "ops/random.h"
 #include "ops/reduce.h"
 #include "ops/scan.h"
@@ -93,7 +94,9 @@ lk_status lk_multinomial(lk_tensor *weights, int64_t count, bool replacement, lk
   return distinct == 1 ? draw_independently(scaled, &shape, out) : race(scaled, count, out);
 }
 
-LK_OP(multinomial, "tensor probabilities, integer num_samples, bool replacement = false -> tensor",
+LK_OP(multinomial,
+      "tensor probabilities, integer num_samples, bool replacement = false, *, " LK_GENERATOR_OPTION
+      " -> tensor",
       "Indices, from 0, drawn from each row in proportion to its entries.") {
   return lk_multinomial(in[0].tensor, in[1].integer, in[2].flag, &out->tensor);
 }

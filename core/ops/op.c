@@ -30,6 +30,7 @@ lk_status lk_dims_resolve(const lk_dims *dims, const lk_shape *shape, unsigned *
 void lk_results_clear(lk_results *results) {
   lk_tensor_clear(&results->tensor);
   lk_tensor_clear(&results->second);
+  lk_tensor_clear(&results->third);
   if (results->list.items) lk_tensor_list_clear(&results->list);
 }
 
@@ -50,13 +51,15 @@ static lk_status parse_default(lk_parameter *parameter) {
 }
 
 static lk_status parse_parameter(const char *text, lk_parameter *parameter) {
-  char type[16];
+  char type[24];
   int fields =
-      sscanf(text, " %15[a-z?] %23[a-z_0-9] = %15[^, ]", type, parameter->name, parameter->default_text);
+      sscanf(text, " %23[a-z?|] %23[a-z_0-9] = %15[^, ]", type, parameter->name, parameter->default_text);
   LK_REQUIRE(fields >= 2, "cannot read the signature at \"%s\"", text);
-  size_t length = strcspn(type, "?");
-  parameter->optional = type[length] == '?';
-  type[length] = '\0';
+  parameter->optional = strchr(type, '?') != NULL;
+  type[strcspn(type, "?")] = '\0';
+  char *alternative = strchr(type, '|');
+  parameter->takes_tensor_too = alternative && strcmp(alternative, "|tensor") == 0;
+  if (parameter->takes_tensor_too) *alternative = '\0';
   for (int candidate = 0; candidate < LK_TYPE_COUNT; candidate++) {
     if (strcmp(type, type_names[candidate]) != 0) continue;
     parameter->type = (lk_type)candidate;

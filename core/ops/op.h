@@ -9,28 +9,32 @@
  *
  * A signature reads "tensor x, dims? dim, *, bool keepdim = false -> tensor". A `?` marks a parameter that
  * may be left out. Any parameter may be given by name, and those after `*` only so. Defaults count from 1, as
- * scripts do. */
+ * scripts do. A parameter whose type ends in `|tensor` takes a tensor too. A script may write a list that is
+ * the last positional parameter as several arguments. It may skip a first parameter that has a default, if
+ * the second is required and a list follows that. */
 #pragma once
 
 #include "tensor/tensor.h"
 
 LK_BEGIN_C
 
-#define LK_PARAMETER_TYPES(X)                                         \
-  X(LK_TYPE_TENSOR, "tensor")                                         \
-  X(LK_TYPE_OPERAND, "operand") /* a tensor or a number */            \
-  X(LK_TYPE_TENSORS, "tensors")                                       \
-  X(LK_TYPE_SCALAR, "scalar") /* an integer, a float or a boolean */  \
-  X(LK_TYPE_NUMBER, "number")                                         \
-  X(LK_TYPE_INTEGER, "integer")                                       \
-  X(LK_TYPE_INDEX, "index") /* a dimension or a position */           \
-  X(LK_TYPE_DIMS, "dims")   /* one dimension or several */            \
-  X(LK_TYPE_SHAPE, "shape")                                           \
-  X(LK_TYPE_SIZES, "sizes")     /* one size or any number of them */  \
-  X(LK_TYPE_PADDING, "padding") /* sizes, or a rule such as "same" */ \
-  X(LK_TYPE_BOOL, "bool")                                             \
-  X(LK_TYPE_STRING, "string")                                         \
-  X(LK_TYPE_DTYPE, "dtype")                                           \
+#define LK_PARAMETER_TYPES(X)                                                      \
+  X(LK_TYPE_TENSOR, "tensor")                                                      \
+  X(LK_TYPE_OPERAND, "operand") /* a tensor or a number */                         \
+  X(LK_TYPE_TENSORS, "tensors")                                                    \
+  X(LK_TYPE_SCALAR, "scalar") /* an integer, a float or a boolean */               \
+  X(LK_TYPE_NUMBER, "number")                                                      \
+  X(LK_TYPE_INTEGER, "integer")                                                    \
+  X(LK_TYPE_INDEX, "index") /* a dimension or a position */                        \
+  X(LK_TYPE_DIMS, "dims")   /* one dimension or several */                         \
+  X(LK_TYPE_SHAPE, "shape")                                                        \
+  X(LK_TYPE_SIZES, "sizes")         /* one size or any number of them */           \
+  X(LK_TYPE_PADDING, "padding")     /* sizes, or a rule such as "same" */          \
+  X(LK_TYPE_EXTENTS, "extents")     /* sizes, with -1 where a list has a gap */    \
+  X(LK_TYPE_GENERATOR, "generator") /* its state, as a tensor (ops/generator.h) */ \
+  X(LK_TYPE_BOOL, "bool")                                                          \
+  X(LK_TYPE_STRING, "string")                                                      \
+  X(LK_TYPE_DTYPE, "dtype")                                                        \
   X(LK_TYPE_DEVICE, "device")
 
 #define LK_TYPE_ENUMERATOR(type, name) type,
@@ -53,7 +57,8 @@ typedef struct lk_sizes {
 } lk_sizes;
 
 typedef struct lk_value {
-  bool given; /* false for an optional parameter that was left out */
+  bool given;     /* false for an optional parameter that was left out */
+  bool is_tensor; /* a tensor was given for a parameter whose type ends in `|tensor` */
   union {
     lk_tensor *tensor; /* also readable as `operand` */
     lk_operand operand;
@@ -71,9 +76,9 @@ typedef struct lk_value {
   };
 } lk_value;
 
-/* An op sets `tensor` (and perhaps `second`), or `list`, or `truth`. */
+/* An op sets `tensor` (and perhaps `second` and `third`), or `list`, or `truth`. */
 typedef struct lk_results {
-  lk_tensor *tensor, *second;
+  lk_tensor *tensor, *second, *third;
   lk_tensor_list list;
   bool truth;
 } lk_results;
@@ -99,7 +104,7 @@ enum { LK_MAX_PARAMETERS = 8 };
 typedef struct lk_parameter {
   lk_type type;
   char name[24], default_text[16];
-  bool optional;
+  bool optional, takes_tensor_too;
   lk_value fallback;
 } lk_parameter;
 

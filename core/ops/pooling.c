@@ -161,20 +161,32 @@ LK_FUNCTIONAL_OP(avg_pool2d,
                        &out->tensor);
 }
 
+/* A size that a list leaves out is the input's. Lua cannot tell { 5, nil } from { 5 }. */
+static lk_status read_output_size(const lk_value *in, int64_t size[2]) {
+  const lk_tensor *x = in[0].tensor;
+  lk_sizes given = in[1].sizes;
+  if (!given.is_list || given.count > 2) return lk_pair_read("output_size", &in[1], size);
+  LK_TRY(lk_images_check(x));
+  for (int i = 0; i < 2; i++)
+    size[i] =
+        i < given.count && given.size[i] != -1 ? given.size[i] : lk_tensor_size(x, lk_tensor_ndim(x) - 2 + i);
+  return LK_OK;
+}
+
 LK_FUNCTIONAL_OP(adaptive_max_pool2d,
-                 "tensor x, sizes output_size, bool return_indices = false -> tensor, tensor?",
+                 "tensor x, extents output_size, bool return_indices = false -> tensor, tensor?",
                  "The maxima of windows that are chosen to give each plane the size asked for.") {
   int64_t size[2] = {0};
-  LK_TRY(lk_pair_read("output_size", &in[1], size));
+  LK_TRY(read_output_size(in, size));
   LK_TRY(lk_adaptive_max_pool2d(in[0].tensor, size, &out->tensor, &out->second));
   if (!in[2].flag) lk_tensor_clear(&out->second);
   return LK_OK;
 }
 
-LK_FUNCTIONAL_OP(adaptive_avg_pool2d, "tensor x, sizes output_size -> tensor",
+LK_FUNCTIONAL_OP(adaptive_avg_pool2d, "tensor x, extents output_size -> tensor",
                  "The means of windows that are chosen to give each plane the size asked for.") {
   int64_t size[2] = {0};
-  LK_TRY(lk_pair_read("output_size", &in[1], size));
+  LK_TRY(read_output_size(in, size));
   return lk_adaptive_avg_pool2d(in[0].tensor, size, &out->tensor);
 }
 

@@ -6,6 +6,7 @@
 #include "ops/copy.h"
 #include "ops/create.h"
 #include "ops/elementwise.h"
+#include "ops/generator.h"
 #include "tensor/copy.h"
 
 #include <math.h>
@@ -95,50 +96,56 @@ static lk_status fill_new(lk_status (*fill)(lk_tensor *, double, double), lk_res
   return fill(out->tensor, 0, 1);
 }
 
-LK_OP(rand, "shape shape" LK_CREATION_OPTIONS, "Uniform values from 0 up to 1.") {
+LK_OP(rand, "shape shape" LK_RANDOM_CREATION_OPTIONS, "Uniform values from 0 up to 1.") {
   LK_TRY(lk_creation_begin(in + 1, &in[0].shape, LK_FLOAT32, lk_device_cpu(), out));
   return fill_new(lk_fill_uniform, out);
 }
 
-LK_OP(randn, "shape shape" LK_CREATION_OPTIONS, "Standard normal values.") {
+LK_OP(randn, "shape shape" LK_RANDOM_CREATION_OPTIONS, "Standard normal values.") {
   LK_TRY(lk_creation_begin(in + 1, &in[0].shape, LK_FLOAT32, lk_device_cpu(), out));
   return fill_new(lk_fill_normal, out);
 }
 
-LK_OP(rand_like, "tensor x" LK_CREATION_OPTIONS, "rand, with the shape, dtype and device of x.") {
+LK_OP(rand_like, "tensor x" LK_RANDOM_CREATION_OPTIONS, "rand, with the shape, dtype and device of x.") {
   LK_TRY(lk_creation_begin_like(in + 1, in[0].tensor, out));
   return fill_new(lk_fill_uniform, out);
 }
 
-LK_OP(randn_like, "tensor x" LK_CREATION_OPTIONS, "randn, with the shape, dtype and device of x.") {
+LK_OP(randn_like, "tensor x" LK_RANDOM_CREATION_OPTIONS, "randn, with the shape, dtype and device of x.") {
   LK_TRY(lk_creation_begin_like(in + 1, in[0].tensor, out));
   return fill_new(lk_fill_normal, out);
 }
 
-LK_OP(randint, "integer low, integer high, shape shape" LK_CREATION_OPTIONS,
-      "Integers from low up to, not including, high.") {
+LK_OP(randint, "integer low = 0, integer high, shape shape" LK_RANDOM_CREATION_OPTIONS,
+      "Integers from low up to, not including, high. low may be left out.") {
   LK_NO_GRAD();
   LK_TRY(lk_creation_begin(in + 3, &in[2].shape, LK_INT64, lk_device_cpu(), out));
   return lk_fill_integers(out->tensor, in[0].integer, in[1].integer);
 }
 
-LK_OP(randperm, "integer n, *, integer? seed, device? device -> tensor",
+LK_OP(randperm,
+      "integer n, *, integer? seed, device? device, dtype? dtype, " LK_GENERATOR_OPTION " -> tensor",
       "0 to n - 1 in random order. With a seed of its own it leaves the global generator alone.") {
+  LK_REQUIRE(!in[1].given || !in[4].given, "give a seed or a generator, not both");
+  lk_dtype dtype = in[3].given ? in[3].dtype : LK_INT64;
+  lk_scalar last;
+  LK_TRY(lk_scalar_convert(lk_scalar_integer(LK_MAX(in[0].integer, 1) - 1), dtype, &last));
   uint64_t blocks = (uint64_t)LK_MAX(in[0].integer, 0);
   if (!in[1].given) LK_TRY(check_not_recorded());
   LK_TRY(lk_permutation(in[0].integer,
                         in[1].given ? (lk_random){.seed = (uint64_t)in[1].integer} : lk_random_take(blocks),
                         &out->tensor));
-  return in[2].given ? lk_to(out->tensor, LK_INT64, in[2].device, &out->tensor) : LK_OK;
+  return lk_to(out->tensor, dtype, in[2].given ? in[2].device : lk_device_cpu(), &out->tensor);
 }
 
-LK_OP(uniform_, "tensor x, number low = 0, number high = 1 -> tensor",
+LK_OP(uniform_, "tensor x, number low = 0, number high = 1, *, " LK_GENERATOR_OPTION " -> tensor",
       "Fills x with uniform values from low up to high.") {
   LK_TRY(lk_fill_uniform(in[0].tensor, in[1].number, in[2].number));
   return lk_tensor_share(in[0].tensor, &out->tensor);
 }
 
-LK_OP(normal_, "tensor x, number mean = 0, number std = 1 -> tensor", "Fills x with normal values.") {
+LK_OP(normal_, "tensor x, number mean = 0, number std = 1, *, " LK_GENERATOR_OPTION " -> tensor",
+      "Fills x with normal values.") {
   LK_TRY(lk_fill_normal(in[0].tensor, in[1].number, in[2].number));
   return lk_tensor_share(in[0].tensor, &out->tensor);
 }

@@ -1,9 +1,14 @@
 #include "ops/rearrange.h"
 
+#include "device/capturing.h"
+#include "ops/compose.h"
 #include "ops/copy.h"
 #include "ops/create.h"
 #include "ops/index.h"
-#include "ops/slice.h"
+#include "ops/reduce.h"
+#include "ops/scan.h"
+#include "ops/search.h"
+#include "ops/strided.h"
 #include "ops/view.h"
 #include "tensor/layout.h"
 
@@ -53,22 +58,12 @@ lk_status lk_repeat_interleave(lk_tensor *x, int64_t count, int64_t dim, lk_tens
   return apart_from(x, y, out);
 }
 
-/* The result is a view, if the matrix is contiguous. */
-static lk_status diagonal_of(lk_tensor *matrix, int64_t diagonal, lk_tensor **out) {
-  int64_t rows = lk_tensor_size(matrix, 0), columns = lk_tensor_size(matrix, 1);
-  diagonal = LK_MAX(-rows, LK_MIN(diagonal, columns));
-  int64_t row = LK_MAX(-diagonal, 0), column = LK_MAX(diagonal, 0),
-          length = LK_MIN(rows - row, columns - column);
-  LK_TRY(lk_flatten(matrix, 0, 1, out));
-  return lk_slice(*out, 0, length > 0 ? row * columns + column : 0, length, columns + 1, out);
-}
-
 lk_status lk_diag(lk_tensor *x, int64_t diagonal, lk_tensor **out) {
   LK_REQUIRE(lk_tensor_ndim(x) == 1 || lk_tensor_ndim(x) == 2, "expected a vector or a matrix, got shape %s",
              LK_SHAPE_TEXT(&x->layout.shape));
   LK_AUTO lk_tensor *line = NULL;
   if (lk_tensor_ndim(x) == 2) {
-    LK_TRY(diagonal_of(x, diagonal, &line));
+    LK_TRY(lk_diagonal(x, diagonal, 0, 1, &line));
     return lk_clone(line, out);
   }
   LK_REQUIRE(diagonal >= -INT32_MAX && diagonal <= INT32_MAX, "diagonal %lld is too far from the main one",
@@ -76,7 +71,7 @@ lk_status lk_diag(lk_tensor *x, int64_t diagonal, lk_tensor **out) {
   int64_t size = x->numel + LK_MAX(diagonal, -diagonal);
   LK_AUTO lk_tensor *matrix = NULL;
   LK_TRY(lk_full(&(lk_shape){2, {size, size}}, lk_scalar_integer(0), x->dtype, x->storage->device, &matrix));
-  LK_TRY(diagonal_of(matrix, diagonal, &line));
+  LK_TRY(lk_diagonal(matrix, diagonal, 0, 1, &line));
   LK_TRY(lk_assign(line, LK_TENSOR(x)));
   return lk_tensor_move(&matrix, out);
 }
@@ -90,11 +85,56 @@ LK_OP(tile, "tensor x, shape dims -> tensor",
   return lk_tile(in[0].tensor, &in[1].shape, &out->tensor);
 }
 
-LK_OP(repeat_interleave, "tensor x, integer repeats, index? dim -> tensor",
-      "Each position along dim, or else each element, so many times in a row.") {
+/* Gives each position of `counts`, that many times. The host waits to learn their sum, except in a captured
+ * step that states it. */
+static lk_status repeat_positions(lk_tensor *counts, const lk_value *total, lk_tensor **out) {
+  LK_AUTO lk_tensor *ends = NULL;
+  lk_scalar sum = lk_scalar_integer(total->integer);
+  if (!total->given || !lk_is_capturing()) {
+    LK_TRY(lk_check_range("each count of repeats", counts, 0, 0x1p53 / (double)LK_MAX(counts->numel, 1)));
+    LK_TRY(lk_sum(counts, NULL, false, &ends));
+    LK_TRY(lk_tensor_item(ends, &sum));
+  }
+  LK_TRY(lk_cumsum(counts, 0, &ends));
+  LK_TRY(lk_count_up(sum.as.integer, counts, out));
+  return lk_searchsorted(ends, *out, true, out);
+}
+
+static lk_status repeat_unevenly(lk_tensor *x, lk_tensor *repeats, int64_t dim, const lk_value *total,
+                                 lk_tensor **out) {
+  int along = 0;
+  LK_TRY(lk_shape_real_dim(&x->layout.shape, dim, &along));
+  LK_TRY(lk_check_integers("repeats", repeats));
+  lk_shape shape = {1, {lk_tensor_size(x, along)}};
+  LK_REQUIRE(lk_shape_expands_to(&repeats->layout.shape, &shape),
+             "repeats has shape %s, but dimension %d of shape %s needs %s",
+             LK_SHAPE_TEXT(&repeats->layout.shape), along + 1, LK_SHAPE_TEXT(&x->layout.shape),
+             LK_SHAPE_TEXT(&shape));
+  LK_AUTO lk_tensor *positions = NULL;
+  LK_TRY(lk_expand(repeats, &shape, &positions));
+  LK_TRY(repeat_positions(positions, total, &positions));
+  return lk_index(x, along, positions, out);
+}
+
+LK_OP(repeat_interleave, "tensor x, integer|tensor? repeats, index? dim, *, integer? output_size -> tensor",
+      "Each position along dim, or else each element, so many times in a row. Alone, x holds the counts for "
+      "0, 1, 2...") {
+  int dim = 0;
   LK_AUTO lk_tensor *x = lk_tensor_retain(in[0].tensor);
-  if (!in[2].given) LK_TRY(lk_flatten(x, 0, -1, &x));
-  return lk_repeat_interleave(x, in[1].integer, in[2].given ? in[2].index : 0, &out->tensor);
+  if (!in[1].given) {
+    LK_REQUIRE(lk_dtype_category(x->dtype) == 1 && !in[2].given, "argument repeats is missing: got nil");
+    LK_TRY(lk_count_up(x->numel, x, &x));
+  }
+  LK_TRY(in[2].given ? lk_shape_real_dim(&x->layout.shape, in[2].index, &dim) : lk_flatten(x, 0, -1, &x));
+  if (in[1].given && !in[1].is_tensor)
+    LK_TRY(lk_repeat_interleave(x, in[1].integer, dim, &out->tensor));
+  else
+    LK_TRY(repeat_unevenly(x, in[in[1].given].tensor, dim, &in[3], &out->tensor));
+  if (!in[1].given) LK_TRY(lk_cast(out->tensor, in[0].tensor->dtype, &out->tensor));
+  LK_REQUIRE(!in[3].given || in[3].integer == lk_tensor_size(out->tensor, dim),
+             "output_size is %lld, but the repeats add up to %lld", (long long)in[3].integer,
+             (long long)lk_tensor_size(out->tensor, dim));
+  return LK_OK;
 }
 
 LK_OP(diag, "tensor x, integer diagonal = 0 -> tensor",

@@ -259,19 +259,26 @@ LK_OP(amin, REDUCING " -> tensor", "The least value over some dimensions, or all
 }
 
 #define CHOOSING "tensor x, index? dim, bool keepdim = false"
+#define CHOOSING_OR_PAIR "tensor x, index|tensor? dim, bool keepdim = false -> tensor, tensor?"
 
 static lk_status call_extreme(lk_extreme which, const lk_value *in, lk_results *out) {
+  if (in[1].is_tensor) {
+    LK_REQUIRE(!in[2].flag, "keepdim needs a dimension, but the second argument is a tensor");
+    return lk_elementwise(which == LK_MAXIMUM ? lk_formula_maximum : lk_formula_minimum,
+                          (lk_operand[]){in[0].operand, in[1].operand}, &out->tensor);
+  }
   if (!in[1].given) return shared_extreme(which, in[0].tensor, NULL, in[2].flag, true, &out->tensor);
   return lk_extreme_position(which, in[0].tensor, &in[1].index, in[2].flag, &out->tensor, &out->second);
 }
 
-LK_OP(max, CHOOSING " -> tensor, tensor?",
-      "The greatest value or, along dim, the greatest values and their indices.") {
+LK_OP(max, CHOOSING_OR_PAIR,
+      "The greatest value or, along dim, the greatest values and their indices. Of two tensors, it is "
+      "maximum.") {
   return call_extreme(LK_MAXIMUM, in, out);
 }
 
-LK_OP(min, CHOOSING " -> tensor, tensor?",
-      "The least value or, along dim, the least values and their indices.") {
+LK_OP(min, CHOOSING_OR_PAIR,
+      "The least value or, along dim, the least values and their indices. Of two tensors, it is minimum.") {
   return call_extreme(LK_MINIMUM, in, out);
 }
 

@@ -1,7 +1,9 @@
 #include "ops/registry.h"
 
+#include "base/scope.h"
 #include "base/trace.h"
 #include "ops/autocast.h"
+#include "ops/generator.h"
 #include "tensor/claim.h"
 
 #include <string.h>
@@ -50,9 +52,14 @@ static lk_status parse_results(const char *text, lk_result_kind *out) {
   static const struct {
     const char *text;
     lk_result_kind kind;
-  } forms[] = {{"tensor", LK_RESULT_TENSOR},        {"tensor, tensor", LK_RESULT_PAIR},
-               {"tensor, tensor?", LK_RESULT_PAIR}, {"tensor|bool", LK_RESULT_TENSOR},
-               {"tensors", LK_RESULT_LIST},         {"bool", LK_RESULT_TRUTH}};
+  } forms[] = {{"tensor", LK_RESULT_TENSOR},
+               {"tensor, tensor", LK_RESULT_PAIR},
+               {"tensor, tensor?", LK_RESULT_PAIR},
+               {"tensor|bool", LK_RESULT_TENSOR},
+               {"tensors", LK_RESULT_LIST},
+               {"bool", LK_RESULT_TRUTH},
+               {"tensor|tensors", LK_RESULT_TENSOR_OR_LIST},
+               {"tensor, tensor?, tensor?", LK_RESULT_TRIPLE}};
   for (int i = 0; i < LK_LENGTH(forms); i++) {
     if (strcmp(text, forms[i].text) != 0) continue;
     *out = forms[i].kind;
@@ -68,15 +75,29 @@ lk_status lk_op_entry_parse(lk_op_entry *entry) {
   LK_TRY(lk_signature_parse(entry->op->signature, signature));
   LK_TRY(parse_results(signature->results, &entry->results));
   entry->uses_first_tensor = signature->count > 0 && signature->parameter[0].type == LK_TYPE_TENSOR &&
-                             !ends_in(entry->op->name, "_like");
+                             !ends_in(entry->op->name, "_like") &&
+                             strncmp(entry->op->name, "new_", strlen("new_")) != 0;
   entry->is_in_place = lk_op_is_in_place(entry->op);
   for (int i = 1; i < signature->count; i++) {
     const lk_parameter *parameter = &signature->parameter[i];
     if (parameter->type == LK_TYPE_BOOL && strcmp(parameter->name, "inplace") == 0) entry->in_place_flag = i;
+    if (parameter->type == LK_TYPE_GENERATOR) entry->generator = i;
   }
   entry->signature = signature;
   signature = NULL;
   return LK_OK;
+}
+
+static lk_status run(const lk_op_entry *entry, const lk_value *in, lk_results *out) {
+  return entry->call_defined ? entry->call_defined(entry, in, out)
+                             : lk_autocast_call(entry->op, entry->signature, in, out);
+}
+
+static lk_status run_with_generator(const lk_op_entry *entry, const lk_value *in, lk_results *out) {
+  lk_explicit_generator generator = {0};
+  LK_TRY(lk_generator_open(in[entry->generator].tensor, &generator));
+  LK_SCOPE(&lk_generator_scope_key, (intptr_t)&generator);
+  return run(entry, in, out);
 }
 
 lk_status lk_op_entry_call(const lk_op_entry *entry, const lk_value *in, lk_results *out) {
@@ -84,8 +105,8 @@ lk_status lk_op_entry_call(const lk_op_entry *entry, const lk_value *in, lk_resu
   const lk_tensor *x = entry->uses_first_tensor && in[0].given ? in[0].tensor : NULL;
   if (entry->is_in_place || (entry->in_place_flag && in[entry->in_place_flag].flag))
     LK_TRY(lk_claims_check_write(x));
-  lk_status status = entry->call_defined ? entry->call_defined(entry, in, out)
-                                         : lk_autocast_call(entry->op, entry->signature, in, out);
+  lk_status status = entry->generator && in[entry->generator].given ? run_with_generator(entry, in, out)
+                                                                    : run(entry, in, out);
   /* A view reads no element, and only the result tells whether an op such as reshape has made one. */
   const lk_tensor *result = out->list.count > 0 ? out->list.items[0] : out->tensor;
   if (x && status != LK_ERROR_CALLBACK && (!result || result->storage != x->storage))

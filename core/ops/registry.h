@@ -13,7 +13,9 @@ LK_BEGIN_C
 typedef enum lk_result_kind {
   LK_RESULT_TENSOR,
   LK_RESULT_PAIR,
+  LK_RESULT_TRIPLE,
   LK_RESULT_LIST,
+  LK_RESULT_TENSOR_OR_LIST,
   LK_RESULT_TRUTH
 } lk_result_kind;
 
@@ -27,6 +29,7 @@ typedef struct lk_op_entry {
   bool uses_first_tensor; /* its first parameter is a tensor, of which it needs more than the shape */
   bool is_in_place;
   int in_place_flag; /* the parameter that makes it work in place, or 0 */
+  int generator;     /* the parameter that names the generator to draw from, or 0 */
 } lk_op_entry;
 
 /* A range holds neighbours in the registry. */
@@ -49,8 +52,8 @@ void lk_registry_truncate(int count);
 bool lk_op_is_in_place(const lk_op *op);
 /* Does nothing to an entry that has been parsed. */
 lk_status lk_op_entry_parse(lk_op_entry *entry);
-/* Runs a parsed op inside a trace span and under autocast. It fails if an unfinished collective still uses
- * the first tensor. After a failure the caller must clear `out`. */
+/* Runs a parsed op inside a trace span, under autocast, and with any generator that it was given. It fails if
+ * an unfinished collective still uses the first tensor. After a failure the caller must clear `out`. */
 lk_status lk_op_entry_call(const lk_op_entry *entry, const lk_value *in, lk_results *out);
 
 LK_END_C

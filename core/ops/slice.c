@@ -98,9 +98,13 @@ lk_status lk_split(lk_tensor *x, lk_sizes sizes, int64_t dim, lk_tensor_list *ou
   return LK_OK;
 }
 
-LK_OP(narrow, "tensor x, index dim, index start, integer length -> tensor",
+LK_OP(narrow, "tensor x, index dim, index|tensor start, integer length -> tensor",
       "A range of positions along a dimension.") {
-  return lk_slice(in[0].tensor, in[1].index, in[2].index, in[3].integer, 1, &out->tensor);
+  lk_scalar start = lk_scalar_integer(in[2].index);
+  if (in[2].is_tensor) LK_TRY(lk_tensor_item(in[2].tensor, &start));
+  LK_REQUIRE(start.dtype == LK_INT64, "start must be an integer, got a %s tensor",
+             lk_dtype_name(in[2].tensor->dtype));
+  return lk_slice(in[0].tensor, in[1].index, start.as.integer, in[3].integer, 1, &out->tensor);
 }
 
 LK_OP(select, "tensor x, index dim, index index -> tensor",

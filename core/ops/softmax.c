@@ -64,10 +64,17 @@ lk_status lk_softmax(lk_tensor *x, int64_t dim, lk_tensor **out) { return over_d
 
 lk_status lk_log_softmax(lk_tensor *x, int64_t dim, lk_tensor **out) { return over_dim(x, dim, true, out); }
 
-LK_OP(softmax, "tensor x, index dim -> tensor", "Exponentials, scaled to sum to 1 along dim.") {
-  return lk_softmax(in[0].tensor, in[1].index, &out->tensor);
+static lk_status call_softmax_op(bool logarithm, const lk_value *in, lk_results *out) {
+  LK_AUTO lk_tensor *x = lk_tensor_retain(in[0].tensor);
+  if (in[2].given) LK_TRY(lk_to(x, in[2].dtype, x->storage->device, &x));
+  return over_dim(x, in[1].index, logarithm, &out->tensor);
 }
 
-LK_OP(log_softmax, "tensor x, index dim -> tensor", "The logarithm of softmax, computed stably.") {
-  return lk_log_softmax(in[0].tensor, in[1].index, &out->tensor);
+LK_OP(softmax, "tensor x, index dim, dtype? dtype -> tensor", "Exponentials, scaled to sum to 1 along dim.") {
+  return call_softmax_op(false, in, out);
+}
+
+LK_OP(log_softmax, "tensor x, index dim, dtype? dtype -> tensor",
+      "The logarithm of softmax, computed stably.") {
+  return call_softmax_op(true, in, out);
 }

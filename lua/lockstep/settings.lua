@@ -18,7 +18,8 @@ return function(name, settings, ...)
     kinds[setting[1]] = setting[2]
   end
   local last = arguments[arguments.n]
-  local count = arguments.n - (type(last) == "table" and last[1] == nil and 1 or 0) -- a list is a value
+  -- A list is a value, even one that starts with nil.
+  local count = arguments.n - (type(last) == "table" and last[1] == nil and last[2] == nil and 1 or 0)
   local options = check.options(name, arguments[count + 1], kinds)
   if count > #settings then
     errors.raise(name, "takes at most %d arguments before its table of options, got %d", #settings, count)

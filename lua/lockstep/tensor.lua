@@ -1,4 +1,5 @@
 --- Completes the tensor class: ops as methods, operators, and the few methods written in Lua.
+local aliases = require("lockstep.aliases")
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local current = require("lockstep.capture.current")
@@ -111,30 +112,22 @@ Tensor.reshape_as = shaped_as("reshape")
 ---@usage x:expand_as(other)
 Tensor.expand_as = shaped_as("expand")
 
---- Makes a method that is matmul for exactly `dims` dimensions.
----@param method string
----@param dims integer
----@return fun(self: lk.Tensor, other: lk.Tensor): lk.Tensor
-local function product_of(method, dims)
-  return function(self, other)
-    local product = ops.matmul(self, other)
-    if self:dim() ~= dims or other:dim() ~= dims or dims == 3 and #self ~= #other then
-      errors.raise(method, "expected %d dimensions and no broadcasting, got shapes [%s] and [%s]; use matmul", dims,
-        table.concat(self.shape, ", "), table.concat(other.shape, ", "))
-    end
-    return product
-  end
+--- lk.tensor, with the dtype and device of x.
+---@usage x:new_tensor(data, { dtype, device, requires_grad })
+---@param data number|boolean|table|lk.Tensor
+---@param options? { dtype?: string, device?: string, requires_grad?: boolean }
+---@return lk.Tensor
+function Tensor:new_tensor(data, options)
+  check.argument("new_tensor", "self (a method is called with a colon)", self, check.tensor)
+  local given = check.options("new_tensor", options,
+    { dtype = check.string, device = check.string, requires_grad = check.boolean })
+  return core.tensor(data,
+    { dtype = given.dtype or self.dtype, device = given.device or self.device, requires_grad = given.requires_grad })
 end
 
---- The inner product of two vectors.
----@usage x:dot(other)
-Tensor.dot = product_of("dot", 1)
---- The product of two matrices.
----@usage x:mm(other)
-Tensor.mm = product_of("mm", 2)
---- The products of two batches of matrices.
----@usage x:bmm(other)
-Tensor.bmm = product_of("bmm", 3)
+for alias, name in next, aliases do
+  Tensor[alias], Tensor[alias .. "_"] = Tensor[name], Tensor[name .. "_"]
+end
 
 errors.export(Tensor)
 
@@ -152,28 +145,15 @@ function metatable.__unm(x)
   return ops.neg(x)
 end
 
---- On integers PyTorch's operators work bit by bit, which the logical ops would get wrong.
----@param symbol string
----@param mask any
----@return lk.Tensor
-local function check_mask(symbol, mask)
-  if not core.is_tensor(mask) or mask.dtype ~= "bool" then
-    errors.raise(symbol, "expected a bool tensor, got %s%s",
-      core.is_tensor(mask) and mask.dtype or errors.describe(mask),
-      type(mask) == "boolean" and "; " .. errors.EQUALITY or "")
-  end
-  return mask
-end
+metatable.__band = Tensor.bitwise_and
+metatable.__bor = Tensor.bitwise_or
+metatable.__bxor = Tensor.bitwise_xor
+metatable.__shl = Tensor.bitwise_left_shift
+metatable.__shr = Tensor.bitwise_right_shift
 
-function metatable.__bnot(mask)
-  return ops.logical_not(check_mask("~", mask))
-end
-
-for event, operator in next, { __band = { "&", "and" }, __bor = { "|", "or" }, __bxor = { "~", "xor" } } do
-  local symbol, combine = operator[1], ops["logical_" .. operator[2]]
-  metatable[event] = function(a, b)
-    return combine(check_mask(symbol, a), check_mask(symbol, b))
-  end
+---@param x lk.Tensor
+function metatable.__bnot(x)
+  return ops.bitwise_not(x)
 end
 
 --- Lua takes any result of `<` as a boolean, and a tensor would always be true.

@@ -92,7 +92,6 @@ describe("an option of PyTorch's", function()
 
   it("is explained where it would change the result, and unknown where PyTorch has none", function()
     for statement, advice in pairs({
-      ["x:div(2, { rounding_mode = 'floor' })"] = "a // b",
       ["F.relu(x, { inplace = true })"] = "x:relu_()",
       ["F.dropout(x, 0.5, true, { inplace = true })"] = "use the result",
       ["x:to('cpu', { copy = true })"] = ":clone()",
@@ -115,18 +114,18 @@ end)
 describe("a name that Lockstep lacks", function()
   it("names itself and any substitute when it is called", function()
     for statement, message in pairs({
-      ["lk.einsum('i,i', x, x)"] = "Lockstep has no lk.einsum; use matmul",
+      ["lk.complex(x, x)"] = "Lockstep has no lk.complex; keep the real",
       ["return F.elu(x)"] = "Lockstep has no F.elu; use lk.where",
       ["nn.Conv1d(1, 1, 3)"] = "Lockstep has no nn.Conv1d; use nn.Conv2d",
       ["optim.RMSprop(layer:parameters())"] = "Lockstep has no optim.RMSprop; write its update",
       ["optim.lr_scheduler.OneCycleLR()"] = "Lockstep has no optim.lr_scheduler.OneCycleLR; use LambdaLR",
       ["dist.init_process_group('gloo')"] = "Lockstep has no dist.init_process_group; leave it out",
-      ["local outer = lk.outer; outer(x, x)"] = "Lockstep has no lk.outer; use a:unsqueeze",
-      ["error(select(2, pcall(lk.roll, x)), 0)"] = "Lockstep has no lk.roll; join two slices",
+      ["local polar = lk.polar; polar(x, x)"] = "Lockstep has no lk.polar; keep the real",
+      ["error(select(2, pcall(lk.from_numpy, x)), 0)"] = "Lockstep has no lk.from_numpy; save the array",
       ["lk.cross_entropy(x, x)"] = "Lockstep has no lk.cross_entropy; use F.cross_entropy",
-      ["lk.mm(x, x)"] = "Lockstep has no lk.mm; it is a method of tensors",
+      ["lk.tolist(x)"] = "Lockstep has no lk.tolist; it is a method of tensors",
       ["lk.zeroes(1)"] = "Lockstep has no lk.zeroes; did you mean 'zeros'?",
-      ["x:nonzero()"] = "Tensor has no method 'nonzero'; for a vector",
+      ["x:to_sparse()"] = "Tensor has no method 'to_sparse'; tensors are always dense",
       ["x:unsqeeze(1)"] = "Tensor has no method 'unsqeeze'; did you mean 'unsqueeze'?",
       ["layer.sample = error; nn.DDP(layer):sample()"] = "DDP has no method 'sample'; the module that it wraps has",
       ["layer:cuda()"] = "Linear has no method 'cuda'; use module:to",
@@ -139,7 +138,7 @@ describe("a name that Lockstep lacks", function()
   end)
 
   it("is still nil, and leaves Lua's message for any other nil", function()
-    assert.same({}, { lk.einsum, F.elu, nn.Conv1d, lk.ones(1).nonzero, lk.dist.get_rank })
+    assert.same({}, { lk.complex, F.elu, nn.Conv1d, lk.ones(1).to_sparse, lk.dist.get_rank })
     assert.is_false(require("lockstep.check").callable.accepts(nil))
     assert.equal("script.lua:2: attempt to call a nil value (global 'einsum')", failure("einsum()"))
     assert.equal("script.lua:2: attempt to call a nil value (field 'einsum')", failure("local t = {}; t.einsum()"))
@@ -173,7 +172,6 @@ describe("a name that Lockstep lacks", function()
     }) do
       expect.close(values, run((substitutes("F.", name):gsub("^use", "return"))), 1e-5)
     end
-    expect.equal({ 0, 1 }, run("return " .. substitutes("Tensor:", "nonzero"):match("lk.*%]")))
   end)
 end)
 

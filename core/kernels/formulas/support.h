@@ -29,6 +29,19 @@ LK_SHARED int64_t lk_int64_floor_divide(int64_t a, int64_t b) {
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 
+LK_SHARED int64_t lk_int64_divide(int64_t a, int64_t b) {
+  return b == 0 || b == -1 ? (int64_t)((uint64_t)a * (uint64_t)b) : a / b;
+}
+
+/* A count that is negative, or 64 or more, shifts every bit out. */
+LK_SHARED int64_t lk_int64_shift_left(int64_t a, int64_t count) {
+  return (uint64_t)count < 64 ? (int64_t)((uint64_t)a << count) : 0;
+}
+
+LK_SHARED int64_t lk_int64_shift_right(int64_t a, int64_t count) {
+  return a >> ((uint64_t)count < 64 ? count : 63);
+}
+
 LK_SHARED int64_t lk_int64_power(int64_t base, int64_t exponent) {
   uint64_t result = 1, factor = (uint64_t)base;
   if (exponent < 0 && base != 1 && base != -1) return 0;

@@ -41,8 +41,8 @@ typedef struct argument {
   lua_State *L;
   const char *function;
   const lk_parameter *parameter;
-  int index, count; /* A list of integers may be spread over several values. */
-  bool peeks;
+  int index, count; /* A list may be spread over several values. */
+  bool peeks, may_spread;
 } argument;
 
 static _Noreturn void reject(const argument *given, int index, const char *expected) {
@@ -111,12 +111,57 @@ static lk_sizes read_sizes(const argument *given) {
   return (lk_sizes){sizes, count, lua_istable(given->L, given->index)};
 }
 
+/* A nil in the list becomes -1. Lua gives { nil, 5 } no reliable length, so its last key counts. */
+static lk_sizes read_extents(const argument *given) {
+  lua_State *L = given->L;
+  if (!lua_istable(L, given->index)) return read_sizes(given);
+  int64_t count = 0, *sizes = lua_newuserdatauv(L, LK_MAX_DIMS * sizeof *sizes, 0);
+  for (int i = 0; i < LK_MAX_DIMS; i++) sizes[i] = -1;
+  for (lua_pushnil(L); lua_next(L, given->index); lua_pop(L, 1)) {
+    int64_t place = 0;
+    if (!bind_test_integer(L, -2, &place) || place < 1 || place > LK_MAX_DIMS)
+      reject(given, given->index, "a list with a size or nil for each dimension");
+    if (!bind_test_integer(L, -1, &sizes[place - 1])) reject(given, lua_gettop(L), "made of integers");
+    count = LK_MAX(count, place);
+  }
+  return (lk_sizes){sizes, count, true};
+}
+
+/* Tensors that were given one by one are first gathered in a list. */
+static lk_tensor_list read_tensors(const argument *given) {
+  lua_State *L = given->L;
+  if (!given->may_spread || !bind_test_object(L, given->index, &bind_tensor_class))
+    return *bind_check_list(L, given->index, BIND_DENSE, given->function);
+  lua_createtable(L, given->count, 0);
+  for (int i = 0; i < given->count; i++) {
+    if (lua_isnil(L, given->index + i)) reject(given, given->index + i, "made of tensors");
+    lua_pushvalue(L, given->index + i);
+    lua_rawseti(L, -2, i + 1);
+  }
+  return *bind_check_list(L, -1, BIND_DENSE, given->function);
+}
+
+/* lockstep/generator.lua keeps the state in a field. A capture follows it with a hook of its own, so it is
+ * not noted as other tensors are. */
+static lk_tensor *read_generator(const argument *given) {
+  lua_State *L = given->L;
+  const bind_handle *state = NULL;
+  if (lua_istable(L, given->index)) {
+    lua_pushliteral(L, "_generator_state");
+    lua_rawget(L, given->index);
+    state = bind_test_object(L, -1, &bind_tensor_class);
+  }
+  if (!state || state->freed || !state->tensor) reject(given, given->index, "made by lk.Generator");
+  return state->tensor;
+}
+
 static void read_value(const argument *given, lk_value *value) {
   lua_State *L = given->L;
   int index = given->index;
   const char *name = given->function;
   value->given = true;
-  switch (given->parameter->type) {
+  value->is_tensor = given->parameter->takes_tensor_too && bind_test_object(L, index, &bind_tensor_class);
+  switch (value->is_tensor ? LK_TYPE_TENSOR : given->parameter->type) {
   case LK_TYPE_TENSOR:
     if (!bind_test_object(L, index, &bind_tensor_class)) reject(given, index, "a tensor");
     value->operand = LK_TENSOR((given->peeks ? bind_peek_tensor : bind_check_tensor)(L, index, name));
@@ -124,7 +169,7 @@ static void read_value(const argument *given, lk_value *value) {
   case LK_TYPE_OPERAND:
     if (!bind_test_operand(L, index, name, &value->operand)) reject(given, index, "a tensor or a number");
     break;
-  case LK_TYPE_TENSORS: value->tensors = *bind_check_list(L, index, BIND_DENSE, name); break;
+  case LK_TYPE_TENSORS: value->tensors = read_tensors(given); break;
   case LK_TYPE_SCALAR:
     if (!test_scalar(L, index, &value->scalar)) reject(given, index, "a number");
     break;
@@ -139,6 +184,8 @@ static void read_value(const argument *given, lk_value *value) {
   case LK_TYPE_DIMS: value->dims.count = read_per_dimension(given, true, value->dims.dim); break;
   case LK_TYPE_SHAPE: value->shape.ndim = read_per_dimension(given, false, value->shape.size); break;
   case LK_TYPE_SIZES: value->sizes = read_sizes(given); break;
+  case LK_TYPE_EXTENTS: value->sizes = read_extents(given); break;
+  case LK_TYPE_GENERATOR: value->operand = LK_TENSOR(read_generator(given)); break;
   case LK_TYPE_PADDING:
     value->sizes =
         lua_type(L, index) == LUA_TSTRING ? (lk_sizes){.rule = read_string(given)} : read_sizes(given);
@@ -153,9 +200,13 @@ static void read_value(const argument *given, lk_value *value) {
   }
 }
 
-static bool takes_list(const lk_parameter *parameter) {
+/* Returns whether the value is the first entry of a list that is spread over several arguments. */
+static bool starts_list(lua_State *L, const lk_parameter *parameter, int index) {
   lk_type type = parameter->type;
-  return type == LK_TYPE_SHAPE || type == LK_TYPE_DIMS || type == LK_TYPE_TENSORS || type == LK_TYPE_SIZES;
+  if (type == LK_TYPE_TENSORS) return bind_test_object(L, index, &bind_tensor_class) != NULL;
+  return (type == LK_TYPE_SHAPE || type == LK_TYPE_DIMS || type == LK_TYPE_SIZES ||
+          type == LK_TYPE_EXTENTS) &&
+         lua_type(L, index) == LUA_TNUMBER;
 }
 
 /* A last table with no array part holds options, unless it is empty and stands where a list is required. */
@@ -166,8 +217,9 @@ static bool holds_options(lua_State *L, const lk_signature *signature, int first
   if (!parameter || parameter->optional) return true;
   lua_pushnil(L);
   if (!lua_next(L, last)) return false;
+  bool has_gap = parameter->type == LK_TYPE_EXTENTS && lua_isinteger(L, -2);
   lua_pop(L, 2);
-  return true;
+  return !has_gap;
 }
 
 /* Finds the parameter that an option names, given its key and value on the stack. Returns -1 for an option
@@ -205,22 +257,37 @@ static void spread_options(lua_State *L, const char *function, const lk_signatur
   }
 }
 
+/* Recognises a call such as randint(10, { 3 }), which has a table where the second parameter's number
+ * belongs. */
+static bool skips_first(lua_State *L, const lk_signature *signature, int first, int last) {
+  const lk_parameter *parameters = signature->parameter;
+  if (signature->positional_count < 3 || !parameters[0].optional || parameters[1].optional || last <= first ||
+      !lua_istable(L, first + 1))
+    return false;
+  lua_pushstring(L, parameters[1].name);
+  bool is_named = lua_rawget(L, first + 1) != LUA_TNIL;
+  lua_pop(L, 1);
+  return !is_named;
+}
+
 static void read_arguments(lua_State *L, const char *name, const lk_signature *signature, int first, int last,
                            bool peeks, lk_value *in) {
-  luaL_checkstack(L, 2 * LK_MAX_PARAMETERS + LUA_MINSTACK, NULL);
+  luaL_checkstack(L, 3 * LK_MAX_PARAMETERS + LUA_MINSTACK, NULL);
   while (last >= first && lua_isnil(L, last)) last--;
+  int skipped = skips_first(L, signature, first, last);
+  first -= skipped;
   int options = holds_options(L, signature, first, last) ? last-- : 0;
   while (last >= first && lua_isnil(L, last)) last--;
   int positional = signature->positional_count, extra = last - first + 1 - positional;
 
   argument arguments[LK_MAX_PARAMETERS];
   for (int i = 0; i < signature->count; i++) {
-    bool present = i < positional && first + i <= last && !lua_isnil(L, first + i);
-    arguments[i] = (argument){L, name, &signature->parameter[i], present ? first + i : 0, 1, peeks && i == 0};
+    bool present = i >= skipped && i < positional && first + i <= last && !lua_isnil(L, first + i);
+    arguments[i] = (argument){
+        L, name, &signature->parameter[i], present ? first + i : 0, 1, peeks && i == 0, i == positional - 1};
   }
   if (extra > 0) {
-    bool spreads = positional > 0 && takes_list(&signature->parameter[positional - 1]) &&
-                   lua_type(L, last - extra) == LUA_TNUMBER;
+    bool spreads = positional > 0 && starts_list(L, &signature->parameter[positional - 1], last - extra);
     if (!spreads) {
       bind_error(L, name, "takes at most %d arguments before its table of options, but the next is %s",
                  positional, bind_describe(L, last - extra + 1));

@@ -50,12 +50,20 @@ static void refuse_booleans(lua_State *L, const bound_op *bound, const lk_value 
 
 /* These store an operand or test for it, so a boolean is a value like any other. */
 static bool takes_booleans(const lk_op *op) {
-  static const char *const names[] = {"eq",    "eq_",     "ne",       "ne_",         "where",       "copy_",
-                                      "fill_", "scatter", "scatter_", "masked_fill", "masked_fill_"};
+  static const char *const names[] = {"eq",           "eq_",        "ne",          "ne_",       "where",
+                                      "copy_",        "fill_",      "scatter",     "scatter_",  "masked_fill",
+                                      "masked_fill_", "index_fill", "index_fill_", "index_put", "index_put_"};
   for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
     if (strcmp(op->name, names[i]) == 0) return true;
   }
   return false;
+}
+
+enum { MOST_RESULTS = 3 };
+
+static int most_tensors(lk_result_kind kind) {
+  if (kind == LK_RESULT_LIST) return 0;
+  return kind == LK_RESULT_TRIPLE ? MOST_RESULTS : kind == LK_RESULT_PAIR ? 2 : 1;
 }
 
 static int call(lua_State *L, bool is_strict) {
@@ -68,9 +76,10 @@ static int call(lua_State *L, bool is_strict) {
   bind_read_op_arguments(L, name, entry->signature, in);
   if (bound->computes_with_operands) refuse_booleans(L, bound, in, is_strict);
   int argument_count = lua_gettop(L);
-  lk_tensor_list *list = entry->results == LK_RESULT_LIST ? bind_new_list(L) : NULL;
-  lk_tensor **first = list ? NULL : bind_new_handle(L);
-  lk_tensor **second = entry->results == LK_RESULT_PAIR ? bind_new_handle(L) : NULL;
+  lk_tensor_list *list = NULL;
+  lk_tensor **handles[MOST_RESULTS] = {0};
+  for (int i = 0; i < most_tensors(entry->results); i++) handles[i] = bind_new_handle(L);
+  if (entry->results == LK_RESULT_LIST || entry->results == LK_RESULT_TENSOR_OR_LIST) list = bind_new_list(L);
 
   bind_enter(L, name);
   lk_results out = {0};
@@ -79,7 +88,7 @@ static int call(lua_State *L, bool is_strict) {
     lk_results_clear(&out);
     bind_raise(L, name, status);
   }
-  if (list) {
+  if (list && !out.tensor) {
     *list = out.list;
     bind_end_call(L, name, &noted, list->items, list->count);
     bind_push_list(L, list, argument_count);
@@ -89,11 +98,11 @@ static int call(lua_State *L, bool is_strict) {
     lua_pushboolean(L, out.truth);
     return 1;
   }
-  *first = out.tensor;
-  if (second) *second = out.second;
-  bind_end_call(L, name, &noted, (lk_tensor *[]){out.tensor, out.second}, 2);
-  bind_finish_result(L, argument_count + 1, argument_count);
-  int count = out.second ? 2 : 1;
+  lk_tensor *results[MOST_RESULTS] = {out.tensor, out.second, out.third};
+  int count = 0;
+  for (; count < MOST_RESULTS && results[count] && handles[count]; count++) *handles[count] = results[count];
+  bind_end_call(L, name, &noted, results, count);
+  for (int i = 1; i <= count; i++) bind_finish_result(L, argument_count + i, argument_count);
   lua_settop(L, argument_count + count);
   return count;
 }

@@ -17,6 +17,16 @@ end
 sizes.positive = one_or_pair(check.positive_integer)
 sizes.count = one_or_pair(check.count)
 
+--- In adaptive pooling, a size that is nil stays as the input has it.
+sizes.output = check.kind(sizes.count.description .. ", of which either may be nil", function(value)
+  for key, entry in next, type(value) == "table" and value or { value } do
+    if key ~= 1 and key ~= 2 or not check.count.accepts(entry) then
+      return false
+    end
+  end
+  return value ~= nil
+end)
+
 ---@param value number|number[]
 ---@return integer[]
 function sizes.pair(value)

@@ -25,7 +25,7 @@ local padding = { "padding", sizes.count, default = 0 }
 local dilation = { "dilation", sizes.positive, default = 1 }
 local ceil_mode = { "ceil_mode", check.boolean, default = false }
 local return_indices = { "return_indices", check.boolean, default = false }
-local output_size = { "output_size", sizes.count, required = true }
+local output_size = { "output_size", sizes.output, required = true }
 
 ---@class lk.Layers
 local layers = {}

@@ -2,43 +2,19 @@
 --- " = ", then the advice. A name that Lockstep has under another prefix needs no line, since it is found by looking.
 
 local TENSOR_OPS = [[
-einsum tensordot = use matmul, or * and sum, after unsqueeze and permute
-outer ger = use a:unsqueeze(2) * b:unsqueeze(1)
+tensordot = use lk.einsum
 mv inner = use matmul
-addmm baddbmm = use matmul and +
-nonzero argwhere = for a vector, lk.arange(#x, { device = x.device })[x:ne(0)] gives the indices, from 0
-count_nonzero = use x:ne(0):sum()
-masked_select = use x[mask]
-masked_scatter masked_scatter_ index_put index_put_ = assign, as in x[mask] = values
-index_add index_add_ = use scatter_add
-index_fill index_fill_ index_copy index_copy_ = assign, as in x[ids] = values
-take_along_dim = use gather
-bincount = use F.one_hot(x, classes):sum(1), or scatter_add
-median quantile kthvalue = use sort or topk
-cumprod = for positive numbers, use x:log():cumsum(dim):exp()
-roll = join two slices with lk.cat
-concat concatenate hstack vstack = use lk.cat
-clip clip_ = use clamp
-swapaxes swapdims movedim moveaxis = use transpose or permute
-unflatten = use view or reshape
-broadcast_to = use expand
-diagonal trace = use diag
-nan_to_num nan_to_num_ = use x:masked_fill(~x:isfinite(), 0)
-bernoulli bernoulli_ = use lk.rand_like(x):lt(p)
-true_divide divide = use div, or /
-multiply = use mul, or *
-subtract = use sub, or -
+kthvalue = use sort or topk
+hstack vstack = use lk.cat
 fmod = use a - (a / b):trunc() * b; % takes the sign of b
-cdist = use (a:unsqueeze(2) - b:unsqueeze(1)):norm(2, -1)
-meshgrid = use unsqueeze and expand
-bitwise_and bitwise_or bitwise_xor bitwise_not = on bool tensors, use &, | and ~
+complex polar view_as_complex = keep the real and imaginary parts in two tensors
+to_sparse sparse_coo_tensor = tensors are always dense; index_add sums values at indices
 ]]
 
 local TEXTS = {
   ["lk."] = TENSOR_OPS .. [[
 as_tensor Tensor FloatTensor LongTensor = use lk.tensor(data, { dtype = ... })
 from_numpy = save the array with numpy.save, and use lk.data.read_npy
-normal = use lk.randn(shape) * std + mean
 device = a device is a string, such as "cuda:0", and dist.device() is this rank's
 cuda = use lk.device_count("cuda"), lk.synchronize, lk.memory_stats and lk.empty_cache
 distributed = use lk.dist
@@ -54,12 +30,9 @@ linalg = x:norm and matmul are all the linear algebra that there is
 ]],
   ["Tensor:"] = TENSOR_OPS .. [[
 numpy = use x:tolist(), or lk.data.write_npy
-new_zeros new_ones new_full new_empty new_tensor = give { dtype = x.dtype, device = x.device } to lk.zeros or its kin
 type astype = use x:to(dtype), and x.dtype to read it
 pin_memory share_memory_ = leave it out
 detach_ = use x = x:detach()
-nelement = use x:numel()
-ndimension = use x:dim()
 get_device is_cuda = read x.device
 repeat rep = use x:tile
 ]],
@@ -139,7 +112,6 @@ ReduceOp = op is a string: "sum", "avg", "max", "min" or "product"
 isend = use dist.send with async = true
 irecv = use dist.recv with async = true
 batch_isend_irecv = use dist.send and dist.recv with async = true
-all_gather_into_tensor = use dist.all_gather, which returns the joined rows
 reduce_scatter_tensor = use dist.reduce_scatter, which returns this rank's part
 all_to_all_single = use dist.all_to_all, which returns the result
 broadcast_object_list = use dist.broadcast_object

@@ -14,6 +14,12 @@ local function normal(mean, deviation)
   end
 end
 
+local function ones_with_chance(p)
+  return function(x)
+    return x <= 0 and 0 or x <= 1 and 1 - p or 1
+  end
+end
+
 local function from_shape(op, n, options)
   return op({ n }, options)
 end
@@ -45,6 +51,40 @@ return {
     below = uniform(-2, 5),
     points = { -2, -1, 0, 2, 4, 5 },
   },
+  {
+    op = "randint_like",
+    draw = function(op, n, options)
+      return op(lk.empty({ n }, options), 3)
+    end,
+    below = uniform(0, 3),
+    points = { 0, 1, 2, 3 },
+  },
+  { op = "random_", draw = on_ones(-2, 2), below = uniform(-2, 2), points = { -2, -1, 1, 2 } },
+  {
+    op = "normal",
+    draw = function(op, n, options)
+      return op(lk.full({ n }, 3, options), lk.full({ 1 }, 2, options))
+    end,
+    below = normal(3, 2),
+    points = { -1, 3, 4 },
+  },
+  {
+    op = "exponential_",
+    draw = on_ones(2),
+    below = function(x)
+      return 1 - math.exp(-2 * x)
+    end,
+    points = { 0, 0.01, 0.5, 2 },
+  },
+  {
+    op = "bernoulli",
+    draw = function(op, n, options)
+      return op(lk.full({ n }, 0.3, options))
+    end,
+    below = ones_with_chance(0.3),
+    points = { 0, 0.5, 1, 1.001 },
+  },
+  { op = "bernoulli_", draw = on_ones(0.9), below = ones_with_chance(0.9), points = { 0, 0.5, 1, 1.001 } },
   {
     op = "randperm",
     draw = function(op, n, options)
