@@ -1,5 +1,7 @@
 -- Writes the editor annotations of the ops, from their declarations. The build runs it: lockstep annotate.lua FILE
+local aliases = require("lockstep.aliases")
 local core = require("lockstep.core")
+local ordered_pairs = require("lockstep.pairs")
 local parse_signature = require("lockstep.signature")
 local methods = require("lockstep.tensor")
 
@@ -42,8 +44,9 @@ end
 
 ---@param op lk.Op
 ---@param owner string "Class." or, for a method, "Class:"
+---@param name string the op's own, or an alias
 ---@return string
-local function declaration(op, owner)
+local function declaration(op, owner, name)
   local positional, options, results = parse(op.signature)
   local lines, names = { "--- " .. op.help .. (op.name:find("_$") and " In place." or "") }, {}
   for i = owner:find(":$") and 2 or 1, #positional do
@@ -58,7 +61,7 @@ local function declaration(op, owner)
   for _, result in ipairs(results) do
     lines[#lines + 1] = "---@return " .. result
   end
-  lines[#lines + 1] = ("function %s%s(%s) end\n"):format(owner, op.name, table.concat(names, ", "))
+  lines[#lines + 1] = ("function %s%s(%s) end\n"):format(owner, name, table.concat(names, ", "))
   return table.concat(lines, "\n")
 end
 
@@ -73,10 +76,24 @@ local FunctionalOps = {}
 ---@class lk.TensorMethods
 local TensorMethods = {}
 ]] }
+
+--- Each op's names, its own first.
+---@type table<string, string[]>
+local names_of = {}
 for _, op in ipairs(core.ops) do
-  parts[#parts + 1] = declaration(op, op.functional and "FunctionalOps." or "TensorOps.")
-  if methods[op.name] == (op.strict_call or op.call) then
-    parts[#parts + 1] = declaration(op, "TensorMethods:")
+  names_of[op.name] = { op.name }
+end
+for alias, name in ordered_pairs(aliases) do
+  table.insert(names_of[name] or {}, alias)
+  table.insert(names_of[name .. "_"] or {}, alias .. "_")
+end
+
+for _, op in ipairs(core.ops) do
+  for _, name in ipairs(names_of[op.name]) do
+    parts[#parts + 1] = declaration(op, op.functional and "FunctionalOps." or "TensorOps.", name)
+    if methods[name] == (op.strict_call or op.call) then
+      parts[#parts + 1] = declaration(op, "TensorMethods:", name)
+    end
   end
 end
 

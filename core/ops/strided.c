@@ -46,7 +46,7 @@ static lk_status pattern_backward(lk_node *node, lk_tensor *const *grad, lk_tens
 
 static lk_status view_by(lk_tensor *x, pattern how, lk_tensor **out) {
   static const lk_node_type type = {"unfold", sizeof(pattern), .backward = pattern_backward,
-                                    .is_linear = true};
+                                    .is_linear = true, .differentiable_backward = pattern_backward};
   LK_AUTO lk_tensor *view = NULL;
   lk_node *node = NULL;
   how.input = x->layout.shape;

@@ -1,8 +1,11 @@
 --- Lockstep: tensors, autograd, modules and ranks. The larger parts load when they are first named.
+local aliases = require("lockstep.aliases")
 local check = require("lockstep.check")
 local core = require("lockstep.core")
+local dtype_limits = require("lockstep.dtype_limits")
 local errors = require("lockstep.errors")
 local files = require("lockstep.files")
+local generator = require("lockstep.generator")
 local missing = require("lockstep.missing")
 local random = require("lockstep.random")
 local scope = require("lockstep.scope")
@@ -24,6 +27,11 @@ local lk = {
   --- Whether it is a tensor.
   ---@usage lk.is_tensor(value)
   is_tensor = core.is_tensor,
+  finfo = dtype_limits.finfo,
+  iinfo = dtype_limits.iinfo,
+  Generator = generator.new,
+  get_rng_state = generator.get_rng_state,
+  set_rng_state = generator.set_rng_state,
   no_grad = scope.no_grad,
   enable_grad = scope.enable_grad,
   --- Whether ops record a graph here: false inside lk.no_grad.
@@ -75,6 +83,24 @@ for _, op in ipairs(core.ops) do
   if not op.functional and not op.name:find("_$") then
     lk[op.name] = op.call
   end
+end
+
+for alias, name in next, aliases do
+  lk[alias] = lk[name]
+end
+
+--- A tensor with that dtype and device. It is `data` itself, history and all, if that is already one.
+---@usage lk.as_tensor(data, { dtype, device })
+---@param data number|boolean|table|lk.Tensor
+---@param options? { dtype?: string, device?: string }
+---@return lk.Tensor
+function lk.as_tensor(data, options)
+  local given = check.options("as_tensor", options, { dtype = check.string, device = check.string })
+  if not core.is_tensor(data) then
+    return core.tensor(data, given)
+  end
+  ---@cast data lk.Tensor
+  return data:to(given.dtype or data.dtype, given.device or data.device)
 end
 
 --- Restarts this rank's random stream. Under the lockstep program it seeds math.random too.
@@ -149,6 +175,10 @@ lk.int64, lk.int32, lk.uint8, lk.bool = "int64", "int32", "uint8", "bool"
 lk.float, lk.double, lk.half, lk.long, lk.int = lk.float32, lk.float64, lk.float16, lk.int64, lk.int32
 lk.channels_last, lk.channels_last_3d = "channels_last", "channels_last_3d"
 lk.contiguous_format, lk.preserve_format = "contiguous_format", "preserve_format"
+
+-- In an index this stands for PyTorch's None, and "..." for its ellipsis.
+lk.newaxis = "newaxis"
+lk.inf, lk.nan, lk.pi, lk.e = math.huge, 0 / 0, math.pi, math.exp(1)
 
 lk.pairs = require("lockstep.pairs")
 

@@ -6,6 +6,7 @@ local current = require("lockstep.capture.current")
 local errors = require("lockstep.errors")
 local ops = require("lockstep.ops")
 local scope = require("lockstep.scope")
+require("lockstep.shape")
 
 ---@class lk.Tensor
 local Tensor = core.tensor_methods

@@ -7,12 +7,17 @@
 
 #include <string.h>
 
+/* The registry keeps the metatable of shapes under this key, and lockstep/shape.lua fills it in. */
+static const char shape_key;
+
 static void push_shape(lua_State *L, lk_shape shape) {
   lua_createtable(L, shape.ndim, 0);
   for (int dim = 0; dim < shape.ndim; dim++) {
     lua_pushinteger(L, shape.size[dim]);
     lua_rawseti(L, -2, dim + 1);
   }
+  lua_rawgetp(L, LUA_REGISTRYINDEX, &shape_key);
+  lua_setmetatable(L, -2);
 }
 
 static void push_grad(lua_State *L, const lk_tensor *tensor) {
@@ -30,6 +35,14 @@ static void push_transposed(lua_State *L, lk_tensor *tensor) {
   int ndim = lk_tensor_shape(tensor)->ndim;
   if (ndim > 2) bind_error(L, "T", "expected at most 2 dimensions, got %d; use transpose or permute", ndim);
   BIND_CALL(L, "T", lk_transpose(tensor, 0, -1, bind_new_handle(L)));
+  bind_finish_result(L, -1, 1);
+}
+
+static void push_matrices_transposed(lua_State *L, lk_tensor *tensor) {
+  int ndim = lk_tensor_shape(tensor)->ndim;
+  if (ndim < 2) bind_error(L, "mT", "expected a matrix or a batch of them, got %d dimensions", ndim);
+  BIND_CALL(L, "mT", lk_transpose(tensor, -2, -1, bind_new_handle(L)));
+  bind_finish_result(L, -1, 1);
 }
 
 /* Refuses access to a replica's gradient during forward, where clearing or clipping it would do nothing. */
@@ -39,6 +52,9 @@ static void refuse_grad_of_replica(lua_State *L, const lk_tensor *tensor) {
              "a DataParallel replica's weights have no gradients of their own, since those sum in the "
              "original module; use them there, outside forward");
 }
+
+/* Returns whether a key is an entry of an index, as in x[lk.newaxis], and not a name. */
+static bool is_index(const char *key) { return strcmp(key, "...") == 0 || strcmp(key, "newaxis") == 0; }
 
 static int read_property(lua_State *L, const char *key) {
   lk_tensor *tensor = bind_peek_tensor(L, 1, key);
@@ -61,6 +77,10 @@ static int read_property(lua_State *L, const char *key) {
     lua_pushinteger(L, lk_tensor_shape(tensor)->ndim);
   else if (strcmp(key, "T") == 0)
     push_transposed(L, tensor);
+  else if (strcmp(key, "mT") == 0)
+    push_matrices_transposed(L, tensor);
+  else if (is_index(key))
+    return bind_read_index(L);
   else if (strcmp(key, "data") != 0)
     lua_pushnil(L);
   else
@@ -76,7 +96,7 @@ static int get(lua_State *L) {
 }
 
 static int set(lua_State *L) {
-  if (lua_type(L, 2) != LUA_TSTRING) return bind_write_index(L);
+  if (lua_type(L, 2) != LUA_TSTRING || is_index(lua_tostring(L, 2))) return bind_write_index(L);
   const char *key = lua_tostring(L, 2);
   lk_tensor *tensor = bind_peek_tensor(L, 1, key);
   if (strcmp(key, "grad") == 0) {
@@ -264,6 +284,10 @@ void bind_open_tensors(lua_State *L) {
   static const luaL_Reg metamethods[] = {{"__index", get}, {"__newindex", set},      {"__len", length},
                                          {"__eq", same},   {"__close", free_tensor}, {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
+  lua_newtable(L);
+  lua_pushvalue(L, -1);
+  lua_rawsetp(L, LUA_REGISTRYINDEX, &shape_key);
+  lua_setfield(L, -2, "shape_metatable");
   lua_rawgetp(L, LUA_REGISTRYINDEX, &bind_tensor_class);
   luaL_newlib(L, methods);
   lua_pushvalue(L, -1);

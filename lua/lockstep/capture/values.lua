@@ -2,6 +2,7 @@
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local Function = require("lockstep.autograd.function")
+local is_plain_table = require("lockstep.shape").is_plain_table
 local ordered_pairs = require("lockstep.pairs")
 local registry = require("lockstep.nn.registry")
 local opaque = require("lockstep.capture.opaque")
@@ -15,12 +16,6 @@ local values = {}
 ---@field key string equal for calls that one capture can serve
 ---@field inputs lk.Tensor[] the tensors to copy, each once
 ---@field objects any[] what is passed as it is, and so known by its identity
-
----@param value any
----@return boolean
-local function is_plain_table(value)
-  return type(value) == "table" and not debug.getmetatable(value)
-end
 
 ---@param value any
 ---@param into lk.CallArguments

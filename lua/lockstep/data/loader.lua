@@ -4,6 +4,7 @@ local batches = require("lockstep.data.batches")
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
+local generator = require("lockstep.generator")
 local groups = require("lockstep.dist.groups")
 local notices = require("lockstep.data.notices")
 local ops = require("lockstep.ops")
@@ -30,6 +31,7 @@ local OPTIONS = {
   global_batch_size = batch_kind,
   shuffle = check.boolean,
   seed = check.integer,
+  generator = generator.kind,
   drop_last = check.boolean,
   warn_uneven = check.boolean,
   group = groups.kind,
@@ -187,9 +189,9 @@ local function check_tensors(given)
 end
 
 --- This rank's share of each batch: for x, y in loader:epoch() do. batch_size is for each rank, and
---- global_batch_size instead fixes the whole batch, whatever their number.
+--- global_batch_size instead fixes the whole batch, whatever their number. A generator gives only its seed.
 ---@usage lk.data.Loader({ tensor, ... }, { batch_size = 1, global_batch_size, shuffle, seed = 0, drop_last,
----  warn_uneven = true, group })
+---  warn_uneven = true, group, generator })
 ---@param data lk.Tensor[]|lk.Tensor
 ---@param options? table
 ---@return lk.Loader
@@ -201,9 +203,12 @@ return function(data, options)
   local group = given.group or groups.world()
   if given.batch_size and given.global_batch_size then
     errors.raise("Loader", "give batch_size or global_batch_size, not both")
+  elseif given.seed and given.generator then
+    errors.raise("Loader", "give a seed or a generator, not both")
   elseif group:rank() < 0 then
     errors.raise("Loader", "this rank is not in the group")
   end
+  given.seed, given.generator = given.seed or given.generator and given.generator:initial_seed(), nil
   local batch = math.tointeger(given.global_batch_size or (given.batch_size or 1) * group:size())
   return setmetatable({
     tensors = tensors,

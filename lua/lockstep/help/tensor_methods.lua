@@ -13,6 +13,7 @@
 ---@field grad_fn string? the op that made it
 ---@field data lk.Tensor the same as detach()
 ---@field T lk.Tensor the same as t()
+---@field mT lk.Tensor the same as transpose(-2, -1)
 ---@field [integer|table|lk.Tensor] lk.Tensor
 ---@operator add(lk.Tensor|number): lk.Tensor
 ---@operator sub(lk.Tensor|number): lk.Tensor
@@ -21,9 +22,11 @@
 ---@operator idiv(lk.Tensor|number): lk.Tensor
 ---@operator mod(lk.Tensor|number): lk.Tensor
 ---@operator pow(lk.Tensor|number): lk.Tensor
----@operator band(lk.Tensor): lk.Tensor
----@operator bor(lk.Tensor): lk.Tensor
----@operator bxor(lk.Tensor): lk.Tensor
+---@operator band(lk.Tensor|integer): lk.Tensor
+---@operator bor(lk.Tensor|integer): lk.Tensor
+---@operator bxor(lk.Tensor|integer): lk.Tensor
+---@operator shl(lk.Tensor|integer): lk.Tensor
+---@operator shr(lk.Tensor|integer): lk.Tensor
 ---@operator bnot: lk.Tensor
 ---@operator unm: lk.Tensor
 ---@operator len: integer

@@ -1,7 +1,8 @@
 --- Defines nn.init. Each function that ends in `_` fills a tensor outside the graph, and returns it. Its settings go in
---- PyTorch's order, or by name in a last table.
+--- PyTorch's order, or by name in a last table. Those that draw take a `generator` there too.
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")
+local generator = require("lockstep.generator")
 local ops = require("lockstep.ops")
 local read_settings = require("lockstep.settings")
 local scope = require("lockstep.scope")
@@ -71,18 +72,26 @@ init.eye_ = initialiser("eye_", 2, {}, function(tensor)
   tensor:copy_(ops.eye(tensor:size(1), tensor:size(2), { device = tensor.device }))
 end)
 
-local RANGE = { { "a", number, default = 0 }, { "b", number, default = 1 } }
+local GENERATOR = { "generator", generator.kind }
+
+---@param given table<string, any>
+---@return { generator: lk.Generator? } options for a random op
+local function source(given)
+  return { generator = given.generator }
+end
+
+local RANGE = { { "a", number, default = 0 }, { "b", number, default = 1 }, GENERATOR }
 --- Draws evenly from a to b.
----@usage nn.init.uniform_(tensor, a = 0, b = 1)
+---@usage nn.init.uniform_(tensor, a = 0, b = 1, { generator })
 init.uniform_ = initialiser("uniform_", 0, RANGE, function(tensor, given)
-  tensor:uniform_(given.a, given.b)
+  tensor:uniform_(given.a, given.b, source(given))
 end)
 
 local MEAN, STD = { "mean", number, default = 0 }, { "std", check.non_negative, default = 1 }
 --- Draws from a normal distribution.
----@usage nn.init.normal_(tensor, mean = 0, std = 1)
-init.normal_ = initialiser("normal_", 0, { MEAN, STD }, function(tensor, given)
-  tensor:normal_(given.mean, given.std)
+---@usage nn.init.normal_(tensor, mean = 0, std = 1, { generator })
+init.normal_ = initialiser("normal_", 0, { MEAN, STD, GENERATOR }, function(tensor, given)
+  tensor:normal_(given.mean, given.std, source(given))
 end)
 
 --- Proposes standard normal values between `low` and `high` for rejection sampling, and says which to accept. A wide
@@ -90,23 +99,25 @@ end)
 ---@param like lk.Tensor
 ---@param low number
 ---@param high number at least as far from 0 as `low` is
+---@param options table for the random ops
 ---@return lk.Tensor values, lk.Tensor accepted
-local function propose_normal(like, low, high)
+local function propose_normal(like, low, high, options)
   if low < 0 and high - low > 2 then
-    local values = ops.randn_like(like)
+    local values = ops.randn_like(like, options)
     return values, values:ge(low):logical_and(values:le(high))
   end
   local rate = (low + math.sqrt(low ^ 2 + 4)) / 2
-  local values = low - (ops.rand_like(like) * (math.exp(-rate * (high - low)) - 1)):log1p() / rate
+  local values = low - (ops.rand_like(like, options) * (math.exp(-rate * (high - low)) - 1)):log1p() / rate
   local log_chance = ((math.min(rate, high) - rate) ^ 2 - (values - rate):square()) / 2
-  return values, ops.rand_like(like):log():le(log_chance)
+  return values, ops.rand_like(like, options):log():le(log_chance)
 end
 
 local TRUNCATED = {
   MEAN, { "std", check.positive, default = 1 }, { "a", number, default = -2 }, { "b", number, default = 2 },
+  GENERATOR,
 }
 --- Draws from the part of a normal distribution that lies from a to b.
----@usage nn.init.trunc_normal_(tensor, mean = 0, std = 1, a = -2, b = 2)
+---@usage nn.init.trunc_normal_(tensor, mean = 0, std = 1, a = -2, b = 2, { generator })
 init.trunc_normal_ = initialiser("trunc_normal_", 0, TRUNCATED, function(tensor, given)
   local low, high, scale = (given.a - given.mean) / given.std, (given.b - given.mean) / given.std, given.std
   if not (low < high and low < 1e6 and high > -1e6) then
@@ -115,9 +126,9 @@ init.trunc_normal_ = initialiser("trunc_normal_", 0, TRUNCATED, function(tensor,
   elseif -low > high then
     low, high, scale = -high, -low, -scale
   end
-  local values, accepted = propose_normal(ops.empty_like(tensor, { dtype = "float64" }), low, high)
+  local values, accepted = propose_normal(ops.empty_like(tensor, { dtype = "float64" }), low, high, source(given))
   while not accepted:all() do
-    local others, also_accepted = propose_normal(values, low, high)
+    local others, also_accepted = propose_normal(values, low, high, source(given))
     values, accepted = ops.where(accepted, values, others), accepted:logical_or(also_accepted)
   end
   tensor:copy_((values * scale + given.mean):clamp(given.a, given.b))
@@ -143,34 +154,35 @@ end
 local function uniform_with(std_of)
   return function(tensor, given)
     local bound = math.sqrt(3) * std_of(tensor, given)
-    tensor:uniform_(-bound, bound)
+    tensor:uniform_(-bound, bound, source(given))
   end
 end
 
 ---@param std_of fun(tensor: lk.Tensor, given: table<string, any>): number
 local function normal_with(std_of)
   return function(tensor, given)
-    tensor:normal_(0, std_of(tensor, given))
+    tensor:normal_(0, std_of(tensor, given), source(given))
   end
 end
 
-local GAIN = { { "gain", check.non_negative, default = 1 } }
+local GAIN = { { "gain", check.non_negative, default = 1 }, GENERATOR }
 local KAIMING = {
   { "a", number, default = 0 },
   { "mode", check.one_of("fan_in", "fan_out"), default = "fan_in" },
   { "nonlinearity", nonlinearity_kind, default = "leaky_relu" },
+  GENERATOR,
 }
 --- Draws evenly, with a deviation of gain * sqrt(2 / (fan_in + fan_out)).
----@usage nn.init.xavier_uniform_(tensor, gain = 1)
+---@usage nn.init.xavier_uniform_(tensor, gain = 1, { generator })
 init.xavier_uniform_ = initialiser("xavier_uniform_", 2, GAIN, uniform_with(xavier_std))
 --- Draws normally, with a deviation of gain * sqrt(2 / (fan_in + fan_out)).
----@usage nn.init.xavier_normal_(tensor, gain = 1)
+---@usage nn.init.xavier_normal_(tensor, gain = 1, { generator })
 init.xavier_normal_ = initialiser("xavier_normal_", 2, GAIN, normal_with(xavier_std))
 --- Draws evenly, with a deviation of the nonlinearity's gain / sqrt(fan).
----@usage nn.init.kaiming_uniform_(tensor, a = 0, mode = "fan_in", nonlinearity = "leaky_relu")
+---@usage nn.init.kaiming_uniform_(tensor, a = 0, mode = "fan_in", nonlinearity = "leaky_relu", { generator })
 init.kaiming_uniform_ = initialiser("kaiming_uniform_", 2, KAIMING, uniform_with(kaiming_std))
 --- Draws normally, with a deviation of the nonlinearity's gain / sqrt(fan).
----@usage nn.init.kaiming_normal_(tensor, a = 0, mode = "fan_in", nonlinearity = "leaky_relu")
+---@usage nn.init.kaiming_normal_(tensor, a = 0, mode = "fan_in", nonlinearity = "leaky_relu", { generator })
 init.kaiming_normal_ = initialiser("kaiming_normal_", 2, KAIMING, normal_with(kaiming_std))
 
 --- Applies the Gram-Schmidt process in place. Projecting twice removes the rounding error of the first projection.
@@ -186,10 +198,11 @@ local function orthonormalise(rows)
 end
 
 --- Draws orthonormal rows, or columns if there are fewer of those, and scales them.
----@usage nn.init.orthogonal_(tensor, gain = 1)
+---@usage nn.init.orthogonal_(tensor, gain = 1, { generator })
 init.orthogonal_ = initialiser("orthogonal_", 2, GAIN, function(tensor, given)
   local height, width = #tensor, tensor:numel() // #tensor
-  local options = { dtype = tensor.dtype == "float64" and "float64" or "float32", device = tensor.device }
+  local options = source(given) --[[@as table]]
+  options.dtype, options.device = tensor.dtype == "float64" and "float64" or "float32", tensor.device
   local rows = ops.randn({ math.min(height, width), math.max(height, width) }, options)
   orthonormalise(rows)
   tensor:copy_((height > width and rows:t() or rows):reshape(tensor.shape) * given.gain)

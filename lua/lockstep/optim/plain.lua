@@ -1,6 +1,7 @@
 --- Plain data, as optimizers keep it in their settings and their state.
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
+local is_plain_table = require("lockstep.shape").is_plain_table
 
 local plain = {}
 
@@ -21,7 +22,7 @@ function plain.is_setting(value)
       return false
     end
   end
-  return count == #value and getmetatable(value) == nil
+  return count == #value and is_plain_table(value)
 end
 
 ---@param setting any

@@ -61,16 +61,10 @@ local OPTIONS = {
   },
   layout = { beside = "device", harmless = only("strided"), advice = "there are no sparse tensors" },
   pin_memory = { { beside = "requires_grad", harmless = boolean }, { of = "Loader randperm", harmless = boolean } },
-  generator = {
-    { of = "Loader randperm", advice = "give seed" },
-    { advice = "a rank has one generator, which lk.manual_seed seeds" },
-  },
+  generator = { advice = "this takes no generator; lk.get_rng_state and lk.set_rng_state keep the stream as it was" },
   out = { advice = "use the result, or write it with out:copy_(result)" },
   axis = { beside = "dim", advice = "it is called dim here, and counts from 1" },
   size = { beside = "shape", advice = "it is called shape here" },
-  dtype = { of = "softmax log_softmax", advice = "convert the input first, with x:to(dtype)" },
-  rounding_mode = { of = "div div_", advice = 'for "floor" use a // b, and for "trunc" use (a / b):trunc()' },
-  decimals = { of = "round round_", harmless = only(0), advice = "use (x * 10 ^ decimals):round() / 10 ^ decimals" },
   sparse_grad = { of = "gather", harmless = only(false), advice = "gradients are always dense; leave it out" },
   inplace = {
     { of = "relu", harmless = only(false), advice = "leave it out and use the result, or call x:relu_()" },

@@ -7,6 +7,7 @@ local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
 local objects = require("lockstep.dist.objects")
 local ops = require("lockstep.ops")
+local is_plain_table = require("lockstep.shape").is_plain_table
 local ordered_pairs = require("lockstep.pairs")
 
 --- Each padding that is tried costs a forward and a backward on rank 0.
@@ -68,7 +69,7 @@ end
 ---@param change fun(value: any): any
 ---@return any
 local function map(value, change)
-  if type(value) ~= "table" or getmetatable(value) then
+  if not is_plain_table(value) then
     return change(value)
   end
   local copy = {}

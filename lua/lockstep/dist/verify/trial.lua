@@ -2,6 +2,7 @@
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local defer = require("lockstep.defer")
+local generator = require("lockstep.generator")
 local random = require("lockstep.random")
 local scope = require("lockstep.scope")
 local snapshot = require("lockstep.nn.snapshot")
@@ -17,6 +18,7 @@ local snapshot = require("lockstep.nn.snapshot")
 ---@return table guard
 local function set_aside(subjects)
   local buffers, copies, kept, random_state = {}, {}, {}, random.state()
+  local _, restore_generators = generator.snapshot()
   for _, module in ipairs(subjects.modules) do
     snapshot.add(buffers, module, function(buffer)
       copies[buffer] = copies[buffer] or buffer:detach():clone()
@@ -37,6 +39,7 @@ local function set_aside(subjects)
     local _ <close> = imposed
     core.swap_windows()
     random.set_state(random_state)
+    restore_generators()
     for parameter, was in next, kept do
       if was.value and core.version(parameter) ~= was.version then
         parameter:detach():copy_(was.value)
@@ -70,12 +73,12 @@ end
 return function(given, subjects, batch, optimizer)
   local _ <close> = set_aside(subjects)
   local _ <close> = scope.enable_grad()
-  local random_state = random.state()
+  local random_state, has_drawn = random.state(), generator.snapshot()
   local loss = given.loss(given.model, table.unpack(batch))
   if loss ~= nil then
     check.argument("verify", "what loss returns", loss, check.tensor):backward()
   end
-  local trial = { grads = {}, weights = {}, is_random = random.state() ~= random_state }
+  local trial = { grads = {}, weights = {}, is_random = random.state() ~= random_state or has_drawn() }
   for _, subject in ipairs(subjects.parameters) do
     trial.grads[subject.name] = subject.is_compared and keep(subject.parameter.grad) or nil
   end
