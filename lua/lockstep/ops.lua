@@ -1,6 +1,5 @@
 --- Every op that core declares, by name.
 local core = require("lockstep.core")
-require("lockstep.bytecode") -- an op asks it whether an operand of true came from a comparison
 require("lockstep.errors")
 
 ---@class lk.Ops

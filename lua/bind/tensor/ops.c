@@ -12,15 +12,17 @@ typedef struct bound_op {
   bool computes_with_operands;
 } bound_op;
 
-/* Asks lockstep.bytecode about the calling line. */
+/* Asks lockstep.bytecode about the calling line. `x ~= 0` calls no metamethod, so nothing else can tell its
+ * result from a `true` that the script means. */
 static bool caller_uses_comparison(lua_State *L) {
   lua_Debug frame;
   if (!lua_getstack(L, 1, &frame) || !lua_getinfo(L, "l", &frame) || frame.currentline <= 0) return false;
   int top = lua_gettop(L);
   luaL_checkstack(L, 5, NULL);
-  lua_getfield(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
-  bool uses = lua_getfield(L, -1, "lockstep.bytecode") == LUA_TTABLE;
+  bool uses = lua_getglobal(L, "require") == LUA_TFUNCTION;
   if (uses) {
+    lua_pushliteral(L, "lockstep.bytecode");
+    lua_call(L, 1, 1);
     lua_getfield(L, -1, "uses_comparison");
     lua_getinfo(L, "f", &frame);
     lua_pushinteger(L, frame.currentline);
