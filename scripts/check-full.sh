@@ -5,7 +5,8 @@
 #
 #   tsan        the specs of all that has threads under ThreadSanitizer, with the communication thread on
 #   survive     the fuzzers and the sweep of allocation failures at length, under AddressSanitizer and UBSan. The
-#               fuzzers begin no new round after LOCKSTEP_SURVIVE_SECONDS (120) in all
+#               API's also runs on the simulator. They begin no new round after LOCKSTEP_SURVIVE_SECONDS (120) in all
+#   sanitized   all the #device specs on the simulator, under AddressSanitizer and UBSan
 #   soak        100,000 steps on 2 ranks (or LOCKSTEP_SOAK_STEPS), with flat memory and file descriptors
 #   clang       the specs, built with Clang and without Gloo
 #   onednn3     the specs, built against oneDNN 3 and Lua 5.4.8 from conda-forge
@@ -64,7 +65,13 @@ check_tsan() {
 check_survive() {
   build_preset asan
   LOCKSTEP_SURVIVE_SECONDS=${LOCKSTEP_SURVIVE_SECONDS:-120} \
-    check_specs "hostile input, and no memory" cpu tests/survive/{api,memory,protocols}_spec.lua
+    check_specs "hostile input, and no memory" 'cpu|cuda' tests/survive/{api,memory,protocols}_spec.lua
+}
+
+check_sanitized() {
+  build_preset asan
+  need_simulator
+  check_specs "AddressSanitizer and UBSan, on simulated CUDA" cuda
 }
 
 check_soak() {
@@ -201,5 +208,5 @@ check_gpu_check() {
 
 offer_help "$@"
 need_packages build test
-run_checks "tsan survive soak clang onednn3 schedules mutants spills hosts spread faults models \
+run_checks "tsan survive sanitized soak clang onednn3 schedules mutants spills hosts spread faults models \
   gpt2 opinfo walk readme cnn prefix deb rock bundle gpu-check" "$@"

@@ -86,3 +86,21 @@ run_specs() {
   echo "passed $passed, failed $failed, skipped $skipped" # worded unlike the closing line, which must be unique
   count "$passed" "$failed" "$skipped"
 }
+
+# require_every_kernel FOLDER: the simulator has recorded there which kernels the specs ran. Any other is a failure.
+require_every_kernel() {
+  local missing=$scratch/missing
+  if [[ ! -s $1/all || ! -s $1/ran ]]; then
+    echo "FAIL the simulator recorded no kernel"
+    count 0 1 0
+    return
+  fi
+  comm -23 <(sort -u "$1/all") <(sort -u "$1/ran") >"$missing"
+  if [[ -s $missing ]]; then
+    echo "FAIL no spec ran these CUDA kernels:"
+    addr2line --functions --demangle --exe "$build/lib/liblockstep-cuda-sim.so" <"$missing" | sed -n 's/^/  /p; n' | sort
+    count 0 1 0
+  else
+    echo "the specs ran all $(wc -l <"$1/all") CUDA kernels"
+  fi
+}

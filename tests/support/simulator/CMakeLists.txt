@@ -19,7 +19,7 @@ file(GLOB stand_ins CONFIGURE_DEPENDS *.cpp)
 set(kernel_options -O1 -include ${CMAKE_CURRENT_SOURCE_DIR}/language.hpp -fwrapv -ffp-contract=off -fno-strict-aliasing
                    -Wno-unknown-pragmas -Wno-unused-parameter)
 if(LOCKSTEP_SANITIZE)
-  add_compile_options(-fsanitize=${LOCKSTEP_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_compile_options(-fsanitize=${LOCKSTEP_SANITIZE} -O1 -g1 -fno-sanitize-recover=all -fno-omit-frame-pointer)
 else()
   # A misaligned access traps, as it does on a GPU.
   list(APPEND kernel_options -fsanitize=alignment -fsanitize-undefined-trap-on-error)

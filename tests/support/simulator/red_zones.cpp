@@ -18,7 +18,6 @@ namespace {
 /* It rides on the last operation, so that the schedule and the host's waits are as they are in other builds.
  */
 void do_next(Stream *stream, const std::function<void()> &action) {
-  if (is_capturing(stream)) return capture_node(stream, [action](Stream *lane) { do_next(lane, action); });
   if (stream->queue.empty()) return action();
   struct Riders {
     uint64_t position;
@@ -38,15 +37,18 @@ void do_next(Stream *stream, const std::function<void()> &action) {
   riders.actions->push_back(action);
 }
 
-[[maybe_unused]] void expose(lk_device *device, void *data, size_t size, size_t usable) {
+[[maybe_unused]] void expose(lk_device *device, void *data, size_t size, size_t usable, bool is_pooled) {
   if (counting::is_on()) return;
   Call call;
-  /* Some blocks are filled outside the graph that is being captured. */
-  ASAN_UNPOISON_MEMORY_REGION(data, usable);
-  do_next(reinterpret_cast<Stream *>(device->compute), [=] {
+  auto *stream = reinterpret_cast<Stream *>(device->compute);
+  auto action = [=] {
     ASAN_POISON_MEMORY_REGION(data, size);
     ASAN_UNPOISON_MEMORY_REGION(data, usable);
-  });
+  };
+  if (is_pooled && is_capturing(stream))
+    capture_node(stream, [action](Stream *lane) { do_next(lane, action); });
+  else
+    do_next(stream, action);
 }
 
 } // namespace
