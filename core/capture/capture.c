@@ -158,9 +158,7 @@ lk_status lk_capture_end_early(const char *reason) {
 
 static lk_status begin(lk_capture *capture) {
   lk_device *device = capture->device;
-  /* The cache cannot be emptied from here on, so the pool must not find it in the way. */
-  lk_memory_empty_cache(device);
-  LK_TRY(lk_block_pool_new(&capture->pool));
+  LK_TRY(lk_block_pool_new(device, &capture->pool));
   LK_TRY(device->table->graph_begin(device));
   lk_block_pool_open(device, capture->pool);
   capture->random_start = lk_generator_state();

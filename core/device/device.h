@@ -33,7 +33,8 @@ lk_status lk_device_synchronize(lk_device *device);
 
 typedef struct lk_memory_stats {
   size_t live;        /* bytes that tensors hold */
-  size_t cached;      /* bytes kept for reuse */
+  size_t cached;      /* bytes that emptying the cache would give back, and those that graphs keep */
+  size_t reserved;    /* all bytes taken from the device: those two, and the gaps between tensors */
   size_t peak;        /* the most that was ever live */
   size_t allocations; /* how often the cache had to ask the device */
 } lk_memory_stats;

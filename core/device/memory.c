@@ -1,161 +1,183 @@
 #include "device/memory.h"
 
-#include "base/embedder.h"
 #include "base/heap.h"
+#include "device/arena.h"
 #include "device/capturing.h"
+#include "device/garbage.h"
 
 #include <sanitizer/asan_interface.h>
-#include <stdint.h>
 
 enum {
-  SMALLEST_BLOCK = 64,
-  STEP_BITS = 4, /* 16 sizes between powers of two, so rounding wastes at most 6% */
-  STEPS = 1 << STEP_BITS,
-  CLASS_COUNT = 64 * STEPS,
-  /* A small model is a sixth faster if its garbage does not push it out of the cache. */
-  EAGER_HEADROOM = 1 << 20,
-  PATIENT_HEADROOM = 4 << 20,
-  LEAST_CACHE = 16 << 20,
+  LEAST_LARGE = 256 << 10,
+  GPU_ALIGNMENT = 256, /* as cudaMalloc gives, and as cuBLASLt's fastest kernels need */
+  FREE_PAGES_ALLOWED = 24 << 20,
+  WARM_UP_TURNS = 3, /* A GPU is warm once it has handed out this many times its memory without growing. */
 };
 
+/* AddressSanitizer finds an access past a tensor's end only if no other tensor begins there. */
+#ifdef __SANITIZE_ADDRESS__
+enum { RED_ZONE = 64 };
+#else
+enum { RED_ZONE = 0 };
+#endif
+
+/* Small blocks have an arena of their own, so that a scalar which a script keeps cannot pin a large region.
+ */
+enum { SMALL, LARGE, ARENA_COUNT };
+
 typedef struct lk_allocator {
-  lk_memory_stats stats;
+  lk_live_bytes live;
+  size_t peak, allocations;
+  size_t pooled; /* the bytes of free blocks in pools */
   size_t limit;
-  size_t recent_need; /* the most that was reachable lately */
-  size_t watermark;   /* live bytes may not pass this without a collection */
-  lk_block *cached[CLASS_COUNT];
+  size_t alignment;
   lk_block_pool *open_pool;
-  size_t pooled; /* the bytes of idle blocks in pools */
+  size_t warm_up_left; /* bytes */
+  lk_arena arenas[ARENA_COUNT];
 } lk_allocator;
 
 struct lk_block_pool {
-  lk_block *idle;
+  lk_free_list free[ARENA_COUNT];
   size_t lent; /* blocks */
   bool is_dissolved;
 };
 
-static size_t least_headroom = EAGER_HEADROOM;
-
-void lk_memory_note_collector_heap(size_t bytes) {
-  least_headroom = LK_MIN(LK_MAX(bytes, EAGER_HEADROOM), PATIENT_HEADROOM);
-}
-
 lk_status lk_allocator_create(lk_device *device) {
   LK_TRY(LK_NEW(device->allocator, 1));
-  device->allocator->limit = device->capacity;
-  device->allocator->watermark = least_headroom;
+  lk_allocator *allocator = device->allocator;
+  allocator->limit = device->capacity;
+  allocator->alignment = device->table->host_memory ? LK_SMALLEST_BLOCK : GPU_ALIGNMENT;
+  allocator->arenas[SMALL].device = allocator->arenas[LARGE].device = device;
   return LK_OK;
 }
 
-static int class_of(size_t bytes) {
-  size_t units = (LK_MAX(bytes, 1) - 1) / SMALLEST_BLOCK;
-  if (units < STEPS) return (int)units;
-  int shift = 63 - __builtin_clzll(units) - STEP_BITS;
-  return shift * STEPS + (int)(units >> shift);
+/* The cache */
+
+static size_t reserved(const lk_allocator *allocator) {
+  return allocator->arenas[SMALL].reserved + allocator->arenas[LARGE].reserved;
 }
 
-static size_t size_of(int size_class) {
-  int shift = LK_MAX(size_class / STEPS - 1, 0);
-  return ((size_t)(size_class - shift * STEPS + 1) << shift) * SMALLEST_BLOCK;
+static size_t free_bytes(const lk_allocator *allocator) {
+  return allocator->arenas[SMALL].free.bytes + allocator->arenas[LARGE].free.bytes;
 }
 
-/* Lets AddressSanitizer see through the cache: only the first `usable` bytes may be touched. */
-static void expose(const lk_device *device, const lk_block *block, size_t usable) {
-  if (!device->table->host_memory) return;
-  ASAN_POISON_MEMORY_REGION(block->data, size_of(block->size_class));
-  ASAN_UNPOISON_MEMORY_REGION(block->data, usable);
+static size_t spare(const lk_allocator *allocator) {
+  return lk_arena_spare(&allocator->arenas[SMALL]) + lk_arena_spare(&allocator->arenas[LARGE]);
 }
 
-void lk_memory_empty_cache(lk_device *device) {
+static size_t excess(size_t bytes, size_t allowed) { return bytes - LK_MIN(bytes, allowed); }
+
+static void shrink(lk_device *device, size_t bytes) {
   if (lk_is_capturing() && !device->table->host_memory) return; /* freeing waits for the device */
-  lk_allocator *allocator = device->allocator;
-  for (int size_class = 0; size_class < CLASS_COUNT; size_class++) {
-    for (lk_block *block; (block = allocator->cached[size_class]);) {
-      allocator->cached[size_class] = block->next_cached;
-      expose(device, block, size_of(size_class));
-      device->table->release(device, block->data, size_of(size_class));
-      free(block);
-    }
-  }
-  allocator->stats.cached = 0;
+  lk_arena *arenas = device->allocator->arenas;
+  lk_arena_shrink(&arenas[SMALL], lk_arena_shrink(&arenas[LARGE], bytes));
+}
+
+void lk_memory_empty_cache(lk_device *device) { shrink(device, SIZE_MAX); }
+
+/* Linux kills a process instead of refusing it memory, so a CPU cannot wait until memory runs out. It gives
+ * back just the pages that keep it from staying near its peak. */
+static void trim(lk_device *device) {
+  const lk_allocator *allocator = device->allocator;
+  size_t allowed = LK_MIN(allocator->peak + allocator->peak / 6 + FREE_PAGES_ALLOWED, allocator->limit);
+  if (reserved(allocator) > allowed) shrink(device, reserved(allocator) - allowed);
 }
 
 lk_memory_stats lk_memory_get_stats(const lk_device *device) {
-  lk_memory_stats stats = device->allocator->stats;
-  stats.cached += device->allocator->pooled;
-  return stats;
+  const lk_allocator *allocator = device->allocator;
+  return (lk_memory_stats){.live = allocator->live.now,
+                           .cached = spare(allocator) + allocator->pooled,
+                           .reserved = reserved(allocator),
+                           .peak = allocator->peak,
+                           .allocations = allocator->allocations};
 }
 
 void lk_memory_set_limit(lk_device *device, size_t bytes) {
   lk_allocator *allocator = device->allocator;
   allocator->limit = LK_MIN(bytes, device->capacity);
-  if (allocator->stats.live + allocator->stats.cached > allocator->limit) lk_memory_empty_cache(device);
+  shrink(device, excess(reserved(allocator), allocator->limit));
 }
 
-static void collect(bool full) {
-  const lk_embedder *embedder = lk_embedder_get();
-  if (embedder->collect) embedder->collect(full);
+/* Growing */
+
+/* NCCL and cuDNN allocate for themselves, so the end of a device's memory is taken only as it is needed. */
+static size_t room_to_spare(const lk_device *device) {
+  size_t most = LK_MIN(device->allocator->limit, device->capacity - device->capacity / 8);
+  return excess(most, reserved(device->allocator));
 }
 
-/* Most dead tensors are young, so a cheap collection usually makes room. The mark then follows what is really
- * reachable: it rises at once and sinks slowly, so that a step's trough does not cost a full collection at
- * its peak. */
-static void collect_for(lk_allocator *allocator, size_t bytes) {
-  collect(false);
-  size_t need = allocator->stats.live + bytes;
-  if (need + least_headroom / 4 > allocator->watermark) {
-    collect(true);
-    need = allocator->stats.live + bytes;
-  } else {
-    need = LK_MIN(need, allocator->recent_need); /* it may count old garbage, which must not raise the mark */
+static lk_status grow(lk_device *device, int kind, size_t size) {
+  lk_allocator *allocator = device->allocator;
+  LK_TRY(lk_arena_grow(&allocator->arenas[kind], size, room_to_spare(device)));
+  allocator->allocations++;
+  if (!device->table->extend) allocator->warm_up_left = WARM_UP_TURNS * reserved(allocator);
+  return LK_OK;
+}
+
+/* A GPU that is warm lets either arena serve any block, since a shorter sequence makes large tensors small.
+ */
+static lk_block *best_fit(const lk_device *device, int kind, size_t size) {
+  const lk_allocator *allocator = device->allocator;
+  lk_block *block = lk_free_list_best_fit(&allocator->arenas[kind].free, size);
+  if (block || device->table->extend || !allocator->arenas[kind].regions || allocator->warm_up_left > 0)
+    return block;
+  return lk_free_list_best_fit(&allocator->arenas[kind == SMALL ? LARGE : SMALL].free, size);
+}
+
+/* cudaMalloc is slow and its regions stay, so a GPU does not grow for the sake of garbage. */
+static lk_status make_room(lk_device *device, int kind, size_t size) {
+  const lk_allocator *allocator = device->allocator;
+  if (device->table->extend) return grow(device, kind, size);
+  for (int full = 0; full <= 1 && allocator->arenas[kind].regions; full++) {
+    lk_garbage_collect(full);
+    if (best_fit(device, kind, size)) return LK_OK;
   }
-  if (need < allocator->recent_need) need = allocator->recent_need - (allocator->recent_need - need) / 32;
-  allocator->recent_need = need;
-  allocator->watermark = need + LK_MAX(need / 10, least_headroom);
+  if (reserved(allocator) + size > allocator->limit) lk_memory_empty_cache(device);
+  return grow(device, kind, size);
 }
 
-static lk_block *take_from_pool(lk_allocator *allocator, int size_class) {
-  lk_block **place = &allocator->open_pool->idle;
-  while (*place && (*place)->size_class != size_class) place = &(*place)->next_cached;
-  lk_block *block = *place;
-  if (!block) return NULL;
-  *place = block->next_cached;
-  allocator->pooled -= size_of(size_class);
-  return block;
+/* Steps of other lengths will leave gaps that this one did not. A GPU gets the slack for them while it is
+ * still warming up, so that it need not grow at some later step. It can do without, so a refusal is no error.
+ */
+static void add_slack(lk_device *device, int kind, size_t size) {
+  lk_allocator *allocator = device->allocator;
+  allocator->warm_up_left = excess(allocator->warm_up_left, size);
+  size_t slack = reserved(allocator) / 5;
+  if (free_bytes(allocator) >= slack || room_to_spare(device) < slack) return;
+  lk_garbage_collect(true);
+  if (free_bytes(allocator) >= slack || grow(device, kind, slack) != LK_OK) allocator->warm_up_left /= 2;
 }
+
+/* Blocks */
 
 static lk_status obtain(lk_device *device, size_t bytes, lk_block **out) {
   lk_allocator *allocator = device->allocator;
-  lk_memory_stats *stats = &allocator->stats;
-  int size_class = class_of(bytes);
-  if (allocator->open_pool && (*out = take_from_pool(allocator, size_class))) return LK_OK;
-  if (allocator->cached[size_class]) {
-    *out = allocator->cached[size_class];
-    allocator->cached[size_class] = (*out)->next_cached;
-    stats->cached -= size_of(size_class);
+  size_t size = (LK_MAX(bytes, 1) + RED_ZONE + allocator->alignment - 1) & ~(allocator->alignment - 1);
+  int kind = size < LEAST_LARGE ? SMALL : LARGE;
+  lk_block *block =
+      allocator->open_pool ? lk_free_list_best_fit(&allocator->open_pool->free[kind], size) : NULL;
+  if (block) {
+    LK_TRY(lk_block_take(block, size, out));
+    allocator->pooled -= size;
     return LK_OK;
   }
-  if (stats->live + stats->cached + allocator->pooled + bytes > allocator->limit) return LK_ERROR_MEMORY;
-  /* Sizes that keep changing would otherwise grow the cache without bound. */
-  if (stats->cached > LK_MAX(allocator->watermark, LEAST_CACHE)) lk_memory_empty_cache(device);
-
-  LK_AUTO_FREE lk_block *block = NULL;
-  LK_TRY(LK_NEW(block, 1));
-  LK_TRY(device->table->allocate(device, size_of(size_class), &block->data));
-  block->size_class = size_class;
-  stats->allocations++;
-  *out = block;
-  block = NULL;
+  if (allocator->live.now + allocator->pooled + bytes > allocator->limit) return LK_ERROR_MEMORY;
+  while (!(block = best_fit(device, kind, size))) LK_TRY(make_room(device, kind, size));
+  LK_TRY(lk_block_take(block, size, out));
+  if (allocator->warm_up_left > 0) add_slack(device, kind, size);
   return LK_OK;
 }
 
 static lk_status exhausted(const lk_device *device, size_t bytes) {
   const lk_allocator *allocator = device->allocator;
+  size_t cached = spare(allocator);
+  size_t between = excess(reserved(allocator), allocator->live.now + allocator->pooled + cached);
   lk_error_set(
       "out of memory on %s: requested %zu bytes (%.1f MiB), with %zu bytes live and %zu bytes cached",
-      device->name, bytes, (double)bytes / (1 << 20), allocator->stats.live, allocator->stats.cached);
+      device->name, bytes, (double)bytes / (1 << 20), allocator->live.now, cached);
   if (allocator->pooled > 0)
     lk_error_set("%s; captured functions keep %zu more", lk_error_message(), allocator->pooled);
+  if (between >= bytes) lk_error_set("%s; %zu more lie in gaps between tensors", lk_error_message(), between);
   if (allocator->limit != SIZE_MAX)
     lk_error_set("%s; the limit is %zu bytes", lk_error_message(), allocator->limit);
   return LK_ERROR_MEMORY;
@@ -163,33 +185,31 @@ static lk_status exhausted(const lk_device *device, size_t bytes) {
 
 lk_status lk_block_acquire(lk_device *device, size_t bytes, lk_block **out) {
   lk_allocator *allocator = device->allocator;
-  lk_memory_stats *stats = &allocator->stats;
   if (bytes > allocator->limit || bytes > SIZE_MAX / 4) return exhausted(device, bytes);
-  if (stats->live + bytes > allocator->watermark) collect_for(allocator, bytes);
+  lk_garbage_collect_if_due(&allocator->live, bytes);
 
+  size_t reserved_before = reserved(allocator);
   lk_status status = obtain(device, bytes, out);
   if (status == LK_ERROR_MEMORY) {
-    collect(true);
+    lk_garbage_collect(true);
     lk_memory_empty_cache(device);
     status = obtain(device, bytes, out);
   }
   if (status != LK_OK) {
-    allocator->watermark = allocator->recent_need = stats->live; /* forget a need that was never met */
+    lk_garbage_forget_need(&allocator->live);
     return status == LK_ERROR_MEMORY ? exhausted(device, bytes) : status;
   }
-  (*out)->bytes = bytes;
-  (*out)->pool = allocator->open_pool;
-  if (allocator->open_pool) allocator->open_pool->lent++;
-  expose(device, *out, bytes);
-  stats->live += bytes;
-  stats->peak = LK_MAX(stats->peak, stats->live);
+  lk_block *block = *out;
+  block->bytes = bytes;
+  block->pool = allocator->open_pool;
+  if (block->pool) block->pool->lent++;
+  ASAN_POISON_MEMORY_REGION(block->data, block->size);
+  ASAN_UNPOISON_MEMORY_REGION(block->data, bytes);
+  allocator->live.now += bytes;
+  allocator->peak = LK_MAX(allocator->peak, allocator->live.now);
+  if (block->region->absent_count > 0) lk_arena_note_use(block);
+  if (reserved(allocator) != reserved_before && device->table->discard) trim(device);
   return LK_OK;
-}
-
-static void add_to_cache(lk_allocator *allocator, lk_block *block) {
-  block->next_cached = allocator->cached[block->size_class];
-  allocator->cached[block->size_class] = block;
-  allocator->stats.cached += size_of(block->size_class);
 }
 
 /* Returns the pool that keeps a released block, if any. An older block joins the open one, whose graph may
@@ -206,21 +226,22 @@ static lk_block_pool *keeper_of(const lk_allocator *allocator, const lk_block *b
 void lk_block_release(lk_device *device, lk_block *block) {
   if (!block) return;
   lk_allocator *allocator = device->allocator;
-  expose(device, block, 0);
-  allocator->stats.live -= block->bytes;
+  lk_arena *arena = block->region->arena;
+  ASAN_POISON_MEMORY_REGION(block->data, block->size);
+  allocator->live.now -= block->bytes;
   lk_block_pool *pool = keeper_of(allocator, block);
-  if (!pool) {
-    add_to_cache(allocator, block);
-    return;
-  }
-  block->next_cached = pool->idle;
-  pool->idle = block;
-  allocator->pooled += size_of(block->size_class);
+  if (pool) allocator->pooled += block->size;
+  lk_free_list_add(pool ? &pool->free[arena - allocator->arenas] : &arena->free, block);
 }
 
 /* Pools */
 
-lk_status lk_block_pool_new(lk_block_pool **out) { return LK_NEW(*out, 1); }
+lk_status lk_block_pool_new(lk_device *device, lk_block_pool **out) {
+  const lk_allocator *allocator = device->allocator;
+  /* The cache cannot be emptied during the capture, so it must go now if it may be in the way. */
+  if (reserved(allocator) > allocator->limit / 2) lk_memory_empty_cache(device);
+  return LK_NEW(*out, 1);
+}
 
 void lk_block_pool_open(lk_device *device, lk_block_pool *pool) { device->allocator->open_pool = pool; }
 
@@ -237,10 +258,12 @@ lk_status lk_block_acquire_unpooled(lk_device *device, size_t bytes, lk_block **
 
 void lk_block_pool_dissolve(lk_device *device, lk_block_pool *pool) {
   if (!pool) return;
-  for (lk_block *block; (block = pool->idle);) {
-    pool->idle = block->next_cached;
-    device->allocator->pooled -= size_of(block->size_class);
-    add_to_cache(device->allocator, block);
+  for (int kind = 0; kind < ARENA_COUNT; kind++) {
+    device->allocator->pooled -= pool->free[kind].bytes;
+    for (lk_block *block; (block = lk_free_list_first(&pool->free[kind]));) {
+      lk_free_list_remove(block);
+      lk_free_list_add(&device->allocator->arenas[kind].free, block);
+    }
   }
   pool->is_dissolved = true;
   if (pool->lent == 0) free(pool);

@@ -1,8 +1,11 @@
-/* This is the caching allocator. A block is one piece of a device's memory. A released block may be reused at
- * once by work on the compute stream, so whoever uses one on another stream keeps it until the compute stream
- * has waited for that use. */
+/* This is the caching allocator. It gives each request the smallest free block that fits (device/blocks.h),
+ * and asks the device for more only if there is none (device/arena.h).
+ *
+ * A released block may be reused at once by work on the compute stream, so whoever uses one on another stream
+ * keeps it until the compute stream has waited for that use. */
 #pragma once
 
+#include "device/blocks.h"
 #include "device/table.h"
 
 LK_BEGIN_C
@@ -11,21 +14,14 @@ LK_BEGIN_C
  * them. */
 typedef struct lk_block_pool lk_block_pool;
 
-typedef struct lk_block {
-  void *data;
-  size_t bytes; /* as requested */
-  int size_class;
-  lk_block_pool *pool; /* or NULL */
-  struct lk_block *next_cached;
-} lk_block;
-
 lk_status lk_allocator_create(lk_device *device);
 
 /* This may run the embedder's collector, and so any finalizer (base/embedder.h). */
 lk_status lk_block_acquire(lk_device *device, size_t bytes, lk_block **out);
 void lk_block_release(lk_device *device, lk_block *block);
 
-lk_status lk_block_pool_new(lk_block_pool **out);
+/* Call this before the capture begins, since it may wait for the device. */
+lk_status lk_block_pool_new(lk_device *device, lk_block_pool **out);
 /* Between these two, a block that is acquired or released joins the pool, which then reuses it. */
 void lk_block_pool_open(lk_device *device, lk_block_pool *pool);
 void lk_block_pool_close(lk_device *device);

@@ -22,9 +22,13 @@ typedef struct lk_device_table {
   lk_status (*count)(int *count);       /* fails, saying why, rather than count none */
   lk_status (*open)(lk_device *device); /* may set its context and capacity */
 
-  /* LK_ERROR_MEMORY means exhaustion, and leaves the device usable. Memory is aligned to 64 bytes. */
+  /* LK_ERROR_MEMORY means exhaustion, and leaves the device usable. Memory is aligned to 256 bytes. */
   lk_status (*allocate)(lk_device *device, size_t bytes, void **out);
   void (*release)(lk_device *device, void *data, size_t bytes);
+  /* These two are NULL for a device with no virtual memory. The first lengthens an allocation where it is.
+   * The second gives back whole pages of one, which lose their contents and return when they are touched. */
+  lk_status (*extend)(lk_device *device, void *data, size_t bytes, size_t new_bytes);
+  void (*discard)(lk_device *device, void *data, size_t bytes);
 
   lk_status (*stream_create)(lk_device *device, bool urgent, lk_stream **out);
   lk_status (*stream_wait)(lk_device *device, lk_stream *stream, lk_event *event);

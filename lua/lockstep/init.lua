@@ -64,7 +64,7 @@ local lk = {
   --- The number of "cuda" devices and, if there are none, the reason.
   ---@usage lk.device_count(type)
   device_count = core.device_count,
-  --- The live, cached and peak bytes of tensors, and the allocations that the cache had to make.
+  --- The live, cached, reserved and peak bytes, and the number of allocations from the device.
   ---@usage lk.memory_stats(device)
   memory_stats = core.memory_stats,
   --- Caps live plus cached bytes; nil lifts the cap. Running out is an error that a script can catch.

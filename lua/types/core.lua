@@ -36,7 +36,7 @@
 ---@field get_state fun(self: lk.FusedOptimizer, parameter: integer): integer, (lk.Tensor|false)[]
 
 ---@alias lk.TensorOptions { dtype?: string, device?: string, requires_grad?: boolean }
----@alias lk.MemoryStats { live: integer, cached: integer, peak: integer, allocations: integer }
+---@alias lk.MemoryStats { live: integer, cached: integer, reserved: integer, peak: integer, allocations: integer }
 
 ---@class lk.Core
 ---@field version_string string

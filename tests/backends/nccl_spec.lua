@@ -61,7 +61,6 @@ describe("NCCL #device", function()
         gpu.begin_part(part)
         for _ = 1, 3 do
           step()
-          collectgarbage() -- stands for the watermark, which tensors this small would take long to reach
         end
         gpu.begin_part("read")
         lk.synchronize()
@@ -71,7 +70,7 @@ describe("NCCL #device", function()
     for rank = 0, 1 do
       local parts = gpu.traced_calls(result, rank)
       assert.same({ cublasLtMatmul = 24 }, parts.warm)
-      assert.is_true(parts.cold.cudaMalloc > 0 and parts.read["host wait"] > 0)
+      assert.is_true(parts.start.cudaMalloc > 0 and parts.read["host wait"] > 0)
       assert.equal(1, parts.read.ncclCommDestroy)
     end
   end)
@@ -81,9 +80,8 @@ describe("NCCL #device", function()
       local ddp = nn.DDP(nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 2)):to(device))
       local optimizer = lk.optim.AdamW(ddp:parameters())
       local x, y = lk.randn({ 256, 2 }), lk.randint(0, 2, { 256 })
-      -- Each size's share of the cache grows until a collection has fallen at its worst place in a step.
-      for step = 1, 650 do
-        if step == 601 then
+      for step = 1, 53 do
+        if step == 4 then
           gpu.begin_part("warm")
         end
         F.cross_entropy(ddp(x:to(device)), y:to(device)):backward()

@@ -1,12 +1,11 @@
 /* On a CPU device all work completes at once, so streams and events hold nothing. */
 #include "backends/cpu/cpu.h"
 
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/sysinfo.h>
 
-enum { LEAST_MAPPED = 256 << 10, HUGE_PAGE = 2 << 20, LEAST_PARALLEL_COST = 1 << 16 };
+enum { HUGE_PAGE = 2 << 20, LEAST_PARALLEL_COST = 1 << 16 };
 
 LK_LIST(lk_kernels, lk_kernel_entry, first_kernel, end_of_kernels);
 
@@ -39,22 +38,37 @@ static lk_status open_device(lk_device *device) {
   return LK_OK;
 }
 
-/* Large blocks bypass malloc, which would keep them in a second cache behind ours, and in pieces. */
+/* Linux fills the address space from the top down, so the bottom of a wide gap has room above it for a long
+ * time. This returns NULL if there is no such gap, as under `ulimit -v`. */
+static void *place_with_room(size_t room) {
+  char *gap = mmap(NULL, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (gap == MAP_FAILED) return NULL;
+  munmap(gap, room);
+  return gap + -(uintptr_t)gap % HUGE_PAGE;
+}
+
+/* Regions bypass malloc, which would keep them in a second cache behind ours. */
 static lk_status allocate(lk_device *device, size_t bytes, void **out) {
-  (void)device;
-  if (bytes < LEAST_MAPPED) return posix_memalign(out, 64, bytes) == 0 ? LK_OK : LK_ERROR_MEMORY;
-  *out = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  *out = mmap(place_with_room(device->capacity), bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS,
+              -1, 0);
   if (*out == MAP_FAILED) return LK_ERROR_MEMORY;
-  if (bytes >= 2 * (size_t)HUGE_PAGE) madvise(*out, bytes, MADV_HUGEPAGE);
+  madvise(*out, bytes, MADV_HUGEPAGE);
   return LK_OK;
 }
 
 static void release(lk_device *device, void *data, size_t bytes) {
   (void)device;
-  if (bytes < LEAST_MAPPED)
-    free(data);
-  else
-    munmap(data, bytes);
+  munmap(data, bytes);
+}
+
+static lk_status extend(lk_device *device, void *data, size_t bytes, size_t new_bytes) {
+  (void)device;
+  return mremap(data, bytes, new_bytes, 0) == MAP_FAILED ? LK_ERROR_MEMORY : LK_OK;
+}
+
+static void discard(lk_device *device, void *data, size_t bytes) {
+  (void)device;
+  madvise(data, bytes, MADV_DONTNEED);
 }
 
 static lk_status stream_create(lk_device *device, bool urgent, lk_stream **out) {
@@ -100,6 +114,8 @@ void lk_cpu_register(void) {
                                         .open = open_device,
                                         .allocate = allocate,
                                         .release = release,
+                                        .extend = extend,
+                                        .discard = discard,
                                         .stream_create = stream_create,
                                         .stream_wait = stream_wait,
                                         .event_create = event_create,

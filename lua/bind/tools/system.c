@@ -94,9 +94,10 @@ static void set_size(lua_State *L, const char *key, size_t value) {
 static int memory_stats(lua_State *L) {
   BIND_ARGUMENTS(L, "memory_stats", 1, "device? device");
   lk_memory_stats stats = lk_memory_get_stats(device_or_cpu(&in[0]));
-  lua_createtable(L, 0, 4);
+  lua_createtable(L, 0, 5);
   set_size(L, "live", stats.live);
   set_size(L, "cached", stats.cached);
+  set_size(L, "reserved", stats.reserved);
   set_size(L, "peak", stats.peak);
   set_size(L, "allocations", stats.allocations);
   return 1;
