@@ -66,7 +66,7 @@ lk_status lk_run_end_observers(lk_run *run, lk_status status) {
   lk_first_failure_note(&failure, status);
   bool abandons = status != LK_OK && status != LK_ERROR_COMM;
   for (lk_observer *observer = run->observers; observer && abandons; observer = observer->next)
-    abandons = observer->type->abandon(observer, failure.message ? failure.message : "") == LK_OK;
+    abandons = observer->type->abandon(observer, lk_first_failure_message(&failure)) == LK_OK;
   for (lk_observer *observer = run->observers; observer; observer = observer->next)
     lk_first_failure_note(&failure, observer->type->finish(observer));
 

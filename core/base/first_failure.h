@@ -16,9 +16,14 @@ static inline void lk_first_failure_note(lk_first_failure *first, lk_status stat
     *first = (lk_first_failure){status, strdup(lk_error_message())};
 }
 
+/* The message is missing only when the heap had no room for a copy of it. */
+static inline const char *lk_first_failure_message(const lk_first_failure *first) {
+  return first->message ? first->message : "out of memory";
+}
+
 /* Restores the first failure's message, and returns its status. */
 static inline lk_status lk_first_failure_end(lk_first_failure *first) {
-  if (first->message) lk_error_set("%s", first->message);
+  if (first->status != LK_OK) lk_error_set("%s", lk_first_failure_message(first));
   free(first->message);
   first->message = NULL;
   return first->status;

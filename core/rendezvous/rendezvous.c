@@ -178,6 +178,6 @@ lk_status lk_rendezvous(lk_store *store, int rank, int size) {
   if (lk_job_is_launched() && !lk_job_spans_hosts()) return LK_OK;
   if (placement.size == 1) return run_alone(placement.local_rank);
   lk_status status = rendezvous_in(lk_job_is_launched() ? NULL : store, &placement);
-  if (status != LK_OK) failure = strdup(lk_error_message());
+  if (status != LK_OK && !(failure = strdup(lk_error_message()))) failure = "out of memory";
   return status;
 }
