@@ -134,7 +134,14 @@ static lk_status catch_up(lk_tensor *tensor) {
     LK_TRY(replace_node(tensor, &view_type, &base, 1, &state));
     *(region *)state = region_of(tensor, base);
   } else if (!lk_tensor_is_leaf(tensor)) {
-    LK_TRY(replace_node(tensor, &opaque_type, NULL, 0, &state));
+    /* The edge to the old history makes lk_gradients run the node too, and fail, if an input lies beyond it.
+     */
+    lk_edge old = {lk_tensor_node(tensor), tensor->history.output};
+    old.node->counted.references++;
+    lk_status status = replace_node(tensor, &opaque_type, (lk_tensor *[]){NULL}, 1, &state);
+    if (status != LK_OK) lk_node_release(old.node);
+    LK_TRY(status);
+    lk_tensor_node(tensor)->inputs[0] = old;
     *(const char **)state = tensor->storage->rewriter;
   }
   return LK_OK;

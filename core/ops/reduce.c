@@ -3,8 +3,9 @@
 #include "autograd/tally.h"
 #include "kernels/index.h"
 #include "ops/copy.h"
-#include "ops/elementwise.h"
+#include "ops/differentiable.h"
 #include "ops/index.h"
+#include "ops/view.h"
 #include "tensor/copy.h"
 #include "tensor/reduce.h"
 
@@ -51,8 +52,10 @@ static lk_status finish(const lk_node_type *type, const reduction *plan, lk_tens
   return lk_node_save(node, 1, saved[1]);
 }
 
+/* A gradient has a history only under create_graph, where the reshaping must be recorded. */
 static lk_status kept_gradient(const lk_node *node, lk_tensor *grad, lk_tensor **out) {
-  return lk_tensor_reshaped(grad, &((const reduction *)node->state)->kept, out);
+  const lk_shape *kept = &((const reduction *)node->state)->kept;
+  return grad->history.node ? lk_reshape(grad, kept, out) : lk_tensor_reshaped(grad, kept, out);
 }
 
 static lk_dtype accumulated_dtype(const lk_tensor *x) {
@@ -69,6 +72,13 @@ static lk_status sum_backward(lk_node *node, lk_tensor *const *grad, lk_tensor *
   return lk_tensor_alias(share, lk_layout_expand(&share->layout, &plan->input), &into[0]);
 }
 
+static lk_status sum_differentiable(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  const reduction *plan = node->state;
+  LK_TRY(kept_gradient(node, grad[0], &into[0]));
+  LK_TRY(lk_expand(into[0], &plan->input, &into[0]));
+  return plan->divisor == 1 ? LK_OK : LK_APPLY(div, &into[0], LK_TENSOR(into[0]), LK_REAL(plan->divisor));
+}
+
 /* Only what reduces the first dimension can be a sum or a mean over a batch. */
 static void add_tally(lk_tensor *y, bool averages) {
   lk_node *node = lk_tensor_node(y);
@@ -82,9 +92,9 @@ static void add_tally(lk_tensor *y, bool averages) {
 
 static lk_status sum(lk_tensor *x, const lk_dims *dims, bool keepdim, bool averages, lk_tensor **out) {
   static const lk_node_type sum_type = {"sum", sizeof(sum_state), .backward = sum_backward,
-                                        .is_linear = true};
+                                        .differentiable_backward = sum_differentiable, .is_linear = true};
   static const lk_node_type mean_type = {"mean", sizeof(sum_state), .backward = sum_backward,
-                                         .is_linear = true};
+                                         .differentiable_backward = sum_differentiable, .is_linear = true};
   reduction plan;
   LK_TRY(describe(x, dims, keepdim, &plan));
   if (averages) plan.divisor = (double)plan.size;
@@ -123,8 +133,18 @@ static lk_status prod_backward(lk_node *node, lk_tensor *const *grad, lk_tensor 
   return LK_APPLY(where, &into[0], LK_TENSOR(survives), LK_TENSOR(others), LK_INTEGER(0));
 }
 
+static lk_status prod_differentiable(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  LK_AUTO lk_tensor *others = NULL;
+  LK_TRY(lk_node_input(node, 0, node->saved[0], &others));
+  LK_TRY(lk_to(others, lk_dtype_widened(others->dtype), others->storage->device, &others));
+  LK_TRY(lk_product_of_others(others, ((const reduction *)node->state)->dims, &others));
+  LK_TRY(kept_gradient(node, grad[0], &into[0]));
+  return LK_APPLY(mul, &into[0], LK_TENSOR(others), LK_TENSOR(into[0]));
+}
+
 lk_status lk_prod(lk_tensor *x, const lk_dims *dims, bool keepdim, lk_tensor **out) {
-  static const lk_node_type type = {"prod", sizeof(reduction), .backward = prod_backward};
+  static const lk_node_type type = {"prod", sizeof(reduction), .backward = prod_backward,
+                                    .differentiable_backward = prod_differentiable};
   reduction plan;
   LK_TRY(describe(x, dims, keepdim, &plan));
   LK_AUTO lk_tensor *y = NULL;
@@ -160,7 +180,8 @@ static lk_status shared_extreme_backward(lk_node *node, lk_tensor *const *grad, 
 
 static lk_status shared_extreme(lk_extreme which, lk_tensor *x, const lk_dims *dims, bool keepdim,
                                 bool nan_wins, lk_tensor **out) {
-  static const lk_node_type type = {"max or min", sizeof(reduction), .backward = shared_extreme_backward};
+  static const lk_node_type type = {"max or min", sizeof(reduction), .backward = shared_extreme_backward,
+                                    .differentiable_backward = shared_extreme_backward};
   reduction plan;
   LK_TRY(describe_extreme(x, dims, keepdim, &plan));
   plan.nan_wins = nan_wins;
@@ -196,7 +217,8 @@ static lk_status first_extreme_backward(lk_node *node, lk_tensor *const *grad, l
 
 lk_status lk_extreme_position(lk_extreme which, lk_tensor *x, const int64_t *dim, bool keepdim,
                               lk_tensor **values, lk_tensor **positions) {
-  static const lk_node_type type = {"max or min", sizeof(reduction), .backward = first_extreme_backward};
+  static const lk_node_type type = {"max or min", sizeof(reduction), .backward = first_extreme_backward,
+                                    .differentiable_backward = first_extreme_backward};
   reduction plan;
   LK_TRY(describe_extreme(x, dim ? &(lk_dims){1, {*dim}} : NULL, keepdim, &plan));
   LK_AUTO lk_tensor *y = NULL;

@@ -1,6 +1,6 @@
 #include "ops/scan.h"
 
-#include "autograd/graph.h"
+#include "autograd/differentiable.h"
 #include "kernels/scan.h"
 #include "ops/compose.h"
 #include "ops/copy.h"
@@ -25,12 +25,25 @@ static lk_status scan(lk_kernel *kernel, lk_tensor *x, int dim, bool reversed, l
   return lk_kernel_run(kernel, x->storage->device, dense->dtype, &arguments);
 }
 
+static lk_status sums_from_start(const lk_node *node, lk_tensor *x, lk_tensor **out) {
+  return scan(&cumsum_kernel, x, *(const int *)node->state, false, out);
+}
+
+static lk_status sums_from_end(const lk_node *node, lk_tensor *x, lk_tensor **out) {
+  return scan(&cumsum_kernel, x, *(const int *)node->state, true, out);
+}
+
 static lk_status cumsum_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
-  return scan(&cumsum_kernel, grad[0], *(int *)node->state, true, &into[0]);
+  return sums_from_end(node, grad[0], &into[0]);
+}
+
+static lk_status cumsum_differentiable(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  return lk_node_transpose(node, sums_from_start, sums_from_end, grad[0], &into[0]);
 }
 
 lk_status lk_cumsum(lk_tensor *x, int64_t dim, lk_tensor **out) {
-  static const lk_node_type type = {"cumsum", sizeof(int), .backward = cumsum_backward};
+  static const lk_node_type type = {"cumsum", sizeof(int), .backward = cumsum_backward,
+                                    .differentiable_backward = cumsum_differentiable};
   int along = 0;
   LK_AUTO lk_tensor *y = NULL;
   lk_node *node = NULL;

@@ -1,5 +1,6 @@
 #include "ops/slice.h"
 
+#include "autograd/differentiable.h"
 #include "autograd/leaf.h"
 #include "tensor/copy.h"
 
@@ -37,9 +38,25 @@ static lk_status slice_backward(lk_node *node, lk_tensor *const *grad, lk_tensor
   return lk_tensor_add(part, addend);
 }
 
+static lk_status slice_map(const lk_node *node, lk_tensor *whole, lk_tensor **out) {
+  return lk_tensor_alias(whole, part_of(&whole->layout, node->state), out);
+}
+
+static lk_status slice_transpose(const lk_node *node, lk_tensor *part, lk_tensor **out) {
+  LK_AUTO lk_tensor *place = NULL;
+  LK_TRY(
+      lk_tensor_zeros(&((const slice_state *)node->state)->whole, part->dtype, part->storage->device, out));
+  LK_TRY(slice_map(node, *out, &place));
+  return lk_tensor_copy(place, part);
+}
+
+static lk_status slice_differentiable(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  return lk_node_transpose(node, slice_map, slice_transpose, grad[0], &into[0]);
+}
+
 static lk_status take(lk_tensor *x, const slice_state *slice, lk_tensor **out) {
   static const lk_node_type type = {"slice", sizeof(slice_state), .backward = slice_backward,
-                                    .is_linear = true};
+                                    .differentiable_backward = slice_differentiable, .is_linear = true};
   LK_AUTO lk_tensor *part = NULL;
   lk_node *node = NULL;
   LK_TRY(lk_tensor_alias(x, part_of(&x->layout, slice), &part));

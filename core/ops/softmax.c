@@ -1,8 +1,10 @@
 #include "ops/softmax.h"
 
-#include "autograd/graph.h"
+#include "autograd/differentiable.h"
 #include "kernels/softmax.h"
 #include "ops/copy.h"
+#include "ops/elementwise.h"
+#include "ops/reduce.h"
 #include "ops/view.h"
 #include "tensor/copy.h"
 
@@ -34,8 +36,25 @@ static lk_status softmax_backward(lk_node *node, lk_tensor *const *grad, lk_tens
   return run_rows(&backward_kernel, *(bool *)node->state, node->saved[0], grad[0], &into[0]);
 }
 
+/* The gradient is h - p * sum(h), where p is the softmax and h is grad * p, or grad for the logarithm. */
+static lk_status softmax_differentiable(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  lk_dtype dtype = lk_dtype_widened(grad[0]->dtype);
+  LK_AUTO lk_tensor *p = NULL;
+  LK_AUTO lk_tensor *h = NULL;
+  LK_AUTO lk_tensor *shares = NULL;
+  LK_TRY(lk_node_output(node, 0, node->saved[0], &p));
+  LK_TRY(lk_to(p, dtype, p->storage->device, &p));
+  LK_TRY(lk_to(grad[0], dtype, p->storage->device, &h));
+  LK_TRY(*(bool *)node->state ? LK_APPLY(exp, &p, LK_TENSOR(p))
+                              : LK_APPLY(mul, &h, LK_TENSOR(h), LK_TENSOR(p)));
+  LK_TRY(lk_sum(h, &(lk_dims){1, {-1}}, true, &shares));
+  LK_TRY(LK_APPLY(mul, &shares, LK_TENSOR(p), LK_TENSOR(shares)));
+  return LK_APPLY(sub, &into[0], LK_TENSOR(h), LK_TENSOR(shares));
+}
+
 static lk_status over_last_dim(lk_tensor *x, bool logarithm, lk_tensor **out) {
-  static const lk_node_type type = {"softmax", sizeof(bool), .backward = softmax_backward};
+  static const lk_node_type type = {"softmax", sizeof(bool), .backward = softmax_backward,
+                                    .differentiable_backward = softmax_differentiable};
   LK_AUTO lk_tensor *y = NULL;
   lk_node *node = NULL;
   LK_TRY(run_rows(&forward_kernel, logarithm, x, NULL, &y));

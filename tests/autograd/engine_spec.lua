@@ -66,6 +66,13 @@ describe("backward", function()
     expect.raises(function() loss:backward() end, "modified in place")
   end)
 
+  it("does not let grad skip a change that it cannot follow", function()
+    local x, w = leaf(1), leaf(2)
+    local h = lk.dist.all_reduce(x * 2, { op = "max" })
+    expect.raises(function() lk.autograd.grad(h + x, x) end, "modified in place by all_reduce")
+    expect.equal(2, lk.autograd.grad(h * w, w)[1])
+  end)
+
   it("explains what it cannot start from", function()
     expect.raises(function() lk.ones({}):backward() end, "does not require a gradient")
     expect.raises(function() leaf({ 1, 2 }):backward() end, "[2]", "not a scalar")
