@@ -36,11 +36,33 @@ static lk_status read_margins(const lk_shape *shape, lk_sizes amounts, margins *
   return LK_OK;
 }
 
+static lk_status fill_part(lk_tensor *x, int dim, int64_t first, int64_t length, lk_scalar value) {
+  if (length <= 0) return LK_OK;
+  LK_AUTO lk_tensor *part = NULL;
+  LK_TRY(lk_tensor_alias(x, lk_layout_narrow(&x->layout, dim, first, length), &part));
+  return lk_tensor_fill(part, value);
+}
+
+/* Margins along the last dimension are many short runs, which take longer than filling everything. */
+static lk_status fill_margins(lk_tensor *padded, const margins *pad, int sign, lk_scalar value) {
+  int last = lk_tensor_ndim(padded) - 1;
+  if (last >= 0 && LK_MAX(sign * pad->before[last], sign * pad->after[last]) > 0)
+    return lk_tensor_fill(padded, value);
+  for (int dim = 0; dim < last; dim++) {
+    int64_t after = sign * pad->after[dim];
+    LK_TRY(fill_part(padded, dim, 0, sign * pad->before[dim], value));
+    LK_TRY(fill_part(padded, dim, lk_tensor_size(padded, dim) - after, after, value));
+  }
+  return LK_OK;
+}
+
 /* A `sign` of -1 takes the margins off again, which is the backward. */
 static lk_status surround(lk_tensor *x, const margins *pad, int sign, lk_scalar value, lk_tensor **out) {
   lk_shape shape = x->layout.shape;
   for (int dim = 0; dim < shape.ndim; dim++) shape.size[dim] += sign * (pad->before[dim] + pad->after[dim]);
-  LK_TRY(lk_full(&shape, value, x->dtype, x->storage->device, out));
+  LK_TRY(lk_tensor_new(&shape, x->dtype, x->storage->device, out));
+  LK_TRY(lk_scalar_convert(value, x->dtype, &value));
+  LK_TRY(fill_margins(*out, pad, sign, value));
   lk_layout from = x->layout, to = (*out)->layout;
   for (int dim = 0; dim < shape.ndim; dim++) {
     int64_t before = sign * pad->before[dim], after = sign * pad->after[dim];

@@ -59,6 +59,18 @@ static lk_status describe(const norm *how, lk_tensor *const inputs[INPUT_COUNT],
   return LK_OK;
 }
 
+/* The kernel only overwrites, so a parameter's first gradient goes where it will stay, and a later one is
+ * added to that. `*home` is NULL unless it must be. */
+static lk_status parameter_gradient(lk_node *node, int input, const lk_tensor *x, lk_tensor **out,
+                                    lk_tensor **home) {
+  bool accumulate = false;
+  LK_TRY(
+      lk_node_gradient_buffer(node, input, lk_dtype_widened(x->dtype), x->storage->device, out, &accumulate));
+  if (!accumulate) return LK_OK;
+  lk_tensor_move(out, home);
+  return lk_tensor_new_like(*home, out);
+}
+
 static lk_status norm_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
   const norm *how = node->state;
   bool adds = node->output_count > SUM;
@@ -67,6 +79,7 @@ static lk_status norm_backward(lk_node *node, lk_tensor *const *grad, lk_tensor 
     return lk_tensor_share(grad[SUM], &into[ADDEND]);
   }
   LK_AUTO_LIST lk_tensor_list dense = {0};
+  LK_AUTO_LIST lk_tensor_list homes = {0};
   LK_AUTO lk_tensor *dense_grad = NULL;
   LK_AUTO lk_tensor *grad_sum = NULL;
   lk_row_norm_arguments arguments;
@@ -75,10 +88,16 @@ static lk_status norm_backward(lk_node *node, lk_tensor *const *grad, lk_tensor 
   const lk_tensor *x = dense.items[INPUT];
   LK_TRY(lk_tensor_dense(grad[RESULT], arguments.output_dtype, &dense_grad));
   if (adds && grad[SUM]) LK_TRY(lk_tensor_dense(grad[SUM], x->dtype, &grad_sum));
+  LK_TRY(lk_tensor_list_new(INPUT_COUNT, &homes));
   lk_dtype wide = lk_dtype_widened(x->dtype), dtypes[] = {x->dtype, wide, wide, arguments.addend_dtype};
   for (int i = 0; i < INPUT_COUNT; i++) {
     if (!lk_node_wants(node, i) && !(i == INPUT && lk_node_wants(node, ADDEND))) continue;
-    const lk_shape *shape = i == WEIGHT || i == BIAS ? &how->shape : &x->layout.shape;
+    bool is_parameter = i == WEIGHT || i == BIAS;
+    if (is_parameter && x->numel > 0) {
+      LK_TRY(parameter_gradient(node, i, x, &into[i], &homes.items[i]));
+      continue;
+    }
+    const lk_shape *shape = is_parameter ? &how->shape : &x->layout.shape;
     LK_TRY((x->numel ? lk_tensor_new : lk_tensor_zeros)(shape, dtypes[i], x->storage->device, &into[i]));
   }
   if (x->numel == 0) return LK_OK;
@@ -89,7 +108,11 @@ static lk_status norm_backward(lk_node *node, lk_tensor *const *grad, lk_tensor 
   arguments.grad_weight = data_or_null(into[WEIGHT]);
   arguments.grad_bias = data_or_null(into[BIAS]);
   arguments.grad_addend = data_or_null(into[ADDEND]);
-  return lk_kernel_run(&backward_kernel, x->storage->device, x->dtype, &arguments);
+  LK_TRY(lk_kernel_run(&backward_kernel, x->storage->device, x->dtype, &arguments));
+  for (int i = WEIGHT; i <= BIAS; i++) {
+    if (homes.items[i]) LK_TRY(lk_tensor_add(homes.items[i], into[i]));
+  }
+  return LK_OK;
 }
 
 static lk_status check_parameter(const char *name, const lk_tensor *parameter, const lk_tensor *x,
