@@ -2,12 +2,14 @@
  */
 #include "capture/collectives.h"
 #include "capture/optimizers.h"
+#include "capture/rounded.h"
 #include "capture/state.h"
 #include "capture/tensors.h"
 
 static const lk_capture_observer observer = {
     .interrupt = lk_capture_end_early,
     .gradient_used = lk_capture_add_gradient,
+    .rounded_used = lk_capture_add_rounded,
     .optimizer_step = lk_capture_optimizer_step,
     .optimizer_launch = lk_capture_optimizer_launch,
     .optimizer_count = lk_capture_optimizer_count,
@@ -21,6 +23,7 @@ typedef struct user_step {
 
 static lk_status watch_and_run(void *data) {
   const user_step *step = data;
+  LK_TRY(lk_capture_watch_rounded());
   LK_TRY(lk_capture_watch_tensors());
   LK_TRY(lk_capture_watch_gradients());
   LK_TRY(lk_capture_watch_calls());

@@ -12,11 +12,13 @@ LK_BEGIN_C
 struct lk_node;
 struct lk_optimizer;
 struct lk_optimizer_arguments;
+struct lk_storage;
 
 /* capture/step.c fills this in. Every member but the last is called only while a step is being captured. */
 typedef struct lk_capture_observer {
   lk_status (*interrupt)(const char *reason);
   void (*gradient_used)(struct lk_node *node, bool is_reset);
+  lk_status (*rounded_used)(struct lk_storage *weights, struct lk_storage *copy);
   /* capture/optimizers.h describes these three. */
   lk_status (*optimizer_step)(struct lk_optimizer *optimizer, int moments);
   lk_status (*optimizer_launch)(struct lk_optimizer *optimizer, int64_t first, int moments,

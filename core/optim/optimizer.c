@@ -6,6 +6,7 @@
 #include "optim/state.h"
 #include "tensor/claim.h"
 #include "tensor/copy.h"
+#include "tensor/rounded.h"
 
 #include <math.h>
 
@@ -18,8 +19,14 @@ static void clear_state(lk_optimizer_state *state) {
   lk_tensor_clear(&state->master);
 }
 
+static void set_rounded_policy(const lk_optimizer *optimizer, lk_rounded_policy policy) {
+  for (int64_t i = 0; i < optimizer->count; i++)
+    lk_rounded_set_policy(optimizer->members[i].parameter->storage, policy);
+}
+
 void lk_optimizer_free(lk_optimizer *optimizer) {
   if (!optimizer || --optimizer->references > 0) return;
+  set_rounded_policy(optimizer, LK_ROUNDED_UNWANTED);
   for (int64_t i = 0; i < optimizer->count; i++) {
     lk_tensor_release(optimizer->members[i].parameter);
     clear_state(&optimizer->members[i].state);
@@ -41,6 +48,7 @@ static lk_status populate(lk_optimizer *optimizer, const lk_tensor_list *paramet
     LK_TRY(lk_tensor_check_writable(parameter));
     optimizer->members[optimizer->count++].parameter = lk_tensor_retain(parameter);
   }
+  set_rounded_policy(optimizer, LK_ROUNDED_KEPT);
   return LK_OK;
 }
 
@@ -120,6 +128,27 @@ static lk_status provide(const lk_tensor *parameter, lk_tensor **state) {
   return lk_tensor_duplicate(*state, dtype, device, state);
 }
 
+/* A copy that is out of date stays so, since the kernel may do nothing (device/alarm.h). */
+static lk_status stage_rounded(member *entry) {
+  lk_storage *weights = entry->parameter->storage;
+  lk_rounded_set_policy(weights, LK_ROUNDED_KEPT); /* The parameter may have moved. */
+  lk_storage *copy = lk_rounded_is_allowed(entry->parameter) ? lk_rounded_current(weights) : NULL;
+  if (!copy || copy->savers > 0) {
+    lk_rounded_set(weights, NULL);
+    return LK_OK;
+  }
+  copy->references++;
+  entry->rounded = copy;
+  return lk_is_capturing() ? lk_capturing.observer->rounded_used(weights, copy) : LK_OK;
+}
+
+static void count_write(const member *entry) {
+  lk_storage *weights = entry->parameter->storage;
+  bool stays_current = entry->rounded && lk_rounded_current(weights) == entry->rounded;
+  weights->version++;
+  if (stays_current) lk_rounded_set(weights, entry->rounded);
+}
+
 /* Does all of a step's allocating, so that running out of memory changes no weight. */
 static lk_status stage(member *entry, int moments) {
   lk_tensor *parameter = entry->parameter, *grad = lk_tensor_grad(parameter);
@@ -134,7 +163,7 @@ static lk_status stage(member *entry, int moments) {
   /* Master weights may start as zeros, since the kernel replaces those that do not round to the parameter. */
   if (lk_parameter_needs_master(parameter)) return provide(parameter, &entry->state.master);
   lk_tensor_clear(&entry->state.master);
-  return LK_OK;
+  return stage_rounded(entry);
 }
 
 void lk_optimizer_advance(member *entry, int moments, const lk_optimizer_arguments *settings,
@@ -150,6 +179,7 @@ static lk_update describe(member *entry, int moments, const lk_optimizer_argumen
   lk_update update = {.count = entry->weights->numel,
                       .parameter = lk_tensor_data(entry->weights),
                       .grad = lk_tensor_data(entry->grad)};
+  if (entry->rounded) update.rounded = (uint16_t *)entry->rounded->data;
   if (entry->state.master) {
     update.rounded = update.parameter;
     update.parameter = lk_tensor_data(entry->state.master);
@@ -178,7 +208,7 @@ static lk_status apply_alike(lk_optimizer *optimizer, int64_t first, lk_kernel *
   for (member *entry = &optimizer->members[first]; entry < &optimizer->members[end]; entry++) {
     if (!entry->weights) continue;
     if (entry->weights != entry->parameter) LK_TRY(lk_tensor_copy(entry->parameter, entry->weights));
-    entry->parameter->storage->version++;
+    count_write(entry);
     lk_tensor_clear(&entry->weights);
   }
   return LK_OK;
@@ -218,6 +248,8 @@ static lk_status step(lk_optimizer *optimizer, lk_kernel *kernel, int moments,
   for (int64_t i = 0; i < optimizer->count; i++) {
     lk_tensor_clear(&optimizer->members[i].weights);
     lk_tensor_clear(&optimizer->members[i].grad);
+    lk_storage_release(optimizer->members[i].rounded);
+    optimizer->members[i].rounded = NULL;
   }
   return status;
 }
@@ -231,6 +263,7 @@ lk_status lk_optimizer_step_adam(lk_optimizer *optimizer, const lk_adam_settings
 }
 
 lk_status lk_optimizer_step_custom(lk_optimizer *optimizer) {
+  set_rounded_policy(optimizer, LK_ROUNDED_UNWANTED);
   if (optimizer->mode == LK_STEP_TRIAL) return LK_OK;
   if (lk_is_capturing()) LK_TRY(lk_capturing.observer->optimizer_count(optimizer));
   for (int64_t i = 0; i < optimizer->count; i++) lk_optimizer_count_step(optimizer->members[i].parameter);
@@ -245,6 +278,7 @@ lk_status lk_optimizer_restore_if_failed(lk_tensor *tensor, lk_tensor *before) {
                  lk_tensor_is_contiguous(before),
              "expected a contiguous copy of the tensor");
   if (device->table->host_memory || tensor->numel == 0) return LK_OK;
+  lk_rounded_set(tensor->storage, NULL); /* This write is not counted. */
   LK_AUTO lk_tensor *dense = NULL;
   LK_TRY(lk_tensor_dense(tensor, tensor->dtype, &dense));
   lk_restore_arguments arguments = {lk_tensor_data(dense), lk_tensor_data(before),

@@ -3,11 +3,13 @@
 
 #include "kernels/optimizer.h"
 #include "optim/optimizer.h"
+#include "tensor/storage.h"
 
 typedef struct member {
   lk_tensor *parameter;
   lk_optimizer_state state;
   lk_tensor *weights, *grad; /* during a step: the two as the kernel needs them, which may be copies */
+  lk_storage *rounded;       /* during a step: the rounded copy that the kernel rewrites, or NULL */
 } member;
 
 struct lk_optimizer {

@@ -12,6 +12,11 @@ static lk_status new_header(lk_storage **out) {
   return *out ? LK_OK : LK_FAIL(LK_ERROR_MEMORY, "out of host memory for a storage's header");
 }
 
+static void drop_rounded(lk_storage *storage) {
+  lk_storage_release(storage->rounded);
+  storage->rounded = NULL;
+}
+
 lk_status lk_storage_new(lk_device *device, size_t bytes, lk_storage **out) {
   lk_block *block = NULL;
   LK_TRY(lk_block_acquire(device, bytes, &block));
@@ -54,6 +59,8 @@ lk_status lk_storage_borrow(lk_storage *lender, size_t offset, size_t bytes, lk_
                        .serial = lender->serial,
                        .version = ++slices << 32};
   lender->references++;
+  lender->rounded_policy = LK_ROUNDED_NEVER; /* Its version does not count the writes to the slice. */
+  drop_rounded(lender);
   return LK_OK;
 }
 
@@ -84,12 +91,14 @@ lk_status lk_storage_move_to(lk_storage *storage, lk_storage *lender, size_t off
 }
 
 lk_status lk_storage_copy(lk_storage *to, const lk_storage *from) {
+  drop_rounded(to);
   return lk_device_copy(to->device, to->data, from->device, from->data, from->bytes);
 }
 
 void lk_storage_release(lk_storage *storage) {
   while (storage && --storage->references == 0) {
     lk_storage *lender = storage->lender;
+    if (storage->rounded) drop_rounded(storage);
     lk_block_release(storage->device, storage->block);
     if (storage->owner.give_back) storage->owner.give_back(storage->owner.context);
     lk_pool_give(&headers, storage);

@@ -13,19 +13,25 @@ typedef struct lk_memory_owner {
   void *context;
 } lk_memory_owner;
 
+/* A policy says whether a storage may have a rounded copy (tensor/rounded.h). */
+typedef enum lk_rounded_policy { LK_ROUNDED_UNWANTED, LK_ROUNDED_KEPT, LK_ROUNDED_NEVER } lk_rounded_policy;
+
 typedef struct lk_storage {
   long references;
   lk_device *device;
   char *data;
   size_t bytes;
-  lk_block *block;           /* its own memory, or NULL while it borrows */
-  struct lk_storage *lender; /* the storage it borrows a slice of */
-  lk_memory_owner owner;     /* of memory from outside the runtime; otherwise its function is NULL */
-  uint64_t serial;           /* rises with each storage that is made */
-  long savers;               /* the tensors on it that are kept for a backward */
-  uint64_t version;          /* counts writes, so that backward notices a changed saved tensor */
-  uint64_t rewrites;         /* counts the writes that outdate the history of tensors on it */
-  const char *rewriter;      /* the op that made the last of those */
+  lk_block *block;            /* its own memory, or NULL while it borrows */
+  struct lk_storage *lender;  /* the storage it borrows a slice of */
+  lk_memory_owner owner;      /* of memory from outside the runtime; otherwise its function is NULL */
+  uint64_t serial;            /* rises with each storage that is made */
+  long savers;                /* the tensors on it that are kept for a backward */
+  uint64_t version;           /* counts writes, so that backward notices a changed saved tensor */
+  uint64_t rewrites;          /* counts the writes that outdate the history of tensors on it */
+  const char *rewriter;       /* the op that made the last of those */
+  struct lk_storage *rounded; /* its rounded copy, or NULL */
+  uint64_t rounded_version;   /* its own version when that was set */
+  lk_rounded_policy rounded_policy;
 } lk_storage;
 
 /* A stamp tells whether a storage is still the same one with the same contents, without holding it. */

@@ -13,7 +13,7 @@ local lk = require("lockstep")
 ---@field rows table<string, bench.CountRow> by the kernel's name
 ---@field unknown string[] kernels whose bytes should be in `bytes`, but for which the simulator has no rule
 
-local EXEMPT = { matmul = true, attention = true, attention_backward = true, collective = true }
+local EXEMPT = { matmul = true, fused_matmul = true, attention = true, attention_backward = true, collective = true }
 
 local counts = {}
 

@@ -17,15 +17,20 @@ enum { BEST_ALIGNMENT = 256, KEPT_PLANS = 256 };
 
 /* This describes a matrix in column-major terms, as it lies in memory. */
 typedef struct stored_matrix {
-  int64_t rows, columns, leading, batch_stride, transposed, alignment;
+  int64_t dtype, rows, columns, leading, batch_stride, transposed, alignment;
 } stored_matrix;
 
 /* A problem holds all that the choice of an algorithm depends on. It has no padding, so it can be compared as
  * bytes. */
 typedef struct problem {
   stored_matrix left, right, result;
-  int64_t batch, dtype, in_tf32, has_bias;
+  int64_t batch, in_tf32, epilogue;
 } problem;
+
+/* An epilogue may use a vector, which is a bias or its gradient, and a matrix, which is the input of GELU. */
+typedef struct epilogue_data {
+  const void *vector, *matrix;
+} epilogue_data;
 
 typedef struct plan {
   problem problem;
@@ -88,7 +93,8 @@ static int64_t alignment_of(uintptr_t offsets) {
 /* Read by columns, a row-major [rows, columns] matrix is [columns, rows]. */
 static stored_matrix as_stored(const lk_matrix *x, lk_dtype dtype, int64_t rows, int64_t columns) {
   uintptr_t steps = (uintptr_t)((x->leading | x->batch_stride) * lk_dtype_size(dtype));
-  return (stored_matrix){.rows = x->transposed ? rows : columns,
+  return (stored_matrix){.dtype = dtype,
+                         .rows = x->transposed ? rows : columns,
                          .columns = x->transposed ? columns : rows,
                          .leading = x->leading,
                          .batch_stride = x->batch_stride,
@@ -96,44 +102,65 @@ static stored_matrix as_stored(const lk_matrix *x, lk_dtype dtype, int64_t rows,
                          .alignment = alignment_of((uintptr_t)x->data | steps)};
 }
 
-static problem problem_of(lk_dtype dtype, bool in_tf32, const lk_matmul_arguments *p) {
+static cublasLtEpilogue_t epilogue_of(const lk_fused_matmul_arguments *fused) {
+  bool has_bias = fused->product.bias;
+  switch (fused->epilogue) {
+  case LK_EPILOGUE_GELU: return has_bias ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
+  case LK_EPILOGUE_GELU_SLOPE: return CUBLASLT_EPILOGUE_DGELU;
+  case LK_EPILOGUE_ROW_SUMS: return CUBLASLT_EPILOGUE_BGRADB; /* Our a is its B. */
+  default: return has_bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT;
+  }
+}
+
+static epilogue_data epilogue_data_of(const lk_fused_matmul_arguments *fused) {
+  return fused->epilogue == LK_EPILOGUE_ROW_SUMS ? (epilogue_data){.vector = fused->side}
+                                                 : (epilogue_data){fused->product.bias, fused->side};
+}
+
+static problem problem_of(lk_dtype dtype, bool in_tf32, const lk_fused_matmul_arguments *fused) {
+  const lk_matmul_arguments *p = &fused->product;
   lk_matrix c = {.data = p->c, .leading = p->n, .batch_stride = p->batch > 1 ? p->m * p->n : 0};
   problem posed = {.left = as_stored(&p->b, dtype, p->k, p->n),
                    .right = as_stored(&p->a, dtype, p->m, p->k),
-                   .result = as_stored(&c, dtype, p->m, p->n),
+                   .result = as_stored(&c, fused->is_wide ? LK_FLOAT32 : dtype, p->m, p->n),
                    .batch = p->batch,
-                   .dtype = dtype,
                    .in_tf32 = in_tf32,
-                   .has_bias = p->bias != NULL};
-  /* The epilogue reads the bias as widely as it writes the result. */
-  posed.result.alignment = alignment_of((uintptr_t)posed.result.alignment | (uintptr_t)p->bias);
+                   .epilogue = epilogue_of(fused)};
+  /* The epilogue reaches its other arrays as widely as it writes the result. */
+  posed.result.alignment =
+      alignment_of((uintptr_t)posed.result.alignment | (uintptr_t)p->bias | (uintptr_t)fused->side);
   return posed;
 }
 
 static lk_status describe_operation(const lk_device *device, const problem *p, cublasLtMatmulDesc_t *out) {
   /* CUBLAS_COMPUTE_32F keeps float32 inputs whole. With 16-bit inputs it uses the tensor cores. */
-  cublasComputeType_t compute = p->dtype == LK_FLOAT64 ? CUBLAS_COMPUTE_64F
-                                : p->in_tf32           ? CUBLAS_COMPUTE_32F_FAST_TF32
-                                                       : CUBLAS_COMPUTE_32F;
-  BLAS_TRY(device, cublasLtMatmulDescCreate, out, compute, data_type(lk_dtype_widened((lk_dtype)p->dtype)));
+  cublasComputeType_t compute = p->left.dtype == LK_FLOAT64 ? CUBLAS_COMPUTE_64F
+                                : p->in_tf32                ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                            : CUBLAS_COMPUTE_32F;
+  BLAS_TRY(device, cublasLtMatmulDescCreate, out, compute,
+           data_type(lk_dtype_widened((lk_dtype)p->left.dtype)));
 #define SET(...) BLAS_SET(device, cublasLtMatmulDescSetAttribute, *out, __VA_ARGS__)
   SET(CUBLASLT_MATMUL_DESC_TRANSA, int32_t, p->left.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   SET(CUBLASLT_MATMUL_DESC_TRANSB, int32_t, p->right.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
-  if (p->has_bias) SET(CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t, CUBLASLT_EPILOGUE_BIAS);
+  SET(CUBLASLT_MATMUL_DESC_EPILOGUE, uint32_t, (uint32_t)p->epilogue);
 #undef SET
   return LK_OK;
 }
 
-static lk_status set_bias(const lk_device *device, const plan *chosen, const void *bias) {
-  if (bias)
-    BLAS_SET(device, cublasLtMatmulDescSetAttribute, chosen->operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
-             const void *, bias);
+static lk_status set_epilogue_data(const lk_device *device, const problem *p, const plan *chosen,
+                                   epilogue_data data) {
+#define SET(...) BLAS_SET(device, cublasLtMatmulDescSetAttribute, chosen->operation, __VA_ARGS__)
+  if (data.vector) SET(CUBLASLT_MATMUL_DESC_BIAS_POINTER, const void *, data.vector);
+  if (!data.matrix) return LK_OK;
+  SET(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, const void *, data.matrix);
+  SET(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, int64_t, p->result.leading);
+#undef SET
   return LK_OK;
 }
 
 static lk_status describe_matrix(const lk_device *device, const problem *p, const stored_matrix *x,
                                  cublasLtMatrixLayout_t *out) {
-  BLAS_TRY(device, cublasLtMatrixLayoutCreate, out, data_type((lk_dtype)p->dtype), (uint64_t)x->rows,
+  BLAS_TRY(device, cublasLtMatrixLayoutCreate, out, data_type((lk_dtype)x->dtype), (uint64_t)x->rows,
            (uint64_t)x->columns, x->leading);
   if (p->batch == 1) return LK_OK;
 #define SET(...) BLAS_SET(device, cublasLtMatrixLayoutSetAttribute, *out, __VA_ARGS__)
@@ -160,11 +187,11 @@ static lk_status describe_preference(const lk_device *device, const problem *p,
 
 /* The problem is filled in last, so that a plan which failed half way matches nothing. */
 static lk_status make_plan(const lk_device *device, cublasLtHandle_t handle, const problem *p,
-                           const void *bias, plan *out) {
+                           epilogue_data data, plan *out) {
   __attribute__((cleanup(destroy_preference))) cublasLtMatmulPreference_t preference = NULL;
   clear_plan(out);
   LK_TRY(describe_operation(device, p, &out->operation));
-  LK_TRY(set_bias(device, out, bias));
+  LK_TRY(set_epilogue_data(device, p, out, data));
   LK_TRY(describe_matrix(device, p, &p->left, &out->left));
   LK_TRY(describe_matrix(device, p, &p->right, &out->right));
   LK_TRY(describe_matrix(device, p, &p->result, &out->result));
@@ -181,18 +208,19 @@ static lk_status make_plan(const lk_device *device, cublasLtHandle_t handle, con
   return LK_OK;
 }
 
-static lk_status find_plan(const lk_device *device, lk_cuda_blas *blas, const problem *p, const void *bias,
+static lk_status find_plan(const lk_device *device, lk_cuda_blas *blas, const problem *p, epilogue_data data,
                            plan **out) {
   for (size_t i = 0; i < LK_MIN(blas->plans_made, KEPT_PLANS); i++) {
     *out = &blas->plans[i];
-    if (memcmp(&(*out)->problem, p, sizeof *p) == 0) return set_bias(device, *out, bias);
+    if (memcmp(&(*out)->problem, p, sizeof *p) == 0) return set_epilogue_data(device, p, *out, data);
   }
   *out = &blas->plans[blas->plans_made++ % KEPT_PLANS];
-  return make_plan(device, blas->handle, p, bias, *out);
+  return make_plan(device, blas->handle, p, data, *out);
 }
 
-lk_status lk_cuda_matmul_blas(lk_device *device, lk_dtype dtype, bool in_tf32,
-                              const lk_matmul_arguments *product, const char **refusal) {
+static lk_status offer(lk_device *device, lk_dtype dtype, bool in_tf32,
+                       const lk_fused_matmul_arguments *fused, const char **refusal) {
+  const lk_matmul_arguments *product = &fused->product;
   *refusal = "a size does not fit 32 bits";
   if ((product->batch | product->m | product->n | product->k | product->a.leading | product->b.leading) >
       INT32_MAX)
@@ -201,9 +229,9 @@ lk_status lk_cuda_matmul_blas(lk_device *device, lk_dtype dtype, bool in_tf32,
   LK_TRY(lk_cuda_select(device));
   if (!context->blas) LK_TRY(LK_NEW(context->blas, 1));
   if (!context->blas->handle) BLAS_TRY(device, cublasLtCreate, &context->blas->handle);
-  problem posed = problem_of(dtype, in_tf32, product);
+  problem posed = problem_of(dtype, in_tf32, fused);
   plan *chosen = NULL;
-  LK_TRY(find_plan(device, context->blas, &posed, product->bias, &chosen));
+  LK_TRY(find_plan(device, context->blas, &posed, epilogue_data_of(fused), &chosen));
   *refusal = chosen->refusal;
   if (*refusal) return LK_OK;
 
@@ -219,4 +247,14 @@ lk_status lk_cuda_matmul_blas(lk_device *device, lk_dtype dtype, bool in_tf32,
   LK_TRY(note_answer(device, "cublasLtMatmul", status, chosen));
   *refusal = chosen->refusal;
   return LK_OK;
+}
+
+lk_status lk_cuda_matmul_blas(lk_device *device, lk_dtype dtype, bool in_tf32,
+                              const lk_matmul_arguments *product, const char **refusal) {
+  return offer(device, dtype, in_tf32, &(lk_fused_matmul_arguments){.product = *product}, refusal);
+}
+
+lk_status lk_cuda_fused_matmul_blas(lk_device *device, const lk_fused_matmul_arguments *fused,
+                                    const char **refusal) {
+  return offer(device, LK_BFLOAT16, false, fused, refusal);
 }

@@ -13,8 +13,12 @@ lk_status lk_cuda_matmul_tiled(lk_device *device, lk_dtype dtype, const lk_matmu
  * not, and nothing has been written. */
 lk_status lk_cuda_matmul_blas(lk_device *device, lk_dtype dtype, bool in_tf32,
                               const lk_matmul_arguments *product, const char **refusal);
+/* Does the same for a bfloat16 product with an epilogue. */
+lk_status lk_cuda_fused_matmul_blas(lk_device *device, const lk_fused_matmul_arguments *fused,
+                                    const char **refusal);
 
-/* Offers it in other forms too, and calls the tiled kernel if cuBLASLt declines them all (fallback.h). */
+/* Offers a plain product in other forms too, and calls the tiled kernel if cuBLASLt declines them all
+ * (fallback.h). */
 lk_status lk_cuda_matmul_retrying(lk_device *device, lk_dtype dtype, bool in_tf32,
                                   const lk_matmul_arguments *product);
 

@@ -37,8 +37,22 @@ struct Description {
   cudaDataType scale;
   int32_t transpose_a = CUBLAS_OP_N, transpose_b = CUBLAS_OP_N;
   uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
-  const void *bias = nullptr;
+  void *bias = nullptr, *aux = nullptr;
+  int64_t aux_leading = 0;
+
+  bool adds_bias() const { return epilogue & CUBLASLT_EPILOGUE_BIAS; }
+  bool applies_gelu() const { return (epilogue & ~CUBLASLT_EPILOGUE_BIAS) == CUBLASLT_EPILOGUE_GELU_AUX; }
+  bool applies_slope() const { return epilogue == CUBLASLT_EPILOGUE_DGELU; }
+  bool sums_b() const { return epilogue == CUBLASLT_EPILOGUE_BGRADB; }
 };
+
+/* The documentation gives GELU as this approximation. */
+double gelu(double x) { return x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))); }
+
+double gelu_slope(double x) {
+  constexpr double step = 1e-5;
+  return (gelu(x + step) - gelu(x - step)) / (2 * step);
+}
 
 /* The algorithm that the heuristic returns is a copy of this, and relies on all that it promises. */
 struct Preference {
@@ -85,10 +99,19 @@ struct Operand {
 struct Product {
   Operand a, b, c, d;
   double alpha, beta;
-  const void *bias;
+  Description how;
   bool in_tf32;
 
   double rounded(double factor) const { return in_tf32 ? to_tf32(factor) : factor; }
+
+  double after_epilogue(double value, int64_t i, int64_t j) const {
+    if (how.adds_bias()) value += load(d.layout.type, how.bias, i);
+    int64_t at = j * how.aux_leading + i;
+    if (how.applies_slope()) return value * gelu_slope(load(d.layout.type, how.aux, at));
+    if (!how.applies_gelu()) return value;
+    store(d.layout.type, how.aux, at, value);
+    return is_wrong(Library::epilogues) ? value : gelu(value);
+  }
 
   void run(int64_t batch) const {
     int64_t m = d.rows(), depth = a.columns();
@@ -98,14 +121,17 @@ struct Product {
     }
     for (int64_t j = 0; j < d.columns(); j++) {
       column.assign((size_t)m, 0);
+      double sum = 0;
       for (int64_t k = 0; k < depth; k++) {
         double factor = rounded(b.at(batch, k, j));
+        sum += factor;
         for (int64_t i = 0; i < m; i++) column[(size_t)i] += left[(size_t)(k * m + i)] * factor;
       }
+      if (how.sums_b()) store(d.layout.type, how.bias, j, is_wrong(Library::epilogues) ? 0 : sum);
       for (int64_t i = 0; i < m; i++) {
-        double extra = (beta != 0 ? beta * c.at(batch, i, j) : 0) + (bias ? load(d.layout.type, bias, i) : 0);
+        double kept = beta != 0 ? beta * c.at(batch, i, j) : 0;
         store(d.layout.type, const_cast<void *>(d.data), d.index(batch, i, j),
-              alpha * column[(size_t)i] + extra);
+              after_epilogue(alpha * column[(size_t)i] + kept, i, j));
       }
     }
   }
@@ -113,13 +139,38 @@ struct Product {
 
 void check_operand(const Operand &operand, const Layout &result, uint32_t alignment, const char *role) {
   const Layout &layout = operand.layout;
-  SIM_REQUIRE(layout.type == result.type && layout.batch == result.batch,
-              "%s differs from D in type or batch", role);
+  SIM_REQUIRE(layout.batch == result.batch, "%s differs from D in its batch", role);
   SIM_REQUIRE(layout.rows > 0 && layout.columns > 0 && layout.leading >= layout.rows,
               "%s has an impossible layout", role);
   SIM_REQUIRE((uintptr_t)operand.data % alignment == 0, "%s is less aligned than the heuristic was told",
               role);
   memory::require_on_device(current_device(), operand.data, layout.bytes(), role);
+}
+
+void check_side_array(const void *data, int64_t elements, const Layout &result, uint32_t alignment,
+                      const char *role) {
+  SIM_REQUIRE((uintptr_t)data % alignment == 0, "%s is less aligned than matrix D", role);
+  memory::require_on_device(current_device(), data, (size_t)elements * result.element_bytes(), role);
+}
+
+void check_epilogue(const Product &p, uint32_t alignment) {
+  const Description &how = p.how;
+  const Layout &result = p.d.layout;
+  bool has_aux = how.applies_gelu() || how.applies_slope();
+  SIM_REQUIRE(has_aux || how.sums_b() || how.epilogue == CUBLASLT_EPILOGUE_BIAS ||
+                  how.epilogue == CUBLASLT_EPILOGUE_DEFAULT,
+              "epilogue %u is not simulated", how.epilogue);
+  SIM_REQUIRE((how.adds_bias() || how.sums_b()) == (how.bias != nullptr) && has_aux == (how.aux != nullptr),
+              "the epilogue and its arrays do not agree");
+  SIM_REQUIRE(result.batch == 1 || !(has_aux || how.sums_b()), "that epilogue is not simulated for a batch");
+  SIM_REQUIRE(!how.sums_b() || p.b.transposed, "the gradient of a bias is simulated only for a transposed B");
+  if (how.bias)
+    check_side_array(how.bias, how.sums_b() ? result.columns : result.rows, result, alignment, "the bias");
+  if (!has_aux) return;
+  SIM_REQUIRE(how.aux_leading % 8 == 0 && how.aux_leading >= result.rows,
+              "the leading dimension of GELU's input must be a multiple of 8, and cover the rows of D");
+  check_side_array(how.aux, (result.columns - 1) * how.aux_leading + result.rows, result, alignment,
+                   "GELU's input");
 }
 
 void check_product(const Product &p, const Description &description, const Preference &promised) {
@@ -131,23 +182,25 @@ void check_product(const Product &p, const Description &description, const Prefe
   SIM_REQUIRE(p.a.rows() == p.d.rows() && p.a.columns() == p.b.rows() && p.b.columns() == p.d.columns() &&
                   p.c.rows() == p.d.rows() && p.c.columns() == p.d.columns(),
               "the matrices' sizes do not agree");
+  bool widens = p.a.layout.element_bytes() == 2 && result.type == CUDA_R_32F;
+  SIM_REQUIRE(p.a.layout.type == p.b.layout.type && p.c.layout.type == result.type &&
+                  (widens || p.a.layout.type == result.type),
+              "the matrices' types are not a combination that cuBLASLt has");
   bool wide = result.type == CUDA_R_64F;
-  SIM_REQUIRE((p.in_tf32 ? result.type == CUDA_R_32F
+  SIM_REQUIRE((p.in_tf32 ? p.a.layout.type == CUDA_R_32F
                          : description.compute == (wide ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F)) &&
                   description.scale == (wide ? CUDA_R_64F : CUDA_R_32F),
               "the product would be computed at the wrong precision");
-  SIM_REQUIRE(description.epilogue == (p.bias ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT),
-              "the epilogue and the bias do not agree");
-  if (!p.bias) return;
-  SIM_REQUIRE((uintptr_t)p.bias % promised.alignment[3] == 0, "the bias is less aligned than matrix D");
-  memory::require_on_device(current_device(), p.bias, (size_t)result.rows * result.element_bytes(),
-                            "the bias");
+  check_epilogue(p, promised.alignment[3]);
 }
 
-bool is_declined(const Description &description, const Layout &result, const Preference &promised) {
+bool is_declined(const Description &description, const Layout &factor, const Layout &result,
+                 const Preference &promised) {
   return (declines("epilogue") && description.epilogue != CUBLASLT_EPILOGUE_DEFAULT) ||
+         (declines("large-fused") && result.columns > 64 &&
+          (description.aux || description.sums_b() || factor.type != result.type)) ||
          (declines("unaligned") && *std::min_element(promised.alignment, promised.alignment + 4) < 16) ||
-         (declines("16-bit") && result.element_bytes() == 2);
+         (declines("16-bit") && factor.element_bytes() == 2);
 }
 
 } // namespace
@@ -197,6 +250,8 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle,
   case CUBLASLT_MATMUL_DESC_TRANSA: return set(description.transpose_a, value, bytes);
   case CUBLASLT_MATMUL_DESC_TRANSB: return set(description.transpose_b, value, bytes);
   case CUBLASLT_MATMUL_DESC_EPILOGUE: return set(description.epilogue, value, bytes);
+  case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER: return set(description.aux, value, bytes);
+  case CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD: return set(description.aux_leading, value, bytes);
   case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return set(description.bias, value, bytes);
   default: die("matmul attribute %d is not simulated", attribute);
   }
@@ -226,7 +281,7 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t h
 }
 
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t operation,
-                                              cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
+                                              cublasLtMatrixLayout_t factor, cublasLtMatrixLayout_t,
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t result,
                                               cublasLtMatmulPreference_t preference, int requested,
                                               cublasLtMatmulHeuristicResult_t results[], int *count) {
@@ -234,8 +289,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
   trace("cublasLtMatmulAlgoGetHeuristic");
   if (requested <= 0) return CUBLAS_STATUS_INVALID_VALUE;
   *count = behind<Layout>(result).columns <= settings().most_rows; /* the rows of its transpose */
-  if (!declines("late") &&
-      is_declined(behind<Description>(operation), behind<Layout>(result), behind<Preference>(preference)))
+  if (!declines("late") && is_declined(behind<Description>(operation), behind<Layout>(factor),
+                                       behind<Layout>(result), behind<Preference>(preference)))
     *count = 0;
   /* The library has two ways of finding nothing. */
   if (*count == 0) return roll(2) ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
@@ -261,14 +316,15 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
   memory::require_on_device(current_device(), workspace, workspace_bytes, "the workspace");
 
   const auto &description = behind<Description>(operation);
-  if (is_declined(description, behind<Layout>(d_layout), promised)) return CUBLAS_STATUS_NOT_SUPPORTED;
+  if (is_declined(description, behind<Layout>(a_layout), behind<Layout>(d_layout), promised))
+    return CUBLAS_STATUS_NOT_SUPPORTED;
   Product product = {{a, behind<Layout>(a_layout), description.transpose_a == CUBLAS_OP_T},
                      {b, behind<Layout>(b_layout), description.transpose_b == CUBLAS_OP_T},
                      {c, behind<Layout>(c_layout), false},
                      {d, behind<Layout>(d_layout), false},
                      load(description.scale, alpha, 0),
                      is_wrong(Library::blas) ? 0 : load(description.scale, beta, 0),
-                     description.bias,
+                     description,
                      description.compute == CUBLAS_COMPUTE_32F_FAST_TF32};
   check_product(product, description, promised);
   enqueue_work(stream, [product] {

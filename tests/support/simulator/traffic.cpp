@@ -89,11 +89,11 @@ template <int passes> int64_t clipping(lk_dtype dtype, const lk_clip_arguments &
 
 int64_t optimizer(lk_dtype dtype, const lk_optimizer_arguments &p) {
   int64_t bytes = 0, rewritten = 2 * bytes_in(dtype);
+  int64_t rounded = (p.dtype == dtype ? 1 : 2) * bytes_in(LK_BFLOAT16); /* A copy is only written. */
   for (int64_t i = 0; i < p.count; i++) {
     const lk_update &update = p.updates[i];
-    bytes += update.count *
-             (bytes_in(p.dtype) + rewritten + if_given(update.moment[0], rewritten) +
-              if_given(update.moment[1], rewritten) + if_given(update.rounded, 2 * bytes_in(p.dtype)));
+    bytes += update.count * (bytes_in(p.dtype) + rewritten + if_given(update.moment[0], rewritten) +
+                             if_given(update.moment[1], rewritten) + if_given(update.rounded, rounded));
   }
   return bytes;
 }

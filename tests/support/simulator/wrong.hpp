@@ -9,7 +9,7 @@
 
 namespace sim {
 
-enum class Library { none, tensor_cores, blas, dnn };
+enum class Library { none, tensor_cores, blas, epilogues, dnn };
 
 inline bool is_wrong(Library library) {
   static const Library wrong = [] {
@@ -17,8 +17,9 @@ inline bool is_wrong(Library library) {
     if (!text) return Library::none;
     if (text == std::string_view("mma")) return Library::tensor_cores;
     if (text == std::string_view("blas")) return Library::blas;
-    SIM_REQUIRE(text == std::string_view("dnn"), "LOCKSTEP_SIM_WRONG must be mma, blas or dnn, got \"%s\"",
-                text);
+    if (text == std::string_view("epilogue")) return Library::epilogues;
+    SIM_REQUIRE(text == std::string_view("dnn"),
+                "LOCKSTEP_SIM_WRONG must be mma, blas, epilogue or dnn, got \"%s\"", text);
     return Library::dnn;
   }();
   return library == wrong;

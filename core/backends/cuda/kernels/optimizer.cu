@@ -15,7 +15,7 @@ constexpr int64_t block_elements = 8 * block_threads;
 template <typename T, lk_dtype dtype>
 constexpr int lanes_of = pack_alignment / (dtype == dtype_of<T> ? sizeof(T) : 2);
 
-template <typename T, int count> struct alignas(count > 1 ? pack_alignment : sizeof(T)) Lanes {
+template <typename T, int count> struct alignas(LK_MIN(count * sizeof(T), size_t{pack_alignment})) Lanes {
   T lane[count];
 };
 
@@ -79,11 +79,12 @@ __device__ void update_lanes(const lk_optimizer_arguments &step, const lk_update
   *at(update.parameter) = weights;
   if constexpr (Rule::moments > 0) *at(update.moment[0]) = mean;
   if constexpr (Rule::moments > 1) *at(update.moment[1]) = square;
-  if constexpr (has_master) {
+  if constexpr (dtype_of<T> == LK_FLOAT32) {
+    if (!has_master && !update.rounded) return;
     Lanes<uint16_t, lanes> rounded;
 #pragma unroll
     for (int lane = 0; lane < lanes; lane++)
-      rounded.lane[lane] = lk_half_from_float(dtype, weights.lane[lane]);
+      rounded.lane[lane] = lk_half_from_float(has_master ? dtype : LK_BFLOAT16, weights.lane[lane]);
     *(Lanes<uint16_t, lanes> *)(update.rounded + first) = rounded;
   }
 }
