@@ -17,6 +17,7 @@ local TYPES = {
   shape = "integer|integer[]",
   sizes = "integer|integer[]",
   padding = "integer|integer[]|string",
+  cuts = "integer|integer[]",
   extents = "integer|table<integer, integer>",
   generator = "lk.Generator",
   bool = "boolean",

@@ -23,6 +23,7 @@ static const struct {
     [LK_TYPE_SHAPE] = {LISTS, "an integer or a list of them"},
     [LK_TYPE_SIZES] = {LISTS, "an integer or a list of them"},
     [LK_TYPE_PADDING] = {LISTS | KIND(STRING), "an integer, a list of them or a string"},
+    [LK_TYPE_CUTS] = {LISTS, "an integer or a list of them"},
     [LK_TYPE_EXTENTS] = {LISTS, "an integer or a list of them"},
     [LK_TYPE_GENERATOR] = {KIND(TENSOR), "a tensor that holds a seed and a position"},
     [LK_TYPE_BOOL] = {KIND(BOOL), "a boolean"},
@@ -118,6 +119,7 @@ static lk_status import_value(const lk_parameter *parameter, const lk_api_value 
   case LK_TYPE_DIMS: return import_per_dimension(parameter->name, value, &out->dims.count, out->dims.dim);
   case LK_TYPE_SHAPE: return import_per_dimension(parameter->name, value, &out->shape.ndim, out->shape.size);
   case LK_TYPE_SIZES:
+  case LK_TYPE_CUTS:
   case LK_TYPE_EXTENTS:
   case LK_TYPE_PADDING: out->sizes = sizes_of(value); break;
   case LK_TYPE_BOOL: out->flag = value->as.integer != 0; break;
@@ -189,6 +191,7 @@ static lk_api_value export_value(lk_type type, const lk_value *value) {
   case LK_TYPE_DIMS: return LK_API_INTEGERS(value->dims.dim, value->dims.count);
   case LK_TYPE_SHAPE: return LK_API_INTEGERS(value->shape.size, value->shape.ndim);
   case LK_TYPE_SIZES:
+  case LK_TYPE_CUTS:
   case LK_TYPE_EXTENTS:
   case LK_TYPE_PADDING:
     return value->sizes.rule ? LK_API_STRING(value->sizes.rule)

@@ -18,23 +18,24 @@
 
 LK_BEGIN_C
 
-#define LK_PARAMETER_TYPES(X)                                                      \
-  X(LK_TYPE_TENSOR, "tensor")                                                      \
-  X(LK_TYPE_OPERAND, "operand") /* a tensor or a number */                         \
-  X(LK_TYPE_TENSORS, "tensors")                                                    \
-  X(LK_TYPE_SCALAR, "scalar") /* an integer, a float or a boolean */               \
-  X(LK_TYPE_NUMBER, "number")                                                      \
-  X(LK_TYPE_INTEGER, "integer")                                                    \
-  X(LK_TYPE_INDEX, "index") /* a dimension or a position */                        \
-  X(LK_TYPE_DIMS, "dims")   /* one dimension or several */                         \
-  X(LK_TYPE_SHAPE, "shape")                                                        \
-  X(LK_TYPE_SIZES, "sizes")         /* one size or any number of them */           \
-  X(LK_TYPE_PADDING, "padding")     /* sizes, or a rule such as "same" */          \
-  X(LK_TYPE_EXTENTS, "extents")     /* sizes, with -1 where a list has a gap */    \
-  X(LK_TYPE_GENERATOR, "generator") /* its state, as a tensor (ops/generator.h) */ \
-  X(LK_TYPE_BOOL, "bool")                                                          \
-  X(LK_TYPE_STRING, "string")                                                      \
-  X(LK_TYPE_DTYPE, "dtype")                                                        \
+#define LK_PARAMETER_TYPES(X)                                                       \
+  X(LK_TYPE_TENSOR, "tensor")                                                       \
+  X(LK_TYPE_OPERAND, "operand") /* a tensor or a number */                          \
+  X(LK_TYPE_TENSORS, "tensors")                                                     \
+  X(LK_TYPE_SCALAR, "scalar") /* an integer, a float or a boolean */                \
+  X(LK_TYPE_NUMBER, "number")                                                       \
+  X(LK_TYPE_INTEGER, "integer")                                                     \
+  X(LK_TYPE_INDEX, "index") /* a dimension or a position */                         \
+  X(LK_TYPE_DIMS, "dims")   /* one dimension or several */                          \
+  X(LK_TYPE_SHAPE, "shape")                                                         \
+  X(LK_TYPE_SIZES, "sizes")         /* one size or any number of them */            \
+  X(LK_TYPE_PADDING, "padding")     /* sizes, or a rule such as "same" */           \
+  X(LK_TYPE_CUTS, "cuts")           /* a number of parts, or a list of positions */ \
+  X(LK_TYPE_EXTENTS, "extents")     /* sizes, with -1 where a list has a gap */     \
+  X(LK_TYPE_GENERATOR, "generator") /* its state, as a tensor (ops/generator.h) */  \
+  X(LK_TYPE_BOOL, "bool")                                                           \
+  X(LK_TYPE_STRING, "string")                                                       \
+  X(LK_TYPE_DTYPE, "dtype")                                                         \
   X(LK_TYPE_DEVICE, "device")
 
 #define LK_TYPE_ENUMERATOR(type, name) type,

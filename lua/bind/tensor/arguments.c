@@ -107,8 +107,9 @@ static const char *read_string(const argument *given) {
 
 static lk_sizes read_sizes(const argument *given) {
   int64_t count = list_length(given), *sizes = lua_newuserdatauv(given->L, (size_t)count * sizeof *sizes, 0);
-  read_integers(given, count, false, sizes);
-  return (lk_sizes){sizes, count, lua_istable(given->L, given->index)};
+  bool is_list = lua_istable(given->L, given->index);
+  read_integers(given, count, is_list && given->parameter->type == LK_TYPE_CUTS, sizes);
+  return (lk_sizes){sizes, count, is_list};
 }
 
 /* A nil in the list becomes -1. Lua gives { nil, 5 } no reliable length, so its last key counts. */
@@ -183,6 +184,7 @@ static void read_value(const argument *given, lk_value *value) {
   case LK_TYPE_INDEX: value->index = bind_check_index(L, index, name, given->parameter->name); break;
   case LK_TYPE_DIMS: value->dims.count = read_per_dimension(given, true, value->dims.dim); break;
   case LK_TYPE_SHAPE: value->shape.ndim = read_per_dimension(given, false, value->shape.size); break;
+  case LK_TYPE_CUTS:
   case LK_TYPE_SIZES: value->sizes = read_sizes(given); break;
   case LK_TYPE_EXTENTS: value->sizes = read_extents(given); break;
   case LK_TYPE_GENERATOR: value->operand = LK_TENSOR(read_generator(given)); break;
