@@ -99,7 +99,7 @@ static lk_status call_hooks(lk_node *node, lk_tensor **grads) {
     lk_tensor **grad = &grads[hook->output];
     if (!*grad) continue;
     /* Another branch may hold the same tensor, and the hook may change it. */
-    LK_TRY(make_exclusive(grad));
+    LK_TRY(make_exclusive_as(grad, lk_tensor_keeps_channels_last(*grad)));
     LK_AUTO lk_tensor *replacement = NULL;
     LK_TRY(hook->call(hook->id, *grad, &replacement, &hook->expired));
     const lk_tensor *result = replacement ? replacement : *grad;

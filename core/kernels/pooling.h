@@ -2,10 +2,10 @@
 
 #include "kernels/window.h"
 
-/* Pooling goes from a dense [planes, rows.input, columns.input] to [planes, rows.output, columns.output]; no
- * size is 0. */
+/* Pooling goes from a dense [planes, rows.input, columns.input, channels] to [planes, rows.output,
+ * columns.output, channels]; no size is 0. `channels` is 1 unless they are last, and always 1 on the CPU. */
 typedef struct lk_pooling {
-  int64_t planes;
+  int64_t planes, channels;
   lk_axis rows, columns;
   bool adaptive;       /* the windows share out the input, and an axis has only its sizes and dilation 1 */
   bool counts_padding; /* in an average */

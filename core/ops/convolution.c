@@ -190,9 +190,31 @@ static lk_status call_plain(int axes, const lk_value *in, lk_results *out) {
   return lk_conv(in[0].tensor, in[1].tensor, in[2].given ? in[2].tensor : NULL, &options, &out->tensor);
 }
 
-LK_FUNCTIONAL_OP(conv2d,
-                 "tensor x, tensor weight, tensor? bias, sizes? stride, padding? padding, sizes? dilation, "
-                 "integer groups = 1 -> tensor",
-                 "Slides each filter of weight over images. padding may also be \"same\" or \"valid\".") {
-  return call_plain(2, in, out);
+static lk_status call_transposed(int axes, const lk_value *in, lk_results *out) {
+  lk_convolution_options options = {axes, .transposed = true, .groups = in[6].integer};
+  LK_TRY(read_each("stride", &in[3], axes, 1, options.stride));
+  LK_TRY(read_each("padding", &in[4], axes, 0, options.padding));
+  LK_TRY(read_each("output_padding", &in[5], axes, 0, options.output_padding));
+  LK_TRY(read_each("dilation", &in[7], axes, 1, options.dilation));
+  return lk_conv(in[0].tensor, in[1].tensor, in[2].given ? in[2].tensor : NULL, &options, &out->tensor);
 }
+
+#define CONVOLUTION_OPS(axes, over)                                                                     \
+  LK_FUNCTIONAL_OP(                                                                                     \
+      conv##axes##d,                                                                                    \
+      "tensor x, tensor weight, tensor? bias, sizes? stride, padding? padding, sizes? dilation, "       \
+      "integer groups = 1 -> tensor",                                                                   \
+      "Slides each filter of weight over " over ". padding may also be \"same\" or \"valid\".") {       \
+    return call_plain(axes, in, out);                                                                   \
+  }                                                                                                     \
+  LK_FUNCTIONAL_OP(                                                                                     \
+      conv_transpose##axes##d,                                                                          \
+      "tensor x, tensor weight, tensor? bias, sizes? stride, sizes? padding, sizes? output_padding, "   \
+      "integer groups = 1, sizes? dilation -> tensor",                                                  \
+      "The transpose of conv" #axes "d, which spreads each element of " over " through the filters.") { \
+    return call_transposed(axes, in, out);                                                              \
+  }
+
+CONVOLUTION_OPS(1, "sequences")
+CONVOLUTION_OPS(2, "images")
+CONVOLUTION_OPS(3, "volumes")

@@ -1,61 +1,105 @@
 #include "ops/pooling.h"
 
-#include "autograd/graph.h"
+#include "autograd/differentiable.h"
 #include "kernels/pooling.h"
 #include "ops/elementwise.h"
+#include "ops/index.h"
 #include "ops/random.h"
 #include "tensor/copy.h"
+#include "tensor/format.h"
 
 static lk_kernel max_kernel = {.name = "max_pool"}, max_backward_kernel = {.name = "max_pool_backward"};
 static lk_kernel average_kernel = {.name = "average_pool"},
                  average_backward_kernel = {.name = "average_pool_backward"};
 
-static lk_status run(lk_kernel *kernel, const lk_pooling *sizes, lk_tensor *input, lk_tensor *output,
-                     lk_tensor *positions) {
+typedef struct pool_state {
+  lk_pooling sizes;
+  bool channels_last; /* This is the format of the results. */
+} pool_state;
 
-  lk_pooling_arguments arguments = {*sizes, lk_tensor_data(input), lk_tensor_data(output),
-                                    positions ? lk_tensor_data(positions) : NULL};
-  return lk_kernel_run(kernel, input->storage->device, input->dtype, &arguments);
+/* The CPU's kernels work on one plane at a time, so they get row-major copies. */
+static bool kernel_takes_channels_last(const pool_state *state, const lk_tensor *x) {
+  return state->channels_last && !x->storage->device->table->host_memory;
 }
 
-static lk_shape with_plane(const lk_tensor *images, int64_t rows, int64_t columns) {
-  lk_shape shape = images->layout.shape;
-  shape.size[shape.ndim - 2] = rows;
-  shape.size[shape.ndim - 1] = columns;
-  return shape;
+/* Runs a kernel that reads `x`, and writes planes of another size. The positions are NULL for an average, and
+ * a maximum's forward makes them. */
+static lk_status run(const pool_state *state, bool backwards, lk_tensor *x, lk_tensor **positions,
+                     lk_tensor **out) {
+  lk_kernel *kernel = positions ? (backwards ? &max_backward_kernel : &max_kernel)
+                                : (backwards ? &average_backward_kernel : &average_kernel);
+  lk_device *device = x->storage->device;
+  bool channels_last = kernel_takes_channels_last(state, x);
+  lk_pooling sizes = state->sizes;
+  lk_shape shape = x->layout.shape;
+  shape.size[shape.ndim - 2] = backwards ? sizes.rows.input : sizes.rows.output;
+  shape.size[shape.ndim - 1] = backwards ? sizes.columns.input : sizes.columns.output;
+  sizes.channels = channels_last ? shape.size[1] : 1;
+  sizes.planes = channels_last ? shape.size[0] : lk_shape_product(&shape, 0, shape.ndim - 2);
+  LK_AUTO lk_tensor *dense = NULL;
+  LK_AUTO lk_tensor *y = NULL;
+  LK_TRY(lk_tensor_dense_as(x, lk_kernel_dtype(kernel, device, x->dtype), channels_last, &dense));
+  LK_TRY(lk_tensor_new_as(&shape, dense->dtype, device, channels_last, &y));
+  if (positions && !backwards) LK_TRY(lk_tensor_new_as(&shape, LK_INT64, device, channels_last, positions));
+  lk_pooling_arguments arguments = {sizes, lk_tensor_data(backwards ? y : dense),
+                                    lk_tensor_data(backwards ? dense : y),
+                                    positions ? lk_tensor_data(*positions) : NULL};
+  LK_TRY(x->numel > 0 && y->numel > 0 ? lk_kernel_run(kernel, device, y->dtype, &arguments)
+                                      : lk_tensor_fill(y, lk_scalar_integer(0)));
+  LK_TRY(lk_tensor_dense_as(y, x->dtype, state->channels_last, out));
+  (*out)->wants_channels_last = state->channels_last;
+  return LK_OK;
 }
 
-/* Only a maximum saves anything. */
-static lk_status pooling_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
-  const lk_pooling *sizes = node->state;
+/* Only a maximum saves anything. With its positions fixed, it is as linear as an average. */
+static lk_status spread(const lk_node *node, lk_tensor *grad, lk_tensor **out) {
   lk_tensor *positions = node->saved[0];
-  lk_shape shape = with_plane(grad[0], sizes->rows.input, sizes->columns.input);
-  LK_AUTO lk_tensor *g = NULL;
-  LK_TRY(lk_tensor_dense(grad[0], lk_dtype_widened(grad[0]->dtype), &g));
-  if (g->numel == 0) return lk_tensor_zeros(&shape, g->dtype, g->storage->device, &into[0]);
-  LK_TRY(lk_tensor_new(&shape, g->dtype, g->storage->device, &into[0]));
-  return run(positions ? &max_backward_kernel : &average_backward_kernel, sizes, into[0], g, positions);
+  return run(node->state, true, grad, positions ? &positions : NULL, out);
+}
+
+static lk_status flat_planes(lk_tensor *x, lk_tensor **out) {
+  lk_shape shape = x->layout.shape;
+  shape.ndim--;
+  shape.size[shape.ndim - 1] *= shape.size[shape.ndim];
+  return lk_tensor_reshaped(x, &shape, out);
+}
+
+static lk_status pool_again(const lk_node *node, lk_tensor *x, lk_tensor **out) {
+  if (!node->saved[0]) return run(node->state, false, x, NULL, out);
+  LK_AUTO lk_tensor *values = NULL;
+  LK_AUTO lk_tensor *positions = NULL;
+  LK_AUTO lk_tensor *is_inside = NULL;
+  LK_TRY(flat_planes(x, &values));
+  LK_TRY(flat_planes(node->saved[0], &positions));
+  LK_TRY(LK_APPLY(ge, &is_inside, LK_TENSOR(positions), LK_INTEGER(0)));
+  LK_TRY(LK_APPLY(clamp_min, &positions, LK_TENSOR(positions), LK_INTEGER(0)));
+  LK_TRY(lk_gather(values, -1, positions, &values));
+  LK_TRY(LK_APPLY(where, &values, LK_TENSOR(is_inside), LK_TENSOR(values), LK_INTEGER(0)));
+  return lk_tensor_reshaped(values, &node->saved[0]->layout.shape, out);
+}
+
+static lk_status pooling_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  return spread(node, grad[0], &into[0]);
+}
+
+static lk_status pooling_differentiable_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  return lk_node_transpose(node, pool_again, spread, grad[0], &into[0]);
 }
 
 static lk_status pool(const char *name, lk_kernel *kernel, lk_tensor *x, lk_pooling sizes, lk_tensor **out,
                       lk_tensor **positions_out) {
-  static const lk_node_type type = {"pool2d", sizeof(lk_pooling), .backward = pooling_backward};
-  lk_shape shape = with_plane(x, sizes.rows.output, sizes.columns.output);
-  sizes.planes = lk_shape_product(&shape, 0, shape.ndim - 2);
-  LK_AUTO lk_tensor *dense = NULL;
+  static const lk_node_type type = {"pool2d", sizeof(pool_state), .backward = pooling_backward,
+                                    .differentiable_backward = pooling_differentiable_backward};
+  pool_state state = {sizes, lk_tensor_keeps_channels_last(x)};
   LK_AUTO lk_tensor *y = NULL;
   LK_AUTO lk_tensor *positions = NULL;
-  LK_TRY(lk_tensor_dense(x, lk_dtype_widened(x->dtype), &dense));
-  LK_TRY(lk_tensor_new(&shape, dense->dtype, x->storage->device, &y));
-  if (kernel == &max_kernel) LK_TRY(lk_tensor_new(&shape, LK_INT64, x->storage->device, &positions));
-  if (y->numel > 0) LK_TRY(run(kernel, &sizes, dense, y, positions));
-  LK_TRY(lk_tensor_cast(&y, x->dtype));
+  LK_TRY(run(&state, false, x, kernel == &max_kernel ? &positions : NULL, &y));
 
   lk_node *node = NULL;
   LK_TRY(lk_node_record(&type, &x, 1, y, &node));
   if (node) {
     node->name = name;
-    *(lk_pooling *)node->state = sizes;
+    *(pool_state *)node->state = state;
     LK_TRY(lk_node_save(node, 0, positions));
   }
   if (kernel == &max_kernel) LK_TRY(lk_tensor_move(&positions, positions_out));

@@ -90,12 +90,13 @@ function kinds.gpt2_script(_, batch, ...)
 end
 
 function kinds.resnet(variant, batch, side, width, ...)
-  local model = resnet(width, { ... })
+  local channels_last = { memory_format = "channels_last" }
+  local model, inputs = resnet(width, { ... }):to(channels_last), lk.randn({ batch, 3, side, side }):to(channels_last)
   local function loss_of(images, labels)
     local _ <close> = lk.autocast("bfloat16")
     return F.cross_entropy(model(images), labels)
   end
-  return training_step(variant, model, loss_of, lk.randn({ batch, 3, side, side }), lk.randint(0, 1000, { batch }))
+  return training_step(variant, model, loss_of, inputs, lk.randint(0, 1000, { batch }))
 end
 
 ---@param dtype string

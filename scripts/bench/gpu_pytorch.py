@@ -143,7 +143,9 @@ def resnet(variant, batch, side, width, *stages):
         with torch.autocast(device, torch.bfloat16):
             return F.cross_entropy(model(images), labels)
 
-    return training_step(variant, model, loss_of, torch.randn(batch, 3, side, side), torch.randint(1000, (batch,)))
+    model.to(memory_format=torch.channels_last)
+    images = torch.randn(batch, 3, side, side).to(memory_format=torch.channels_last)
+    return training_step(variant, model, loss_of, images, torch.randint(1000, (batch,)))
 
 
 def random(dtype, *shape):

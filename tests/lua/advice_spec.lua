@@ -116,7 +116,7 @@ describe("a name that Lockstep lacks", function()
     for statement, message in pairs({
       ["lk.complex(x, x)"] = "Lockstep has no lk.complex; keep the real",
       ["return F.elu(x)"] = "Lockstep has no F.elu; use lk.where",
-      ["nn.Conv1d(1, 1, 3)"] = "Lockstep has no nn.Conv1d; use nn.Conv2d",
+      ["nn.LazyConv1d(1, 3)"] = "Lockstep has no nn.LazyConv1d; use nn.Conv1d",
       ["optim.RMSprop(layer:parameters())"] = "Lockstep has no optim.RMSprop; write its update",
       ["optim.lr_scheduler.OneCycleLR()"] = "Lockstep has no optim.lr_scheduler.OneCycleLR; use LambdaLR",
       ["dist.init_process_group('gloo')"] = "Lockstep has no dist.init_process_group; leave it out",
@@ -138,7 +138,7 @@ describe("a name that Lockstep lacks", function()
   end)
 
   it("is still nil, and leaves Lua's message for any other nil", function()
-    assert.same({}, { lk.complex, F.elu, nn.Conv1d, lk.ones(1).to_sparse, lk.dist.get_rank })
+    assert.same({}, { lk.complex, F.elu, nn.LazyConv1d, lk.ones(1).to_sparse, lk.dist.get_rank })
     assert.is_false(require("lockstep.check").callable.accepts(nil))
     assert.equal("script.lua:2: attempt to call a nil value (global 'einsum')", failure("einsum()"))
     assert.equal("script.lua:2: attempt to call a nil value (field 'einsum')", failure("local t = {}; t.einsum()"))

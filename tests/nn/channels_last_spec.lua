@@ -42,13 +42,19 @@ describe("a tensor with channels last #device", function()
       broadcast = function(x) return x * column end,
       twice = function(x) return x:exp() + x end,
       in_place = function(x) return (x * 2):relu_() end,
-      joined = function(x) return lk.cat({ x, x }, 2):narrow(2, 2, 3):tanh() end,
+      joined = function(x) return lk.cat({ x, x }, 2):tanh() end,
       dropout = function(x) return F.dropout(x, 0.5) end,
+      normalised = nn.BatchNorm2d(3, { device = target.type }),
+      maxima = nn.MaxPool2d(2),
+      means = nn.AdaptiveAvgPool2d(2),
       convolution = function(x) return F.conv2d(x, other:narrow(3, 1, 2), { padding = 1 }) end,
     }) do
-      local y = fn(images():to(LAST):requires_grad_() * 0.01)
+      local x, gradient = images():to(LAST):requires_grad_() * 0.01, nil
+      x:register_hook(function(arrived) gradient = arrived end)
+      local y = fn(x)
+      y:sin():sum():backward()
       assert(is_last(y), name)
-      y:sum():backward()
+      assert(name == "move" or gradient:permute({ 1, 3, 4, 2 }):is_contiguous(), name .. "'s gradient")
     end
   end)
 

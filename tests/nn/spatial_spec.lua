@@ -42,20 +42,29 @@ end
 
 local function random_convolution(device)
   local groups = pick(1, 1, 1, 2, 8)
+  local axes, transposed = pick(1, 2, 2, 2, 3), math.random(4) == 1
+  local format = math.random(3) == 1 and ({ [2] = "channels_last", [3] = "channels_last_3d" })[axes] or nil
   local inputs, outputs = pick(1, 1, 3, 8, 16, 17), pick(1, 1, 5, 8, 16)
   local x, weight = { math.random(3), groups * inputs }, { groups * outputs, inputs }
   local options, words = { groups = groups, stride = {}, padding = {}, dilation = {} }, {}
-  for axis = 1, 2 do
+  for axis = 1, axes do
     local taps, dilation, padding = pick(1, 1, 2, 3, 3, 5), pick(1, 1, 1, 2, 3), pick(0, 0, 1, 1, 2, 6)
-    x[2 + axis] = math.max(1, (taps - 1) * dilation + 1 - 2 * padding) + math.random(0, 9)
+    x[2 + axis] = math.max(1, (taps - 1) * dilation + 1 - 2 * padding) + math.random(0, axes == 3 and 2 or 9)
+    if transposed or axes == 3 then
+      taps, padding = math.min(taps, 2), math.min(padding, axes == 3 and 1 or 2)
+      x[2 + axis] = math.random(2, 4) + (transposed and 2 * padding or dilation)
+    end
     weight[2 + axis] = taps
     options.stride[axis], options.padding[axis], options.dilation[axis] = pick(1, 1, 2, 4), padding, dilation
     words[axis] = ("stride %d, padding %d, dilation %d"):format(options.stride[axis], padding, dilation)
   end
-  local title = ("%s by %s: %s"):format(table.concat(x, "x"), table.concat(weight, "x"), table.concat(words, "; "))
+  local name = (transposed and "conv_transpose%dd" or "conv%dd"):format(axes)
+  x[2] = transposed and weight[1] or x[2]
+  local title = ("%s of %s by %s in %s: %s"):format(name, table.concat(x, "x"), table.concat(weight, "x"), format,
+    table.concat(words, "; "))
   agrees_with_float64(function(a, b, bias)
-    return F.conv2d(a, b, bias, options)
-  end, { whole(x), whole(weight), whole({ weight[1] }) }, "float32", device, title)
+    return F[name](a:to({ memory_format = a.dtype == "float32" and format or "preserve_format" }), b, bias, options)
+  end, { whole(x), whole(weight), whole({ groups * (transposed and inputs or outputs) }) }, "float32", device, title)
 end
 
 local function every_dtype_agrees()
@@ -200,11 +209,16 @@ describe("the layers for images", function()
     assert.same({ { 64, 4, 3, 2 }, { 64 } }, { layer.weight.shape, layer.bias.shape })
     expect.close(1, layer.weight:abs():max() * math.sqrt(4 * 3 * 2), 0.01)
     assert.is_nil(nn.Conv2d(1, 1, 1, { bias = false }).bias)
+    local transposed = nn.ConvTranspose1d(64, 8, 5, { groups = 2 })
+    assert.same({ { 64, 4, 5 }, { 8 } }, { transposed.weight.shape, transposed.bias.shape })
+    expect.close(1, transposed.weight:abs():max() * math.sqrt(4 * 5), 0.01)
   end)
 
   it("show the settings that were changed", function()
     assert.equal("Conv2d(1, 2, kernel_size = {3, 1}, padding = same, bias = false)",
       tostring(nn.Conv2d(1, 2, { 3, 1 }, { padding = "same", bias = false })))
+    assert.equal("ConvTranspose3d(1, 2, kernel_size = {3, 1, 1}, stride = 2, output_padding = 1, dilation = 2)",
+      tostring(nn.ConvTranspose3d(1, 2, { 3, 1, 1 }, 2, 0, 1, { dilation = 2 })))
     assert.equal("MaxPool2d(kernel_size = 2, ceil_mode = true)", tostring(nn.MaxPool2d(2, { ceil_mode = true })))
   end)
 
@@ -216,6 +230,10 @@ describe("the layers for images", function()
     expect.raises(function() nn.MaxPool2d(2, { strides = 1 }) end, "strides", "stride")
     expect.raises(function() nn.Conv2d(1, 4, 3)(x) end, "has 3 channels", "needs 1")
     expect.raises(function() nn.Conv2d(3, 4, { 1, 5 })(x) end, "spans 5 columns", "only 4")
+    expect.raises(function() nn.Conv1d(3, 4, 3)(x) end, "expected shape [batch, channels, length]")
+    expect.raises(function() nn.Conv3d(3, 4, { 3, 3 }) end, "Conv3d", "a positive integer or three of them")
+    expect.raises(function() nn.ConvTranspose2d(3, 4, 3, 2)(x, { 9, 11 }) end, "from 9 to 10, but output_size has 11")
+    expect.raises(function() F.conv_transpose2d(x, x[1]:unsqueeze(2), { padding = 4 }) end, "width of the result")
     expect.raises(function() F.avg_pool2d(x, 2, { padding = 2 }) end, "at most half of kernel_size")
   end)
 

@@ -47,9 +47,8 @@ prelu = use lk.where(x:gt(0), x, weight * x)
 glu = use a * b:sigmoid(), on the halves from x:chunk(2, dim)
 logsigmoid = use -F.softplus(-x)
 softsign = use x / (1 + x:abs())
-conv1d = use F.conv2d on x:unsqueeze(3) and weight:unsqueeze(3)
 max_pool1d avg_pool1d adaptive_avg_pool1d = use the 2d function on x:unsqueeze(3)
-conv3d conv_transpose1d conv_transpose2d max_pool3d avg_pool3d = only plain convolution and pooling in 2d are offered
+max_pool3d avg_pool3d = only pooling in 2d is offered
 interpolate upsample = to enlarge by a whole factor, use repeat_interleave on each dimension
 group_norm instance_norm = use F.layer_norm on a view with one row for each group
 kl_div = for a target above 0, use (target * (target:log() - input)):sum() / #input
@@ -57,10 +56,9 @@ huber_loss = use delta * F.smooth_l1_loss(input, target, { beta = delta })
 multi_head_attention_forward = use F.scaled_dot_product_attention
 ]],
   ["nn."] = [[
-Conv1d = use nn.Conv2d with a kernel of { 1, k }, on x:unsqueeze(3)
 MaxPool1d AvgPool1d AdaptiveAvgPool1d = use the 2d layer with a size of { 1, k }, on x:unsqueeze(3)
-Conv3d ConvTranspose1d ConvTranspose2d MaxPool3d AvgPool3d = only plain convolution and pooling in 2d are offered
-BatchNorm3d = use nn.BatchNorm1d on x:flatten(3)
+MaxPool3d AvgPool3d = only pooling in 2d is offered
+LazyConv1d LazyConv2d LazyConv3d = use nn.Conv1d, nn.Conv2d or nn.Conv3d, and give in_channels
 GroupNorm InstanceNorm1d InstanceNorm2d = use F.layer_norm on a view with one row for each group
 MultiheadAttention Transformer TransformerEncoder TransformerEncoderLayer = use F.scaled_dot_product_attention
 TransformerDecoder TransformerDecoderLayer = use F.scaled_dot_product_attention
