@@ -1,6 +1,6 @@
 #include "ops/pad.h"
 
-#include "autograd/graph.h"
+#include "autograd/differentiable.h"
 #include "ops/copy.h"
 #include "ops/create.h"
 #include "ops/index.h"
@@ -77,12 +77,25 @@ static lk_status surround(lk_tensor *x, const margins *pad, int sign, lk_scalar 
   return lk_tensor_copy(middle, kept);
 }
 
+static lk_status add_margins(const lk_node *node, lk_tensor *x, lk_tensor **out) {
+  return surround(x, node->state, 1, lk_scalar_integer(0), out);
+}
+
+static lk_status remove_margins(const lk_node *node, lk_tensor *x, lk_tensor **out) {
+  return surround(x, node->state, -1, lk_scalar_integer(0), out);
+}
+
 static lk_status constant_backward(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
-  return surround(grad[0], node->state, -1, lk_scalar_integer(0), &into[0]);
+  return remove_margins(node, grad[0], &into[0]);
+}
+
+static lk_status constant_differentiable(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  return lk_node_transpose(node, add_margins, remove_margins, grad[0], &into[0]);
 }
 
 static lk_status pad_with_constant(lk_tensor *x, const margins *pad, lk_scalar value, lk_tensor **out) {
-  static const lk_node_type type = {"pad", sizeof *pad, .backward = constant_backward};
+  static const lk_node_type type = {"pad", sizeof *pad, .backward = constant_backward,
+                                    .differentiable_backward = constant_differentiable};
   LK_AUTO lk_tensor *y = NULL;
   lk_node *node = NULL;
   LK_TRY(surround(x, pad, 1, value, &y));

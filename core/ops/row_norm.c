@@ -1,9 +1,9 @@
 #include "ops/row_norm.h"
 
-#include "autograd/graph.h"
 #include "kernels/row_norm.h"
 #include "ops/arithmetic.h"
 #include "ops/autocast.h"
+#include "ops/differentiable.h"
 #include "tensor/copy.h"
 
 #include <float.h>
@@ -115,6 +115,27 @@ static lk_status norm_backward(lk_node *node, lk_tensor *const *grad, lk_tensor 
   return LK_OK;
 }
 
+static lk_status norm_differentiable(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  const norm *how = node->state;
+  bool adds = node->output_count > SUM, wants_x = lk_node_wants(node, INPUT) || lk_node_wants(node, ADDEND);
+  LK_AUTO lk_tensor *x = NULL;
+  LK_AUTO lk_tensor *weight = NULL;
+  LK_TRY(adds ? lk_node_output(node, SUM, node->saved[INPUT], &x)
+              : lk_node_input(node, INPUT, node->saved[INPUT], &x));
+  LK_TRY(lk_node_input(node, WEIGHT, node->saved[WEIGHT], &weight));
+  if (grad[RESULT]) {
+    lk_row_norm_call call = {x, weight, how->shape.ndim, how->centred, how->eps};
+    LK_TRY(lk_row_norm_gradients(&call, grad[RESULT], wants_x ? &into[INPUT] : NULL,
+                                 lk_node_wants(node, WEIGHT) ? &into[WEIGHT] : NULL));
+    lk_tensor_share(grad[RESULT], &into[BIAS]);
+  }
+  if (adds && grad[SUM] && wants_x) {
+    LK_TRY(into[INPUT] ? LK_APPLY(add, &into[INPUT], LK_TENSOR(into[INPUT]), LK_TENSOR(grad[SUM]))
+                       : lk_tensor_share(grad[SUM], &into[INPUT]));
+  }
+  return lk_tensor_share(into[INPUT], &into[ADDEND]);
+}
+
 static lk_status check_parameter(const char *name, const lk_tensor *parameter, const lk_tensor *x,
                                  const lk_shape *shape) {
   if (!parameter) return LK_OK;
@@ -147,7 +168,8 @@ static lk_status check(const norm *how, lk_tensor *const inputs[INPUT_COUNT]) {
 
 static lk_status record(const norm *how, lk_tensor *const inputs[INPUT_COUNT], lk_tensor *statistics,
                         lk_tensor *y, lk_tensor *sum) {
-  static const lk_node_type type = {"layer_norm", sizeof(norm), .backward = norm_backward};
+  static const lk_node_type type = {"layer_norm", sizeof(norm), .backward = norm_backward,
+                                    .differentiable_backward = norm_differentiable};
   if (!lk_graph_needed(inputs, INPUT_COUNT)) return LK_OK;
   lk_node *node = NULL;
   LK_TRY(lk_node_new(&type, inputs, INPUT_COUNT, sum ? 2 : 1, &node));

@@ -35,10 +35,10 @@ end
 ---@return { remove: fun() }
 function Tensor:register_hook(hook)
   check.argument("register_hook", "the hook", hook, check.func)
-  local function without_grad(grad)
-    return scope.in_backward(hook, grad)
+  local function call(grad, creates_graph)
+    return (creates_graph and scope.in_graph_backward or scope.in_backward)(hook, grad)
   end
-  local remove, changes = core.add_hook(self, without_grad), self.is_leaf and 1 or 0
+  local remove, changes = core.add_hook(self, call), self.is_leaf and 1 or 0
   current.hook_changes = current.hook_changes + changes
   return {
     remove = function()
