@@ -161,7 +161,7 @@ static size_t release_an_unused_region(lk_arena *arena) {
   free(region->absent);
   size_t bytes = region->size - region->absent_count * GRANULE;
   arena->reserved -= bytes;
-  ASAN_UNPOISON_MEMORY_REGION(region->data, region->size);
+  if (arena->device->table->host_memory) ASAN_UNPOISON_MEMORY_REGION(region->data, region->size);
   arena->device->table->release(arena->device, region->data, region->size);
   return bytes;
 }

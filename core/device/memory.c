@@ -150,6 +150,15 @@ static void add_slack(lk_device *device, int kind, size_t size) {
 
 /* Blocks */
 
+/* Tells AddressSanitizer that only the first `usable` bytes of the block may be touched. */
+static void expose(lk_device *device, const lk_block *block, size_t usable, bool is_in_graph) {
+  if (RED_ZONE == 0) return;
+  if (device->table->expose) device->table->expose(device, block->data, block->size, usable, is_in_graph);
+  if (!device->table->host_memory) return;
+  ASAN_POISON_MEMORY_REGION(block->data, block->size);
+  ASAN_UNPOISON_MEMORY_REGION(block->data, usable);
+}
+
 static lk_status obtain(lk_device *device, size_t bytes, lk_block **out) {
   lk_allocator *allocator = device->allocator;
   size_t size = (LK_MAX(bytes, 1) + RED_ZONE + allocator->alignment - 1) & ~(allocator->alignment - 1);
@@ -203,8 +212,7 @@ lk_status lk_block_acquire(lk_device *device, size_t bytes, lk_block **out) {
   block->bytes = bytes;
   block->pool = allocator->open_pool;
   if (block->pool) block->pool->lent++;
-  ASAN_POISON_MEMORY_REGION(block->data, block->size);
-  ASAN_UNPOISON_MEMORY_REGION(block->data, bytes);
+  expose(device, block, bytes, block->pool);
   allocator->live.now += bytes;
   allocator->peak = LK_MAX(allocator->peak, allocator->live.now);
   if (block->region->absent_count > 0) lk_arena_note_use(block);
@@ -227,9 +235,9 @@ void lk_block_release(lk_device *device, lk_block *block) {
   if (!block) return;
   lk_allocator *allocator = device->allocator;
   lk_arena *arena = block->region->arena;
-  ASAN_POISON_MEMORY_REGION(block->data, block->size);
   allocator->live.now -= block->bytes;
   lk_block_pool *pool = keeper_of(allocator, block);
+  expose(device, block, 0, pool && pool == allocator->open_pool);
   if (pool) allocator->pooled += block->size;
   lk_free_list_add(pool ? &pool->free[arena - allocator->arenas] : &arena->free, block);
 }

@@ -29,6 +29,10 @@ typedef struct lk_device_table {
    * The second gives back whole pages of one, which lose their contents and return when they are touched. */
   lk_status (*extend)(lk_device *device, void *data, size_t bytes, size_t new_bytes);
   void (*discard)(lk_device *device, void *data, size_t bytes);
+  /* This is NULL except in the simulator under AddressSanitizer. It says that work queued from now on may
+   * touch only the first `usable` bytes of a block. `is_in_graph` says that the graph being captured owns the
+   * block. */
+  void (*expose)(lk_device *device, void *data, size_t size, size_t usable, bool is_in_graph);
 
   lk_status (*stream_create)(lk_device *device, bool urgent, lk_stream **out);
   lk_status (*stream_wait)(lk_device *device, lk_stream *stream, lk_event *event);

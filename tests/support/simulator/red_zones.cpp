@@ -37,7 +37,7 @@ void do_next(Stream *stream, const std::function<void()> &action) {
   riders.actions->push_back(action);
 }
 
-[[maybe_unused]] void expose(lk_device *device, void *data, size_t size, size_t usable, bool is_pooled) {
+[[maybe_unused]] void expose(lk_device *device, void *data, size_t size, size_t usable, bool is_in_graph) {
   if (counting::is_on()) return;
   Call call;
   auto *stream = reinterpret_cast<Stream *>(device->compute);
@@ -45,7 +45,7 @@ void do_next(Stream *stream, const std::function<void()> &action) {
     ASAN_POISON_MEMORY_REGION(data, size);
     ASAN_UNPOISON_MEMORY_REGION(data, usable);
   };
-  if (is_pooled && is_capturing(stream))
+  if (is_in_graph && is_capturing(stream))
     capture_node(stream, [action](Stream *lane) { do_next(lane, action); });
   else
     do_next(stream, action);
