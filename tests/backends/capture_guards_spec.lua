@@ -256,6 +256,34 @@ describe("lk.capture #device", function()
     end) <= 6)
   end)
 
+  on_cuda("puts no copy in the place of what an assigned table holds from outside", function()
+    local weight, settings, summary = nn.Parameter(lk.ones({}, { device = "cuda" })), {}, nil
+    for _, held in ipairs({ weight, settings }) do
+      local step = lk.capture(function() summary = { weight * 2, held } end)
+      for _ = 1, 5 do
+        step()
+        assert.is_true(rawequal(held, summary[2]))
+        summary = nil
+      end
+    end
+  end)
+
+  on_cuda("misses no read while the script is interrupted", function()
+    job.on_ranks(1, function(_, _, device)
+      local one, settings = lk.ones({}, { device = device }), { a = { b = { gain = 0 } } }
+      -- This is the signal with which the shell and the watchdog reach a script.
+      os.execute("(while kill -URG $PPID; do :; done) >/dev/null 2>&1 &")
+      for round = 1, 100 do
+        local step, count_runs = capture.counted(function() return one * settings.a.b.gain end)
+        for call = 1, 4 do
+          settings.a.b.gain = call < 4 and round or -round
+          expect.equal(settings.a.b.gain, step())
+        end
+        assert.equal(3, count_runs())
+      end
+    end)
+  end)
+
   on_cuda("keeps right a list that the function adds to, and the result before the last", function()
     capture.compare(function(wrap)
       local losses, seen, last, before_last = {}, {}, nil, nil

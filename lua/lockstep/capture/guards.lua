@@ -196,6 +196,31 @@ function Guards:settle_warm_up()
   end
 end
 
+--- Returns whether a copy would do for a value that the call has made. It would not for a closure or a tensor that
+--- collects a gradient, nor for a table that holds one of those, or a table or tensor from before the call.
+---@param value any
+---@param known table<any, any>
+---@param seen table<table, true>
+---@return boolean
+local function can_be_copied(value, known, seen)
+  if type(value) == "function" then
+    return known[value] ~= nil
+  elseif core.is_tensor(value) then
+    return not known[value] and not core.is_freed(value) and not (value.requires_grad and value.is_leaf)
+  elseif type(value) ~= "table" or seen[value] then
+    return true
+  elseif known[value] then
+    return false
+  end
+  seen[value] = true
+  for _, entry in next, value do
+    if not can_be_copied(entry, known, seen) then
+      return false
+    end
+  end
+  return true
+end
+
 ---@class lk.Assignment: lk.Change
 ---@field set fun(value: any)
 ---@field is_made boolean whether the call made the new value, so that each replay must assign a copy of it
@@ -213,11 +238,10 @@ function Guards:settle(known)
   end
   for _, assignment in ipairs(assignments) do
     local old, new, form = assignment.old, assignment.new, form_of(assignment.new)
-    assignment.is_made = not known[new] and (type(new) == "table" or form == "live")
+    assignment.is_made = not known[new] and (type(new) == "table" or type(new) == "function" or form == "live")
     assignment.replaces_tensor = form ~= nil and core.is_tensor(old)
-    local is_new_leaf = assignment.is_made and form and new.requires_grad and new.is_leaf
-    if is_new_leaf or type(new) == "function" and not known[new] then -- no copy would do for either
-      self:give_up("it assigns a new %s to %s", form and "leaf tensor" or "function", assignment.name)
+    if assignment.is_made and not can_be_copied(new, known, {}) then
+      self:give_up("it gives %s a new value of which a replay could make no copy", assignment.name)
       assignment.is_made = false
     elseif assignment.replaces_tensor and not known[new] and not moved[old] then
       assignment.ignore()
