@@ -93,18 +93,18 @@ describe("the first-use check #device #simulator", function()
 
   on_simulator("stays out of a graph, and leaves an earlier fault to the script's next wait", function()
     job.on_ranks(1, function()
-      local x, calls = lk.ones({ 2, 2 }, { device = "cuda" }), 0
+      local x = lk.ones({ 2, 2 }, { device = "cuda" })
       x:index_select(1, lk.tensor({ 5 }, { dtype = "int64", device = "cuda" }))
       x:double():matmul(x:double())
       expect.raises(lk.synchronize, "an earlier indexing op")
-      local step = lk.capture(function(input)
-        calls = calls + 1
-        return calls == 1 and input * 2 or input:matmul(input) -- the first product comes while capturing
+      local step, count_runs
+      step, count_runs = require("backends.capture").counted(function(input)
+        return count_runs() == 1 and input * 2 or input:matmul(input) -- the first product comes while capturing
       end)
       for _ = 1, 5 do
         expect.equal(x * 2, step(x))
       end
-      assert(calls < 5, "it was never replayed")
+      assert(count_runs() < 5, "it was never replayed")
     end)
   end)
 end)
