@@ -218,15 +218,38 @@ lk_status lk_linspace(double start, double stop, int64_t count, lk_dtype dtype, 
                                                                           out);
 }
 
+/* Reads the first two arguments. A tensor among them decides the device, unless an option does. */
+static lk_status read_ends(const lk_value *in, const lk_value options[3], double ends[2],
+                           lk_device **device) {
+  *device = lk_device_cpu();
+  for (int i = 0; i < 2; i++) {
+    LK_TRY(lk_number_read(&in[i], &ends[i]));
+    if (in[i].is_tensor && *device == lk_device_cpu()) *device = in[i].tensor->storage->device;
+  }
+  *device = device_option(options, *device);
+  return LK_OK;
+}
+
 LK_OP(linspace, "number|tensor start, number|tensor stop, integer steps" LK_CREATION_OPTIONS,
       "Evenly spaced values, both ends included.") {
   double ends[2] = {0};
-  lk_device *device = lk_device_cpu();
-  for (int i = 0; i < 2; i++) {
-    LK_TRY(lk_number_read(&in[i], &ends[i]));
-    if (in[i].is_tensor && device == lk_device_cpu()) device = in[i].tensor->storage->device;
-  }
-  LK_TRY(lk_linspace(ends[0], ends[1], in[2].integer, dtype_option(in + 3, LK_FLOAT32),
-                     device_option(in + 3, device), &out->tensor));
+  lk_device *device = NULL;
+  LK_TRY(read_ends(in, in + 3, ends, &device));
+  LK_TRY(
+      lk_linspace(ends[0], ends[1], in[2].integer, dtype_option(in + 3, LK_FLOAT32), device, &out->tensor));
   return lk_tensor_set_requires_grad(out->tensor, in[5].flag);
+}
+
+LK_OP(logspace,
+      "number|tensor start, number|tensor stop, integer steps, number base = 10" LK_CREATION_OPTIONS,
+      "base to the power of each value of linspace.") {
+  double ends[2] = {0};
+  lk_device *device = NULL;
+  LK_TRY(read_ends(in, in + 4, ends, &device));
+  lk_dtype dtype = dtype_option(in + 4, LK_FLOAT32);
+  for (int i = 0; i < 2 && !lk_dtype_is_floating(dtype); i++) ends[i] = trunc(ends[i]);
+  LK_TRY(lk_linspace(ends[0], ends[1], in[2].integer, LK_FLOAT64, device, &out->tensor));
+  LK_TRY(LK_APPLY(pow, &out->tensor, LK_REAL(in[3].number), LK_TENSOR(out->tensor)));
+  LK_TRY(lk_tensor_cast(&out->tensor, dtype));
+  return lk_tensor_set_requires_grad(out->tensor, in[6].flag);
 }

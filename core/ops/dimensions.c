@@ -114,8 +114,8 @@ static lk_status split_at(lk_tensor *x, int dim, lk_sizes cuts, lk_tensor_list *
   return LK_OK;
 }
 
-LK_OP(tensor_split, "tensor x, sizes|tensor indices_or_sections, index dim = 1 -> tensors",
-      "That many parts of nearly equal size or, given a list, the parts that end after those positions.") {
+LK_OP(tensor_split, "tensor x, cuts|tensor indices_or_sections, index dim = 1 -> tensors",
+      "That many parts of nearly equal size or, given a list, the parts that start at those positions.") {
   int dim = 0;
   LK_TRY(lk_shape_real_dim(&in[0].tensor->layout.shape, in[2].index, &dim));
   if (!in[1].is_tensor) return split_at(in[0].tensor, dim, in[1].sizes, &out->list);
@@ -127,4 +127,30 @@ LK_OP(tensor_split, "tensor x, sizes|tensor indices_or_sections, index dim = 1 -
   LK_TRY(lk_tensor_duplicate(cuts, LK_INT64, lk_device_cpu(), &host));
   return split_at(in[0].tensor, dim, (lk_sizes){lk_tensor_data(host), host->numel, lk_tensor_ndim(host) == 1},
                   &out->list);
+}
+
+static lk_status split_exactly(lk_tensor *x, int64_t dim, lk_sizes cuts, lk_tensor_list *out) {
+  int along = 0;
+  LK_TRY(lk_shape_real_dim(&x->layout.shape, dim, &along));
+  LK_REQUIRE(cuts.is_list || cuts.size[0] < 1 || lk_tensor_size(x, along) % cuts.size[0] == 0,
+             "dimension %d of shape %s cannot be cut into %lld equal parts; use tensor_split", along + 1,
+             LK_SHAPE_TEXT(&x->layout.shape), (long long)cuts.size[0]);
+  return split_at(x, along, cuts, out);
+}
+
+#define SPLITTING "tensor x, cuts indices_or_sections -> tensors"
+
+LK_OP(hsplit, SPLITTING,
+      "tensor_split along dimension 2, or along a vector. A number of parts must divide it.") {
+  return split_exactly(in[0].tensor, lk_tensor_ndim(in[0].tensor) > 1, in[1].sizes, &out->list);
+}
+
+LK_OP(vsplit, SPLITTING, "hsplit, along dimension 1 of at least two.") {
+  LK_REQUIRE(lk_tensor_ndim(in[0].tensor) >= 2, "expected at least 2 dimensions, got shape %s",
+             LK_SHAPE_TEXT(&in[0].tensor->layout.shape));
+  return split_exactly(in[0].tensor, 0, in[1].sizes, &out->list);
+}
+
+LK_OP(dsplit, SPLITTING, "hsplit, along dimension 3.") {
+  return split_exactly(in[0].tensor, 2, in[1].sizes, &out->list);
 }

@@ -18,6 +18,8 @@ require("lockstep.tensor")
 ---@field data lk.data
 ---@field autograd lk.autograd
 ---@field console lk.console
+---@field linalg lk.linalg
+---@field special lk.special
 ---@field backends lk.backends
 local lk = {
   version = core.version_string,
@@ -103,6 +105,29 @@ function lk.as_tensor(data, options)
   return data:to(given.dtype or data.dtype, given.device or data.device)
 end
 
+--- The sums of products over the last `dims` dimensions of a and the first of b, or over two lists of dimensions.
+---@usage lk.tensordot(a, b, dims = 2)
+---@param a lk.Tensor
+---@param b lk.Tensor
+---@return lk.Tensor
+function lk.tensordot(a, b, ...)
+  return require("lockstep.tensordot")(a, b, ...)
+end
+
+--- The shape to which tensors of these shapes broadcast.
+---@usage lk.broadcast_shapes(shape, ...)
+---@param ... integer[]
+---@return integer[]
+function lk.broadcast_shapes(...)
+  local point = lk.zeros({})
+  local views = { point }
+  for i = 1, select("#", ...) do
+    local shape = select(i, ...)
+    views[i + 1] = point:expand(check.argument("broadcast_shapes", "each shape", shape, check.list))
+  end
+  return lk.broadcast_tensors(views)[1].shape
+end
+
 --- Restarts this rank's random stream. Under the lockstep program it seeds math.random too.
 ---@param seed integer
 function lk.manual_seed(seed)
@@ -182,7 +207,17 @@ lk.inf, lk.nan, lk.pi, lk.e = math.huge, 0 / 0, math.pi, math.exp(1)
 
 lk.pairs = require("lockstep.pairs")
 
-local PARTS = { nn = true, optim = true, dist = true, data = true, autograd = true, console = true, backends = true }
+local PARTS = {
+  nn = true,
+  optim = true,
+  dist = true,
+  data = true,
+  autograd = true,
+  console = true,
+  backends = true,
+  linalg = true,
+  special = true,
+}
 
 -- PyTorch's other dtypes give their names too, so that the function which gets one refuses it.
 local ABSENT_DTYPES = {}

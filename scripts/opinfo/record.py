@@ -186,7 +186,7 @@ def record_call(info, sample, archive):
         for kind, rounded, exact in zip(("results", "gradients"), (results, gradients), observe(function, *wide)):
             for entry, low, high in zip(call[kind], rounded, exact):
                 if torch.is_tensor(low) and low.is_floating_point() and low.shape == high.shape:
-                    slack = max(2 * torch.finfo(low.dtype).eps, 1e-5)
+                    slack = max(2 * torch.finfo(low.dtype).eps, 1e-10 if low.dtype == torch.float64 else 1e-5)
                     if not call["is_random"] and not low.double().allclose(high.double(), slack, slack, True):
                         entry["exact"] = archive.add(high)
     return call

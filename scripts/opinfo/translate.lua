@@ -19,17 +19,15 @@ end
 local POSITIONS = set_of("dim dims dim0 dim1 dim2 start_dim end_dim dimension axis source destination dims_self "
   .. "dims_other index indices start")
 
---- PyTorch also calls these parameters `dims`, though they are counts.
+--- Some of those names also stand for counts, and for the start of a range of values.
 ---@param op string
 ---@param name string
 ---@param value any
 ---@return boolean
 local function is_position(op, name, value)
-  if name == "dims" and (op == "tile" or op == "repeat" or op == "tensordot" and type(value) == "number") then
-    return false
-  end
-  -- The start of a range of values is no position.
-  return POSITIONS[name] and not (name == "start" and (op == "arange" or op:find("space$")))
+  local is_count = name == "dims" and (op == "tile" or op == "repeat")
+    or type(value) == "number" and (name == "indices" or op == "tensordot")
+  return POSITIONS[name] and not is_count and not (name == "start" and (op == "arange" or op:find("space$")))
 end
 
 --- A Python slice as a range, which includes both ends.

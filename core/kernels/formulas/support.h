@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/macros.h"
+#include "kernels/formulas/special.h"
 
 #include <stdint.h>
 

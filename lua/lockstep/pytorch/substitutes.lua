@@ -2,18 +2,14 @@
 --- " = ", then the advice. A name that Lockstep has under another prefix needs no line, since it is found by looking.
 
 local TENSOR_OPS = [[
-tensordot = use lk.einsum
-mv inner = use matmul
-kthvalue = use sort or topk
-hstack vstack = use lk.cat
-fmod = use a - (a / b):trunc() * b; % takes the sign of b
+as_strided = use unfold for windows, or diagonal, expand and permute
 complex polar view_as_complex = keep the real and imaginary parts in two tensors
 to_sparse sparse_coo_tensor = tensors are always dense; index_add sums values at indices
 ]]
 
 local TEXTS = {
   ["lk."] = TENSOR_OPS .. [[
-as_tensor Tensor FloatTensor LongTensor = use lk.tensor(data, { dtype = ... })
+Tensor FloatTensor LongTensor = use lk.tensor(data, { dtype = ... })
 from_numpy = save the array with numpy.save, and use lk.data.read_npy
 device = a device is a string, such as "cuda:0", and dist.device() is this rank's
 cuda = use lk.device_count("cuda"), lk.synchronize, lk.memory_stats and lk.empty_cache
@@ -26,11 +22,16 @@ set_grad_enabled = use lk.no_grad or lk.enable_grad
 seed = use lk.manual_seed
 set_default_dtype set_default_device = give dtype and device to each call, or use module:to
 use_deterministic_algorithms = leave it out, since there is nothing to switch
-linalg = x:norm and matmul are all the linear algebra that there is
+]],
+  ["lk.linalg."] = [[
+solve = for small matrices, use lk.linalg.inv(a):matmul(b)
+cholesky det eig eigh lstsq lu pinv qr slogdet svd svdvals = there are no decompositions of matrices
+multi_dot = use matmul, or lk.einsum
 ]],
   ["Tensor:"] = TENSOR_OPS .. [[
 numpy = use x:tolist(), or lk.data.write_npy
 type astype = use x:to(dtype), and x.dtype to read it
+dist = use (x - y):norm(p)
 pin_memory share_memory_ = leave it out
 detach_ = use x = x:detach()
 get_device is_cuda = read x.device
