@@ -2,10 +2,13 @@
 #include "ddp/state.h"
 
 #include "base/first_failure.h"
+#include "device/capturing.h"
 #include "tensor/copy.h"
 
 /* Gradients move with their slots. If allocation fails, the old layout stays. */
 static lk_status lay_out(lk_reducer *reducer, const int *order) {
+  /* A replay would copy the gradients again, from buckets that are gone by then. */
+  LK_TRY(lk_capture_interrupt("DDP had to make its buckets"));
   bool is_first = reducer->layout.bucket_count == 0;
   for (int i = 0; i < reducer->count && !is_first; i++)
     LK_TRY(lk_reducer_check_slot(reducer, &reducer->params[i]));

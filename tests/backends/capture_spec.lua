@@ -308,6 +308,24 @@ describe("lk.capture on a GPU #device", function()
     assert.equal(before, held())
   end)
 
+  on_cuda("replays no call that moves a wrapper's gradients to new buckets", function()
+    assert.equal(6, capture.compare(function(wrap)
+      local ddp, results = nn.DDP(capture.model(device)), {}
+      local x, y = capture.batch(1, device)
+      F.cross_entropy(ddp(x), y):backward()
+      local rearrange = wrap(function()
+        ddp:set_layout({ "3.bias" })
+        return x * 2
+      end)
+      for i = 1, 6 do
+        rearrange()
+        local others = { x * 7, x * 7, x * 7, x * 7 } -- these take the memory of the old buckets
+        results[i] = { ddp.module[1].weight.grad:clone(), others }
+      end
+      return results
+    end))
+  end)
+
   on_simulator("refuses a second GPU #simulator", function()
     local x = lk.ones({}, { device = device })
     expect.raises(lk.capture(function() x:to("cuda:1") end), "must keep to one GPU, but this used cuda:0 and cuda:1")
