@@ -40,10 +40,14 @@ static lk_status rounded_values(lk_tensor *x, lk_tensor **out) {
 
 lk_status lk_round_for_autocast(lk_tensor *x, lk_tensor **out) {
   lk_device *device = x->storage->device;
-  if (x->dtype != LK_FLOAT32 || lk_tensor_keeps_channels_last(x)) return lk_to(x, LK_BFLOAT16, device, out);
+  /* A filter of one tap is in both formats at once, so it can have a rounded copy too. */
+  bool channels_last = lk_tensor_keeps_channels_last(x);
+  if (x->dtype != LK_FLOAT32 || (channels_last && !lk_tensor_is_contiguous(x)))
+    return lk_to(x, LK_BFLOAT16, device, out);
   LK_AUTO lk_tensor *rounded = NULL;
   lk_node *node = NULL;
   LK_TRY(rounded_values(x, &rounded));
+  rounded->wants_channels_last = channels_last;
   LK_TRY(lk_node_record(&rounding_type, &x, 1, rounded, &node));
   return lk_tensor_move(&rounded, out);
 }

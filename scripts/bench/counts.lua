@@ -7,13 +7,16 @@ local lk = require("lockstep")
 
 ---@class bench.Count
 ---@field launches integer kernels, library calls, memsets, copies and collectives
----@field bytes integer read and written outside products, attention and collectives
+---@field bytes integer read and written outside products, convolutions, attention and collectives
 ---@field cudaMalloc integer calls
 ---@field cudaFree integer calls
 ---@field rows table<string, bench.CountRow> by the kernel's name
 ---@field unknown string[] kernels whose bytes should be in `bytes`, but for which the simulator has no rule
 
-local EXEMPT = { matmul = true, fused_matmul = true, attention = true, attention_backward = true, collective = true }
+local EXEMPT = {}
+for name in ("matmul fused_matmul convolution attention attention_backward collective"):gmatch("%S+") do
+  EXEMPT[name] = true
+end
 
 local counts = {}
 

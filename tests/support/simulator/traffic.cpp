@@ -1,11 +1,13 @@
 #include "traffic.hpp"
 
+#include "kernels/channel.h"
 #include "kernels/clip.h"
 #include "kernels/create.h"
 #include "kernels/digest.h"
 #include "kernels/index.h"
 #include "kernels/loss.h"
 #include "kernels/optimizer.h"
+#include "kernels/pooling.h"
 #include "kernels/random.h"
 #include "kernels/row_norm.h"
 #include "kernels/softmax.h"
@@ -116,6 +118,21 @@ int64_t find_nonfinite(lk_dtype, const lk_finite_arguments &p) {
   return bytes;
 }
 
+int64_t channel_sums(lk_dtype dtype, const lk_channel_sums_arguments &p) {
+  return p.sizes.outer * p.sizes.channels * p.sizes.inner * bytes_in(dtype) * (p.of_gradient ? 2 : 1);
+}
+
+int64_t channel_affine(lk_dtype dtype, const lk_channel_affine_arguments &p) {
+  return p.sizes.outer * p.sizes.channels * p.sizes.inner * bytes_in(dtype) * (p.addend ? 3 : 2);
+}
+
+int64_t pooling(lk_dtype dtype, const lk_pooling_arguments &p) {
+  const lk_pooling &s = p.sizes;
+  int64_t output = bytes_in(dtype) + if_given(p.positions, bytes_in(LK_INT64));
+  return s.planes * s.channels *
+         (s.rows.input * s.columns.input * bytes_in(dtype) + s.rows.output * s.columns.output * output);
+}
+
 using Rule = int64_t (*)(lk_dtype, const void *);
 
 template <typename Arguments> Arguments arguments_of(int64_t (*)(lk_dtype, const Arguments &));
@@ -152,6 +169,13 @@ const std::map<std::string_view, Rule> rules = {
     {"cross_entropy_backward", rule<cross_entropy_backward>},
     {"square_sum", rule<clipping<1>>},
     {"scale_each", rule<clipping<2>>},
+    {"channel_sums", rule<channel_sums>},
+    {"channel_affine", rule<channel_affine>},
+    {"batch_norm_factors", negligible},
+    {"max_pool", rule<pooling>},
+    {"max_pool_backward", rule<pooling>},
+    {"average_pool", rule<pooling>},
+    {"average_pool_backward", rule<pooling>},
     {"sgd", rule<optimizer>},
     {"adam", rule<optimizer>},
     {"digest", rule<digest>},
