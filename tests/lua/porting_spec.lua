@@ -158,3 +158,32 @@ describe("under autocast #device", function()
     assert.equal("float32", a:bfloat16():cumprod(1).dtype)
   end)
 end)
+
+describe("under lk.capture #device", function()
+  it("the ops whose sizes do not depend on values are replayed, with their gradients", function()
+    local capture = require("backends.capture")
+    local runs = capture.compare(function(wrap)
+      local weight, results = lk.ones({ 3 }, { device = target.type, requires_grad = true }), {}
+      local step = wrap(function(batch, labels)
+        local x, rows = batch * weight, lk.arange(4, { device = batch.device })
+        local counts = lk.stack({ labels[1] + 1, 2 - labels[1] })
+        local parts = {
+          lk.einsum("ij,kj", x, x):diagonal(), x[{ rows, labels }], x:roll(1, 2):unfold(1, 2, 1), x:cumprod(2):diff(),
+          x:index_copy(1, rows:flip(1), x):index_fill(2, labels, 0), x:median(), x:quantile(0.3, 1), x:cdist(x),
+          x:bucketize(lk.linspace(-1, 1, 5, { device = x.device })), rows:isin(labels), x:histc(3, -1, 1),
+          x[{ { 1, 2 } }]:repeat_interleave(counts, 1, { output_size = 3 }), x:take_along_dim(labels:view(4, 1), 2),
+        }
+        for i, part in ipairs(parts) do
+          parts[i] = part:flatten():float()
+        end
+        local y = lk.cat(parts)
+        return y:detach(), lk.autograd.grad(y[{ { 1, 8 } }]:sum(), { weight })[1]
+      end)
+      for i = 1, 4 do
+        results[i] = { step(capture.batch(i, target.type)) }
+      end
+      return results
+    end)
+    assert.equal(target.type == "cpu" and 4 or 2, runs)
+  end)
+end)
