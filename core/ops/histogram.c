@@ -59,19 +59,19 @@ LK_OP(histc, "tensor x, integer bins = 100, number min = 0, number max = 0 -> te
   LK_REQUIRE(count > 0, "bins must be positive, got %lld", (long long)count);
   LK_TRY(choose_range(x, &low, &high));
   LK_AUTO lk_tensor *values = NULL;
-  LK_AUTO lk_tensor *bins = NULL;
+  LK_AUTO lk_tensor *index = NULL;
   LK_AUTO lk_tensor *inside = NULL;
   LK_TRY(lk_flatten(x, 0, -1, &values));
   LK_TRY(lk_cast(values, lk_dtype_is_floating(x->dtype) ? lk_dtype_widened(x->dtype) : LK_FLOAT64, &values));
   LK_TRY(LK_APPLY(ge, &inside, LK_TENSOR(values), LK_REAL(low)));
-  LK_TRY(LK_APPLY(le, &bins, LK_TENSOR(values), LK_REAL(high)));
-  LK_TRY(LK_APPLY(logical_and, &inside, LK_TENSOR(inside), LK_TENSOR(bins)));
-  LK_TRY(LK_APPLY(sub, &bins, LK_TENSOR(values), LK_REAL(low)));
-  LK_TRY(LK_APPLY(mul, &bins, LK_TENSOR(bins), LK_INTEGER(count)));
-  LK_TRY(LK_APPLY(div, &bins, LK_TENSOR(bins), LK_REAL(high - low)));
-  LK_TRY(LK_APPLY(where, &bins, LK_TENSOR(inside), LK_TENSOR(bins), LK_INTEGER(0)));
-  LK_TRY(lk_cast(bins, LK_INT64, &bins));
-  LK_TRY(lk_clamp(bins, &LK_INTEGER(0), &LK_INTEGER(count - 1), &bins)); /* The last bin includes max. */
-  LK_TRY(lk_scatter_into_zeros(&(lk_shape){1, {count}}, 0, bins, inside, &out->tensor));
+  LK_TRY(LK_APPLY(le, &index, LK_TENSOR(values), LK_REAL(high)));
+  LK_TRY(LK_APPLY(logical_and, &inside, LK_TENSOR(inside), LK_TENSOR(index)));
+  LK_TRY(LK_APPLY(sub, &index, LK_TENSOR(values), LK_REAL(low)));
+  LK_TRY(LK_APPLY(mul, &index, LK_TENSOR(index), LK_INTEGER(count)));
+  LK_TRY(LK_APPLY(div, &index, LK_TENSOR(index), LK_REAL(high - low)));
+  LK_TRY(LK_APPLY(where, &index, LK_TENSOR(inside), LK_TENSOR(index), LK_INTEGER(0)));
+  LK_TRY(lk_cast(index, LK_INT64, &index));
+  LK_TRY(lk_clamp(index, &LK_INTEGER(0), &LK_INTEGER(count - 1), &index)); /* The last bin includes max. */
+  LK_TRY(lk_scatter_into_zeros(&(lk_shape){1, {count}}, 0, index, inside, &out->tensor));
   return lk_cast(out->tensor, x->dtype, &out->tensor);
 }
