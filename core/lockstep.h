@@ -202,9 +202,9 @@ enum {
   LK_VALUE_TENSOR,   /* tensor, operand; a NULL tensor counts as none */
   LK_VALUE_TENSORS,  /* tensors */
   LK_VALUE_BOOL,     /* bool, scalar, operand */
-  LK_VALUE_INTEGER,  /* integer, index, number, scalar, operand, dims, shape, sizes, padding */
+  LK_VALUE_INTEGER,  /* integer, index, number, scalar, operand, and any type that takes INTEGERS */
   LK_VALUE_REAL,     /* number, scalar, operand */
-  LK_VALUE_INTEGERS, /* dims, shape, sizes, padding */
+  LK_VALUE_INTEGERS, /* dims, shape, sizes, padding, cuts, extents */
   LK_VALUE_STRING,   /* string, padding, and the name of a dtype or a device */
   LK_VALUE_DTYPE,    /* dtype */
   LK_VALUE_DEVICE    /* device */

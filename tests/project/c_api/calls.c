@@ -51,6 +51,21 @@ static void ops(void) {
   OK(LK_APPLY(cat, &y, LK_TENSORS(results.tensors.items, 2)));
   OK(lk_op_call(op("equal"), (lk_value[]){LK_TENSOR(x), LK_TENSOR(y)}, 2, &results));
   CHECK(results.truth && results.tensors.count == 0);
+  OK(lk_op_call(op("unique"), (lk_value[]){LK_TENSOR(x), LK_FLAG(true), LK_FLAG(true), LK_FLAG(true)}, 4,
+                &results));
+  CHECK(results.tensors.count == 3);
+  OK(LK_APPLY(max, &y, LK_TENSOR(x), LK_TENSOR(x)));
+  HOLDS(y, 1, 2, 3, 4, 5, 6);
+  {
+    LK_AUTO lk_tensor *generator = NULL;
+    int64_t stream[] = {7, 0};
+    OK(lk_tensor_new(&(lk_shape){1, {2}}, LK_INT64, lk_device_cpu(), &generator));
+    OK(lk_tensor_write(generator, stream));
+    OK(LK_APPLY(rand, &y, LK_INTEGER(6), LK_NAMED("generator", LK_TENSOR(generator))));
+    OK(lk_tensor_read(generator, stream));
+    CHECK(stream[0] == 7 && stream[1] == 3);
+    REFUSED(LK_APPLY(rand, &y, LK_INTEGER(6), LK_NAMED("generator", LK_TENSOR(x))), "a seed and a position");
+  }
   {
     LK_AUTOCAST();
     OK(lk_linear(x, x, NULL, &y));
