@@ -7,14 +7,19 @@
 
 /* These follow PyTorch's lists for CUDA. Any other op runs in the dtype of its arguments. */
 static const char *const in_bfloat16[] = {
-    "linear", "matmul",  "conv2d", "scaled_dot_product_attention", "self_attention", "mm", "bmm",
-    "addmm",  "baddbmm", "einsum"};
+    "linear",         "matmul", "conv2d", "scaled_dot_product_attention",
+    "self_attention", "mm",     "bmm",    "addmm",
+    "baddbmm",        "einsum", "prelu",  "bilinear"};
 
 // clang-format off
 static const char *const in_float32[] = {
     "cross_entropy", "mse_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits",
     "nll_loss", "l1_loss", "smooth_l1_loss", "cosine_similarity", "softplus",
     "softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm", "norm", "normalize",
+    "kl_div", "huber_loss", "poisson_nll_loss", "gaussian_nll_loss", "margin_ranking_loss", "hinge_embedding_loss",
+    "cosine_embedding_loss", "triplet_margin_loss", "soft_margin_loss", "multi_margin_loss",
+    "multilabel_margin_loss", "multilabel_soft_margin_loss", "pairwise_distance", "pdist",
+    "softmin", "gumbel_softmax", "group_norm", "grid_sample", "affine_grid",
     "sum", "prod", "cumsum", "cumprod", "cdist",
     "exp", "expm1", "log", "log1p", "log2", "log10", "pow", "reciprocal", "rsqrt",
     "tan", "asin", "acos", "sinh", "cosh"};

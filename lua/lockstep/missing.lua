@@ -4,6 +4,7 @@
 --- metamethod of nil itself, which raises Lua's own error for any nil that is not one of ours.
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
+local lazy = require("lockstep.lazy")
 
 local missing = {}
 
@@ -62,10 +63,12 @@ end
 function missing.watch(lk, part)
   for _, namespace in ipairs(NAMESPACES) do
     if namespace[2] == part then
-      setmetatable(members_of(lk, namespace), {
+      local watched = members_of(lk, namespace)
+      setmetatable(watched, {
         __index = function(members, name)
-          missing.note(namespace[1], members, name)
+          return lazy.find(members, name) or missing.note(namespace[1], members, name)
         end,
+        __pairs = (getmetatable(watched) or {}).__pairs,
       })
     end
   end
@@ -78,7 +81,7 @@ local function names_in(members)
   local names, seen = {}, {}
   while type(members) == "table" and not seen[members] do
     seen[members] = true
-    for key in next, members do
+    for key in next, lazy.complete(members) do
       names[#names + 1] = type(key) == "string" and not key:find("^_") and key or nil
     end
     members = rawget(debug.getmetatable(members) or {}, "__index")
@@ -92,7 +95,7 @@ end
 local function find_elsewhere(name)
   local lk = require("lockstep")
   for _, namespace in ipairs(NAMESPACES) do
-    if rawget(members_of(lk, namespace), name) ~= nil then
+    if lazy.find(members_of(lk, namespace), name) ~= nil then
       return ("use %s%s"):format(namespace[1], name)
     end
   end

@@ -8,6 +8,14 @@ local errors = require("lockstep.errors")
 ---@field default? any
 ---@field required? boolean
 
+--- A list is a value, even one that starts with nil, and so is a module.
+---@param last any
+---@return boolean
+local function holds_options(last)
+  return type(last) == "table" and not check.callable.accepts(last) and last[1] == nil and last[2] == nil
+    and last[3] == nil
+end
+
 ---@param name string
 ---@param settings lk.Setting[]
 ---@param ... any the settings in order, and then a table of options
@@ -17,9 +25,7 @@ return function(name, settings, ...)
   for _, setting in ipairs(settings) do
     kinds[setting[1]] = setting[2]
   end
-  local last = arguments[arguments.n]
-  -- A list is a value, even one that starts with nil.
-  local count = arguments.n - (type(last) == "table" and last[1] == nil and last[2] == nil and 1 or 0)
+  local count = arguments.n - (holds_options(arguments[arguments.n]) and 1 or 0)
   local options = check.options(name, arguments[count + 1], kinds)
   if count > #settings then
     errors.raise(name, "takes at most %d arguments before its table of options, got %d", #settings, count)

@@ -70,4 +70,38 @@ return {
         and not (outcome.arguments[3] or {}).dtype and equal_values(outcome.results[1], outcome.expected[1])
     end,
   },
+  {
+    ops = "nn.functional.hardsigmoid nn.functional.interpolate",
+    text = 'In `float64`, the slope of `hardsigmoid` and the weights of `"inter-area"` are not rounded to `float32`.',
+    explains = function(outcome)
+      local got, expected = outcome.fault:match("element %d+ is (%S+), not (%S+)$")
+      local is_affected = outcome.arguments[1].dtype == "float64"
+        and (outcome.arguments[2] or { mode = "inter-area" }).mode == "inter-area"
+      return is_affected and got ~= nil and math.abs(got - expected) < 1e-6
+        and lk.allclose(outcome.results[1]:cpu(), outcome.expected[1], { atol = 1e-6 })
+    end,
+  },
+  {
+    ops = "nn.functional.interpolate",
+    text = "The weights for a `uint8` image are not fixed-point, so a pixel may differ by 1 for each dimension.",
+    explains = function(outcome)
+      return outcome.results[1].dtype == "uint8"
+        and lk.allclose(outcome.results[1]:cpu():float(), outcome.expected[1]:float(), { atol = 2 })
+    end,
+  },
+  {
+    ops = "nn.functional.margin_ranking_loss nn.functional.pairwise_distance nn.functional.triplet_margin_loss "
+      .. "nn.functional.softmin",
+    text = "`uint8` values become floating-point before they are subtracted, so they do not wrap around.",
+    explains = function(outcome)
+      return outcome.arguments[1].dtype == "uint8" and outcome.results[1].dtype == outcome.expected[1].dtype
+    end,
+  },
+  {
+    ops = "nn.functional.poisson_nll_loss",
+    text = "With `full`, a target of 0 has a finite gradient. PyTorch's is NaN.",
+    explains = function(outcome)
+      return outcome.fault:find("^gradient 2: .*, not %-?nan$") ~= nil and outcome.arguments[2]:eq(0):any()
+    end,
+  },
 }

@@ -1,6 +1,7 @@
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
+local lazy = require("lockstep.lazy")
 local normalise = require("lockstep.nn.normalise")
 local ops = require("lockstep.ops")
 local read_settings = require("lockstep.settings")
@@ -12,6 +13,7 @@ local F = {
   tanh = ops.tanh,
   softmax = ops.softmax,
   log_softmax = ops.log_softmax,
+  unfold = ops.im2col,
 }
 
 for _, op in ipairs(core.ops) do
@@ -39,4 +41,9 @@ function F.batch_norm(x, ...)
   return normalise("batch_norm", x, read_settings("batch_norm", BATCH_NORM, ...))
 end
 
-return errors.export(F)
+return lazy.extend(errors.export(F), {
+  ["lockstep.nn.instance_norm"] = "instance_norm",
+  ["lockstep.nn.interpolate"] = "interpolate upsample upsample_bilinear upsample_nearest",
+  ["lockstep.nn.multi_head_function"] = "multi_head_attention_forward",
+  ["lockstep.nn.triplet"] = "triplet_margin_with_distance_loss",
+})

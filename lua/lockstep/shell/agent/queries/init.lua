@@ -45,7 +45,7 @@ function queries.complete(request)
   end
   for _, set in ipairs(sets) do
     for _ = 1, 20 do -- This follows the chain of classes.
-      for name, member in next, type(set) == "table" and set or {} do
+      for name, member in next, type(set) == "table" and require("lockstep.lazy").complete(set) or {} do
         local fits = type(name) == "string" and name:find("^[%a_][%w_]*$") and not name:find("^__")
         names[#names + 1] = fits and (not request.methods or type(member) == "function") and name or nil
       end
