@@ -144,15 +144,11 @@ end
 
 ---@param load lk.ScheduleLoad
 function optimizers.commit_schedules(load)
-  local steps = {}
-  for _, each in ipairs(load.schedules) do
-    steps[each] = load.states[each].last_epoch
-    if not load.is_recomputed then
-      each:load_state_dict(load.states[each])
-    end
-  end
   if load.is_recomputed then
-    schedule.recompute(load.schedules, steps)
+    return schedule.recompute(load.schedules, load.states)
+  end
+  for _, each in ipairs(load.schedules) do
+    each:load_state_dict(load.states[each])
   end
 end
 

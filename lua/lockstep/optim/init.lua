@@ -2,6 +2,7 @@
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")
 local fused = require("lockstep.optim.fused")
+local lazy = require("lockstep.lazy")
 local optimizer = require("lockstep.optim.optimizer")
 
 ---@class lk.optim
@@ -72,4 +73,7 @@ optim.Adam = adam("Adam", 0, false)
 ---  per_rank = false })
 optim.AdamW = adam("AdamW", 1e-2, true)
 
-return errors.export(optim)
+return lazy.extend(errors.export(optim), {
+  ["lockstep.optim.swa_utils"] = "swa_utils",
+  ["lockstep.optim.written"] = "Adafactor Lion Muon RMSprop",
+})

@@ -1,6 +1,7 @@
 --- Learning-rate schedules, with PyTorch's names, defaults and arithmetic.
 local check = require("lockstep.check")
 local errors = require("lockstep.errors")
+local lazy = require("lockstep.lazy")
 local read_settings = require("lockstep.settings")
 local schedule = require("lockstep.optim.schedule")
 
@@ -175,6 +176,8 @@ local function check_parts(name, schedules, optimizer)
     parts[i] = check.argument(name, ("entry %d of the schedules"):format(i), schedules[i], schedule.kind)
     if parts[i].optimizer ~= (optimizer or parts[1].optimizer) then
       errors.raise(name, "schedule %d belongs to another optimizer", i)
+    elseif parts[i].rule.stands_alone then
+      errors.raise(name, "a %s cannot be a part, since its step takes a metric; step it separately", parts[i].rule.name)
     end
   end
   return parts
@@ -238,4 +241,7 @@ function lr_scheduler.ChainedScheduler(schedules, ...)
   return schedule.new({ name = name, kinds = {}, advance = advance_all_parts }, parts[1].optimizer, { parts = parts })
 end
 
-return errors.export(lr_scheduler)
+return lazy.extend(errors.export(lr_scheduler), {
+  ["lockstep.optim.cycles"] = "CosineAnnealingWarmRestarts OneCycleLR",
+  ["lockstep.optim.plateau"] = "ReduceLROnPlateau",
+})

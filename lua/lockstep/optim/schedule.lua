@@ -15,6 +15,10 @@ local schedule = {}
 ---@field advance? fun(self: lk.Schedule) sets the groups' rates for `last_epoch`
 ---@field adopt? fun(self: lk.Schedule, group: integer) prepares for a group that was added after the schedule was made
 ---@field factor? fun(step: integer): number for a rule that follows a curve: see `follow_curve`
+---@field observe? fun(self: lk.Schedule, ...: any) takes the arguments of a step, before the schedule advances
+---@field progress? table<string, lk.Kind> the fields that `observe` changes, which are part of its state too
+---@field resume? fun(self: lk.Schedule) sets the groups' other settings, once a state has been loaded
+---@field stands_alone? boolean it cannot be a part of another schedule
 
 ---@class lk.Schedule
 ---@field optimizer lk.Optimizer
@@ -36,7 +40,7 @@ end)
 
 local self_kind = check.kind("a schedule (a method is called with a colon)", schedule.kind.accepts)
 
-local optimizer_kind = check.kind("an optimizer", function(value)
+schedule.optimizer_kind = check.kind("an optimizer", function(value)
   return type(value) == "table" and type(value.param_groups) == "table"
 end)
 
@@ -113,17 +117,9 @@ local function follow_curve(self)
   end
 end
 
---- Moves to the next rate. It comes after the optimizer's step.
-function Schedule:step(...)
-  check.nothing("step", ...)
-  adopt_groups(check.argument("step", "self", self, self_kind))
-  if current.replay_hooks then
-    local internal = self.optimizer.internal or {}
-    internal.rescheduled_in = current.replay_hooks
-    return current.replay_hooks:always(function()
-      self:step()
-    end)
-  end
+---@param self lk.Schedule
+local function advance(self)
+  adopt_groups(self)
   if self.rule.factor then
     follow_curve(self)
   end
@@ -132,6 +128,43 @@ function Schedule:step(...)
     self.rule.advance(self)
   end
   self.last_lr = current_rates(self)
+end
+
+--- Moves to the next rate. It comes after the optimizer's step. Only ReduceLROnPlateau and CosineAnnealingWarmRestarts
+--- take an argument.
+---@usage schedule:step()
+function Schedule:step(...)
+  adopt_groups(check.argument("step", "self", self, self_kind))
+  if not self.rule.observe then
+    check.nothing("step", ...)
+  end
+  if current.replay_hooks then
+    local internal, arguments = self.optimizer.internal or {}, table.pack(...)
+    if self.rule.stands_alone then
+      errors.raise(self.rule.name, "a captured function cannot step it, since it reads a metric; do so after the call")
+    end
+    internal.rescheduled_in = current.replay_hooks
+    return current.replay_hooks:always(function()
+      self:step(table.unpack(arguments, 1, arguments.n))
+    end)
+  end
+  if self.rule.observe then
+    self.rule.observe(self, ...)
+  end
+  advance(self)
+end
+
+--- Returns the kinds of the fields that a state holds: the rule's settings and its progress.
+---@param self lk.Schedule
+---@return table<string, lk.Kind>
+local function saved_kinds(self)
+  local kinds = {}
+  for _, more in ipairs({ self.rule.kinds, self.rule.progress }) do
+    for key, kind in next, more do
+      kinds[key] = kind
+    end
+  end
+  return kinds
 end
 
 --- Each group's rate after the latest step.
@@ -158,7 +191,7 @@ function Schedule:state_dict()
     lrs = current_rates(self),
     parts = {},
   }
-  for key in next, self.rule.kinds do
+  for key in next, saved_kinds(self) do
     state[key] = plain.copy_setting(self[key])
   end
   if self.rule.factor then
@@ -181,7 +214,7 @@ function schedule.check_state(self, state)
       type(state.schedule) == "string" and "a " .. state.schedule or "something else", self.rule.name)
   end
   check.argument(name, "last_epoch", state.last_epoch, check.count)
-  for key, kind in next, self.rule.kinds do
+  for key, kind in next, saved_kinds(self) do
     check.argument(name, key, state[key], kind)
   end
   for _, key in ipairs(state.curve_height and LISTS or { "base_lrs", "lrs" }) do
@@ -207,7 +240,7 @@ function Schedule:load_state_dict(state)
   for i, part in ipairs(self.parts) do
     part:load_state_dict(state.parts[i])
   end
-  for key in next, self.rule.kinds do
+  for key in next, saved_kinds(self) do
     self[key] = plain.copy_setting(state[key])
   end
   self.last_epoch, self.base_lrs, self.last_lr = state.last_epoch, copy_of(state.base_lrs), copy_of(state.lrs)
@@ -220,6 +253,9 @@ function Schedule:load_state_dict(state)
     end
     self.optimizer.param_groups[i].lr = rate
   end
+  if self.rule.resume then
+    self.rule.resume(self)
+  end
 end
 
 errors.export(Schedule)
@@ -228,7 +264,7 @@ errors.export(Schedule)
 ---@param self lk.Schedule
 function schedule.restart(self)
   self.last_epoch = -1
-  self:step()
+  advance(self)
 end
 
 ---@param self lk.Schedule
@@ -283,16 +319,19 @@ end
 --- Gives one optimizer the rates that it would have if its schedules had always had their present settings, and its
 --- groups their present initial rates.
 ---@param schedules lk.Schedule[]
----@param steps table<lk.Schedule, integer> how many each has taken
-function schedule.recompute(schedules, steps)
+---@param states table<lk.Schedule, table> which give how many steps each has taken, and its progress
+function schedule.recompute(schedules, states)
   local parts = {}
   for _, self in ipairs(schedules) do
+    for key, kind in next, self.rule.progress or {} do
+      self[key] = plain.copy_setting(kind.accepts(states[self][key]) and states[self][key] or self[key])
+    end
     forget_history(self, parts)
     schedule.reset_rates(self)
   end
   for _, self in ipairs(schedules) do
-    for _ = 0, parts[self] and -1 or steps[self] do
-      self:step()
+    for _ = 0, parts[self] and -1 or states[self].last_epoch do
+      advance(self)
     end
   end
 end
@@ -302,7 +341,7 @@ end
 ---@param fields table its settings, and anything else that the rule needs
 ---@return lk.Schedule
 function schedule.new(rule, optimizer, fields)
-  check.argument(rule.name, "the first argument", optimizer, optimizer_kind)
+  check.argument(rule.name, "the first argument", optimizer, schedule.optimizer_kind)
   if current.replay_hooks then
     errors.raise(rule.name, "a captured function cannot make a schedule; make it before the first call")
   end
