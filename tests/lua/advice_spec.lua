@@ -115,10 +115,10 @@ describe("a name that Lockstep lacks", function()
   it("names itself and any substitute when it is called", function()
     for statement, message in pairs({
       ["lk.complex(x, x)"] = "Lockstep has no lk.complex; keep the real",
-      ["return F.elu(x)"] = "Lockstep has no F.elu; use lk.where",
+      ["return F.fractional_max_pool2d(x)"] = "Lockstep has no F.fractional_max_pool2d; use F.adaptive_max_pool2d",
       ["nn.LazyConv1d(1, 3)"] = "Lockstep has no nn.LazyConv1d; use nn.Conv1d",
-      ["optim.RMSprop(layer:parameters())"] = "Lockstep has no optim.RMSprop; write its update",
-      ["optim.lr_scheduler.OneCycleLR()"] = "Lockstep has no optim.lr_scheduler.OneCycleLR; use LambdaLR",
+      ["optim.Rprop(layer:parameters())"] = "Lockstep has no optim.Rprop; write its update",
+      ["optim.lr_scheduler.CyclicLR()"] = "Lockstep has no optim.lr_scheduler.CyclicLR; use LambdaLR",
       ["dist.init_process_group('gloo')"] = "Lockstep has no dist.init_process_group; leave it out",
       ["local polar = lk.polar; polar(x, x)"] = "Lockstep has no lk.polar; keep the real",
       ["error(select(2, pcall(lk.from_numpy, x)), 0)"] = "Lockstep has no lk.from_numpy; save the array",
@@ -138,7 +138,7 @@ describe("a name that Lockstep lacks", function()
   end)
 
   it("is still nil, and leaves Lua's message for any other nil", function()
-    assert.same({}, { lk.complex, F.elu, nn.LazyConv1d, lk.ones(1).to_sparse, lk.dist.get_rank })
+    assert.same({}, { lk.complex, F.fractional_max_pool2d, nn.LazyConv1d, lk.ones(1).to_sparse, lk.dist.get_rank })
     assert.is_false(require("lockstep.check").callable.accepts(nil))
     assert.equal("script.lua:2: attempt to call a nil value (global 'einsum')", failure("einsum()"))
     assert.equal("script.lua:2: attempt to call a nil value (field 'einsum')", failure("local t = {}; t.einsum()"))
@@ -157,20 +157,6 @@ describe("a name that Lockstep lacks", function()
       for name in pairs(namespace.members) do
         assert.is_nil(substitutes(prefix, name), prefix .. name)
       end
-    end
-  end)
-
-  it("has advice that gives PyTorch's values", function()
-    local substitutes = require("lockstep.pytorch.substitutes")
-    for name, values in pairs({ -- at -1 and 2, from the definitions in PyTorch's manual
-      elu = { math.exp(-1) - 1, 2 },
-      mish = { -0.303401, 1.943959 },
-      hardswish = { -1 / 3, 5 / 3 },
-      hardsigmoid = { 1 / 3, 5 / 6 },
-      logsigmoid = { -1.313262, -0.126928 },
-      softsign = { -1 / 2, 2 / 3 },
-    }) do
-      expect.close(values, run((substitutes("F.", name):gsub("^use", "return"))), 1e-5)
     end
   end)
 end)

@@ -66,7 +66,8 @@ describe(":help", function()
     for _, namespace in ipairs(namespaces) do
       for key, value in pairs(namespace.members) do
         local has_functions = type(value) == "table" and #help.callables({ members = value }) > 0
-        if has_functions and not is_known[value] and not rawget(value, "class_name") then
+        local is_class = has_functions and (rawget(value, "class_name") or rawget(value, "super"))
+        if has_functions and not is_known[value] and not is_class then
           unknown[#unknown + 1] = namespace.prefix .. key
         end
       end

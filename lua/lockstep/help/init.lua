@@ -6,6 +6,7 @@
 --- A namespace is a table of public names, such as `nn.init` (namespaces.lua lists them). A usage is the list of
 --- arguments as a script writes it. It comes from the function's parameters, unless the comment has a usage line
 --- (usages.lua).
+local algorithm_of = require("lockstep.optim.optimizer").algorithm_of
 local core = require("lockstep.core")
 local declarations = require("lockstep.help.declarations")
 local errors = require("lockstep.errors")
@@ -20,6 +21,13 @@ local help = {}
 ---@return string?
 local function class_name_of(value)
   return type(value) == "table" and rawget(value, "class_name") or nil
+end
+
+--- A class of optimizer is described by its usage line alone.
+---@param value any
+---@return boolean
+local function is_optimizer_class(value)
+  return algorithm_of(value) ~= nil
 end
 
 --- Returns the public names in a table, sorted.
@@ -41,7 +49,8 @@ function help.callables(namespace)
   local names = {}
   for _, name in ipairs(names_in(namespace.members)) do
     local value = namespace.members[name]
-    names[#names + 1] = (type(value) == "function" or class_name_of(value) and name ~= "super") and name or nil
+    local is_class = (class_name_of(value) or is_optimizer_class(value)) and name ~= "super"
+    names[#names + 1] = (type(value) == "function" or is_class) and name or nil
   end
   return names
 end
@@ -102,14 +111,16 @@ function help.describe(value, name)
     value = getmetatable(value)
   end
   local class_name = class_name_of(value)
-  if type(value) == "table" and not class_name then
+  local stated = usages[name] or usage_of(value)
+  if stated and is_optimizer_class(value) then
+    return stated
+  elseif type(value) == "table" and not class_name then
     local listed = (table.concat(names_in(value), " ") .. " "):gsub("(" .. ("."):rep(90) .. "%S*) ", "%1\n")
     return { usage = "", text = (listed:gsub("%s+$", "")) }
   elseif type(value) ~= "function" and not class_name then
     return { usage = "", text = "is " .. errors.describe(value) }
   end
   local found = declarations.of_function(class_name and value.init or value, class_name)
-  local stated = usages[name] or usage_of(value)
   if stated then
     found.parameters = found.text == stated.text and found.parameters or nil
     found.usage, found.text = stated.usage, stated.text

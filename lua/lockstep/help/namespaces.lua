@@ -2,6 +2,7 @@
 --- in this order.
 local core = require("lockstep.core")
 local json = require("lockstep.json")
+local lazy = require("lockstep.lazy")
 local lk = require("lockstep")
 
 ---@class lk.Namespace
@@ -55,13 +56,17 @@ for i, entry in ipairs({
   { "seq:", some_of(nn.Sequential, "append") },
   { "list:", some_of(nn.ModuleList, "append", "extend", "insert") },
   { "dict:", some_of(nn.ModuleDict, "items", "keys", "update", "values") },
+  { "nn.Transformer.", some_of(nn.Transformer, "generate_square_subsequent_mask") },
   { "norm:", some_of(nn.BatchNorm1d, "reset_running_stats") },
   { "nn.SyncBatchNorm.", some_of(nn.SyncBatchNorm, "convert_sync_batchnorm") },
   { "lstm:", some_of(nn.LSTM, "flatten_parameters") },
   { "nn.init.", nn.init },
   { "nn.utils.", nn.utils },
+  { "nn.utils.parametrizations.", nn.utils.parametrizations },
   { "nn.parallel.", nn.parallel },
   { "optim.lr_scheduler.", optim.lr_scheduler },
+  { "optim.swa_utils.", optim.swa_utils },
+  { "averaged:", some_of(optim.swa_utils.AveragedModel, "update_parameters") },
   { "schedule:", class_behind(require("lockstep.optim.schedule").new, "Schedule") },
   { "work:", class_behind(dist.all_reduce, "Work") },
   { "store:", class_behind(dist.FileStore, "Store") },
@@ -75,7 +80,7 @@ for i, entry in ipairs({
   { "json.", json },
   { "testing.", require("lockstep.testing") },
 }) do
-  namespaces[i] = { prefix = entry[1], members = entry[2] }
+  namespaces[i] = { prefix = entry[1], members = lazy.complete(entry[2]) }
 end
 
 return namespaces

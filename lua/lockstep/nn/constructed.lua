@@ -90,6 +90,13 @@ function constructed.note(module, ...)
   records[module], hidden[module] = copy_scalars(module, 1), hidden_arguments(module, ...)
 end
 
+--- A copy counts as constructed in the way that its original was.
+---@param copy table
+---@param original table
+function constructed.inherit(copy, original)
+  records[copy], hidden[copy] = records[original], hidden[original]
+end
+
 ---@alias lk.HiddenArgument { field: string, name: string, value: number|string }
 
 ---@param module lk.Module

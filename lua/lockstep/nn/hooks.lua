@@ -24,6 +24,19 @@ end
 
 ---@param module table
 ---@param stage lk.HookStage
+---@param is_dropped fun(hook: table): boolean
+local function drop(module, stage, is_dropped)
+  revise(module, stage, function(list)
+    for i = #list, 1, -1 do
+      if is_dropped(list[i]) then
+        table.remove(list, i)
+      end
+    end
+  end)
+end
+
+---@param module table
+---@param stage lk.HookStage
 ---@param call function
 ---@param first? boolean it runs before the others
 ---@return { remove: fun() }
@@ -33,15 +46,21 @@ function hooks.add(module, stage, call, first)
     table.insert(list, first and 1 or #list + 1, hook)
   end)
   local function remove()
-    revise(module, stage, function(list)
-      for i = #list, 1, -1 do
-        if list[i] == hook then
-          table.remove(list, i)
-        end
-      end
+    drop(module, stage, function(other)
+      return other == hook
     end)
   end
   return setmetatable({ remove = remove }, { __close = remove })
+end
+
+--- Removes a hook for which there is no handle, as on a module's copy.
+---@param module table
+---@param stage lk.HookStage
+---@param call function
+function hooks.remove(module, stage, call)
+  drop(module, stage, function(hook)
+    return hook.call == call
+  end)
 end
 
 --- A plain list stands for its entries, as a tuple does in PyTorch.

@@ -12,6 +12,7 @@
 local batch_norm = require("lockstep.nn.batch_norm")
 local containers = require("lockstep.nn.containers")
 local errors = require("lockstep.errors")
+local lazy = require("lockstep.lazy")
 local recurrent = require("lockstep.nn.recurrent")
 local registry = require("lockstep.nn.registry")
 
@@ -43,4 +44,31 @@ for _, family in ipairs({ "layers", "spatial", "transformer" }) do
   end
 end
 
-return errors.export(nn)
+lazy.extend(nn.utils, {
+  ["lockstep.nn.clip_value"] = "clip_grad_value_",
+  ["lockstep.nn.reparametrise"] = "parametrizations remove_spectral_norm remove_weight_norm spectral_norm weight_norm",
+})
+
+return lazy.extend(errors.export(nn), {
+  ["lockstep.nn.activations"] = [[
+    AlphaDropout CELU Dropout1d Dropout3d ELU FeatureAlphaDropout GLU Hardshrink Hardsigmoid Hardswish Hardtanh
+    LogSigmoid Mish PReLU RReLU ReLU6 SELU Softmax2d Softmin Softshrink Softsign Tanhshrink Threshold]],
+  ["lockstep.nn.bilinear"] = "Bilinear",
+  ["lockstep.nn.group_norm"] = "GroupNorm InstanceNorm1d InstanceNorm2d InstanceNorm3d LocalResponseNorm",
+  ["lockstep.nn.losses"] = [[
+    CosineEmbeddingLoss CosineSimilarity GaussianNLLLoss HingeEmbeddingLoss HuberLoss KLDivLoss MarginRankingLoss
+    MultiLabelMarginLoss MultiLabelSoftMarginLoss MultiMarginLoss PairwiseDistance PoissonNLLLoss SoftMarginLoss
+    TripletMarginLoss TripletMarginWithDistanceLoss]],
+  ["lockstep.nn.multi_head_attention"] = "MultiheadAttention",
+  ["lockstep.nn.parameter_containers"] = "ParameterDict ParameterList",
+  ["lockstep.nn.pooling"] = [[
+    AdaptiveAvgPool1d AdaptiveAvgPool3d AdaptiveMaxPool1d AdaptiveMaxPool3d AvgPool1d AvgPool3d LPPool1d LPPool2d
+    LPPool3d MaxPool1d MaxPool3d MaxUnpool1d MaxUnpool2d MaxUnpool3d]],
+  ["lockstep.nn.resizing"] = [[
+    ChannelShuffle CircularPad1d CircularPad2d CircularPad3d ConstantPad1d ConstantPad2d ConstantPad3d Fold
+    PixelShuffle PixelUnshuffle ReflectionPad1d ReflectionPad2d ReflectionPad3d ReplicationPad1d ReplicationPad2d
+    ReplicationPad3d Unflatten Unfold Upsample UpsamplingBilinear2d UpsamplingNearest2d ZeroPad1d ZeroPad2d
+    ZeroPad3d]],
+  ["lockstep.nn.transformer_blocks"] = "TransformerDecoderLayer TransformerEncoderLayer",
+  ["lockstep.nn.transformer_stacks"] = "Transformer TransformerDecoder TransformerEncoder",
+})

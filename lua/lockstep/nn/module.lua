@@ -217,6 +217,45 @@ Module.named_children = iterator_of("children", "module")
 ---@usage module:named_modules()
 Module.named_modules = iterator_of("modules", "module")
 
+--- Makes a method that finds a member by the name that it has in a listing.
+---@param method string
+---@param kind "parameter"|"buffer"|"module"
+---@return fun(self: lk.Module, target: string): any
+local function finder_of(method, kind)
+  return function(self, target)
+    local entries, names = registry.entries(check.argument(method, "self", self, module_kind)), {}
+    if check.argument(method, "the name", target, check.string) == "" and kind == "module" then
+      return self
+    end
+    for _, entry in ipairs(entries) do
+      if entry.kind == kind and entry.name == target then
+        return entry.value
+      end
+      names[#names + 1] = entry.kind == kind and entry.name or nil
+    end
+    errors.raise(method, "this %s has no %s called '%s'%s%s", self.class_name, kind, target,
+      target:find("%d") and " (positions in names count from 0)" or "", errors.suggest(target, names))
+  end
+end
+
+--- The module with a name such as "blocks.0.attention", as named_modules gives it.
+---@usage module:get_submodule(target)
+Module.get_submodule = finder_of("get_submodule", "module")
+--- The parameter with such a name.
+---@usage module:get_parameter(target)
+Module.get_parameter = finder_of("get_parameter", "parameter")
+--- The buffer with such a name.
+---@usage module:get_buffer(target)
+Module.get_buffer = finder_of("get_buffer", "buffer")
+
+--- A copy with weights and buffers of its own, tied as these are, and no gradients: Python's copy.deepcopy. A function
+--- in a field or a hook that refers to this module's parts refers to the copy's there.
+---@return lk.Module
+function Module:clone(...)
+  check.nothing("clone", ...)
+  return require("lockstep.nn.clone")(check.argument("clone", "self", self, module_kind))
+end
+
 --- Calls `fn` on every module below this one, children first, and then on this one.
 ---@param fn fun(module: lk.Module)
 ---@return lk.Module

@@ -63,24 +63,39 @@ function registry.is_module(value)
   return records[value] ~= nil
 end
 
+---@param value any
+---@return boolean
+function registry.is_parameter(value)
+  return parameters[value] ~= nil
+end
+
 ---@param module table
 function registry.add_module(module)
   records[module] = { order = {}, known = {}, buffers = {} }
 end
 
---- Returns a module with the same class, hooks and order of fields, for the caller to fill with rawset.
+--- Returns a module with the same class and order of fields, for the caller to fill with rawset.
 ---@param module table
 ---@return table
-function registry.empty_replica(module)
-  local replica, record = {}, { original = registry.original(module) }
+function registry.empty_copy(module)
+  local copy, record = {}, {}
   for _, part in ipairs({ "order", "known", "buffers" }) do
     record[part] = {}
     for key, value in next, records[module][part] do
       record[part][key] = value
     end
   end
-  records[replica], hooks.attached[replica] = record, hooks.attached[module]
-  return setmetatable(replica, getmetatable(module))
+  records[copy] = record
+  return setmetatable(copy, getmetatable(module))
+end
+
+--- Returns such a module that stands for the original, and has its hooks.
+---@param module table
+---@return table
+function registry.empty_replica(module)
+  local replica = registry.empty_copy(module)
+  records[replica].original, hooks.attached[replica] = registry.original(module), hooks.attached[module]
+  return replica
 end
 
 --- Returns the module that a replica was made from. Any other value is its own original.

@@ -45,7 +45,8 @@ local function only(...)
 end
 
 local CONVERSIONS = "to cpu cuda float double half bfloat16 long int byte bool"
-local SCHEDULES = "StepLR MultiStepLR ExponentialLR ConstantLR LinearLR CosineAnnealingLR LambdaLR SequentialLR"
+local SCHEDULES = "StepLR MultiStepLR ExponentialLR ConstantLR LinearLR CosineAnnealingLR LambdaLR SequentialLR "
+  .. "OneCycleLR CosineAnnealingWarmRestarts ReduceLROnPlateau SWALR"
 local LOSS_REDUCTION = { beside = "reduction", advice = 'give reduction = "mean", "sum" or "none"' }
 local SAMPLER = { of = "Loader", advice = "a Loader shares the rows among the ranks, and takes shuffle and seed" }
 
@@ -68,7 +69,11 @@ local OPTIONS = {
   sparse_grad = { of = "gather", harmless = only(false), advice = "gradients are always dense; leave it out" },
   inplace = {
     { of = "relu", harmless = only(false), advice = "leave it out and use the result, or call x:relu_()" },
-    { of = "dropout dropout2d", harmless = only(false), advice = "leave it out, and use the result" },
+    {
+      of = "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout",
+      harmless = only(false),
+      advice = "leave it out, and use the result",
+    },
   },
   only_inputs = { of = "grad", harmless = only(true) },
   inputs = { of = "backward", advice = "use lk.autograd.grad(output, inputs)" },
@@ -89,7 +94,7 @@ local OPTIONS = {
 
   -- Optimizers and schedules
   fused = { beside = "lr", harmless = boolean },
-  foreach = { { beside = "lr", harmless = boolean }, { of = "clip_grad_norm_", harmless = boolean } },
+  foreach = { { beside = "lr", harmless = boolean }, { of = "clip_grad_norm_ clip_grad_value_", harmless = boolean } },
   capturable = { beside = "lr", harmless = boolean },
   differentiable = { beside = "lr", harmless = only(false), advice = "a step is never part of the graph" },
   maximize = { beside = "lr", harmless = only(false), advice = "negate the loss" },

@@ -38,47 +38,15 @@ get_device is_cuda = read x.device
 repeat rep = use x:tile
 ]],
   ["F."] = [[
-elu = use lk.where(x:gt(0), x, x:clamp_max(0):expm1())
-selu celu = build it from lk.where and expm1
-relu6 hardtanh = use x:clamp(min, max)
-mish = use x * F.softplus(x):tanh()
-hardswish = use x * (x + 3):clamp(0, 6) / 6
-hardsigmoid = use (x + 3):clamp(0, 6) / 6
-prelu = use lk.where(x:gt(0), x, weight * x)
-glu = use a * b:sigmoid(), on the halves from x:chunk(2, dim)
-logsigmoid = use -F.softplus(-x)
-softsign = use x / (1 + x:abs())
-max_pool1d avg_pool1d adaptive_avg_pool1d = use the 2d function on x:unsqueeze(3)
-max_pool3d avg_pool3d = only pooling in 2d is offered
-interpolate upsample = to enlarge by a whole factor, use repeat_interleave on each dimension
-group_norm instance_norm = use F.layer_norm on a view with one row for each group
-kl_div = for a target above 0, use (target * (target:log() - input)):sum() / #input
-huber_loss = use delta * F.smooth_l1_loss(input, target, { beta = delta })
-multi_head_attention_forward = use F.scaled_dot_product_attention
+fractional_max_pool2d fractional_max_pool3d = use F.adaptive_max_pool2d or 3d, whose windows are not random
 ]],
   ["nn."] = [[
-MaxPool1d AvgPool1d AdaptiveAvgPool1d = use the 2d layer with a size of { 1, k }, on x:unsqueeze(3)
-MaxPool3d AvgPool3d = only pooling in 2d is offered
 LazyConv1d LazyConv2d LazyConv3d = use nn.Conv1d, nn.Conv2d or nn.Conv3d, and give in_channels
-GroupNorm InstanceNorm1d InstanceNorm2d = use F.layer_norm on a view with one row for each group
-MultiheadAttention Transformer TransformerEncoder TransformerEncoderLayer = use F.scaled_dot_product_attention
-TransformerDecoder TransformerDecoderLayer = use F.scaled_dot_product_attention
-ELU SELU CELU PReLU = write it in forward, with lk.where
-ReLU6 Hardtanh = use x:clamp(min, max) in forward
-Mish = use x * F.softplus(x):tanh() in forward
 RNN RNNCell GRUCell LSTMCell = use nn.GRU or nn.LSTM, which also take a sequence of one step
-Upsample = to enlarge by a whole factor, use repeat_interleave on each dimension
-ZeroPad2d ConstantPad2d ReflectionPad2d = use F.pad
-Unflatten = use x:view in forward
 EmbeddingBag = use nn.Embedding, and then sum or mean
-HuberLoss = use delta times nn.SmoothL1Loss({ beta = delta })
-KLDivLoss = for a target above 0, use (target * (target:log() - input)):sum() / #input
-CosineSimilarity = use F.cosine_similarity
-ParameterList ParameterDict = keep the parameters in a plain table, in a field of the module
 LazyLinear = use nn.Linear, with its number of inputs
 ]],
   ["nn.utils."] = [[
-clip_grad_value_ = call p.grad:clamp_(-limit, limit) on each parameter
 parameters_to_vector = use lk.cat on the flattened parameters
 rnn = pad the sequences with F.pad, and mask the loss
 ]],
@@ -87,18 +55,16 @@ cuda = use module:to(dist.device())
 cpu = use module:to("cpu")
 float double half bfloat16 type = use module:to(dtype), as in module:to("float64")
 add_module register_module register_parameter = assign it to a field
-get_submodule get_parameter = read the field
 register_backward_hook register_full_backward_hook = use register_hook on the module's output
 no_sync join = that is a method of the nn.DDP wrapper
 compile = use lk.capture
 ]],
   ["optim."] = [[
-RMSprop Adagrad Adadelta Adamax NAdam RAdam Adafactor ASGD Rprop Muon = write its update with optim.Optimizer:extend
+Adagrad Adadelta Adamax NAdam RAdam ASGD Rprop = write its update with optim.Optimizer:extend
 SparseAdam = use optim.Adam, since gradients are always dense
 ]],
   ["optim.lr_scheduler."] = [[
-OneCycleLR CyclicLR PolynomialLR MultiplicativeLR CosineAnnealingWarmRestarts = use LambdaLR
-ReduceLROnPlateau = set lr in optimizer.param_groups yourself, from a loss that is averaged over the ranks
+CyclicLR PolynomialLR MultiplicativeLR = use LambdaLR
 ]],
   ["dist."] = [[
 init_process_group = leave it out, since `lockstep run` joins the ranks; dist.init takes a store or a timeout

@@ -127,9 +127,9 @@ function steps.before_check(optimizer)
   end
 end
 
---- clip_grad_norm_ calls this likewise. Its limit may explain a difference that the next step makes.
+--- Clipping calls this likewise. A limit of the norm may explain a difference that the next step makes.
 ---@param parameters lk.Tensor[]
----@param limit number
+---@param limit number?
 function steps.before_clipping(parameters, limit)
   max_norm = limit
   if monitors.revision > 0 and core.shared_elements() > 0 and not groups.stand_in then

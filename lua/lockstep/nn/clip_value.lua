@@ -1,0 +1,37 @@
+local check = require("lockstep.check")
+local core = require("lockstep.core")
+local errors = require("lockstep.errors")
+local groups = require("lockstep.dist.groups")
+local monitored = require("lockstep.nn.ddp.steps")
+
+local limit = check.range("a number that is not negative", 0, math.huge)
+
+---@class lk.nn.utils
+local utils = {}
+
+--- Keeps each element of the gradients within clip_value of 0, in place.
+---@param parameters lk.Tensor[]|lk.Tensor
+---@param clip_value number
+function utils.clip_grad_value_(parameters, clip_value, ...)
+  local name = "clip_grad_value_"
+  local list = core.is_tensor(parameters) and { parameters } or parameters
+  check.argument(name, "the parameters", list, check.list)
+  check.argument(name, "clip_value", clip_value, limit)
+  check.nothing(name, ...)
+  for _, parameter in ipairs(list) do
+    check.argument(name, "each parameter", parameter, check.tensor)
+  end
+  monitored.before_clipping(list, nil)
+  for _, parameter in ipairs(groups.stand_in and {} or list) do
+    if not monitored.is_per_rank(parameter) then
+      core.check_reduced(parameter, name) -- the average of clipped parts is not the clipped average
+    end
+  end
+  for _, parameter in ipairs(list) do
+    if parameter.grad then
+      parameter.grad:clamp_(-clip_value, clip_value)
+    end
+  end
+end
+
+return errors.export(utils)
