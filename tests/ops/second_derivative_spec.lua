@@ -4,6 +4,7 @@
 -- u . g(x, w) is the slope of g along u for x, since a Hessian is symmetric, and the slope of y along u for w. One
 -- central difference therefore checks every element. The third derivative is checked in the same way.
 local compare = require("ops.harness.compare")
+local fixtures = require("ops.harness.fixtures")
 local lk = require("lockstep")
 local observe = require("ops.harness.observe")
 local smooth_cases = require("ops.harness.smooth")
@@ -93,12 +94,15 @@ local function slope(above, below)
   return (above:detach() - below:detach()) / (2 * STEP)
 end
 
+local function assert_refused(message)
+  local name = tostring(message):match("([%w_]+) has no second derivative, so create_graph cannot go through it;")
+  assert(name and not PROMISED[name], message)
+end
+
 local function check(case)
   local ok, third = pcall(derivatives, case, 0, 3)
   if not ok then
-    local name = tostring(third):match("([%w_]+) has no second derivative, so create_graph cannot go through it;")
-    assert(name and not PROMISED[name], third)
-    return
+    return assert_refused(third)
   end
   local first, second = derivatives(case, 0, 1), derivatives(case, 0, 2)
   local above, below = derivatives(case, STEP, 2), derivatives(case, -STEP, 2)
@@ -119,6 +123,26 @@ describe("second derivatives agree with finite differences #device", function()
       if #cases > 0 then -- gradient_spec.lua reports an op that has none
         compare.each(cases, check)
       end
+    end)
+  end
+end)
+
+-- These include the other dtypes, and the values that sit on ties and poles.
+describe("create_graph gives the gradients of an ordinary backward", function()
+  for _, family in ipairs(require("ops.cases")) do
+    local expected = fixtures.read(family.name)
+    it(family.name, function()
+      compare.each(family.cases, function(case)
+        local records = expected[case.title]
+        if #records == 0 or not records[#records].label:find("^dx") then
+          return
+        end
+        local ok, got = pcall(observe.run, case, { device = target.type, create_graph = true })
+        if not ok then
+          return assert_refused(got)
+        end
+        compare.records(observe.run(case, { device = target.type }), got)
+      end)
     end)
   end
 end)

@@ -88,7 +88,8 @@ function observe.call(case, tensors, how)
   return type(results[1]) == "table" and results[1] or results
 end
 
---- `how` has: device; layout, a name from layouts.lua; in_place; no_grad; tensors, to use instead of the case's own.
+--- `how` has: device; layout, a name from layouts.lua; in_place; no_grad; create_graph; tensors, to use instead
+--- of the case's own.
 function observe.run(case, how)
   local function place(tensor)
     return layouts[how.layout or "dense"](tensor:to(how.device))
@@ -104,7 +105,8 @@ function observe.run(case, how)
       assert(result.device:find(how.device, 1, true), "the result is on " .. result.device)
       if result.requires_grad then
         records[i].is_differentiable = true
-        result:backward({ gradient = place(weights_like(result)), retain_graph = true })
+        local weights = place(weights_like(result))
+        result:backward({ gradient = weights, retain_graph = true, create_graph = how.create_graph })
       end
     end
   end
