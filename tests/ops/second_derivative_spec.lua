@@ -11,12 +11,14 @@ local smooth_cases = require("ops.harness.smooth")
 local target = require("support.target")
 
 local STEP, TOLERANCE = 1e-6, { relative = 1e-5, floor = 1 }
+local ORDERS = target.type == "cpu" and 3 or 2 -- The third order runs no further kernels, and the simulator is slow.
 
 --- The manual promises second derivatives for these nodes, and for every formula.
 local PROMISED = {}
 for name in ([[
-  cat copy copy_ cross_entropy cumsum embedding expand gather layer_norm linear log_softmax matmul mean min nll_loss
-  pad permute prod reshape rms_norm scatter scatter_add slice softmax sum var view
+  avg_pool2d batch_norm cat channel_affine channel_moments conv2d copy copy_ cross_entropy cumsum diagonal embedding
+  expand gather layer_norm linear log_softmax matmul max_pool2d mean min nll_loss pad permute prod reshape rms_norm
+  scatter scatter_add slice softmax sum unfold var view
 ]]):gmatch("%S+") do
   PROMISED[name] = true
 end
@@ -100,17 +102,19 @@ local function assert_refused(message)
 end
 
 local function check(case)
-  local ok, third = pcall(derivatives, case, 0, 3)
+  local ok, highest = pcall(derivatives, case, 0, ORDERS)
   if not ok then
-    return assert_refused(third)
+    return assert_refused(highest)
   end
-  local first, second = derivatives(case, 0, 1), derivatives(case, 0, 2)
-  local above, below = derivatives(case, STEP, 2), derivatives(case, -STEP, 2)
+  local first, second = derivatives(case, 0, 1), ORDERS == 2 and highest or derivatives(case, 0, 2)
+  local above, below = derivatives(case, STEP, ORDERS - 1), derivatives(case, -STEP, ORDERS - 1)
   for i, gradient in ipairs(first[1]) do
     assert_close("dx" .. i, gradient, second[1][i])
     assert_close("d2x" .. i, slope(above[1][i], below[1][i]), second[2][i], TOLERANCE)
-    assert_close("d2x" .. i .. " with create_graph", second[2][i], third[2][i])
-    assert_close("d3x" .. i, slope(above[2][i], below[2][i]), third[3][i], TOLERANCE)
+    if ORDERS == 3 then
+      assert_close("d2x" .. i .. " with create_graph", second[2][i], highest[2][i])
+      assert_close("d3x" .. i, slope(above[2][i], below[2][i]), highest[3][i], TOLERANCE)
+    end
   end
   for i in ipairs(first[0]) do
     assert_close("dw" .. i, slope(above[0][i], below[0][i]), second[2][#first[1] + i], TOLERANCE)
