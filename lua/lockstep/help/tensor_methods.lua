@@ -80,7 +80,7 @@ function Tensor:tolist() end
 function Tensor:free() end
 
 --- Adds to the grad of every leaf that this depends on. A tensor of several elements needs a gradient.
----@usage x:backward({ gradient, retain_graph })
+---@usage x:backward({ gradient, retain_graph, create_graph })
 ---@param options? { gradient?: lk.Tensor, retain_graph?: boolean }
 function Tensor:backward(options) end
 
