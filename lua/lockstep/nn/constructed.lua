@@ -1,5 +1,7 @@
 --- Records the plain values that each module held when its constructor returned. A checkpoint compares them, since
 --- weights of the right shapes may still have been trained for another model, such as one with other attention heads.
+local is_plain_table = require("lockstep.shape").is_plain_table
+
 local constructed = {}
 
 local MOST_ENTRIES, DEEPEST = 128, 3 -- a larger or deeper table is taken for data
@@ -36,7 +38,7 @@ local function copy_scalars(holder, depth)
       return nil
     elseif SCALARS[type(value)] then
       copy[key] = value
-    elseif type(value) == "table" and depth < DEEPEST and getmetatable(value) == nil then
+    elseif depth < DEEPEST and is_plain_table(value) then
       copy[key] = copy_scalars(value, depth + 1)
     elseif type(value) == "function" then
       copy[key] = function_name(value)
