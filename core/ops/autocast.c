@@ -6,10 +6,23 @@
 #include <string.h>
 
 /* These follow PyTorch's lists for CUDA. Any other op runs in the dtype of its arguments. */
-static const char *const in_bfloat16[] = {
-    "linear",         "matmul", "conv2d", "scaled_dot_product_attention",
-    "self_attention", "mm",     "bmm",    "addmm",
-    "baddbmm",        "einsum", "prelu",  "bilinear"};
+static const char *const in_bfloat16[] = {"linear",
+                                          "matmul",
+                                          "conv1d",
+                                          "conv2d",
+                                          "conv3d",
+                                          "conv_transpose1d",
+                                          "conv_transpose2d",
+                                          "conv_transpose3d",
+                                          "scaled_dot_product_attention",
+                                          "self_attention",
+                                          "mm",
+                                          "bmm",
+                                          "addmm",
+                                          "baddbmm",
+                                          "einsum",
+                                          "prelu",
+                                          "bilinear"};
 
 // clang-format off
 static const char *const in_float32[] = {

@@ -133,6 +133,10 @@ describe("convolution #device", function()
     expect.equal(F.conv2d(x:to("bfloat16"), layer.weight:to("bfloat16"), layer.bias:to("bfloat16")), y)
     y:sum():backward()
     assert.same({ "bfloat16", "float32" }, { y.dtype, layer.weight.grad.dtype })
+    for _, name in ipairs({ "Conv1d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d" }) do
+      local input = lk.ones({ table.unpack({ 1, 2, 3, 3, 3 }, 1, 2 + name:match("%d")) }, { device = target.type })
+      assert.equal("bfloat16", lk.autocast("bfloat16", nn[name](2, 1, 2, { device = target.type }), input).dtype)
+    end
   end)
 end)
 

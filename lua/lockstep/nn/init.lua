@@ -25,6 +25,7 @@ local nn = {
   Linear = require("lockstep.nn.linear"),
   BatchNorm1d = batch_norm.BatchNorm1d,
   BatchNorm2d = batch_norm.BatchNorm2d,
+  BatchNorm3d = batch_norm.BatchNorm3d,
   SyncBatchNorm = batch_norm.SyncBatchNorm,
   LSTM = recurrent.LSTM,
   GRU = recurrent.GRU,
@@ -38,7 +39,7 @@ local nn = {
   DistributedDataParallel = require("lockstep.nn.ddp"),
 }
 
-for _, family in ipairs({ "layers", "spatial", "transformer" }) do
+for _, family in ipairs({ "convolution", "layers", "spatial", "transformer" }) do
   for name, layer in next, (require("lockstep.nn." .. family)) do
     nn[name] = layer
   end

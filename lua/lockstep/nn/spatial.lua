@@ -28,11 +28,7 @@ local return_indices = { "return_indices", check.boolean, default = false }
 local output_size = { "output_size", sizes.output, required = true }
 
 ---@class lk.Layers
-local layers = { BatchNorm3d = require("lockstep.nn.batch_norm").BatchNorm3d }
-
-for name, class in next, (require("lockstep.nn.convolution")) do
-  layers[name] = class
-end
+local layers = {}
 
 local maximum = { kernel_size, stride, padding, dilation, return_indices, ceil_mode }
 --- The greatest value of each window. The stride is the kernel's size unless it is given.
