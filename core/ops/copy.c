@@ -73,17 +73,24 @@ lk_status lk_destination_parse(const char *name, lk_dtype *dtype, lk_device **de
 }
 
 LK_OP(to,
-      "tensor x, string? target, string? other, *, dtype? dtype, device? device, string? memory_format -> "
+      "tensor x, string|tensor? target, string? other, *, dtype? dtype, device? device, string? "
+      "memory_format -> "
       "tensor",
-      "x on a device, as a dtype, or in a memory_format such as \"channels_last\". It is x itself if nothing "
-      "changes.") {
+      "x on a device, as a dtype, with both those of another tensor, or in a memory_format such as "
+      "\"channels_last\". It is x itself if nothing changes.") {
   lk_tensor *x = in[0].tensor;
   LK_REQUIRE(in[1].given || in[3].given || in[4].given || in[5].given,
              "give a device, a dtype or a memory_format");
   lk_dtype dtype = in[3].given ? in[3].dtype : x->dtype;
   lk_device *device = in[4].given ? in[4].device : x->storage->device;
+  if (in[1].is_tensor) {
+    LK_REQUIRE(!in[2].given && !in[3].given && !in[4].given,
+               "give another tensor, or a device and a dtype, but not both");
+    dtype = in[1].tensor->dtype;
+    device = in[1].tensor->storage->device;
+  }
   for (int i = 1; i <= 2; i++) {
-    if (in[i].given) LK_TRY(lk_destination_parse(in[i].string, &dtype, &device));
+    if (in[i].given && !in[i].is_tensor) LK_TRY(lk_destination_parse(in[i].string, &dtype, &device));
   }
   if (!in[5].given || strcmp(in[5].string, "preserve_format") == 0)
     return lk_to(x, dtype, device, &out->tensor);

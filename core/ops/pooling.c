@@ -2,6 +2,7 @@
 
 #include "autograd/differentiable.h"
 #include "kernels/pooling.h"
+#include "ops/compose.h"
 #include "ops/elementwise.h"
 #include "ops/index.h"
 #include "ops/random.h"
@@ -131,8 +132,24 @@ static lk_status adapt(const lk_tensor *x, const int64_t size[2], lk_pooling *si
   return LK_OK;
 }
 
+/* The kernels take only floats, so integers such as a mask's go through float64, which holds 53 bits of them.
+ * A window that covers only padding gives the dtype's least value. */
+static lk_status max_pool_integers(lk_tensor *x, const lk_window *window, bool ceil_mode, lk_tensor **out,
+                                   lk_tensor **positions) {
+  static const double least[] = {[LK_UINT8] = 0, [LK_INT32] = INT32_MIN, [LK_INT64] = -0x1p63};
+  lk_pooling sizes = {0};
+  LK_AUTO lk_tensor *y = NULL;
+  LK_TRY(lk_cast(x, LK_FLOAT64, &y));
+  LK_TRY(slide(y, window, ceil_mode, &sizes));
+  if (x->dtype == LK_INT64) LK_TRY(lk_check_range("an int64 input", y, 1 - 0x1p53, 0x1p53 - 1));
+  LK_TRY(pool("max_pool2d", &max_kernel, y, sizes, &y, positions));
+  LK_TRY(LK_APPLY(clamp_min, &y, LK_TENSOR(y), LK_REAL(least[x->dtype])));
+  return lk_cast(y, x->dtype, out);
+}
+
 lk_status lk_max_pool2d(lk_tensor *x, const lk_window *window, bool ceil_mode, lk_tensor **out,
                         lk_tensor **positions) {
+  if (lk_dtype_category(x->dtype) == 1) return max_pool_integers(x, window, ceil_mode, out, positions);
   lk_pooling sizes = {0};
   LK_TRY(slide(x, window, ceil_mode, &sizes));
   return pool("max_pool2d", &max_kernel, x, sizes, out, positions);

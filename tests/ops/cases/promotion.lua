@@ -46,5 +46,7 @@ for _, dtype in ipairs(input.DTYPES) do
 end
 case("to", input.float64 { 2, 3 }, { dtype = "float64" })
 case("to", input.float64 { 0 }, "int32")
+case("to", input.float32 { 2 }, input.float64 { 3 })
+case("to", input.float64 { 2 }, input.float64 { 3 }:constant())
 
 return cases

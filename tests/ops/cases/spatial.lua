@@ -92,4 +92,7 @@ case("dropout2d", float64 { 2, 2, 1, 2 }, 1)
 case("dropout2d", float64 { 2, 2, 1, 2 }, 0.5, false)
 case("dropout2d", float64 { 2, 2, 1, 2 }, 2)
 
+case("max_pool2d", input.uint8 { 1, 3, 4 }, 2, 1, 1, { return_indices = true })
+case("max_pool2d", input.int64 { 1, 1, 3, 4 }, 2, 1, 1)
+
 return cases
