@@ -16,6 +16,8 @@ lk_status lk_formula_gradient(lk_formula formula, int input, const lk_operand op
 
 /* Gives, for each element, the product of the others along the dimensions whose bits are set. */
 lk_status lk_product_of_others(lk_tensor *x, unsigned dims, lk_tensor **out);
+/* Gives the gradient of cumprod. */
+lk_status lk_running_product_gradient(lk_tensor *x, int dim, lk_tensor *grad, lk_tensor **out);
 
 typedef struct lk_row_norm_call {
   lk_tensor *x, *weight; /* The weight may be NULL. */

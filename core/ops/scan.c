@@ -1,10 +1,9 @@
 #include "ops/scan.h"
 
-#include "autograd/differentiable.h"
 #include "kernels/scan.h"
 #include "ops/compose.h"
 #include "ops/copy.h"
-#include "ops/elementwise.h"
+#include "ops/differentiable.h"
 #include "tensor/copy.h"
 
 static lk_kernel cumsum_kernel = {.name = "cumsum"}, cumprod_kernel = {.name = "cumprod"};
@@ -86,8 +85,16 @@ static lk_status cumprod_backward(lk_node *node, lk_tensor *const *grad, lk_tens
   return LK_APPLY(where, &into[0], LK_TENSOR(mask), LK_TENSOR(into[0]), LK_TENSOR(at_zero));
 }
 
+static lk_status cumprod_differentiable(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  LK_AUTO lk_tensor *x = NULL;
+  LK_TRY(lk_node_input(node, 0, node->saved[0], &x));
+  LK_TRY(lk_cast(x, lk_dtype_widened(x->dtype), &x));
+  return lk_running_product_gradient(x, *(int *)node->state, grad[0], &into[0]);
+}
+
 lk_status lk_cumprod(lk_tensor *x, int64_t dim, lk_tensor **out) {
-  static const lk_node_type type = {"cumprod", sizeof(int), .backward = cumprod_backward};
+  static const lk_node_type type = {"cumprod", sizeof(int), .backward = cumprod_backward,
+                                    .differentiable_backward = cumprod_differentiable};
   int along = 0;
   LK_AUTO lk_tensor *y = NULL;
   lk_node *node = NULL;
