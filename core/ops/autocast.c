@@ -2,6 +2,7 @@
 
 #include "base/scope.h"
 #include "ops/copy.h"
+#include "ops/rounding.h"
 
 #include <string.h>
 
@@ -16,6 +17,7 @@ static const char *const in_bfloat16[] = {"linear",
                                           "conv_transpose3d",
                                           "scaled_dot_product_attention",
                                           "self_attention",
+                                          "gelu_mlp",
                                           "mm",
                                           "bmm",
                                           "addmm",
@@ -90,7 +92,9 @@ static lk_status call_in(lk_dtype dtype, const lk_op *op, const lk_signature *si
     }
     if (!is_convertible(&signature->parameter[i], &in[i])) continue;
     if (i == 0 && is_listed(op, widen_their_input, LK_LENGTH(widen_their_input))) continue;
-    LK_TRY(lk_to(in[i].tensor, dtype, lk_tensor_device(in[i].tensor), &owned.items[i]));
+    LK_TRY(dtype == LK_BFLOAT16
+               ? lk_round_for_autocast(in[i].tensor, &owned.items[i])
+               : lk_to(in[i].tensor, dtype, lk_tensor_device(in[i].tensor), &owned.items[i]));
     converted[i].tensor = owned.items[i];
   }
   return op->call(converted, out);

@@ -11,4 +11,11 @@ for _, width in ipairs({ 64, 128 }) do
   local x = lk.ones({ 8, width }, { device = "cuda", dtype = "bfloat16" })
   F.scaled_dot_product_attention(x, x, x)
 end
+for _, dtype in ipairs({ "bfloat16", "float32" }) do
+  local options = { device = "cuda", dtype = dtype, requires_grad = true }
+  local x, bias = lk.ones({ 8, 8 }, options), lk.ones({ 8 }, options)
+  local _ <close> = lk.autocast("bfloat16")
+  F.gelu_mlp(x, x, bias, x, nil, { approximate = "tanh" }):sum():backward()
+  F.gelu_mlp(x, x, nil, x, nil, { approximate = "tanh" })
+end
 lk.synchronize()

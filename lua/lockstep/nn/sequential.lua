@@ -1,6 +1,6 @@
 local Module = require("lockstep.nn.module")
+local chain = require("lockstep.nn.chain")
 local check = require("lockstep.check")
-local registry = require("lockstep.nn.registry")
 
 --- Layers applied in turn. `seq[1]` is the first, `seq[-1]` the last, and `#seq` their number.
 ---@usage nn.Sequential(layer, ...)
@@ -8,10 +8,6 @@ local registry = require("lockstep.nn.registry")
 ---@overload fun(...: any): any
 local Sequential = Module:extend("Sequential")
 Sequential.__index = require("lockstep.nn.index_array")
-
-local layer_kind = check.kind("a module, such as nn.ReLU(), or a function", function(value)
-  return registry.is_module(value) or type(value) == "function"
-end)
 
 ---@param ... lk.Module|function|table the layers, or one list of them
 function Sequential:init(...)
@@ -28,15 +24,12 @@ end
 ---@param layer lk.Module|function
 ---@return lk.Sequential
 function Sequential:append(layer)
-  self[#self + 1] = check.argument("Sequential", ("layer %d"):format(#self + 1), layer, layer_kind)
+  self[#self + 1] = check.argument("Sequential", ("layer %d"):format(#self + 1), layer, chain.layer_kind)
   return self
 end
 
 function Sequential:forward(x)
-  for i = 1, #self do
-    x = self[i](x)
-  end
-  return x
+  return chain.apply(self, x)
 end
 
 return Sequential

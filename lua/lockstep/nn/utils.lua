@@ -1,3 +1,4 @@
+local chain = require("lockstep.nn.chain")
 local check = require("lockstep.check")
 local core = require("lockstep.core")
 local errors = require("lockstep.errors")
@@ -80,6 +81,19 @@ function utils.clip_grad_norm_(parameters, max_norm, options)
     end
   end
   return norm:to(grads[1].dtype)
+end
+
+--- Applies the layers to x in turn, as a Sequential would, with the same fusions.
+---@usage nn.utils.chain(x, layer, ...)
+---@param x any
+---@param ... lk.Module|function
+---@return any
+function utils.chain(x, ...)
+  local layers = table.pack(...)
+  for i = 1, layers.n do
+    check.argument("chain", "each layer", layers[i], chain.layer_kind)
+  end
+  return chain.apply(layers, x)
 end
 
 return errors.export(utils)

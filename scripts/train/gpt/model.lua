@@ -4,6 +4,7 @@ local nn, F = lk.nn, lk.nn.functional
 
 local DEVIATION = 0.02
 local ALIGNMENT = 64 -- logits
+local GELU = { none = nn.GELU(), tanh = nn.GELU("tanh") }
 
 ---@param inputs integer
 ---@param outputs integer
@@ -46,7 +47,7 @@ function MLP:init(config)
 end
 
 function MLP:forward(x)
-  return self.c_proj(F.gelu(self.c_fc(x), { approximate = self.approximate }))
+  return nn.utils.chain(x, self.c_fc, GELU[self.approximate], self.c_proj)
 end
 
 local Block = nn.Module:extend("Block")
