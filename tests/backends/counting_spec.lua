@@ -74,6 +74,19 @@ describe("the simulator's counting mode #device", function()
     ]]))
   end)
 
+  it_simulated("shows that a step rewrites the weights' bfloat16 copies, and that autocast converts none", function()
+    assert.same({ { 2, (7 * 4 + 2) * (64 * 64 + 64) }, { 2 }, { 1 } }, counted([[
+      local layer, x = nn.Linear(64, 64):to("cuda"), new("bfloat16", 8, 64)
+      local optimizer = lk.optim.AdamW(layer:parameters())
+      local function forward() return lk.autocast("bfloat16", layer, x) end
+      count("adam", function() optimizer:zero_grad() forward():backward(x) optimizer:step() end)
+      count("fused_matmul", function() for _ = 1, 2 do forward():backward(x) end end)
+      counts.take()
+      forward()
+      print(counts.take().launches, nil)
+    ]]))
+  end)
+
   it_simulated("counts a library's call and each launch of a graph, on tensors that the host could not hold", function()
     assert.same({ { 1 }, { 2, 2 * 2 * 4 << 32 } }, counted([[
       local x = new("float32", 1 << 16, 1 << 16)

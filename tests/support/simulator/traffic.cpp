@@ -1,5 +1,6 @@
 #include "traffic.hpp"
 
+#include "kernels/bucket.h"
 #include "kernels/channel.h"
 #include "kernels/clip.h"
 #include "kernels/create.h"
@@ -89,6 +90,10 @@ template <int passes> int64_t clipping(lk_dtype dtype, const lk_clip_arguments &
   return bytes;
 }
 
+int64_t scale_bucket(lk_dtype dtype, const lk_scale_bucket_arguments &p) {
+  return 2 * p.count * bytes_in(dtype);
+}
+
 int64_t optimizer(lk_dtype dtype, const lk_optimizer_arguments &p) {
   int64_t bytes = 0, rewritten = 2 * bytes_in(dtype);
   int64_t rounded = (p.dtype == dtype ? 1 : 2) * bytes_in(LK_BFLOAT16); /* A copy is only written. */
@@ -176,6 +181,7 @@ const std::map<std::string_view, Rule> rules = {
     {"max_pool_backward", rule<pooling>},
     {"average_pool", rule<pooling>},
     {"average_pool_backward", rule<pooling>},
+    {"scale_bucket", rule<scale_bucket>},
     {"sgd", rule<optimizer>},
     {"adam", rule<optimizer>},
     {"digest", rule<digest>},
