@@ -76,6 +76,40 @@ check_in_progress() {
   mutate core/backends/nccl/transport.c 'if (!in_progress) *result' '*result' nccl_spec.lua 'reduces a bucket'
 }
 
+check_abort_thread() {
+  mutate core/backends/nccl/closing.c 'start(run_abort, comm);' 'ncclCommAbort(comm);' \
+    nccl_closing_spec.lua 'while the peers are alive'
+}
+
+check_abort_together() {
+  mutate core/comm/closing.c '!is_busy_on_gpu(other)' true nccl_closing_spec.lua 'aborts a busy group'
+}
+
+check_finalize_all() {
+  mutate core/backends/nccl/closing.c 'finalizing[finalizing_count++] = comm;' \
+    '{ while (lk_nccl_state(comm) == ncclInProgress) {} ncclCommDestroy(comm); }' \
+    nccl_closing_spec.lua 'frees all of them'
+}
+
+check_close_deadline() {
+  mutate core/backends/nccl/closing.c '> 0 && lk_clock_now() < deadline' '> 0' nccl_closing_spec.lua 'goes on alone'
+}
+
+check_nccl_version() {
+  mutate core/backends/nccl/transport.c 'LK_TRY(check_version());' '' nccl_calls_spec.lua 'before version'
+}
+
+check_group_stream() {
+  mutate core/comm/collective.c '&work->group->streams[device->index];' \
+    'device->group_stream_count ? device->group_streams : &work->group->streams[device->index];' \
+    nccl_calls_spec.lua 'behind those of another'
+}
+
+check_graph_order() {
+  mutate core/capture/capture.c 'lk_stream_follow(device, device->compute, device, communicator->stream)' LK_OK \
+    nccl_calls_spec.lua 'captured from two groups'
+}
+
 check_barrier() {
   mutate core/backends/cuda/kernels/team.cuh '__syncthreads(); /* all have read */' '' \
     kernels_spec.lua 'teams of every size'
@@ -112,5 +146,6 @@ cp -R "$root"/{CMakeLists.txt,CMakePresets.json,.busted,README.md,core,docs,lua,
 # A mutant may leave a variable unused.
 quietly "the copy does not configure" cmake -S "$copy" -B "$copy/build" --preset simulator -DLOCKSTEP_WERROR=OFF
 grep -q lockstep-cuda-sim "$copy/build/compile_commands.json" || die "the simulator needs the headers of CUDA and NCCL"
-run_checks "wait-before wait-after upload-guard upload-wait graph-pool graph-random graph-board in-progress barrier \
+run_checks "wait-before wait-after upload-guard upload-wait graph-pool graph-random graph-board in-progress \
+  abort-thread abort-together finalize-all close-deadline nccl-version group-stream graph-order barrier \
   bounds tile-wait tile-barrier tile-random pack-alignment" "$@"

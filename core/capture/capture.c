@@ -3,6 +3,7 @@
 #include "base/first_failure.h"
 #include "base/heap.h"
 #include "base/trace.h"
+#include "comm/transport.h"
 
 LIST_HEAD(capture_list, lk_capture);
 
@@ -112,10 +113,13 @@ static lk_status launch(lk_capture *capture, bool is_replay) {
     if (hook->type->announce) LK_TRY(hook->type->announce(hook->state));
   }
   if (!capture->graph) return LK_FAIL(LK_ERROR_COMM, "the step's collectives have been cancelled");
-  /* The graph's collectives run on no stream of ours, so nothing else keeps them behind an async one. */
+  /* The graph's collectives run on no stream of ours, so nothing else keeps them behind their group's async
+   * ones. */
   lk_device *device = capture->device;
-  if (capture->communicator_count > 0)
-    LK_TRY(lk_stream_follow(device, device->compute, device, device->communication));
+  for (size_t i = 0; i < capture->communicator_count; i++) {
+    const lk_communicator *communicator = capture->communicators[i];
+    LK_TRY(lk_stream_follow(device, device->compute, device, communicator->stream));
+  }
   return device->table->graph_launch(device, capture->graph);
 }
 

@@ -160,6 +160,7 @@ lk_status lk_captured_call_admit(lk_work *work) {
   LK_TRY(lk_capture_get_hook(&type, &all));
   LK_TRY(LK_RESERVE(all->items, all->capacity, all->count + 1));
   LK_TRY(lk_capture_note_communicator(communicator));
+  communicator->was_captured = true;
   work->capture = lk_capture_number();
   work->call.captured_as = work->channel->submitted + 1;
   return LK_OK;

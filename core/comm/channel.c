@@ -5,7 +5,6 @@
 #include "comm/flight_recorder.h"
 #include "comm/generation.h"
 #include "comm/observer.h"
-#include "device/capturing.h"
 #include "job/blame.h"
 #include "job/futex.h"
 
@@ -61,16 +60,6 @@ lk_status lk_channel_status(const lk_channel *channel) {
 
 bool lk_channel_is_idle(const lk_channel *channel) {
   return channel->broken || (!channel->first && channel->verified == channel->posted);
-}
-
-void lk_channel_disconnect(lk_channel *channel) {
-  for (int type = 0; type < LK_DEVICE_TYPE_COUNT; type++) {
-    lk_communicator *communicator = &channel->communicators[type];
-    if (!communicator->state) continue;
-    if (lk_transport_for((lk_device_type)type)->queued) lk_capture_release_communicator(communicator);
-    lk_transport_for((lk_device_type)type)->disconnect(communicator, channel->broken);
-    communicator->state = NULL;
-  }
 }
 
 static void report(const lk_channel *channel, uint64_t sequence, const char *cause) {
@@ -308,7 +297,6 @@ bool lk_channel_advance(lk_channel *channel, bool on_script_thread) {
   while (!channel->broken && channel->verified < channel->posted && verify_next(channel)) changed = true;
   if (post_pending(channel)) changed = true;
   if (channel->first && advance_head(channel, on_script_thread)) changed = true;
-  if (channel->broken && on_script_thread) lk_channel_disconnect(channel);
   if (changed && !on_script_thread)
     lk_futex_wake(lk_job_own_status()); /* The script's thread may be asleep. */
   return changed;
@@ -394,12 +382,19 @@ static bool awaits_a_late_member(const lk_channel *channel) {
   return false;
 }
 
+/* If several ranks wait for one late rank, each should time out and name that rank, and not the first of them
+ * to drop out. */
+static bool knows_better(const lk_channel *channel) {
+  return awaits_a_late_member(channel) || mismatch_is_coming(channel);
+}
+
+void lk_channel_check_dropouts(lk_channel *channel) {
+  if (!channel->broken && !knows_better(channel) && check_dropped_out(channel)) lk_channel_break(channel);
+}
+
 void lk_channel_check_peers(lk_channel *channel) {
   if (channel->broken) return;
-  /* If several ranks wait for one late rank, each should time out and name that rank, and not the first of
-   * them to drop out. */
-  bool knows_better = awaits_a_late_member(channel) || mismatch_is_coming(channel);
-  if (check_failed(channel, false) || (!knows_better && check_dropped_out(channel)) ||
+  if (check_failed(channel, false) || (!knows_better(channel) && check_dropped_out(channel)) ||
       lk_channel_check_deserted(channel) || check_failed(channel, true))
     lk_channel_break(channel);
   else

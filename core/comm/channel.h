@@ -19,10 +19,11 @@ void lk_channel_break(lk_channel *channel);
 void lk_channel_drop_out(lk_channel *channel);
 /* Breaks the channel if it waits for a rank that has ended or dropped out. */
 void lk_channel_check_peers(lk_channel *channel);
+/* Breaks it only if a rank has dropped out, which is cheaper to find. */
+void lk_channel_check_dropouts(lk_channel *channel);
 /* A channel is deserted if a member has finished its script without making a call that this rank has made. In
  * that case this sets the thread's message, and ends the job unless the call was typed. Any thread may ask.
  */
 bool lk_channel_check_deserted(const lk_channel *channel);
 /* Fails if the channel is broken. */
 lk_status lk_channel_status(const lk_channel *channel);
-void lk_channel_disconnect(lk_channel *channel);

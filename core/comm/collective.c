@@ -127,6 +127,16 @@ static lk_status share_unique_id(const lk_work *work, const lk_transport *transp
   return lk_tensor_read(bytes, unique_id);
 }
 
+/* A pair's channel gets a stream of its own. On the group's, a send that waits for its receiver would hold up
+ * every later call. */
+static lk_status find_stream(const lk_work *work, lk_device *device, lk_stream **out) {
+  if (work->channel->board.name.channel != 0) return device->table->stream_create(device, true, out);
+  lk_stream **stream = &work->group->streams[device->index];
+  if (!*stream) LK_TRY(lk_device_add_group_stream(device, stream));
+  *out = *stream;
+  return LK_OK;
+}
+
 static lk_status connect(lk_work *work, lk_device *device) {
   const lk_transport *transport = work->transport = lk_transport_for(device->table->type);
   LK_REQUIRE(transport, "collectives on %s need NCCL, and Lockstep was built without it", device->name);
@@ -139,11 +149,11 @@ static lk_status connect(lk_work *work, lk_device *device) {
   if (communicator->device) return LK_OK;
 
   lk_unique_id unique_id = {0};
-  lk_communicator fresh = {channel->board.size,   channel->board.index, device,
-                           device->communication, channel->shared,      NULL};
-  /* A pair's channel gets its own stream. On the common one, a send that waits for its receiver would hold up
-   * every later call. */
-  if (channel->board.name.channel != 0) LK_TRY(device->table->stream_create(device, true, &fresh.stream));
+  lk_communicator fresh = {.size = channel->board.size,
+                           .index = channel->board.index,
+                           .device = device,
+                           .shared = channel->shared};
+  if (transport->queued) LK_TRY(find_stream(work, device, &fresh.stream));
   if (transport->make_unique_id) LK_TRY(share_unique_id(work, transport, &unique_id));
   LK_TRY(transport->connect(&fresh, &unique_id));
   *communicator = fresh;

@@ -20,8 +20,8 @@
  *   - Every call goes through lk_collective_start or, in a captured graph, is posted again at each replay.
  *   - The nth call of a channel pairs with the nth call of every other member. If their descriptors differ,
  * the call fails. Unless a call is eager, no data moves until all descriptors agree.
- *   - No transport blocks, and any wait advances all channels, so async calls in different channels cannot
- *     deadlock on their order.
+ *   - No transport blocks, and any wait advances all channels, so on the CPU async calls in different
+ *     channels cannot deadlock on their order. On a GPU all ranks must launch them in one order.
  *   - A channel whose members may be out of step is broken for good: all its calls fail with one message.
  *   - This layer reaches the layers above it only through the observer (observer.h).
  *

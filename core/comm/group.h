@@ -37,6 +37,7 @@ struct lk_group {
   size_t offset;        /* Its region of the job memory starts here. */
   lk_channel *channels; /* Each is opened on first use. The most recently used is first. */
   lk_channel *mirrors;  /* Only the host leader's thread uses these, and only for their boards. */
+  lk_stream *streams[LK_MAX_DEVICES]; /* Its collectives have one on each GPU, which is made on first use. */
   struct lk_group *next;
 };
 

@@ -2,6 +2,7 @@
 
 #include "base/threads.h"
 #include "comm/channel.h"
+#include "comm/closing.h"
 #include "comm/flight_recorder.h"
 #include "comm/generation.h"
 #include "comm/observer.h"
@@ -34,7 +35,7 @@ static void lock_for_script(void) {
 static bool core_is_shared(void) {
   static int cores;
   if (cores == 0) cores = lk_core_count();
-  if (lk_job_size() > cores) return true;
+  if (lk_job_local_size() > cores) return true;
   int own = lk_job_note_core(), sharing = 0;
   for (int rank = 0; rank < lk_job_size(); rank++) sharing += atomic_load(&lk_job()->ranks[rank].core) == own;
   return sharing > 1;
@@ -58,12 +59,18 @@ static void prepare_unlocked(lk_work *work) {
   if (work->channel->board.size > 1) lk_channel_drop_out(work->channel);
 }
 
+static bool advance_on_script_thread(lk_channel *channel) {
+  bool changed = lk_channel_advance(channel, true);
+  if (channel->broken) lk_channel_abort(channel, channels);
+  return changed;
+}
+
 static bool advance_for_script(void) {
   bool changed = false;
   lock_for_script();
   for (lk_channel *channel = channels; channel; channel = channel->next) {
     if (lk_channel_is_idle(channel) && !channel->broken) continue;
-    changed = lk_channel_advance(channel, true) || changed;
+    changed = advance_on_script_thread(channel) || changed;
     lk_work *unprepared = lk_channel_unprepared(channel);
     if (unprepared) prepare_unlocked(unprepared);
     changed = changed || unprepared;
@@ -229,6 +236,7 @@ void lk_progress_cancel(uint32_t generation, const char *reason) {
     lk_channel_disconnect(channel);
   }
   pthread_mutex_unlock(&lock);
+  lk_communicators_await_closed();
 }
 
 static bool has_queued_communicator(const lk_channel *channel) {
@@ -251,11 +259,12 @@ lk_status lk_progress_check_device_is_free(void) {
   return LK_FAIL(LK_ERROR_COMM, "this rank's GPU is waiting in a collective of the paused script");
 }
 
-static lk_status check_queued_channels(bool peers_too) {
+/* `check` looks for a reason to break a channel, and may be NULL. */
+static lk_status check_queued_channels(void (*check)(lk_channel *)) {
   for (lk_channel *channel = channels; channel; channel = channel->next) {
     if (!has_queued_communicator(channel) || channel->board.name.generation != lk_generation()) continue;
-    if (peers_too) lk_channel_check_peers(channel);
-    lk_channel_advance(channel, true);
+    if (check) check(channel);
+    advance_on_script_thread(channel);
     LK_TRY(lk_channel_status(channel));
   }
   return LK_OK;
@@ -277,11 +286,14 @@ static lk_status during_device_wait(double seconds_waited) {
   bool stalled = seconds_waited > spin_seconds;
   lock_for_script();
   if (!stalled) lk_comm_observer->confirm_deadlock();
-  lk_status status = check_queued_channels(stalled && !lk_comm_observer->is_deadlocked());
+  /* A wait that has not stalled looks for dropouts too, because a peer's abort may let it end with no data.
+   */
+  void (*check)(lk_channel *) = stalled ? lk_channel_check_peers : lk_channel_check_dropouts;
+  lk_status status = check_queued_channels(lk_comm_observer->is_deadlocked() ? NULL : check);
   lk_channel *suspect = status == LK_OK && stalled ? likeliest_queued_channel() : NULL;
   if (suspect) {
     lk_comm_observer->stalled_on_device(suspect, seconds_waited);
-    status = check_queued_channels(false);
+    status = check_queued_channels(NULL);
   }
   pthread_mutex_unlock(&lock);
   if (status == LK_OK && seconds_waited > sleep_seconds && lk_safepoint_is_requested())
@@ -338,6 +350,7 @@ static void disconnect_all(bool abandon) {
     lk_channel_disconnect(channel);
   }
   pthread_mutex_unlock(&lock);
+  lk_communicators_await_closed();
   lk_flight_recorder_release_events();
 }
 

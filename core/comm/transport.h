@@ -15,6 +15,7 @@ typedef struct lk_communicator {
   void *shared; /* Every member maps these bytes, which start as zeros. `shared_bytes` says how many. */
   void *state;  /* The transport owns this. `check` and `disconnect` are called only while it is not NULL. */
   bool wakes_members; /* `advance` sets this when it has done something that sleeping members may wait for. */
+  bool was_captured;  /* A graph has held one of its calls. */
 } lk_communicator;
 
 /* A transfer is the data movement of one call. Counts and offsets are in elements, and any may be 0. A joined
@@ -29,7 +30,7 @@ typedef struct lk_communicator {
  * - In all_to_all, both are joined, in equal parts.
  *
  * A send and its recv arrive as a broadcast from member 0, and a barrier never arrives. Booleans arrive as
- * uint8, with max or min. A queued transport is never asked to average 16-bit floats. */
+ * uint8, with max or min. A queued transport is never asked to average. */
 typedef struct lk_transfer {
   lk_collective_kind kind;
   lk_reduce_op op;
@@ -49,8 +50,8 @@ typedef struct lk_unique_id {
   char bytes[128];
 } lk_unique_id;
 
-/* No function may block, because the caller polls, and watches the clock and the peers meanwhile. Only
- * `connect` and `advance` are required. */
+/* Only `await_closed` may block, because the caller polls, and watches the clock and the peers meanwhile.
+ * Only `connect` and `advance` are required. */
 typedef struct lk_transport {
   const char *name;
   lk_device_type device_type;
@@ -66,9 +67,12 @@ typedef struct lk_transport {
   lk_status (*advance)(lk_communicator *communicator, lk_transfer *transfer, lk_advance *advance);
   /* This reports a failure of queued work. */
   lk_status (*check)(lk_communicator *communicator);
-  /* With `abandon`, this stops queued work. Without it, the stream is already idle. A transport that sets
-   * `state` must have this function. */
+  /* This starts to close a communicator. With `abandon`, it stops queued work. Without it, the stream is
+   * already idle. A transport that sets `state` must have this function. */
   void (*disconnect)(lk_communicator *communicator, bool abandon);
+  /* This is called once a batch of communicators has been disconnected. It waits for them until a deadline.
+   */
+  void (*await_closed)(void);
 } lk_transport;
 
 void lk_transport_register(const lk_transport *transport);

@@ -34,7 +34,6 @@ static lk_status count_devices(lk_device_type type, int *count) {
 static lk_status start(lk_device *device) {
   LK_TRY(device->table->open(device));
   LK_TRY(device->table->stream_create(device, false, &device->compute));
-  LK_TRY(device->table->stream_create(device, true, &device->communication));
   return lk_allocator_create(device);
 }
 
@@ -95,6 +94,13 @@ lk_status lk_device_count(const char *type_name, int *count) {
   return count_devices(type, count);
 }
 
+lk_status lk_device_add_group_stream(lk_device *device, lk_stream **out) {
+  LK_TRY(LK_RESERVE(device->group_streams, device->group_stream_capacity, device->group_stream_count + 1));
+  LK_TRY(device->table->stream_create(device, true, out));
+  device->group_streams[device->group_stream_count++] = *out;
+  return LK_OK;
+}
+
 static lk_status drain(lk_device *device, lk_stream *stream) {
   lk_event *event = NULL;
   LK_TRY(device->table->event_create(device, &event));
@@ -106,7 +112,8 @@ static lk_status drain(lk_device *device, lk_stream *stream) {
 
 static lk_status synchronize(lk_device *device) {
   LK_TRY(drain(device, device->compute));
-  return drain(device, device->communication);
+  for (size_t i = 0; i < device->group_stream_count; i++) LK_TRY(drain(device, device->group_streams[i]));
+  return LK_OK;
 }
 
 lk_status lk_device_synchronize(lk_device *device) {

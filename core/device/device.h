@@ -1,8 +1,8 @@
 /* A device is a CPU or a GPU, with its memory. It is opened on first use, and lives as long as the process.
  *
  * A back end implements one type of device (device/table.h), and registers its kernels (device/kernel.h).
- * A stream is a queue of work on a device. Kernels run on the compute stream, and collectives on the
- * communication stream.
+ * A stream is a queue of work on a device. Kernels run on the compute stream, and each group's collectives on
+ * a stream of its own.
  * An event marks a place in a stream, and has passed once the work before it is done.
  * A fault is an error that a kernel finds while the host runs ahead. The next host wait reports it.
  * Live memory is held by tensors, and cached memory is kept for reuse (device/memory.h).

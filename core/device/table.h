@@ -65,8 +65,9 @@ struct lk_device {
   char name[16];
   size_t capacity; /* bytes; larger requests are refused without asking the back end */
   void *context;
-  lk_stream *compute;       /* every kernel runs here */
-  lk_stream *communication; /* every collective runs here */
+  lk_stream *compute;        /* every kernel runs here */
+  lk_stream **group_streams; /* each group's collectives run on one of these */
+  size_t group_stream_count, group_stream_capacity;
   struct lk_allocator *allocator;
 };
 
@@ -75,6 +76,8 @@ lk_status lk_device_open(lk_device_type type, int index, lk_device **out);
 bool lk_device_any_is_open(lk_device_type type);
 const char *lk_device_type_name(lk_device_type type);
 
+/* Makes a stream for a group's collectives. Synchronising the device waits for it too. */
+lk_status lk_device_add_group_stream(lk_device *device, lk_stream **out);
 /* Makes later work on `waiter` follow the work already queued on `source`. */
 lk_status lk_stream_follow(lk_device *waiter_device, lk_stream *waiter, lk_device *source_device,
                            lk_stream *source);

@@ -20,11 +20,15 @@ lk_status lk_cuda_graph_begin(lk_device *device) {
 
 /* A step that ends early has not waited for all its collectives. */
 static lk_status rejoin(lk_device *device) {
-  enum cudaStreamCaptureStatus state = cudaStreamCaptureStatusNone;
   LK_TRY(lk_cuda_select(device));
-  LK_CUDA_TRY(device, cudaStreamIsCapturing, (cudaStream_t)device->communication, &state);
-  if (state != cudaStreamCaptureStatusActive) return LK_OK;
-  return lk_stream_follow(device, device->compute, device, device->communication);
+  for (size_t i = 0; i < device->group_stream_count; i++) {
+    lk_stream *stream = device->group_streams[i];
+    enum cudaStreamCaptureStatus state = cudaStreamCaptureStatusNone;
+    LK_CUDA_TRY(device, cudaStreamIsCapturing, (cudaStream_t)stream, &state);
+    if (state == cudaStreamCaptureStatusActive)
+      LK_TRY(lk_stream_follow(device, device->compute, device, stream));
+  }
+  return LK_OK;
 }
 
 lk_status lk_cuda_graph_end(lk_device *device, lk_graph **out) {

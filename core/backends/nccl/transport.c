@@ -5,14 +5,26 @@
 
 #include "backends/cuda/context.h"
 #include "backends/nccl/calls.h"
-#include "base/threads.h"
+#include "backends/nccl/closing.h"
+#include "job/job.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 _Static_assert(sizeof(ncclUniqueId) <= sizeof(lk_unique_id), "a unique_id holds NCCL's id");
 
-static const double flush_seconds = 10, nap_seconds = 100e-6;
+/* Slurm's --gpus-per-task puts each task in a cgroup with only its own GPU. NCCL still tries to map the
+ * memory of the host's other ranks, and its error does not say why that fails. */
+static void add_slurm_advice(void) {
+  int visible = 0, ranks = lk_job_local_size();
+  if (!getenv("SLURM_JOB_ID") || getenv("NCCL_HOSTID")) return;
+  if (cudaGetDeviceCount(&visible) != cudaSuccess || visible >= ranks) return;
+  lk_error_set(
+      "%s. This rank sees %d GPU%s, but its host has %d ranks, and NCCL needs each to see the others' "
+      "GPUs. Give srun --gpus-per-node=%d in place of --gpus-per-task, or add --gpu-bind=none",
+      lk_error_message(), visible, visible == 1 ? "" : "s", ranks, ranks);
+}
 
 static lk_status check(const lk_device *device, const char *call, ncclResult_t result) {
   if (!lk_nccl_failed(result)) return LK_OK;
@@ -21,7 +33,21 @@ static lk_status check(const lk_device *device, const char *call, ncclResult_t r
   snprintf(reason, sizeof reason, "%s%s%s", ncclGetErrorString(result),
            *detail ? "; last NCCL warning: " : "", detail);
   lk_cuda_explain(device, call, reason);
+  add_slurm_advice();
   return LK_ERROR_COMM;
+}
+
+/* An older NCCL lets a thread have only one call in progress. A send that is still connecting and a recv make
+ * two. The library that is loaded may be older than the header. */
+static lk_status check_version(void) {
+  int version = 0;
+  ncclGetVersion(&version);
+  if (version >= NCCL_VERSION(2, 27, 0)) return LK_OK;
+  return LK_FAIL(
+      LK_ERROR_DEVICE,
+      "collectives on GPUs need NCCL 2.27 or later, but the one that was loaded is %d.%d.%d. Install a "
+      "newer one, and put its folder first in LD_LIBRARY_PATH",
+      version / 10000, version / 100 % 100, version % 100);
 }
 
 static lk_status make_unique_id(lk_unique_id *unique_id) {
@@ -42,6 +68,7 @@ static lk_status connect_communicator(lk_communicator *communicator, const lk_un
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
   ncclComm_t comm = NULL;
+  LK_TRY(check_version());
   LK_TRY(lk_cuda_select(communicator->device));
   LK_TRY(check(communicator->device, "ncclCommInitRankConfig",
                ncclCommInitRankConfig(&comm, communicator->size, id, communicator->index, &config)));
@@ -49,13 +76,8 @@ static lk_status connect_communicator(lk_communicator *communicator, const lk_un
   return LK_OK;
 }
 
-static ncclResult_t state_of(ncclComm_t comm) {
-  ncclResult_t state = ncclSuccess, asked = ncclCommGetAsyncError(comm, &state);
-  return asked == ncclSuccess ? state : asked;
-}
-
 static lk_status poll_communicator(const lk_communicator *communicator, bool *in_progress) {
-  ncclResult_t state = state_of(communicator->state);
+  ncclResult_t state = lk_nccl_state(communicator->state);
   *in_progress = state == ncclInProgress;
   return check(communicator->device, "an NCCL communicator", state);
 }
@@ -82,20 +104,13 @@ static lk_status advance(lk_communicator *communicator, lk_transfer *transfer, l
   return LK_OK;
 }
 
-/* An idle stream does not mean that NCCL's proxy has sent everything that the peers need. */
-static bool flush(ncclComm_t comm) {
-  if (lk_nccl_failed(ncclCommFinalize(comm))) return false;
-  double deadline = lk_clock_now() + flush_seconds;
-  while (state_of(comm) == ncclInProgress && lk_clock_now() < deadline) lk_clock_sleep(nap_seconds);
-  return state_of(comm) == ncclSuccess;
-}
-
 static void disconnect(lk_communicator *communicator, bool abandon) {
-  if (abandon) lk_cuda_faults_halt(communicator->device);
-  if (!abandon && flush(communicator->state))
-    ncclCommDestroy(communicator->state);
-  else
-    ncclCommAbort(communicator->state);
+  if (abandon) {
+    lk_cuda_faults_halt(communicator->device);
+    lk_nccl_abort(communicator->state);
+  } else {
+    lk_nccl_finalize(communicator->state);
+  }
 }
 
 const lk_transport lk_nccl_transport = {.name = "nccl",
@@ -105,4 +120,5 @@ const lk_transport lk_nccl_transport = {.name = "nccl",
                                         .connect = connect_communicator,
                                         .advance = advance,
                                         .check = check_communicator,
-                                        .disconnect = disconnect};
+                                        .disconnect = disconnect,
+                                        .await_closed = lk_nccl_await_closed};

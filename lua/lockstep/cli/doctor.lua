@@ -215,7 +215,8 @@ local function check_back_ends(gpus, has_library)
   end
   failure = try("nccl", "all_reduce", math.max(gpus, 2), "cuda")
   if failure then
-    say("FAILED", "nccl", failure, "install NCCL before you build Lockstep; if it is there, NCCL_DEBUG=INFO says more")
+    say("FAILED", "nccl", failure, not failure:find("need NCCL 2", 1, true) -- which says what to do
+      and "install NCCL 2.27 or later before you build Lockstep; if it is there, NCCL_DEBUG=INFO says more" or nil)
   end
   failure = try("cudnn", "convolution", 1, "cuda")
   if failure then

@@ -96,6 +96,27 @@ collectives.reduce_scatter = public(collective("reduce_scatter", false, "op"))
 ---@usage dist.all_to_all(tensor, { group, async })
 collectives.all_to_all = public(collective("all_to_all", false))
 
+local INTO_OPTIONS = { group = groups.kind, async = check.boolean }
+
+--- Fills `output` with every rank's `input`, in rank order, and returns it. All inputs have one shape, so on a GPU it
+--- is launched at once, where all_gather first waits for the other ranks' sizes. It has no gradient.
+---@param output lk.Tensor the inputs joined along dimension 1, stacked or flattened
+---@param input lk.Tensor
+---@param options? { group?: lk.Group, async?: boolean }
+---@return any
+function collectives.all_gather_into_tensor(output, input, options)
+  local name = "all_gather_into_tensor"
+  check.argument(name, "output", output, check.tensor)
+  check.argument(name, "input", input, check.tensor)
+  local given = check.options(name, options, INTO_OPTIONS)
+  local work = calls.start(output, "all_gather", groups.or_world(given.group), nil, nil, given.async, nil, input)
+  if given.async then
+    return setmetatable({ work = work, tensor = output, in_place = true }, Work)
+  end
+  calls.wait(output, work)
+  return output
+end
+
 local barrier, send, recv = collective("barrier", true), collective("send", true), collective("recv", true)
 
 --- Waits until every rank has called it.

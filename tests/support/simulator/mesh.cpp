@@ -2,6 +2,7 @@
 
 #include "settings.hpp"
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <sys/socket.h>
@@ -79,6 +80,20 @@ void Mesh::close() {
   close_socket(listener_);
   for (int &link : callers_) close_socket(link);
   for (Peer &peer : peers_) close_socket(peer.socket);
+}
+
+void Mesh::hang_up() {
+  close_socket(listener_);
+  for (int &link : callers_) close_socket(link);
+  for (Peer &peer : peers_) {
+    if (peer.socket >= 0) shutdown(peer.socket, SHUT_WR);
+  }
+}
+
+bool Mesh::is_deserted() {
+  pump();
+  return std::all_of(peers_.begin(), peers_.end(),
+                     [](const Peer &peer) { return peer.socket < 0 || peer.lost; });
 }
 
 void Mesh::post(int peer, uint64_t channel, const std::string &message) {

@@ -18,6 +18,10 @@ public:
   /* True once every rank is linked to this one. */
   bool connect();
   void close();
+  /* Sends nothing more, so that the peers find this rank lost. */
+  void hang_up();
+  /* True once every peer that was ever linked has hung up or died. */
+  bool is_deserted();
 
   /* Messages of one channel from one rank arrive in order. A rank may post to itself. */
   void post(int peer, uint64_t channel, const std::string &message);

@@ -1,5 +1,7 @@
 /* A stand-in for NCCL's non-blocking communicators. A call on several ranks is often left in progress, and
- * then reaches its stream only after the host has polled a few times. */
+ * then reaches its stream only after the host has polled a few times. As in NCCL, an abort and a destroy
+ * block even so. */
+#include "base/threads.h"
 #include "counting.hpp"
 #include "exchange.hpp"
 #include "graphs.hpp"
@@ -9,6 +11,7 @@
 #include "streams.hpp"
 
 #include <cstdio>
+#include <cstdlib>
 #include <random>
 #include <utility>
 
@@ -34,6 +37,7 @@ struct Group {
 
 Group &group = *new Group;
 std::string &last_complaint = *new std::string;
+ncclComm_t latest_in_progress;
 
 ncclResult_t refuse(ncclResult_t error, const char *complaint) {
   last_complaint = complaint;
@@ -41,6 +45,10 @@ ncclResult_t refuse(ncclResult_t error, const char *complaint) {
 }
 
 ncclResult_t postpone(ncclComm_t comm, std::function<void()> action) {
+  /* Before 2.27, NCCL keeps the state of a call in progress in variables of the thread that made it. */
+  SIM_REQUIRE(settings().nccl_version >= NCCL_VERSION(2, 27, 0) || !latest_in_progress,
+              "this version of NCCL lets a thread have only one call in progress");
+  latest_in_progress = comm;
   comm->is_ready = false;
   comm->polls_left = 1 + roll(3);
   comm->postponed = std::move(action);
@@ -69,6 +77,41 @@ void require_no_graph(ncclComm_t comm, const char *call) {
               "%s would hang while a graph holds the communicator", call);
 }
 
+/* With --share-gpu, every rank claims a host of its own. */
+bool has_peers_on_host(const Clique &clique) { return clique.size > 1 && !std::getenv("NCCL_HOSTID"); }
+
+/* Slurm's cgroup leaves each task one GPU, and NCCL then fails to map its peers' memory. */
+bool has_hidden_peers(const Clique &clique) {
+  return has_peers_on_host(clique) && settings().devices == 1 && std::getenv("SLURM_GPUS_PER_TASK");
+}
+
+/* Other threads go on meanwhile, as they do while NCCL blocks. */
+void block_until(const std::function<bool()> &is_over) {
+  for (;; lk_clock_sleep(1e-3)) {
+    Call call;
+    if (is_over()) return;
+  }
+}
+
+/* NCCL's proxy thread is joined, and that lasts until the peers on this host have closed their connections to
+ * it. In an abort, that is so only with an older driver. Freeing device memory then waits for all the
+ * device's work, and so for any other communicator's spinning kernel. */
+void reclaim(ncclComm_t comm) {
+  std::vector<Marker> ends;
+  {
+    Call call;
+    if (latest_in_progress == comm) latest_in_progress = nullptr;
+    comm->clique->mesh.hang_up();
+    ends = ends_of(comm->device);
+  }
+  block_until([&] { return !has_peers_on_host(*comm->clique) || comm->clique->mesh.is_deserted(); });
+  block_until([&] { return try_to_reach(ends); });
+  Call call;
+  trace("communicator freed");
+  comm->clique->mesh.close();
+  delete comm;
+}
+
 ncclResult_t end_group() {
   if (--group.depth > 0 || group.requests.empty()) return ncclSuccess;
   ncclComm_t comm = group.comm;
@@ -89,6 +132,7 @@ ncclResult_t add(const Request &request, ncclComm_t comm, cudaStream_t stream) {
     return refuse(ncclInvalidArgument, "a communicator was used before its last call had succeeded");
   if (signature.root < 0 || signature.root >= comm->clique->size)
     return refuse(ncclInvalidArgument, "invalid root or peer");
+  if (signature.op == ncclAvg) trace("PreMulSum"); /* NVLink SHARP takes no such op. */
   SIM_REQUIRE(device_of(stream) == comm->device, "a collective was given a stream of another device");
   if (size_t bytes = comm->clique->input_bytes(signature))
     memory::require_on_device(comm->device, request.input, bytes, "sendbuff");
@@ -107,6 +151,7 @@ ncclResult_t add(const Request &request, ncclComm_t comm, cudaStream_t stream) {
 
 const char *ncclGetErrorString(ncclResult_t result) {
   switch (result) {
+  case ncclUnhandledCudaError: return "unhandled cuda error (run with NCCL_DEBUG=INFO for details)";
   case ncclInvalidArgument: return "invalid argument";
   case ncclInvalidUsage: return "invalid usage";
   case ncclRemoteError: return "remote process exited or there was a network error";
@@ -115,6 +160,11 @@ const char *ncclGetErrorString(ncclResult_t result) {
 }
 
 const char *ncclGetLastError(ncclComm_t) { return last_complaint.c_str(); }
+
+ncclResult_t ncclGetVersion(int *version) {
+  *version = (int)settings().nccl_version;
+  return ncclSuccess;
+}
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
   std::random_device entropy;
@@ -138,6 +188,11 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *state) {
   if (!comm->is_ready && comm->clique->mesh.connect() && comm->polls_left-- == 0) {
     if (comm->postponed) std::exchange(comm->postponed, nullptr)();
     comm->is_ready = true;
+    if (latest_in_progress == comm) latest_in_progress = nullptr;
+    if (has_hidden_peers(*comm->clique)) {
+      comm->clique->error = ncclUnhandledCudaError;
+      comm->clique->complaint = "Cuda failure 101 'invalid device ordinal'";
+    }
   }
   *state = comm->is_ready ? ncclSuccess : ncclInProgress;
   if (comm->clique->error != ncclSuccess)
@@ -152,24 +207,28 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   SIM_REQUIRE(comm->clique->unfinished == 0,
               "ncclCommFinalize would block, unwatched, behind queued collectives");
   require_no_graph(comm, "ncclCommFinalize");
+  comm->clique->mesh.hang_up();
   return postpone(comm, nullptr);
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  Call call;
-  trace("ncclCommDestroy");
-  SIM_REQUIRE(comm->is_ready && comm->clique->unfinished == 0, "a communicator was destroyed while in use");
-  delete comm;
+  {
+    Call call;
+    trace("ncclCommDestroy");
+    SIM_REQUIRE(comm->is_ready && comm->clique->unfinished == 0, "a communicator was destroyed while in use");
+  }
+  reclaim(comm);
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  Call call;
-  trace("ncclCommAbort");
-  require_no_graph(comm, "ncclCommAbort");
-  comm->clique->aborted = true;
-  comm->clique->mesh.close();
-  delete comm;
+  {
+    Call call;
+    trace("ncclCommAbort");
+    require_no_graph(comm, "ncclCommAbort");
+    comm->clique->aborted = true;
+  }
+  reclaim(comm);
   return ncclSuccess;
 }
 

@@ -42,6 +42,7 @@ const Settings &settings() {
                                 number("LOCKSTEP_SIM_DNN", INT32_MAX),
                                 number("LOCKSTEP_SIM_HOPPER", 1) != 0,
                                 number("LOCKSTEP_SIM_CRASH", 0),
+                                number("LOCKSTEP_SIM_NCCL", 22809),
                                 count_file};
   return read;
 }

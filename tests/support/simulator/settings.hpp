@@ -24,6 +24,7 @@ struct Settings {
   long most_images;    /* LOCKSTEP_SIM_DNN: cuDNN declines a larger batch */
   bool has_warpgroups; /* LOCKSTEP_SIM_HOPPER: with 0, the card has only the products of single warps */
   long crashing_kernel;   /* LOCKSTEP_SIM_CRASH: which kernel, from 1, hits an illegal address */
+  long nccl_version;      /* LOCKSTEP_SIM_NCCL: as ncclGetVersion gives it, such as 22602 for 2.26.2 */
   const char *count_file; /* LOCKSTEP_SIM_COUNT: see counting.hpp */
 };
 

@@ -129,6 +129,20 @@ bool query(Marker marker, bool is_first_glance) {
   return marker.has_passed();
 }
 
+std::vector<Marker> ends_of(int device) {
+  std::vector<Marker> ends;
+  for (Stream *stream : streams) {
+    if (stream->device == device) ends.push_back(stream->end());
+  }
+  return ends;
+}
+
+bool try_to_reach(const std::vector<Marker> &markers) {
+  bool reached = true;
+  for (Marker marker : markers) reached = run_until(marker) && reached;
+  return reached;
+}
+
 void drain(int device) {
   for (Stream *stream : streams) {
     while (stream->device == device && !run_until(stream->end())) run_everything();

@@ -5,6 +5,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <vector>
 
 struct CUstream_st;
 
@@ -57,6 +58,10 @@ void enqueue_collective(Stream *stream, std::function<bool()> attempt);
 /* The host asks whether a marker has passed, which is what makes work run. Under the lazy schedule a first
  * glance runs nothing, so that code which looks once and does not wait is caught. */
 bool query(Marker marker, bool is_first_glance);
+/* Marks the present end of each of the device's streams. */
+std::vector<Marker> ends_of(int device);
+/* Runs what it can of the work before the markers, and says whether all have passed. */
+bool try_to_reach(const std::vector<Marker> &markers);
 /* Blocks until the device is idle, for ever if a collective is stuck. */
 void drain(int device);
 
