@@ -2,11 +2,22 @@
 local lk = require("lockstep")
 local F = lk.nn.functional
 
-for _, dtype in ipairs({ "float16", "bfloat16", "float32", "float64" }) do
-  local x = lk.ones({ 1, 1, 8, 8 }, { device = "cuda", dtype = dtype })
+local function use_libraries(dtype)
+  local x = lk.ones({ 1, 2, 8, 8 }, { device = "cuda", dtype = dtype })
+  local volume = x:unsqueeze(3)
   x:matmul(x)
   F.conv2d(x, x)
+  F.conv2d(x:to({ memory_format = "channels_last" }), x)
+  F.conv3d(volume, volume)
+  F.conv3d(volume:to({ memory_format = "channels_last_3d" }), volume)
 end
+
+for _, dtype in ipairs({ "float16", "bfloat16", "float32", "float64" }) do
+  use_libraries(dtype)
+end
+lk.backends.fp32_precision = "tf32"
+use_libraries("float32")
+lk.backends.fp32_precision = "ieee"
 for _, width in ipairs({ 64, 128 }) do
   local x = lk.ones({ 8, width }, { device = "cuda", dtype = "bfloat16" })
   F.scaled_dot_product_attention(x, x, x)

@@ -64,7 +64,7 @@ describe("the first-use check #device #simulator", function()
   end
 
   on_simulator("is made for each dtype and each kernel of attention", function()
-    for wrong, warnings in pairs({ mma = 2, blas = 4, epilogue = 4, dnn = 4 }) do
+    for wrong, warnings in pairs({ mma = 2, blas = 4, epilogue = 4, dnn = 16 }) do
       local result = process.run({ process.lockstep, "tests/backends/fast_paths.lua" },
         { env = { LOCKSTEP_SIM_WRONG = wrong } })
       assert.same({ 0, warnings }, { result.status, select(2, result.stderr:gsub("failed its self%-check", "")) })
