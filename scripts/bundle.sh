@@ -40,7 +40,7 @@ add_installation() {
 # Leaves out what works only in a checkout: the simulator, the specs of the source tree, and most shell scripts.
 add_scripts_and_specs() {
   tar -C "$root" -c --exclude=tests/support/simulator --exclude=tests/project --exclude=__pycache__ \
-    .busted tests scripts/{bench,gpu-check.sh,reference.lua} \
+    .busted tests scripts/{bench,gpu-check.sh,reference.lua,reference_subjects.lua} \
     scripts/lib/{common.sh,nvidia.sh,specs.sh,killed_rank.lua} | tar -C "$bundle" -x
 }
 

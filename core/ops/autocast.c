@@ -23,6 +23,12 @@ static const char *const in_bfloat16[] = {"linear",
                                           "addmm",
                                           "baddbmm",
                                           "einsum",
+                                          "mv",
+                                          "addmv",
+                                          "addr",
+                                          "addbmm",
+                                          "inner",
+                                          "dot",
                                           "prelu",
                                           "bilinear"};
 
@@ -37,7 +43,7 @@ static const char *const in_float32[] = {
     "softmin", "gumbel_softmax", "group_norm", "grid_sample", "affine_grid",
     "sum", "prod", "cumsum", "cumprod", "cdist",
     "exp", "expm1", "log", "log1p", "log2", "log10", "pow", "reciprocal", "rsqrt",
-    "tan", "asin", "acos", "sinh", "cosh"};
+    "tan", "asin", "acos", "sinh", "cosh", "erfinv", "renorm"};
 // clang-format on
 
 static const char *const widen_their_input[] = {"cross_entropy", "layer_norm", "rms_norm"};

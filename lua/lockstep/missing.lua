@@ -19,6 +19,8 @@ local NAMESPACES = {
   { "lk.autograd.", "autograd" },
   { "lk.data.", "data" },
   { "lk.console.", "console" },
+  { "lk.linalg.", "linalg" },
+  { "lk.special.", "special" },
   { "nn.init.", "nn", "init" },
   { "nn.utils.", "nn", "utils" },
   { "nn.parallel.", "nn", "parallel" },

@@ -34,8 +34,9 @@ local function is_finite(number)
   return math.abs(number) < math.huge
 end
 
---- An element is right if it is close to PyTorch's, or to the one that PyTorch computes in float64. Where only the
---- narrow dtype overflows, the order of the operations decides between an infinity and NaN, so either is right.
+--- An element is right if it is close to PyTorch's, or to the one that PyTorch computes in float64, or no further from
+--- that than PyTorch's is. Where only the narrow dtype overflows, the order of the operations decides between an
+--- infinity and NaN, so either is right.
 ---@param got lk.Tensor
 ---@param encoded table
 ---@param reader lk.OpInfoReader
@@ -51,7 +52,10 @@ local function compare_elements(got, encoded, reader, tolerance)
   local scale = math.max(1, total / math.max(1, #expected))
   for i, element in ipairs(elements(got)) do
     local is_right = is_close(element, expected[i], tolerance, scale) or is_close(element, exact[i], tolerance, scale)
-      or tolerance and is_finite(exact[i]) and not is_finite(expected[i]) and not is_finite(element)
+    if not is_right and tolerance and is_finite(exact[i]) then
+      is_right = not is_finite(expected[i]) and not is_finite(element)
+        or is_finite(expected[i]) and math.abs(element - exact[i]) <= math.abs(expected[i] - exact[i])
+    end
     if not is_right then
       return ("element %d is %s, not %s"):format(i, element, expected[i])
     end
@@ -136,7 +140,7 @@ end
 
 --- What a difference's test is given.
 ---@class lk.OpInfoOutcome
----@field op string
+---@field callee function
 ---@field arguments table
 ---@field results table
 ---@field expected lk.Tensor[] PyTorch's results, where they are tensors
@@ -166,7 +170,7 @@ return function(op, callee, call, reader)
   if not finished then
     return "refused", (tostring(fault):gsub("^[^%s]*%.lua:%d+: ", "")), shown
   end
-  local outcome = { op = op, arguments = arguments, results = results, expected = {}, fault = fault }
+  local outcome = { callee = callee, arguments = arguments, results = results, expected = {}, fault = fault }
   for i, encoded in ipairs(call.results) do
     outcome.expected[i] = type(encoded) == "table" and encoded.tensor and reader:stored(encoded) or nil
   end

@@ -94,7 +94,12 @@ return {
       .. "nn.functional.softmin",
     text = "`uint8` values become floating-point before they are subtracted, so they do not wrap around.",
     explains = function(outcome)
-      return outcome.arguments[1].dtype == "uint8" and outcome.results[1].dtype == outcome.expected[1].dtype
+      local floats, got = {}, outcome.results[1]
+      for i, argument in ipairs(outcome.arguments) do
+        floats[i] = lk.is_tensor(argument) and argument:float() or argument
+      end
+      return outcome.arguments[1].dtype == "uint8" and got.dtype == outcome.expected[1].dtype
+        and lk.allclose(got, outcome.callee(table.unpack(floats)):to(got.dtype))
     end,
   },
   {

@@ -113,7 +113,9 @@ describe("docs/reference.md", function()
 
   it("has every public name, or the op that a method stands for", function()
     local function row(name)
-      return page:match("\n| `" .. name:gsub("%p", "%%%0") .. "[(`][^|]*")
+      local quoted = "`" .. name:gsub("%p", "%%%0")
+      return page:match("\n| " .. quoted .. "%([^|]*") or page:match(quoted .. "` is ")
+        or page:match("\n(| [^|]*)|[^\n]* Also [^\n]*" .. quoted .. "`")
     end
     local missing = {}
     for name in pairs(public) do

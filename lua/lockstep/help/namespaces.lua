@@ -77,6 +77,9 @@ for i, entry in ipairs({
   { "lk.console.", console },
   { "progress:", class_behind(console.Progress, "Progress") },
   { "log:", class_behind(console.Log, "Log") },
+  { "lk.linalg.", lk.linalg },
+  { "lk.special.", lk.special },
+  { "generator:", require("lockstep.generator").methods },
   { "json.", json },
   { "testing.", require("lockstep.testing") },
 }) do

@@ -82,7 +82,7 @@ local OPTIONS = {
 
   -- Modules
   size_average = LOSS_REDUCTION,
-  reduce = LOSS_REDUCTION,
+  reduce = { LOSS_REDUCTION, { of = "scatter scatter_", advice = 'use scatter_reduce, with "sum" or "prod"' } },
   recurse = { of = "parameters buffers named_parameters named_buffers", harmless = only(true) },
   remove_duplicate = { of = "named_parameters named_buffers named_modules", harmless = only(true) },
   keep_vars = { of = "state_dict", harmless = only(false), advice = "use named_parameters" },
