@@ -230,8 +230,11 @@ static lk_status call(norm how, lk_tensor *x, lk_tensor *weight, lk_tensor *bias
   LK_REQUIRE(lk_shape_equal(&x->layout.shape, &residual->layout.shape),
              "the input has shape %s, but the residual has shape %s", LK_SHAPE_TEXT(&x->layout.shape),
              LK_SHAPE_TEXT(&residual->layout.shape));
-  if (residual->dtype == lk_dtype_widened(summed))
-    return normalise(&how, (lk_tensor *[]){residual, weight, bias, x}, &out->tensor, &out->second);
+  if (residual->dtype == lk_dtype_widened(summed)) {
+    LK_AUTO lk_tensor *sum = NULL;
+    LK_TRY(normalise(&how, (lk_tensor *[]){residual, weight, bias, x}, &out->tensor, &sum));
+    return lk_tensor_move(&sum, &out->second);
+  }
   /* A 16-bit sum must be rounded before it is normalised, which the kernels do not do. */
   LK_TRY(LK_APPLY(add, &out->second, LK_TENSOR(x), LK_TENSOR(residual)));
   return normalise(&how, (lk_tensor *[INPUT_COUNT]){out->second, weight, bias}, &out->tensor, NULL);

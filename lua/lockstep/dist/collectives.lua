@@ -71,10 +71,11 @@ local function public(run)
 end
 
 --- Combines the ranks' tensors in place, and returns the tensor. op is sum, avg, max, min or product.
+--- Sums and averages are differentiable, unless the tensor is a leaf.
 --- With async, every collective returns a handle whose :wait() gives the result.
 ---@usage dist.all_reduce(tensor, { op = "sum", group, async })
 collectives.all_reduce = public(collective("all_reduce", true, "op"))
---- Copies the tensor of src into every rank's, and returns it.
+--- Copies the tensor of src into every rank's, and returns it. Differentiable, unless the tensor is a leaf.
 ---@usage dist.broadcast(tensor, { src = 0, group, async })
 collectives.broadcast = public(collective("broadcast", true, "src"))
 --- Combines the ranks' tensors in place on dst. The others do not change.
@@ -89,10 +90,10 @@ collectives.gather = public(collective("gather", false, "dst", "return_sizes"))
 --- This rank's equal part of the rows of src. The other ranks' tensors only name a device, and may be nil.
 ---@usage dist.scatter(tensor, { src = 0, group, async })
 collectives.scatter = public(collective("scatter", false, "src"))
---- This rank's equal part of the rows of the reduction.
+--- This rank's equal part of the rows of the reduction. Sums and averages are differentiable.
 ---@usage dist.reduce_scatter(tensor, { op = "sum", group, async })
 collectives.reduce_scatter = public(collective("reduce_scatter", false, "op"))
---- This rank's equal part of every rank's rows, joined in rank order.
+--- This rank's equal part of every rank's rows, joined in rank order. Differentiable.
 ---@usage dist.all_to_all(tensor, { group, async })
 collectives.all_to_all = public(collective("all_to_all", false))
 
