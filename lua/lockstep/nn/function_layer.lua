@@ -20,11 +20,11 @@ end
 ---@param name string
 ---@param fn function
 ---@param settings lk.Setting[]
----@param how? { inputs?: 2|3, heeds_training?: boolean } forward takes one tensor unless `inputs` says otherwise
+---@param how? { inputs?: 2|3|4, heeds_training?: boolean } forward takes one tensor unless `inputs` says otherwise
 ---@return lk.Module
 return function(name, fn, settings, how)
   local inputs, heeds_training = how and how.inputs, how and how.heeds_training
-  local Layer = plain_layer(name, settings, function(self, a, b, c)
+  local Layer = plain_layer(name, settings, function(self, a, b, c, d)
     local options = {}
     for _, setting in ipairs(settings) do
       options[setting[1]] = self[setting[1]]
@@ -33,7 +33,9 @@ return function(name, fn, settings, how)
     if heeds_training then
       options.training = self.training
     end
-    if inputs == 3 then
+    if inputs == 4 then
+      return fn(a, b, c, d, options)
+    elseif inputs == 3 then
       return fn(a, b, c, options)
     elseif inputs == 2 then
       return fn(a, b, options)

@@ -42,6 +42,7 @@ function F.batch_norm(x, ...)
 end
 
 return lazy.extend(errors.export(F), {
+  ["lockstep.nn.ctc"] = "ctc_loss",
   ["lockstep.nn.instance_norm"] = "instance_norm",
   ["lockstep.nn.interpolate"] = "interpolate upsample upsample_bilinear upsample_nearest",
   ["lockstep.nn.multi_head_function"] = "multi_head_attention_forward",

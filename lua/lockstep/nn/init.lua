@@ -59,7 +59,7 @@ return lazy.extend(errors.export(nn), {
   ["lockstep.nn.losses"] = [[
     CosineEmbeddingLoss CosineSimilarity GaussianNLLLoss HingeEmbeddingLoss HuberLoss KLDivLoss MarginRankingLoss
     MultiLabelMarginLoss MultiLabelSoftMarginLoss MultiMarginLoss PairwiseDistance PoissonNLLLoss SoftMarginLoss
-    TripletMarginLoss TripletMarginWithDistanceLoss]],
+    TripletMarginLoss TripletMarginWithDistanceLoss CTCLoss]],
   ["lockstep.nn.multi_head_attention"] = "MultiheadAttention",
   ["lockstep.nn.parameter_containers"] = "ParameterDict ParameterList",
   ["lockstep.nn.pooling"] = [[

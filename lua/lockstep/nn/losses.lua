@@ -29,6 +29,10 @@ local layers = {}
 layers.KLDivLoss = layer("KLDivLoss", F.kl_div, {
   { "reduction", check.one_of("batchmean", "mean", "sum", "none"), default = "mean" }, { "log_target", check.boolean },
 }, two)
+--- loss(log_probs, targets, input_lengths, target_lengths) calls F.ctc_loss.
+---@usage nn.CTCLoss(blank = 0, { reduction = "mean", zero_infinity })
+layers.CTCLoss = layer("CTCLoss", F.ctc_loss,
+  { { "blank", check.count, default = 0 }, reduction, { "zero_infinity", check.boolean } }, { inputs = 4 })
 --- loss(input, target) calls F.huber_loss.
 ---@usage nn.HuberLoss({ reduction = "mean", delta = 1 })
 layers.HuberLoss = layer("HuberLoss", F.huber_loss, { reduction, { "delta", check.positive, default = 1 } }, two)
