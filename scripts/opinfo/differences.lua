@@ -44,6 +44,14 @@ return {
     explains = chooses_equal_elements,
   },
   {
+    ops = "msort",
+    text = "That order also decides which of the equal elements gets which gradient.",
+    explains = function(outcome)
+      local sorted = outcome.expected[1]
+      return outcome.fault:find("^gradient 1: element") ~= nil and sorted[{ { 2, -1 } }]:eq(sorted[{ { 1, -2 } }]):any()
+    end,
+  },
+  {
     ops = "all any",
     text = "Without `dim` they give a Lua boolean. With it they give `bool`, even from `uint8`.",
     explains = function(outcome)

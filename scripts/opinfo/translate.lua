@@ -175,7 +175,7 @@ function Reader:arguments(op, call)
     arguments[i] = self:value(encoded, counts_from_one)
   end
   for name, encoded in lk.pairs(call.kwargs) do
-    options[name] = self:value(encoded, is_position(op, name, encoded))
+    options[name == "end" and "stop" or name] = self:value(encoded, is_position(op, name, encoded))
   end
   if next(options) then
     arguments.n = arguments.n + 1
