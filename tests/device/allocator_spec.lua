@@ -87,6 +87,9 @@ describe("the allocator", function()
   end)
 
   on_simulator("calls neither cudaMalloc nor cudaFree after warm-up, when lengths vary #device #simulator", function()
+    if process.is_sanitized then
+      return pending("a sanitizer's red zones change which blocks fit")
+    end
     local folder <close> = process.folder()
     for _, width in ipairs({ 16, 64, 256, 1024 }) do
       local result = job.on_ranks(1, function(_, _, device)

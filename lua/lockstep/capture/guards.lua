@@ -26,7 +26,7 @@ local guards = {}
 ---@field package variables table<integer, lk.Variable>
 ---@field package tables lk.WatchedTable[]
 ---@field package tensors lk.Tensor[]
----@field package outputs { get: (fun(): any), name: string, form: string }[] variables whose tensor the call replaces
+---@field package outputs { get: (fun(): any), name: string, form: string? }[] variables whose tensor the call replaces
 ---@field package module_hooks table<lk.Module, table|false>
 ---@field package hook_changes integer
 ---@field package assigned table<string, true> the names of what the call changed
