@@ -7,6 +7,7 @@ source "$(dirname "$0")/lib/common.sh"
 
 copy=$scratch/source
 log=$scratch/log
+folder=build # in the copy
 
 # quietly WHAT COMMAND...: shows the output only if the command fails, which is fatal.
 quietly() {
@@ -15,12 +16,12 @@ quietly() {
   die "$1"
 }
 
-rebuild() { quietly "the copy does not build" cmake --build "$copy/build" --parallel "$parallel"; }
+rebuild() { quietly "the copy does not build" cmake --build "$copy/$folder" --parallel "$parallel"; }
 
 # run_spec FILE PATTERN
 run_spec() {
-  (cd "$copy" && LOCKSTEP_TEST_DEVICE=cuda LOCKSTEP_CUDA_PLUGIN=$copy/build/lib/liblockstep-cuda-sim.so \
-    build/bin/lockstep tests/run.lua --filter "$2" "tests/backends/$1")
+  (cd "$copy" && LOCKSTEP_TEST_DEVICE=cuda LOCKSTEP_CUDA_PLUGIN=$copy/$folder/lib/liblockstep-cuda-sim.so \
+    "$folder/bin/lockstep" tests/run.lua --filter "$2" "tests/backends/$1")
 }
 
 # mutate SOURCE ORIGINAL REPLACEMENT SPEC-FILE PATTERN
@@ -36,7 +37,16 @@ mutate() {
   printf '%s\n' "${text/"$2"/"$3"}" >"$copy/$1"
   rebuild
   if run_spec "$4" "$5" &>"$log"; then die "the mutant of $1 survived $4"; fi
-  say "Caught by $4: $(grep -m 1 -oE '(simulator: [a-z]+ [a-z]+ [a-z]+|the value|an NCCL).*' "$log" || tail -n 1 "$log")"
+  say "Caught by $4: $(grep -m 1 -oE '(AddressSanitizer: [a-z-]+|simulator: [a-z]+ [a-z]+ [a-z]+|the value|an NCCL).*' "$log" || tail -n 1 "$log")"
+}
+
+# Takes the same arguments, for a fault that leaves the results right, and that AddressSanitizer must report.
+mutate_sanitized() {
+  folder=build-asan
+  export ASAN_OPTIONS=intercept_tls_get_addr=0 # see run_spec_file
+  quietly "the copy does not configure" cmake -S "$copy" -B "$copy/$folder" --preset asan -DLOCKSTEP_WERROR=OFF
+  mutate "$@"
+  grep -q 'ERROR: AddressSanitizer: use-after-poison' "$log" || die "AddressSanitizer did not report the mutant of $1"
 }
 
 check_wait_before() {
@@ -140,6 +150,16 @@ check_pack_alignment() {
     kernels_spec.lua 'every length and alignment'
 }
 
+check_read_bounds() {
+  mutate_sanitized core/backends/cuda/kernels/matmul_tiled.cu 'i < p.m && k + x < p.k' 'k + x < p.k' \
+    kernels_spec.lua 'multiply views'
+}
+
+check_graph_constants() {
+  mutate_sanitized core/capture/values.c 'page->host = NULL;' \
+    'page->host = NULL; lk_block_release(device, page->block); page->block = NULL;' capture_spec.lua 'keeps constants'
+}
+
 offer_help "$@"
 mkdir "$copy"
 cp -R "$root"/{CMakeLists.txt,CMakePresets.json,.busted,README.md,core,docs,lua,packaging,scripts,tests} "$copy"
@@ -148,4 +168,4 @@ quietly "the copy does not configure" cmake -S "$copy" -B "$copy/build" --preset
 grep -q lockstep-cuda-sim "$copy/build/compile_commands.json" || die "the simulator needs the headers of CUDA and NCCL"
 run_checks "wait-before wait-after upload-guard upload-wait graph-pool graph-random graph-board in-progress \
   abort-thread abort-together finalize-all close-deadline nccl-version group-stream graph-order barrier \
-  bounds tile-wait tile-barrier tile-random pack-alignment" "$@"
+  bounds tile-wait tile-barrier tile-random pack-alignment read-bounds graph-constants" "$@"
