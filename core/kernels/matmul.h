@@ -35,8 +35,8 @@ enum { LK_FUSED_ALIGNMENT = 16 /* bytes */ };
  * Only LK_EPILOGUE_GELU comes with a bias, and the two with GELU neither accumulate nor are wide. */
 typedef struct lk_fused_matmul_arguments {
   lk_matmul_arguments product;
-  lk_epilogue epilogue;
-  void *side;   /* dense, and of the dtype of c */
-  bool is_wide; /* c is float32 */
+  void *side; /* dense, and of the dtype of c */
   bool *accepted;
+  lk_epilogue epilogue;
+  bool is_wide; /* c is float32 */
 } lk_fused_matmul_arguments;

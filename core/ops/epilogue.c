@@ -121,7 +121,8 @@ static lk_status fused_gradients(lk_node *node, lk_factor a, lk_factor b, bool w
   bool accepted = false;
   if (with_bias) {
     LK_TRY(open_destination(node, BIAS, device, into, &bias));
-    lk_fused_matmul_arguments summing = {call.product, LK_EPILOGUE_ROW_SUMS, lk_tensor_data(bias.written)};
+    lk_fused_matmul_arguments summing = {call.product, lk_tensor_data(bias.written),
+                                         .epilogue = LK_EPILOGUE_ROW_SUMS};
     LK_TRY(offer(a, b, weight.written, summing, &accepted));
     if (!accepted) {
       lk_tensor_clear(&bias.written);

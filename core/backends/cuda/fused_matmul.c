@@ -15,15 +15,16 @@ enum { M = 24, N = 16, K = 40 };
 
 /* Each form is tried with the layout in which a linear layer uses it. */
 static const lk_fused_matmul_arguments trials[] = {
-    [GELU] = {{1, M, N, K, {.leading = K}, {.leading = K, .transposed = true}}, LK_EPILOGUE_GELU},
-    [GELU_WITH_BIAS] = {{1, M, N, K, {.leading = K}, {.leading = K, .transposed = true}}, LK_EPILOGUE_GELU},
-    [GELU_SLOPE] = {{1, M, N, K, {.leading = K}, {.leading = N}}, LK_EPILOGUE_GELU_SLOPE},
+    [GELU] = {{1, M, N, K, {.leading = K}, {.leading = K, .transposed = true}}, .epilogue = LK_EPILOGUE_GELU},
+    [GELU_WITH_BIAS] = {{1, M, N, K, {.leading = K}, {.leading = K, .transposed = true}},
+                        .epilogue = LK_EPILOGUE_GELU},
+    [GELU_SLOPE] = {{1, M, N, K, {.leading = K}, {.leading = N}}, .epilogue = LK_EPILOGUE_GELU_SLOPE},
     [ROW_SUMS] = {{1, M, N, K, {.leading = M, .transposed = true}, {.leading = N}, .accumulate = true},
-                  LK_EPILOGUE_ROW_SUMS},
+                  .epilogue = LK_EPILOGUE_ROW_SUMS},
     [WIDE] = {{1, M, N, K, {.leading = M, .transposed = true}, {.leading = N}, .accumulate = true},
               .is_wide = true},
     [WIDE_ROW_SUMS] = {{1, M, N, K, {.leading = M, .transposed = true}, {.leading = N}, .accumulate = true},
-                       LK_EPILOGUE_ROW_SUMS,
+                       .epilogue = LK_EPILOGUE_ROW_SUMS,
                        .is_wide = true}};
 
 static int form_of(const lk_fused_matmul_arguments *p) {
