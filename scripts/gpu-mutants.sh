@@ -42,7 +42,7 @@ mutate() {
 
 # Takes the same arguments, for a fault that leaves the results right, and that AddressSanitizer must report.
 mutate_sanitized() {
-  folder=build-asan
+  folder="build-asan"
   export ASAN_OPTIONS=intercept_tls_get_addr=0 # see run_spec_file
   quietly "the copy does not configure" cmake -S "$copy" -B "$copy/$folder" --preset asan -DLOCKSTEP_WERROR=OFF
   mutate "$@"
