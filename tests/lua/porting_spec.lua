@@ -152,7 +152,7 @@ describe("under autocast #device", function()
   it("einsum and the other products run in bfloat16", function()
     local a = lk.ones({ 2, 2 }, { device = target.type })
     local _ <close> = lk.autocast("bfloat16")
-    for _, y in ipairs({ lk.einsum("ij,jk", a, a:bfloat16()), a:mm(a), a:addmm(a, a) }) do
+    for _, y in ipairs({ lk.einsum("ij,jk", a, a:bfloat16()), a:mm(a), a:addmm(a, a), a[1]:dot(a[1]) }) do
       assert.equal("bfloat16", y.dtype)
     end
     assert.equal("float32", a:bfloat16():cumprod(1).dtype)

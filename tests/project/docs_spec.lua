@@ -136,10 +136,11 @@ end)
 describe("docs/pytorch.md", function()
   it("has only working code in the column for Lockstep's tensors", function()
     local section = process.read_file("docs/pytorch.md"):match("## Tensors\n(.-)\n## ")
-    local lines = { "local x, y, path = lk.ones(3, 3), lk.ones(3, 3), os.tmpname() local t = { x = x }" }
+    local lines = { "local x, y, path = lk.ones(3, 3), lk.ones(3, 3), os.tmpname() local t = { x = x }",
+      "local a, b, rows, columns, mask = lk.arange(2), lk.arange(2), lk.arange(2), lk.arange(2), x:bool()" }
     for cell in section:gmatch("\n| `[^|]*|([^|]*)|") do
       for code in cell:gsub(", since .*", ""):gmatch("`([^`]+)`") do
-        lines[#lines + 1] = (code:find("^local") and "do %s end" or "local _ = %s"):format(code:gsub("%.%.%.", ""))
+        lines[#lines + 1] = (code:find("^local") and "do %s end" or "local _ = %s"):format(code:gsub(" %.%.%.", ""))
       end
     end
     assert.is_true(#lines > 15)

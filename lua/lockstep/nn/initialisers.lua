@@ -75,7 +75,7 @@ end)
 local GENERATOR = { "generator", generator.kind }
 
 ---@param given table<string, any>
----@return { generator: lk.Generator? } options for a random op
+---@return table options for a random op
 local function source(given)
   return { generator = given.generator }
 end
@@ -201,7 +201,7 @@ end
 ---@usage nn.init.orthogonal_(tensor, gain = 1, { generator })
 init.orthogonal_ = initialiser("orthogonal_", 2, GAIN, function(tensor, given)
   local height, width = #tensor, tensor:numel() // #tensor
-  local options = source(given) --[[@as table]]
+  local options = source(given)
   options.dtype, options.device = tensor.dtype == "float64" and "float64" or "float32", tensor.device
   local rows = ops.randn({ math.min(height, width), math.max(height, width) }, options)
   orthonormalise(rows)
