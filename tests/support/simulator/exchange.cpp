@@ -130,7 +130,7 @@ size_t Clique::output_bytes(const Signature &call) const {
 }
 
 Exchange::Exchange(std::shared_ptr<Clique> clique, std::vector<Request> requests)
-    : clique_(std::move(clique)), requests_(std::move(requests)) {
+    : clique_(std::move(clique)), requests_(std::move(requests)), number_(clique_->launched++) {
   clique_->unfinished++;
 }
 
@@ -174,6 +174,8 @@ bool Exchange::collect(const Request &request) {
 }
 
 bool Exchange::advance() {
+  SIM_REQUIRE(posted_ || number_ == clique_->started++,
+              "a collective started before an earlier one of its communicator");
   for (size_t i = 0; !posted_ && i < requests_.size(); i++) post(requests_[i]);
   posted_ = true;
   bool flushed = clique_->mesh.pump();

@@ -37,7 +37,8 @@ struct Clique {
 
   int size, rank;
   Mesh mesh;
-  int unfinished = 0; /* exchanges */
+  int unfinished = 0;                 /* exchanges */
+  uint64_t launched = 0, started = 0; /* exchanges */
   uint64_t captures = 0;
   std::shared_ptr<int> graph_token = std::make_shared<int>(); /* each graph's nodes hold a copy */
   bool aborted = false;
@@ -61,6 +62,7 @@ private:
 
   std::shared_ptr<Clique> clique_;
   std::vector<Request> requests_;
+  uint64_t number_;
   bool posted_ = false;
   size_t collected_ = 0;
   double hung_since_ = 0;
