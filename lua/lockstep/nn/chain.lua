@@ -45,6 +45,7 @@ local function with_fusions(list, x)
   local i, count = 1, #list
   while i <= count do
     local first = list[i]
+    ---@type any, any
     local gelu, second = i + 2 <= count and list[i + 1], i + 2 <= count and list[i + 2]
     if only_runs(gelu, gelu_forward) and gelu.approximate == "tanh" and only_runs(first, linear_forward)
       and only_runs(second, linear_forward) and fit_on_gpu(x, first, second) then
