@@ -66,8 +66,8 @@ if lk.dist.rank() == 0 then
   print(counts.table(worst))
   common.say("a step: %d launches, %.2f GB outside products and attention, %d cudaMalloc", worst.launches,
     worst.bytes / 1e9, worst.cudaMalloc)
-  common.say("%d more steps of other lengths: %d cudaMalloc, %d cudaFree", #VARYING, varying.cudaMalloc, varying
-  .cudaFree)
+  common.say("%d more steps of other lengths: %d cudaMalloc, %d cudaFree", #VARYING, varying.cudaMalloc,
+    varying.cudaFree)
   if #worst.unknown > 0 then
     error("tests/support/simulator/traffic.cpp has no rule for the bytes of " .. table.concat(worst.unknown, ", "), 0)
   end
