@@ -158,7 +158,7 @@ LK_FUNCTIONAL_OP(
   LK_TRY(read_plan(in + 2, image, &plan));
   int64_t taps = plan.taps[0] * plan.taps[1], patches = 0;
   LK_TRY(lk_shape_count(&(lk_shape){2, {plan.count[0], plan.count[1]}}, &patches));
-  LK_REQUIRE((shape.ndim == 2 || shape.ndim == 3) && shape.size[shape.ndim - 2] % taps == 0 &&
+  LK_REQUIRE(taps > 0 && (shape.ndim == 2 || shape.ndim == 3) && shape.size[shape.ndim - 2] % taps == 0 &&
                  shape.size[shape.ndim - 1] == patches,
              "expected shape [batch, channels times %lld, %lld] or the same with no batch, got %s",
              (long long)taps, (long long)patches, LK_SHAPE_TEXT(&shape));

@@ -94,7 +94,7 @@ return {
     text = "The weights for a `uint8` image are not fixed-point, so a pixel may differ by 1 for each dimension.",
     explains = function(outcome)
       return outcome.results[1].dtype == "uint8"
-        and lk.allclose(outcome.results[1]:cpu():float(), outcome.expected[1]:float(), { atol = 2 })
+        and lk.allclose(outcome.results[1]:to("cpu", "float32"), outcome.expected[1]:to("float32"), { atol = 2 })
     end,
   },
   {

@@ -163,7 +163,7 @@ local function attention_weights(query, key, mask)
     return scores:softmax(4)
   end
   local bias = as_bias(mask, scores.dtype)
-  local is_blind = bias:eq(-math.huge):all(-1, true)
+  local is_blind = bias:eq(-math.huge):all(-1, true) --[[@as lk.Tensor]]
   return (scores + bias:masked_fill(is_blind, 0)):softmax(4):masked_fill(is_blind, 0)
 end
 
@@ -204,7 +204,7 @@ return function(name, layer, call, query, key, value)
   local keys = (call.static_k or inputs[2]):size(2)
   local mask = read_masks(name, call, { #inputs[1], layer.num_heads, inputs[1]:size(2), keys }, query:dim() == 3)
   local is_plain = not (call.need_weights or call.static_k or call.static_v or layer.bias_k or layer.add_zero_attn)
-  local packed_weight = is_plain and rawequal(query, key) and rawequal(key, value) and layer.in_proj_weight
+  local packed_weight = is_plain and rawequal(query, key) and rawequal(key, value) and layer.in_proj_weight or nil
   local y, weights
   if packed_weight then
     local packed = ops.linear(inputs[1], packed_weight, layer.in_proj_bias)

@@ -61,7 +61,7 @@ local function choose_filter(x, given)
   elseif not given.antialias and not mode.filter then
     errors.raise(NAME, 'mode "%s" needs antialias = true', given.mode)
   end
-  return given.antialias and mode.antialiased or mode.filter
+  return assert(given.antialias and mode.antialiased or mode.filter)
 end
 
 ---@param x lk.Tensor

@@ -279,6 +279,7 @@ local function remove(kind, module, ...)
   if not field or field.kind ~= kind then
     errors.raise(caller, "%s of this %s has no %s", name, module.class_name, kind)
   end
+  ---@cast field -nil
   local weight = scope.enable_grad(field.compute, module)
   field.dismantle(module)
   computed_fields.set(module, name, nil)

@@ -69,6 +69,7 @@ end
 local one_cycle = { name = "OneCycleLR", kinds = per_group.kinds_of(ONE_CYCLE), resume = cycle_momentum }
 one_cycle.kinds.epochs, one_cycle.kinds.steps_per_epoch = nil, nil
 
+---@param self lk.Schedule
 function one_cycle.observe(self, ...)
   check.nothing("step", ...)
   if self.last_epoch >= self.total_steps then
@@ -76,6 +77,7 @@ function one_cycle.observe(self, ...)
   end
 end
 
+---@param self lk.Schedule
 function one_cycle.advance(self)
   for i, group in ipairs(self.optimizer.param_groups) do
     local peak = per_group.value(self.max_lr, i)
@@ -127,6 +129,7 @@ local warm_restarts = {
 
 local epoch_kind = check.range("a number that is not negative", 0, 2 ^ 53)
 
+---@param self lk.Schedule
 function warm_restarts.observe(self, epoch)
   if epoch ~= nil then
     local whole = math.floor(check.argument("step", "the epoch", epoch, epoch_kind))
@@ -134,6 +137,7 @@ function warm_restarts.observe(self, epoch)
   end
 end
 
+---@param self lk.Schedule
 function warm_restarts.advance(self)
   local position, length = self.last_epoch + self.fraction, self.T_0 + 0.0
   while self.T_mult > 1 and position >= length do

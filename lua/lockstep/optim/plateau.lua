@@ -72,6 +72,8 @@ local function lowered_rate(self, i)
   return rate - lowered > self.eps and lowered or nil
 end
 
+---@param self lk.Schedule
+---@param metric any
 function rule.observe(self, metric, ...)
   check.nothing("step", ...)
   check.argument(NAME, "the argument of step", metric, metric_kind)
@@ -93,6 +95,7 @@ function rule.observe(self, metric, ...)
   end
 end
 
+---@param self lk.Schedule
 function rule.advance(self)
   for _, step in ipairs(self.reductions) do
     for i, group in ipairs(step == self.last_epoch and self.optimizer.param_groups or {}) do

@@ -268,7 +268,7 @@ function swa_utils.update_bn(batches, model, device)
   end
   local function run(batch)
     local x = check.argument("update_bn", "an input", type(batch) == "table" and batch[1] or batch, check.tensor)
-    scope.no_grad(model, device and x:to(device) or x)
+    scope.no_grad(model --[[@as function]], device and x:to(device) or x)
   end
   model:train()
   if batches.epoch then
@@ -300,6 +300,7 @@ end
 ---@type lk.Rule
 local annealing = { name = "SWALR", kinds = per_group.kinds_of(SWALR) }
 
+---@param self lk.Schedule
 function annealing.advance(self)
   local before, now = way_left(self, self.last_epoch - 1), way_left(self, self.last_epoch)
   for i, group in ipairs(self.optimizer.param_groups) do

@@ -197,7 +197,7 @@ local Muon = define("Muon", {
 ---@param x lk.Tensor
 ---@param a lk.Tensor
 ---@param b lk.Tensor
----@param scales { beta: number, alpha?: number }
+---@param scales { beta: number, alpha: number }
 ---@return lk.Tensor
 local function add_product(x, a, b, scales)
   local dtype = x.device:find("^cpu") and "float32" or "bfloat16"
@@ -214,7 +214,7 @@ local function orthogonalise(matrix, group)
   x = x / x:norm():clamp_min(group.eps)
   for _ = 1, group.ns_steps do
     local gram = x:matmul(x:t())
-    x = add_product(x, add_product(gram, gram, gram, { beta = b, alpha = c }), x, { beta = a })
+    x = add_product(x, add_product(gram, gram, gram, { beta = b, alpha = c }), x, { beta = a, alpha = 1 })
   end
   return x
 end
