@@ -4,6 +4,7 @@ local expect = require("support.expect")
 local gpu = require("backends.gpu")
 local job = require("support.job")
 local lk = require("lockstep")
+local process = require("support.process")
 local target = require("support.target")
 local nn, F, dist = lk.nn, lk.nn.functional, lk.dist
 
@@ -156,7 +157,9 @@ describe("the rarer layers on two ranks #device", function()
     end)
   end)
 
-  it("train as one process does", function()
+  it("train as one process does, across a checkpoint", function()
+    local folder <close> = process.folder()
+    local path = folder.path .. "/model.safetensors"
     job.on_ranks(2, function(_, _, device)
       local x, y = rows_of(5, 16, device)
       local function train(model, inputs, labels)
@@ -169,8 +172,13 @@ describe("the rarer layers on two ranks #device", function()
         end
         return model:state_dict()
       end
-      local expected = train(model_of_many(device), x, y)
-      for name, tensor in pairs(train(nn.DDP(model_of_many(device)), own_rows(x, 2), own_rows(y, 2))) do
+      local alone, first, second = model_of_many(device), nn.DDP(model_of_many(device)), nn.DDP(model_of_many(device))
+      train(alone, x, y)
+      train(first, own_rows(x, 2), own_rows(y, 2))
+      dist.save_checkpoint(path, { model = first })
+      dist.load_checkpoint(path, { model = second })
+      local expected = train(alone, x, y)
+      for name, tensor in pairs(train(second, own_rows(x, 2), own_rows(y, 2))) do
         expect.close(expected[name], tensor, 1e-10)
       end
     end)
