@@ -60,6 +60,8 @@ static lk_status drop_repeats(lk_tensor *x, bool sorts, const lk_value in[3], lk
   LK_TRY(lk_movedim(items, &(lk_dims){1, {dim}}, &(lk_dims){1, {0}}, &rows));
   const lk_shape *shape = &rows->layout.shape;
   LK_TRY(lk_reshape(rows, &(lk_shape){2, {shape->size[0], lk_shape_product(shape, 1, shape->ndim)}}, &rows));
+  /* An expanded tensor may have more columns than could ever be sorted. Copying it fails at once. */
+  LK_TRY(lk_contiguous(rows, &rows));
   LK_TRY(order_rows(rows, sorts, &order));
   if (sorts) LK_TRY(lk_index_select(rows, 0, order, &rows));
   LK_TRY(mark_starts_of_runs(rows, &starts));

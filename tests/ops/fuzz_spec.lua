@@ -86,7 +86,9 @@ local MAKERS = {
   string = function() return pick(STRINGS) end,
   dtype = function() return pick(input.DTYPES) end,
   device = function() return pick({ "cpu", "cpu:1" }) end,
+  generator = function() return lk.Generator():manual_seed(integer()) end,
 }
+MAKERS.cuts, MAKERS.extents = MAKERS.sizes, MAKERS.sizes
 
 local cycle = {}
 cycle[1] = cycle
@@ -99,14 +101,18 @@ local function argument(kind)
   return pick({ tensor, number, MAKERS.string, MAKERS.bool, function() return pick(STRANGERS) end, same })()
 end
 
+local function argument_for(parameter)
+  return argument(parameter.takes_tensor_too and math.random(2) == 1 and "tensor" or parameter.type)
+end
+
 local function arguments_for(parameters)
   local arguments, options, count = {}, {}, 0
   for i, parameter in ipairs(parameters) do
     if parameter.required or math.random(2) == 1 then
       if count == i - 1 and not parameter.by_name_only and math.random(10) > 1 then
-        count, arguments[i] = i, argument(parameter.type)
+        count, arguments[i] = i, argument_for(parameter)
       else
-        options[parameter.name] = argument(parameter.type)
+        options[parameter.name] = argument_for(parameter)
       end
     end
   end
@@ -151,7 +157,7 @@ local function arguments_near(case, parameters)
   elseif lk.is_tensor(old) and math.random(2) == 1 then
     holder[key] = pick(DISGUISES)(old)
   else
-    holder[key] = argument(parameters[place].type)
+    holder[key] = argument_for(parameters[place])
   end
   arguments[count + 1] = next(options) and options
   return table.unpack(arguments, 1, count + 1)
@@ -217,7 +223,7 @@ describe("hostile arguments give only Lua errors in", function()
   end
 
   local function subscript()
-    return pick({ integer, tensor, MAKERS.dims })()
+    return pick({ integer, tensor, tensor, MAKERS.dims, function() return pick({ "...", lk.newaxis }) end })()
   end
 
   local function key()
