@@ -12,11 +12,11 @@
 
 /* Applies a formula to each element and the one `distance` after it. */
 static lk_status pair_up(lk_formula formula, lk_tensor *x, int dim, int64_t distance, lk_tensor **out) {
-  int64_t pairs = lk_tensor_size(x, dim) - distance;
+  int64_t length = lk_tensor_size(x, dim) - distance;
   LK_AUTO lk_tensor *earlier = NULL;
   LK_AUTO lk_tensor *later = NULL;
-  LK_TRY(lk_slice(x, dim, 0, pairs, 1, &earlier));
-  LK_TRY(lk_slice(x, dim, distance, pairs, 1, &later));
+  LK_TRY(lk_slice(x, dim, 0, length, 1, &earlier));
+  LK_TRY(lk_slice(x, dim, distance, length, 1, &later));
   return lk_elementwise(formula, (lk_operand[]){LK_TENSOR(earlier), LK_TENSOR(later)}, out);
 }
 

@@ -19,7 +19,7 @@ end
 ---@return lk.Tensor
 local function widely(name, x, compute)
   check.argument(name, "x", x, check.tensor)
-  return compute(x.dtype == "float64" and x or x:float()):to(x:is_floating_point() and x.dtype or "float32")
+  return compute(x.dtype == "float64" and x or x:to("float32")):to(x:is_floating_point() and x.dtype or "float32")
 end
 
 --- The standard normal distribution's probability of a value below x.

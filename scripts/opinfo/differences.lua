@@ -12,7 +12,7 @@ local lk = require("lockstep")
 ---@param b lk.Tensor
 ---@return boolean
 local function equal_values(a, b)
-  return lk.equal(a:cpu():double(), b:double())
+  return lk.equal(a:to("cpu", "float64"), b:to("float64"))
 end
 
 --- Whether the values are PyTorch's, and the indices name elements that equal those which PyTorch's name.
@@ -57,7 +57,7 @@ return {
     explains = function(outcome)
       local got, expected = outcome.results[1], outcome.expected[1]
       if type(got) == "boolean" then
-        return expected:dim() == 0 and expected:bool():item() == got
+        return expected:dim() == 0 and expected:to("bool"):item() == got
       end
       return got.dtype == "bool" and equal_values(got, expected)
     end,

@@ -93,7 +93,10 @@ end
 local present, missing, unrecorded = {}, {}, {}
 for _, name in ipairs(names) do
   local op = { name = name, callee = translate.callee(index.in_place[name] or name), stems = {} }
-  for _, dtype in ipairs(index.ops[name] or die("OpInfo has no op named " .. name)) do
+  if not index.ops[name] then
+    die("OpInfo has no op named " .. name)
+  end
+  for _, dtype in ipairs(index.ops[name]) do
     if op.callee and (settings.dtypes[dtype] or not next(settings.dtypes)) then
       local stem = name .. "." .. dtype
       local file <close> = io.open(("%s/%s.json"):format(cache, stem))

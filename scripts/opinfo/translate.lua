@@ -85,7 +85,7 @@ local FIELDS = set_of("T mT H mH")
 ---@param op string
 ---@return function?
 function translate.callee(op)
-  local sample = lk.ones(2, 2) ---@type any
+  local sample = lk.ones({ 2, 2 }) ---@type any
   if FIELDS[op] then
     return sample[op] and function(x) return x[op] end
   end

@@ -20,7 +20,8 @@ local function is_in_float64(case)
   for _, described in ipairs(case.inputs) do
     dtypes[described.dtype] = true
   end
-  return dtypes.float64 and not (dtypes.float32 or case.is_unspecified)
+  -- float_power computes in float64 whatever it is given.
+  return dtypes.float64 and not (dtypes.float32 or case.is_unspecified or case.op == "float_power")
 end
 
 local function check_float32(case)

@@ -37,7 +37,10 @@ LK_SHARED double digamma(double x) {
 
 LK_SHARED double lk_inverse_power(double x, int exponent) {
   double result = 1, factor = 1 / x;
-  for (; exponent > 0; exponent >>= 1, factor *= factor) result *= exponent & 1 ? factor : 1;
+  for (; exponent > 0; exponent >>= 1) {
+    result *= exponent & 1 ? factor : 1;
+    factor *= factor;
+  }
   return result;
 }
 

@@ -85,7 +85,7 @@ end
 ---@param is_active lk.Tensor [frames, sequences, 1]
 ---@return lk.Tensor
 local function final_states(log_probs, states, is_active)
-  local emitted = log_probs:gather(3, states:expand(#log_probs, -1, -1)):double():clamp_min(NEVER)
+  local emitted = log_probs:gather(3, states:expand({ #log_probs, -1, -1 })):to("float64"):clamp_min(NEVER)
   local may_skip = states:ne(shifted(states, 2, -1))
   local alpha = ops.full(states.shape, NEVER, { dtype = "float64", device = states.device })
   alpha[{ {}, 1 }] = 0
@@ -113,7 +113,7 @@ local function sequence_losses(log_probs, given)
   local lengths = read_lengths("target_lengths", given.target_lengths, count, targets:size(-1))
   local states = core.tensor(states_of(targets, lengths, given.blank, classes), integers)
   local is_active = ops.arange(frames, integers):unsqueeze(2):lt(input_lengths):unsqueeze(3)
-  local alpha = final_states(log_probs, count > 0 and states or states:view(0, 1), is_active)
+  local alpha = final_states(log_probs, count > 0 and states or states:view({ 0, 1 }), is_active)
 
   local target_lengths = core.tensor(lengths, integers)
   local last = 2 * target_lengths:unsqueeze(2)
@@ -143,7 +143,7 @@ function functions.ctc_loss(log_probs, ...)
     errors.raise("ctc_loss", "log_probs must be floating-point, of shape [frames, batch, classes] or "
       .. "[frames, classes]; got %s of shape [%s]", log_probs.dtype, table.concat(log_probs.shape, ", "))
   end
-  local wide = log_probs.dtype == "float64" and log_probs or log_probs:float()
+  local wide = log_probs.dtype == "float64" and log_probs or log_probs:to("float32")
   local losses, target_lengths = sequence_losses(is_single and wide:unsqueeze(2) or wide, given)
   losses = losses:to(core.is_autocast_enabled() and wide.dtype or log_probs.dtype)
   if given.reduction == "none" then
