@@ -130,9 +130,9 @@ static lk_status share_unique_id(const lk_work *work, const lk_transport *transp
 /* A pair's channel gets a stream of its own. On the group's, a send that waits for its receiver would hold up
  * every later call. */
 static lk_status find_stream(const lk_work *work, lk_device *device, lk_stream **out) {
-  if (work->channel->board.name.channel != 0) return device->table->stream_create(device, true, out);
+  if (work->channel->board.name.channel != 0) return lk_device_add_stream(device, &device->pair_streams, out);
   lk_stream **stream = &work->group->streams[device->index];
-  if (!*stream) LK_TRY(lk_device_add_group_stream(device, stream));
+  if (!*stream) LK_TRY(lk_device_add_stream(device, &device->group_streams, stream));
   *out = *stream;
   return LK_OK;
 }

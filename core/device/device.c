@@ -94,10 +94,10 @@ lk_status lk_device_count(const char *type_name, int *count) {
   return count_devices(type, count);
 }
 
-lk_status lk_device_add_group_stream(lk_device *device, lk_stream **out) {
-  LK_TRY(LK_RESERVE(device->group_streams, device->group_stream_capacity, device->group_stream_count + 1));
+lk_status lk_device_add_stream(lk_device *device, lk_stream_list *list, lk_stream **out) {
+  LK_TRY(LK_RESERVE(list->items, list->capacity, list->count + 1));
   LK_TRY(device->table->stream_create(device, true, out));
-  device->group_streams[device->group_stream_count++] = *out;
+  list->items[list->count++] = *out;
   return LK_OK;
 }
 
@@ -110,10 +110,19 @@ static lk_status drain(lk_device *device, lk_stream *stream) {
   return status;
 }
 
+static lk_status drain_all(lk_device *device, const lk_stream_list *list) {
+  for (size_t i = 0; i < list->count; i++) LK_TRY(drain(device, list->items[i]));
+  return LK_OK;
+}
+
 static lk_status synchronize(lk_device *device) {
   LK_TRY(drain(device, device->compute));
-  for (size_t i = 0; i < device->group_stream_count; i++) LK_TRY(drain(device, device->group_streams[i]));
-  return LK_OK;
+  return drain_all(device, &device->group_streams);
+}
+
+lk_status lk_device_await_idle(lk_device *device) {
+  LK_TRY(synchronize(device));
+  return drain_all(device, &device->pair_streams);
 }
 
 lk_status lk_device_synchronize(lk_device *device) {

@@ -59,15 +59,20 @@ typedef struct lk_device_table {
   void (*graph_destroy)(lk_device *device, lk_graph *graph);     /* launches that are queued still run */
 } lk_device_table;
 
+typedef struct lk_stream_list {
+  lk_stream **items;
+  size_t count, capacity;
+} lk_stream_list;
+
 struct lk_device {
   const lk_device_table *table;
   int index;
   char name[16];
   size_t capacity; /* bytes; larger requests are refused without asking the back end */
   void *context;
-  lk_stream *compute;        /* every kernel runs here */
-  lk_stream **group_streams; /* each group's collectives run on one of these */
-  size_t group_stream_count, group_stream_capacity;
+  lk_stream *compute;           /* every kernel runs here */
+  lk_stream_list group_streams; /* each group's collectives run on one of these */
+  lk_stream_list pair_streams;  /* and the transfers from one rank to another on one of these */
   struct lk_allocator *allocator;
 };
 
@@ -76,8 +81,11 @@ lk_status lk_device_open(lk_device_type type, int index, lk_device **out);
 bool lk_device_any_is_open(lk_device_type type);
 const char *lk_device_type_name(lk_device_type type);
 
-/* Makes a stream for a group's collectives. Synchronising the device waits for it too. */
-lk_status lk_device_add_group_stream(lk_device *device, lk_stream **out);
+/* Makes an urgent stream, in one of the device's lists. */
+lk_status lk_device_add_stream(lk_device *device, lk_stream_list *list, lk_stream **out);
+/* Waits for every stream. lk_device_synchronize leaves out the pairs', where a send may await its receiver.
+ */
+lk_status lk_device_await_idle(lk_device *device);
 /* Makes later work on `waiter` follow the work already queued on `source`. */
 lk_status lk_stream_follow(lk_device *waiter_device, lk_stream *waiter, lk_device *source_device,
                            lk_stream *source);

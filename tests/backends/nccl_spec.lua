@@ -163,6 +163,23 @@ describe("NCCL #device", function()
     expect.contains(result.stderr, "timeout", "rank 1: has not arrived")
   end)
 
+  on_cuda("watches the wait for an unreceived send when it gives memory back", function()
+    local result = job.attempt(2, function(rank, _, device)
+      local values, transfer = lk.ones({ 1 << 20 }, { device = device }), rank == 0 and dist.send or dist.recv
+      transfer(values, 1 - rank)
+      lk.empty({ 1 << 24 }, { device = device }):free()
+      lk.synchronize()
+      dist.init({ timeout = 1 })
+      lk.sleep(rank * 100)
+      local sending = dist.send(values, 1, { async = true })
+      lk.empty_cache(device)
+      sending:wait()
+      lk.synchronize()
+    end, { timeout = 60 })
+    assert.equal(1, result.status)
+    expect.contains(result.stderr, "timeout", "send")
+  end)
+
   on_cuda("lets a ring start its sends before it receives, although they must connect first", function()
     job.on_ranks(3, function(rank, world, device)
       for round = 1, 2 do

@@ -58,7 +58,7 @@ static void release(lk_device *device, void *data, size_t bytes) {
   (void)bytes;
   lk_cuda_context *context = lk_cuda_context_of(device);
   context->withholds_faults = true;
-  lk_device_synchronize(device);
+  lk_device_await_idle(device);
   context->withholds_faults = false;
   cudaFree(data);
 }

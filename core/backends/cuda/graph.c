@@ -21,8 +21,8 @@ lk_status lk_cuda_graph_begin(lk_device *device) {
 /* A step that ends early has not waited for all its collectives. */
 static lk_status rejoin(lk_device *device) {
   LK_TRY(lk_cuda_select(device));
-  for (size_t i = 0; i < device->group_stream_count; i++) {
-    lk_stream *stream = device->group_streams[i];
+  for (size_t i = 0; i < device->group_streams.count; i++) {
+    lk_stream *stream = device->group_streams.items[i];
     enum cudaStreamCaptureStatus state = cudaStreamCaptureStatusNone;
     LK_CUDA_TRY(device, cudaStreamIsCapturing, (cudaStream_t)stream, &state);
     if (state == cudaStreamCaptureStatusActive)
