@@ -149,20 +149,27 @@ size_t lk_arena_spare(const lk_arena *arena) {
   return bytes;
 }
 
-/* The region leaves the arena first, because the release may wait, and the arena may be used meanwhile. */
+/* Returns SIZE_MAX if there is none that can go. The region leaves the arena first, because the release may
+ * wait, and the arena may be used meanwhile. */
 static size_t release_an_unused_region(lk_arena *arena) {
   lk_region **place = &arena->regions;
   while (*place && !is_unused(*place)) place = &(*place)->next;
-  LK_AUTO_FREE lk_region *region = *place;
+  lk_region *region = *place;
   if (!region) return SIZE_MAX;
   *place = region->next;
   lk_free_list_remove(region->end.below);
-  lk_block_delete(region->end.below);
-  free(region->absent);
+  if (arena->device->table->host_memory) ASAN_UNPOISON_MEMORY_REGION(region->data, region->size);
+  if (!arena->device->table->release(arena->device, region->data, region->size)) {
+    region->next = arena->regions;
+    arena->regions = region;
+    lk_free_list_add(&arena->free, region->end.below);
+    return SIZE_MAX;
+  }
   size_t bytes = region->size - region->absent_count * GRANULE;
   arena->reserved -= bytes;
-  if (arena->device->table->host_memory) ASAN_UNPOISON_MEMORY_REGION(region->data, region->size);
-  arena->device->table->release(arena->device, region->data, region->size);
+  lk_block_delete(region->end.below);
+  free(region->absent);
+  free(region);
   return bytes;
 }
 

@@ -24,7 +24,8 @@ typedef struct lk_device_table {
 
   /* LK_ERROR_MEMORY means exhaustion, and leaves the device usable. Memory is aligned to 256 bytes. */
   lk_status (*allocate)(lk_device *device, size_t bytes, void **out);
-  void (*release)(lk_device *device, void *data, size_t bytes);
+  /* This may wait for the device. If that wait fails, it returns false, and the memory stays. */
+  bool (*release)(lk_device *device, void *data, size_t bytes);
   /* These two are NULL for a device with no virtual memory. The first lengthens an allocation where it is.
    * The second gives back whole pages of one, which lose their contents and return when they are touched. */
   lk_status (*extend)(lk_device *device, void *data, size_t bytes, size_t new_bytes);

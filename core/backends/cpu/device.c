@@ -56,9 +56,10 @@ static lk_status allocate(lk_device *device, size_t bytes, void **out) {
   return LK_OK;
 }
 
-static void release(lk_device *device, void *data, size_t bytes) {
+static bool release(lk_device *device, void *data, size_t bytes) {
   (void)device;
   munmap(data, bytes);
+  return true;
 }
 
 static lk_status extend(lk_device *device, void *data, size_t bytes, size_t new_bytes) {

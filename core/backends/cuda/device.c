@@ -54,13 +54,14 @@ static lk_status allocate(lk_device *device, size_t bytes, void **out) {
 
 /* cudaFree blocks until the device is idle, which behind a stuck collective is never. The watched wait aborts
  * such a collective. Whatever fails here lasts, so the script's next wait reports it. */
-static void release(lk_device *device, void *data, size_t bytes) {
+static bool release(lk_device *device, void *data, size_t bytes) {
   (void)bytes;
   lk_cuda_context *context = lk_cuda_context_of(device);
   context->withholds_faults = true;
-  lk_device_await_idle(device);
+  bool is_idle = lk_device_await_idle(device) == LK_OK;
   context->withholds_faults = false;
-  cudaFree(data);
+  if (is_idle) cudaFree(data);
+  return is_idle;
 }
 
 static lk_status stream_create(lk_device *device, bool urgent, lk_stream **out) {
