@@ -128,6 +128,7 @@ local function sequence_losses(log_probs, given)
     or losses * ops.where(is_impossible, math.huge, 1), target_lengths
 end
 
+---@class lk.functional
 local functions = {}
 
 --- Minus the log-probability of each target, summed over its alignments with the frames of log_probs, which is
