@@ -57,17 +57,34 @@ void lk_free_list_remove(lk_block *block) {
   block->list = NULL;
 }
 
-static void absorb(lk_block *block, lk_block *neighbour) {
-  lk_free_list_remove(neighbour);
-  if (neighbour == block->below) block->data = neighbour->data;
-  block->size += neighbour->size;
-  lk_block_delete(neighbour);
+/* A large block usually stays in its bin. */
+static inline void resize_free(lk_block *block, size_t size) {
+  lk_free_list *list = block->list;
+  if (bin_of(size) == block->bin) {
+    list->bytes += size - block->size;
+    block->size = size;
+    return;
+  }
+  lk_free_list_remove(block);
+  block->size = size;
+  enter(list, block);
 }
 
 void lk_free_list_add(lk_free_list *list, lk_block *block) {
-  if (block->below && block->below->list == list) absorb(block, block->below);
-  if (block->above->list == list) absorb(block, block->above);
-  enter(list, block);
+  lk_block *below = block->below, *above = block->above;
+  if (below && below->list == list) {
+    lk_free_list_remove(below);
+    block->data = below->data;
+    block->size += below->size;
+    lk_block_delete(below);
+  }
+  if (above->list != list) {
+    enter(list, block);
+    return;
+  }
+  above->data = block->data;
+  resize_free(above, above->size + block->size);
+  lk_block_delete(block);
 }
 
 static lk_block *best_in_bin(lk_block *block, size_t size) {
@@ -92,17 +109,14 @@ lk_block *lk_free_list_best_fit(const lk_free_list *list, size_t size) {
 }
 
 lk_status lk_block_take(lk_block *block, size_t size, lk_block **out) {
-  lk_free_list *list = block->list;
   if (block->size == size) {
     lk_free_list_remove(*out = block);
     return LK_OK;
   }
   LK_TRY(lk_block_new_below(block, size, out));
   (*out)->data = block->data;
-  lk_free_list_remove(block);
   block->data = (char *)block->data + size;
-  block->size -= size;
-  enter(list, block);
+  resize_free(block, block->size - size);
   return LK_OK;
 }
 
