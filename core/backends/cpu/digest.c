@@ -46,11 +46,18 @@ typedef struct search {
   atomic_bool *found;
 } search;
 
+/* It goes backwards, because a bucket's end was written last and is still in the cache, and its beginning is
+ * read next. */
 static void search_range(const void *context, int64_t first, int64_t end) {
+  enum { STRETCH = 16 << 10 };
   const lk_finite_piece *piece = ((const search *)context)->piece;
-  bool found = piece->dtype == LK_FLOAT32   ? search_32_bits(piece, first, end)
-               : piece->dtype == LK_FLOAT64 ? search_64_bits(piece, first, end)
-                                            : search_16_bits(piece, first, end);
+  bool found = false;
+  for (; end > first && !found; end -= STRETCH) {
+    int64_t start = LK_MAX(first, end - STRETCH);
+    found = piece->dtype == LK_FLOAT32   ? search_32_bits(piece, start, end)
+            : piece->dtype == LK_FLOAT64 ? search_64_bits(piece, start, end)
+                                         : search_16_bits(piece, start, end);
+  }
   if (found) atomic_store(((const search *)context)->found, true);
 }
 
