@@ -122,6 +122,7 @@ lk_status lk_run_check_differentiable(const lk_run *run) {
   }
   for (const task *current = run->tasks; current < run->tasks + run->task_count; current++) {
     const lk_node *node = current->node;
+    if (current->runs) LK_TRY(lk_function_check_differentiable(node));
     if (!current->runs || lk_node_leaf(node) || node->type->differentiable_backward) continue;
     return LK_FAIL(LK_ERROR_AUTOGRAD,
                    "%s has no second derivative, so create_graph cannot go through it; write it with ops "

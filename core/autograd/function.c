@@ -48,20 +48,20 @@ static lk_status function_backward(lk_node *node, lk_tensor *const *grad, lk_ten
   return LK_OK;
 }
 
+static const lk_node_type function_type = {"function", sizeof(function_state), .backward = function_backward,
+                                           .differentiable_backward = function_backward};
+
 /* A backward that computes with what forward derived from the inputs would lose a part of the second
  * derivative in silence, so the caller must vouch for it. */
-static lk_status function_differentiable(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
-  if (((function_state *)node->state)->function.differentiable_backward)
-    return function_backward(node, grad, into);
+lk_status lk_function_check_differentiable(const lk_node *node) {
+  if (node->type != &function_type || ((function_state *)node->state)->function.differentiable_backward)
+    return LK_OK;
   return LK_FAIL(LK_ERROR_AUTOGRAD,
                  "function %s has no second derivative, so create_graph cannot go through it; if its "
                  "backward uses only ops on the gradients and on saved arguments and results, define it with "
                  "differentiable_backward = true",
                  node->name);
 }
-
-static const lk_node_type function_type = {"function", sizeof(function_state), .backward = function_backward,
-                                           .differentiable_backward = function_differentiable};
 
 lk_status lk_function_record(const lk_function *function, const lk_tensor_list *inputs,
                              const uint64_t *versions, const lk_tensor_list *outputs, lk_tensor_list *out) {

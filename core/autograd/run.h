@@ -42,6 +42,8 @@ static inline lk_tensor **grad_at(lk_edge edge) {
 
 /* Fails if a node that is to run has no differentiable backward, or if a reducer follows the run. */
 lk_status lk_run_check_differentiable(const lk_run *run);
+/* Fails if the node is a custom function whose backward cannot be differentiated. */
+lk_status lk_function_check_differentiable(const lk_node *node);
 /* Calls a task's hooks, keeps its gradients, and passes them on. */
 lk_status lk_run_differentiate(lk_run *run, const task *current);
 /* Gives a recorded copy of a gradient, with the dtype and device of the edge's output. */

@@ -1,6 +1,6 @@
 #include "ops/attention.h"
 
-#include "autograd/graph.h"
+#include "autograd/differentiable.h"
 #include "kernels/attention.h"
 #include "ops/attention_plan.h"
 #include "ops/view.h"
@@ -24,9 +24,18 @@ static lk_status attention_backward(lk_node *node, lk_tensor *const *grad, lk_te
                                    into);
 }
 
+static lk_status attention_differentiable(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  LK_AUTO_LIST lk_tensor_list inputs = {0};
+  LK_TRY(lk_tensor_list_new(LK_ATTENTION_INPUTS, &inputs));
+  for (int i = LK_QUERY; i <= LK_VALUE; i++) LK_TRY(lk_node_input(node, i, node->saved[i], &inputs.items[i]));
+  LK_TRY(lk_tensor_share(node->saved[LK_MASK], &inputs.items[LK_MASK]));
+  return lk_attention_composed_backward(node->state, inputs.items, grad[0], into);
+}
+
 static lk_status fused(const lk_attention_plan *plan, lk_tensor *const *inputs, lk_tensor **out) {
   static const lk_node_type type = {"scaled_dot_product_attention", sizeof *plan,
-                                    .backward = attention_backward};
+                                    .backward = attention_backward,
+                                    .differentiable_backward = attention_differentiable};
   const lk_tensor *query = inputs[LK_QUERY];
   lk_shape shape =
       lk_attention_matrices(plan->batch, size_from_end(query, 2), size_from_end(inputs[LK_VALUE], 1));

@@ -1,7 +1,8 @@
 /* This is self-attention on the packed output of one linear layer. A bfloat16 kernel takes strides for what
  * it writes too, so the heads are never copied apart or together, in forward or in backward. */
-#include "autograd/graph.h"
+#include "autograd/differentiable.h"
 #include "ops/attention_plan.h"
+#include "ops/join.h"
 #include "ops/slice.h"
 #include "ops/view.h"
 #include "tensor/copy.h"
@@ -49,9 +50,26 @@ static lk_status packed_backward(lk_node *node, lk_tensor *const *grad, lk_tenso
                                    grad_result.items[0], gradients.items);
 }
 
+static lk_status packed_differentiable(lk_node *node, lk_tensor *const *grad, lk_tensor **into) {
+  const lk_attention_plan *plan = node->state;
+  LK_AUTO lk_tensor *packed = NULL;
+  LK_AUTO_LIST lk_tensor_list inputs = {0};
+  LK_AUTO_LIST lk_tensor_list gradients = {0};
+  LK_AUTO_LIST lk_tensor_list grad_result = {0};
+  LK_TRY(lk_node_input(node, 0, node->saved[PACKED], &packed));
+  LK_TRY(split_inputs(packed, heads_of(plan), node->saved[MASK], &inputs));
+  LK_TRY(split_heads(grad[0], 1, heads_of(plan), &grad_result));
+  LK_TRY(lk_tensor_list_new(PARTS, &gradients));
+  LK_TRY(lk_attention_composed_backward(plan, inputs.items, grad_result.items[0], gradients.items));
+  LK_TRY(lk_cat(&gradients, -3, &into[0]));
+  LK_TRY(lk_transpose(into[0], -3, -2, &into[0]));
+  return lk_flatten(into[0], -2, -1, &into[0]);
+}
+
 static lk_status fused(const lk_attention_plan *plan, lk_tensor *packed, lk_tensor *const *inputs,
                        lk_tensor **out) {
-  static const lk_node_type type = {"self_attention", sizeof *plan, .backward = packed_backward};
+  static const lk_node_type type = {"self_attention", sizeof *plan, .backward = packed_backward,
+                                    .differentiable_backward = packed_differentiable};
   lk_shape shape = packed->layout.shape;
   shape.size[shape.ndim - 1] /= PARTS;
   LK_AUTO lk_tensor *y = NULL;

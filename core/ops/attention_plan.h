@@ -32,6 +32,11 @@ lk_status lk_attention_run_backward(const lk_attention_plan *plan, lk_tensor *co
                                     lk_tensor *statistics, lk_tensor *output, lk_tensor *grad,
                                     lk_tensor *const *gradients);
 
+/* Gives the three gradients of a fused call from recorded ops, for a backward with create_graph. The inputs
+ * have their history. The gradients are widened, and have the plan's batch. */
+lk_status lk_attention_composed_backward(const lk_attention_plan *plan, lk_tensor *const *inputs,
+                                         lk_tensor *grad, lk_tensor **gradients);
+
 /* Returns the shape [batch..., rows, columns]. */
 lk_shape lk_attention_matrices(lk_shape batch, int64_t rows, int64_t columns);
 

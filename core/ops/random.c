@@ -79,6 +79,18 @@ lk_status lk_permutation(int64_t count, lk_random stream, lk_tensor **out) {
   return LK_OK;
 }
 
+lk_status lk_dropout_again(lk_tensor *x, double p, lk_random stream, lk_tensor **out) {
+  if (p == 0 || p == 1) return lk_dropout(x, p, out);
+  LK_AUTO lk_tensor *mask = NULL;
+  LK_TRY(lk_tensor_new(&x->layout.shape, LK_BOOL, x->storage->device, &mask));
+  lk_random_arguments arguments = {.stream = stream,
+                                   .count = mask->numel,
+                                   .output = lk_tensor_data(mask),
+                                   .threshold = (uint32_t)(p * 0x1p32)};
+  LK_TRY(lk_kernel_run(&keep_mask_kernel, x->storage->device, LK_BOOL, &arguments));
+  return LK_APPLY(masked_scale, out, LK_TENSOR(mask), LK_TENSOR(x), LK_REAL(1 / (1 - p)));
+}
+
 lk_status lk_dropout(lk_tensor *x, double p, lk_tensor **out) {
   LK_TRY(lk_tensor_check_floating(x));
   LK_REQUIRE(p >= 0 && p <= 1, "p must be from 0 to 1, got %g", p);

@@ -16,5 +16,7 @@ lk_status lk_permutation(int64_t count, lk_random stream, lk_tensor **out);
 
 /* Zeroes each element with probability p, and scales the rest by 1 / (1 - p). */
 lk_status lk_dropout(lk_tensor *x, double p, lk_tensor **out);
+/* Repeats a dropout that drew from `stream`, on a tensor of the same shape, which is not empty. */
+lk_status lk_dropout_again(lk_tensor *x, double p, lk_random stream, lk_tensor **out);
 
 LK_END_C

@@ -170,10 +170,13 @@ end)
 
 describe("create_graph", function()
   it("refuses by name an op that has no second derivative, before any gradient changes", function()
-    local x = lk.ones({ 1, 2, 8, 16 }):requires_grad_()
+    local Opaque = lk.autograd.Function({
+      name = "Opaque", forward = function(_, x) return x * 1 end, backward = function(_, grad) return grad end,
+    })
+    local x = lk.ones({ 2 }):requires_grad_()
     local w = lk.tensor(1):requires_grad_()
-    local loss = F.scaled_dot_product_attention(x, x, x):sum() + w * w
-    expect.raises(function() loss:backward({ create_graph = true }) end, "scaled_dot_product_attention has no second")
+    local loss = Opaque(x):sum() + w * w
+    expect.raises(function() loss:backward({ create_graph = true }) end, "Opaque has no second")
     assert.is_nil(w.grad)
     expect.equal(2, slope(loss, w))
   end)

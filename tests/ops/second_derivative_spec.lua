@@ -18,7 +18,7 @@ local PROMISED = {}
 for name in ([[
   avg_pool2d batch_norm cat channel_affine channel_moments conv2d copy copy_ cross_entropy cumprod cumsum diagonal
   embedding expand gather layer_norm linear log_softmax matmul max_pool2d mean min nll_loss pad permute prod reshape
-  rms_norm scatter scatter_add slice softmax sum unfold var view
+  rms_norm scaled_dot_product_attention self_attention scatter scatter_add slice softmax sum unfold var view
 ]]):gmatch("%S+") do
   PROMISED[name] = true
 end
