@@ -200,6 +200,7 @@ static bool is_linear(lk_formula formula, const lk_edge *inputs) {
   case lk_formula_add:
   case lk_formula_sub:
   case lk_formula_neg: return true;
+  case lk_formula_lerp:
   case lk_formula_add_scaled: return !inputs[input_c].node;
   case lk_formula_mul: return !inputs[input_a].node || !inputs[input_b].node;
   case lk_formula_div: return !inputs[input_b].node;

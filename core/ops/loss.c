@@ -203,9 +203,8 @@ static lk_status weighted_mean_backward(lk_node *node, lk_tensor *const *grad, l
   return LK_APPLY(div, &into[0], LK_TENSOR(grad[0]), LK_TENSOR(divisor));
 }
 
-/* Divides a sum by the total weight of its items, with a node that says that the result is a mean. */
-static lk_status weighted_mean(lk_tensor *sum, lk_tensor *total_weight, lk_tensor **out) {
-  static const lk_node_type type = {"nll_loss", sizeof(lk_tally), .backward = weighted_mean_backward,
+lk_status lk_weighted_mean(const char *name, lk_tensor *sum, lk_tensor *total_weight, lk_tensor **out) {
+  static const lk_node_type type = {"mean", sizeof(lk_tally), .backward = weighted_mean_backward,
                                     .differentiable_backward = weighted_mean_backward};
   LK_AUTO lk_tensor *mean = NULL;
   lk_node *node = NULL;
@@ -214,6 +213,7 @@ static lk_status weighted_mean(lk_tensor *sum, lk_tensor *total_weight, lk_tenso
     LK_TRY(LK_APPLY(div, &mean, LK_TENSOR(sum), LK_TENSOR(total_weight)));
   }
   LK_TRY(lk_node_record(&type, &sum, 1, mean, &node));
+  if (node) node->name = name;
   if (node) lk_node_set_tally(node, node->state, LK_TALLY_MEAN, 0, total_weight);
   if (node) LK_TRY(lk_node_save(node, 0, total_weight));
   return lk_tensor_move(&mean, out);
@@ -241,7 +241,7 @@ lk_status lk_nll_loss(lk_tensor *input, lk_tensor *target, lk_tensor *weight, in
   if (reduction != LK_LOSS_NONE) LK_TRY(lk_sum(losses, NULL, false, &losses));
   if (reduction == LK_LOSS_MEAN) {
     LK_TRY(lk_sum(weights, NULL, false, &weights));
-    LK_TRY(weighted_mean(losses, weights, &losses));
+    LK_TRY(lk_weighted_mean("nll_loss", losses, weights, &losses));
   }
   return lk_to(losses, input->dtype, device, out);
 }

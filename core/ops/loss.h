@@ -16,6 +16,10 @@ lk_status lk_smoothed_cross_entropy(lk_tensor *logits, lk_tensor *target, lk_ten
                                     int64_t ignore_index, double smoothing, lk_loss_reduction reduction,
                                     lk_tensor **out);
 
+/* Divides a sum by the total weight of its items, which is a floating-point scalar. The node, which is
+ * called `name`, says that the result is a mean, so DDP can weigh it. */
+lk_status lk_weighted_mean(const char *name, lk_tensor *sum, lk_tensor *total_weight, lk_tensor **out);
+
 /* Computes cross-entropy from log-probabilities and labels. */
 lk_status lk_nll_loss(lk_tensor *input, lk_tensor *target, lk_tensor *weight, int64_t ignore_index,
                       lk_loss_reduction reduction, lk_tensor **out);

@@ -2,6 +2,7 @@
 #include "ops/arithmetic.h"
 #include "ops/create.h"
 #include "ops/elementwise.h"
+#include "ops/loss.h"
 #include "ops/matmul.h"
 #include "ops/rearrange.h"
 #include "ops/reduce.h"
@@ -36,7 +37,13 @@ LK_OP(nanmean, SKIPPING_NAN, "mean, leaving out each NaN.") {
   LK_TRY(lk_widen(x, &x));
   LK_TRY(sum_numbers(x, in, &counts, &out->tensor));
   LK_TRY(lk_sum(counts, dims_of(&in[1]), in[2].flag, &counts));
-  LK_TRY(LK_APPLY(div, &out->tensor, LK_TENSOR(out->tensor), LK_TENSOR(counts)));
+  if (counts->numel == 1) {
+    LK_TRY(lk_squeeze(counts, NULL, &counts));
+    LK_TRY(lk_cast(counts, x->dtype, &counts));
+    LK_TRY(lk_weighted_mean("nanmean", out->tensor, counts, &out->tensor));
+  } else {
+    LK_TRY(LK_APPLY(div, &out->tensor, LK_TENSOR(out->tensor), LK_TENSOR(counts)));
+  }
   return lk_cast(out->tensor, dtype, &out->tensor);
 }
 

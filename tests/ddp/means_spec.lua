@@ -53,6 +53,8 @@ local function losses(device)
       local z = model(x)
       return (F.cross_entropy(z, y) + F.cross_entropy(z * 2, y, weight) + F.cross_entropy(-z, y:clamp_min(0))) / 3
     end,
+    blended = function(model, x, y) return ce(model, x, y):lerp(model(x):square():mean(), 0.3) end,
+    without_nan = function(model, x) return model(x):square():masked_fill(x:narrow(2, 1, 4):gt(0), 0 / 0):nanmean() end,
     regularised = function(model, x, y) return 0.5 * ce(model, x, y) + penalty(model) end,
     in_place = function(model, x, y) return ce(model, x, y):add_(model(x):mean(), { alpha = 2 }):div_(4) end,
     stacked = function(model, x, y) return lk.stack({ ce(model, x, y), model(x):exp():mean() }):mean() end,
