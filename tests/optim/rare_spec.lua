@@ -111,6 +111,30 @@ describe("Lion #device", function()
       expect.close({ row[3], row[4] }, weight)
     end
   end)
+
+  it("follows the same rule on Lua numbers, through a state dict and a changing rate", function()
+    for _, options in ipairs({ {}, { betas = { 0.5, 0.8 }, weight_decay = 0.3 }, { betas = { 0, 1 } } }) do
+      local weight = nn.Parameter(pattern({ 12 }, 1))
+      local opt, betas = optim.Lion({ weight }, options), options.betas or { 0.9, 0.99 }
+      local expected, means = weight:tolist(), {}
+      for step = 1, 10 do
+        weight.grad = pattern({ 12 }, step) * pattern({ 12 }, 3 * step):gt(-0.5) -- with some zeros, which have no sign
+        local lr = 0.1 / step
+        for i, gradient in ipairs(weight.grad:tolist()) do
+          local mix = betas[1] * (means[i] or 0) + (1 - betas[1]) * gradient
+          local sign = mix > 0 and 1 or mix < 0 and -1 or 0
+          expected[i] = expected[i] - lr * (sign + (options.weight_decay or 0) * expected[i])
+          means[i] = betas[2] * (means[i] or 0) + (1 - betas[2]) * gradient
+        end
+        opt.param_groups[1].lr = lr
+        opt:step()
+        local state = opt:state_dict()
+        opt = optim.Lion({ weight })
+        opt:load_state_dict(state)
+      end
+      expect.close(expected, weight, 1e-12)
+    end
+  end)
 end)
 
 describe("a slip", function()
