@@ -20,6 +20,20 @@ end
 Tensor.backward = core.backward
 Tensor.retain_grad = core.retain_grad
 
+--- x where the condition holds, and other elsewhere. A bool x is itself the condition, as in lk.where.
+---@usage x:where(condition, other)
+---@param x lk.Tensor
+---@param condition any
+function core.tensor_methods.where(x, condition, ...)
+  if not core.is_tensor(x) or x.dtype == "bool" or not (core.is_tensor(condition) or type(condition) == "table") then
+    return ops.where(x, condition, ...)
+  elseif type(condition) == "table" then
+    local given = check.options("where", condition, { condition = check.tensor, other = check.anything })
+    return ops.where(given.condition, x, given.other, ...)
+  end
+  return ops.where(condition, x, ...)
+end
+
 --- Sets whether a leaf gets a gradient, and returns it.
 ---@usage x:requires_grad_(required = true)
 ---@param required? boolean true if left out

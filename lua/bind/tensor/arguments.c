@@ -224,11 +224,57 @@ static bool holds_options(lua_State *L, const lk_signature *signature, int first
   return !has_gap;
 }
 
+static int place_of(const lk_signature *signature, const char *name) {
+  for (int i = 0; i < signature->count; i++) {
+    if (strcmp(name, signature->parameter[i].name) == 0) return i;
+  }
+  return -1;
+}
+
+/* Finds a parameter by the name that PyTorch gives it, where that differs from the declared one. */
+static int place_of_synonym(const char *function, const lk_signature *signature, const char *name) {
+  static const struct {
+    const char *pytorch, *declared, *function_prefix;
+  } synonyms[] = {
+      {"input", "x", ""},
+      {"input", "a", ""},
+      {"other", "b", ""},
+      {"size", "shape", ""},
+      {"fill_value", "value", ""},
+      {"end", "stop", ""},
+      {"end", "b", "lerp"},
+      {"weight", "c", "lerp"},
+      {"tensor1", "b", "addc"},
+      {"tensor2", "c", "addc"},
+      {"exponent", "b", "pow"},
+      {"min", "b", "clamp_min"},
+      {"max", "b", "clamp_max"},
+      {"mat2", "b", "mm"},
+      {"mat2", "b", "bmm"},
+      {"vec", "b", "mv"},
+      {"vec2", "b", "outer"},
+      {"value", "src", "scatter"},
+      {"split_size", "size", "split"},
+      {"split_size_or_sections", "size", "split"},
+      {"sections", "indices_or_sections", ""},
+      {"indices", "indices_or_sections", ""},
+  };
+  for (int i = 0; i < LK_LENGTH(synonyms); i++) {
+    const char *prefix = synonyms[i].function_prefix;
+    if (strcmp(name, synonyms[i].pytorch) != 0 || strncmp(function, prefix, strlen(prefix)) != 0) continue;
+    int place = place_of(signature, synonyms[i].declared);
+    if (place >= 0) return place;
+  }
+  return -1;
+}
+
 /* Finds the parameter that an option names, given its key and value on the stack. Returns -1 for an option
  * that is to be ignored. */
 static int parameter_named(lua_State *L, const char *function, const lk_signature *signature, int key) {
-  for (int i = 0; i < signature->count && lua_type(L, key) == LUA_TSTRING; i++) {
-    if (strcmp(lua_tostring(L, key), signature->parameter[i].name) == 0) return i;
+  if (lua_type(L, key) == LUA_TSTRING) {
+    int place = place_of(signature, lua_tostring(L, key));
+    if (place < 0) place = place_of_synonym(function, signature, lua_tostring(L, key));
+    if (place >= 0) return place;
   }
   lua_pushvalue(L, key);
   lua_pushvalue(L, key + 1);
@@ -253,7 +299,8 @@ static void spread_options(lua_State *L, const char *function, const lk_signatur
     }
     argument *given = &arguments[parameter];
     if (given->index)
-      bind_error(L, function, "%s is given twice, by position and by name", given->parameter->name);
+      bind_error(L, function, "%s is given twice, by position and by name, or by two names",
+                 given->parameter->name);
     given->index = lua_gettop(L) - 1;
     lua_insert(L, -2);
   }

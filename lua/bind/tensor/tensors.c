@@ -206,10 +206,20 @@ static int mark_running_replica(lua_State *L) {
   return 0;
 }
 
+/* Returns a copy of the name that lives as long as the Lua state. */
+static const char *keep_name(lua_State *L, const char *name) {
+  luaL_getsubtable(L, LUA_REGISTRYINDEX, "lockstep.layer_names");
+  if (lua_getfield(L, -1, name) == LUA_TNIL) {
+    lua_pushstring(L, name);
+    lua_pushvalue(L, -1);
+    lua_setfield(L, -4, name);
+  }
+  return lua_tostring(L, -1);
+}
+
 static int mark_replaced(lua_State *L) {
-  static const char *const layers[] = {"ReLU", "LeakyReLU", "SiLU", "Dropout", "Dropout2d", NULL};
   bind_handle *handle = bind_check_object(L, 1, &bind_tensor_class, "inplace");
-  const char *layer = layers[luaL_checkoption(L, 2, NULL, layers)];
+  const char *layer = keep_name(L, luaL_checkstring(L, 2));
   if (!lk_checkpoint_is_running()) handle->replaced_by = layer; /* A segment uses its inputs twice. */
   return 0;
 }

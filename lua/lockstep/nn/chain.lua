@@ -25,6 +25,15 @@ local function only_runs(layer, forward)
     and not hooks.attached[layer]
 end
 
+--- A computed weight, such as spectral_norm's, may change its module each time that it is read.
+---@param layer lk.Module
+---@param x lk.Tensor
+---@return boolean
+local function stores_weight_beside(layer, x)
+  local weight = rawget(layer, "weight")
+  return core.is_tensor(weight) and weight.device == x.device
+end
+
 --- Layers that do not fit are left to raise their own errors, which name them.
 ---@param x any
 ---@param first lk.Module
@@ -35,7 +44,7 @@ local function fit_on_gpu(x, first, second)
     return false
   end
   return x:size(-1) == first.in_features and first.out_features == second.in_features and x.dtype ~= "float64"
-    and x.device == first.weight.device and x.device == second.weight.device
+    and stores_weight_beside(first, x) and stores_weight_beside(second, x)
 end
 
 ---@param list any the layers, as an array

@@ -3,6 +3,7 @@ local core = require("lockstep.core")
 local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
 local monitored = require("lockstep.nn.ddp.steps")
+local read_settings = require("lockstep.settings")
 
 local limit = check.range("a number that is not negative", 0, math.huge)
 
@@ -10,14 +11,13 @@ local limit = check.range("a number that is not negative", 0, math.huge)
 local utils = {}
 
 --- Keeps each element of the gradients within clip_value of 0, in place.
+---@usage nn.utils.clip_grad_value_(parameters, clip_value)
 ---@param parameters lk.Tensor[]|lk.Tensor
----@param clip_value number
-function utils.clip_grad_value_(parameters, clip_value, ...)
+function utils.clip_grad_value_(parameters, ...)
   local name = "clip_grad_value_"
   local list = core.is_tensor(parameters) and { parameters } or parameters
   check.argument(name, "the parameters", list, check.list)
-  check.argument(name, "clip_value", clip_value, limit)
-  check.nothing(name, ...)
+  local clip_value = read_settings(name, { { "clip_value", limit, required = true } }, ...).clip_value
   for _, parameter in ipairs(list) do
     check.argument(name, "each parameter", parameter, check.tensor)
   end

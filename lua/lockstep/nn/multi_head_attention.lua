@@ -64,6 +64,9 @@ function MultiheadAttention:init(...)
 end
 
 local CALL = {
+  { "query", check.tensor, required = true },
+  { "key", check.tensor, required = true },
+  { "value", check.tensor, required = true },
   { "key_padding_mask", check.tensor },
   { "need_weights", check.boolean, default = true },
   { "attn_mask", check.tensor },
@@ -71,13 +74,11 @@ local CALL = {
   { "is_causal", check.boolean },
 }
 
----@param query lk.Tensor
----@param key lk.Tensor
----@param value lk.Tensor
----@param ... any the options, in order or in a last table
+---@param ... any query, key, value and the options, in order or by name in a last table
 ---@return lk.Tensor result, lk.Tensor? weights
-function MultiheadAttention:forward(query, key, value, ...)
-  local y, weights = attend(NAME, self, read_settings(NAME, CALL, ...), query, key, value)
+function MultiheadAttention:forward(...)
+  local given = read_settings(NAME, CALL, ...)
+  local y, weights = attend(NAME, self, given, given.query, given.key, given.value)
   return self.out_proj(y), weights
 end
 

@@ -101,15 +101,15 @@ function EncoderLayer:init(...)
 end
 
 local ENCODER_CALL = {
+  { "src", check.tensor, required = true },
   { "src_mask", check.tensor }, { "src_key_padding_mask", check.tensor }, { "is_causal", check.boolean },
 }
 
----@param src lk.Tensor
----@param ... any the options, in order or in a last table
+---@param ... any src and the options, in order or by name in a last table
 ---@return lk.Tensor
-function EncoderLayer:forward(src, ...)
+function EncoderLayer:forward(...)
   local given = read_settings(self.class_name, ENCODER_CALL, ...)
-  local x = add_sublayer(self, 1, check.argument(self.class_name, "src", src, check.tensor),
+  local x = add_sublayer(self, 1, given.src,
     attending(self.self_attn, nil, given.src_mask, given.src_key_padding_mask, given.is_causal))
   return add_feed_forward(self, 2, x)
 end
@@ -128,6 +128,8 @@ end
 
 --- A decoder takes these too, and passes them on to its layers.
 DecoderLayer.call_settings = {
+  { "tgt", check.tensor, required = true },
+  { "memory", check.tensor, required = true },
   { "tgt_mask", check.tensor },
   { "memory_mask", check.tensor },
   { "tgt_key_padding_mask", check.tensor },
@@ -136,17 +138,14 @@ DecoderLayer.call_settings = {
   { "memory_is_causal", check.boolean },
 }
 
----@param tgt lk.Tensor
----@param memory lk.Tensor
----@param ... any the options, in order or in a last table
+---@param ... any tgt, memory and the options, in order or by name in a last table
 ---@return lk.Tensor
-function DecoderLayer:forward(tgt, memory, ...)
+function DecoderLayer:forward(...)
   local given = read_settings(self.class_name, DecoderLayer.call_settings, ...)
-  check.argument(self.class_name, "memory", memory, check.tensor)
-  local x = add_sublayer(self, 1, check.argument(self.class_name, "tgt", tgt, check.tensor),
+  local x = add_sublayer(self, 1, given.tgt,
     attending(self.self_attn, nil, given.tgt_mask, given.tgt_key_padding_mask, given.tgt_is_causal))
-  x = add_sublayer(self, 2, x,
-    attending(self.multihead_attn, memory, given.memory_mask, given.memory_key_padding_mask, given.memory_is_causal))
+  x = add_sublayer(self, 2, x, attending(self.multihead_attn, given.memory, given.memory_mask,
+    given.memory_key_padding_mask, given.memory_is_causal))
   return add_feed_forward(self, 3, x)
 end
 

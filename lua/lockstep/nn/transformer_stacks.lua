@@ -57,16 +57,16 @@ function Encoder:init(...)
 end
 
 local ENCODER_CALL = {
+  { "src", check.tensor, required = true },
   { "mask", check.tensor }, { "src_key_padding_mask", check.tensor }, { "is_causal", check.boolean },
 }
 
----@param src lk.Tensor
----@param ... any the options, in order or in a last table
+---@param ... any src and the options, in order or by name in a last table
 ---@return lk.Tensor
-function Encoder:forward(src, ...)
+function Encoder:forward(...)
   local given = read_settings("TransformerEncoder", ENCODER_CALL, ...)
-  given.src_mask, given.mask = given.mask, nil
-  return run_stack(self, src, given)
+  return run_stack(self, given.src,
+    { src_mask = given.mask, src_key_padding_mask = given.src_key_padding_mask, is_causal = given.is_causal })
 end
 
 --- decoder(tgt, memory, options) runs copies of a layer in turn with those options, and then any norm.
@@ -82,12 +82,12 @@ function Decoder:init(...)
   init_stack(self, given.decoder_layer, given)
 end
 
----@param tgt lk.Tensor
----@param memory lk.Tensor
----@param ... any the options, in order or in a last table
+---@param ... any tgt, memory and the options, in order or by name in a last table
 ---@return lk.Tensor
-function Decoder:forward(tgt, memory, ...)
+function Decoder:forward(...)
   local given = read_settings("TransformerDecoder", blocks.TransformerDecoderLayer.call_settings, ...)
+  local tgt, memory = given.tgt, given.memory
+  given.tgt, given.memory = nil, nil
   return run_stack(self, tgt, memory, given)
 end
 
@@ -138,6 +138,8 @@ function Transformer:init(...)
 end
 
 local TRANSFORMER_CALL = {
+  { "src", check.tensor, required = true },
+  { "tgt", check.tensor, required = true },
   { "src_mask", check.tensor },
   { "tgt_mask", check.tensor },
   { "memory_mask", check.tensor },
@@ -149,25 +151,25 @@ local TRANSFORMER_CALL = {
   { "memory_is_causal", check.boolean },
 }
 
----@param src lk.Tensor
----@param tgt lk.Tensor
----@param ... any the options, in order or in a last table
+---@param ... any src, tgt and the options, in order or by name in a last table
 ---@return lk.Tensor
-function Transformer:forward(src, tgt, ...)
+function Transformer:forward(...)
   local given = read_settings("Transformer", TRANSFORMER_CALL, ...)
-  local memory = self.encoder(src,
+  local tgt = given.tgt
+  local memory = self.encoder(given.src,
     { mask = given.src_mask, src_key_padding_mask = given.src_key_padding_mask, is_causal = given.src_is_causal })
-  given.src_mask, given.src_key_padding_mask, given.src_is_causal = nil, nil, nil
+  given.src, given.tgt, given.src_mask, given.src_key_padding_mask, given.src_is_causal = nil, nil, nil, nil, nil
   return self.decoder(tgt, memory, given)
 end
 
 --- A causal mask to add to the scores: minus infinity above the diagonal, and 0 elsewhere.
----@usage nn.Transformer.generate_square_subsequent_mask(size, { device, dtype })
+---@usage nn.Transformer.generate_square_subsequent_mask(sz, { device, dtype })
 ---@return lk.Tensor
 function Transformer.generate_square_subsequent_mask(...)
-  local name, first = "generate_square_subsequent_mask", type((...)) == "table" and 2 or 1 -- it is also a method
-  local given = read_settings(name, { { "size", check.count, required = true }, device, dtype }, select(first, ...))
-  return ops.full({ given.size, given.size }, -math.huge, { dtype = given.dtype, device = given.device }):triu(1)
+  local name, is_method = "generate_square_subsequent_mask", registry.is_module((...)) or rawequal((...), Transformer)
+  local first = is_method and 2 or 1
+  local given = read_settings(name, { { "sz", check.count, required = true }, device, dtype }, select(first, ...))
+  return ops.full({ given.sz, given.sz }, -math.huge, { dtype = given.dtype, device = given.device }):triu(1)
 end
 
 ---@class lk.Layers

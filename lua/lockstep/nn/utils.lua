@@ -5,12 +5,16 @@ local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
 local monitored = require("lockstep.nn.ddp.steps")
 local ops = require("lockstep.ops")
+local read_settings = require("lockstep.settings")
 
 ---@class lk.nn.utils
 local utils = {}
 
-local CLIP_OPTIONS = { norm_type = check.positive, error_if_nonfinite = check.boolean }
-local limit = check.range("a number that is not negative", 0, math.huge)
+local CLIP_SETTINGS = {
+  { "max_norm", check.range("a number that is not negative", 0, math.huge), required = true },
+  { "norm_type", check.positive, default = 2 },
+  { "error_if_nonfinite", check.boolean },
+}
 
 --- Returns a gradient's term of the norm: its greatest magnitude, or the sum of the powers of its magnitudes.
 ---@param grad lk.Tensor
@@ -40,16 +44,13 @@ end
 --- It sums in the order of the list, so ranks get the same bits. Only error_if_nonfinite makes it wait for a GPU.
 ---@usage nn.utils.clip_grad_norm_(parameters, max_norm, { norm_type = 2, error_if_nonfinite })
 ---@param parameters lk.Tensor[]|lk.Tensor
----@param max_norm number
----@param options? { norm_type?: number, error_if_nonfinite?: boolean }
 ---@return lk.Tensor norm
-function utils.clip_grad_norm_(parameters, max_norm, options)
+function utils.clip_grad_norm_(parameters, ...)
   local name = "clip_grad_norm_"
   local list = core.is_tensor(parameters) and { parameters } or parameters
   check.argument(name, "the parameters", list, check.list)
-  check.argument(name, "max_norm", max_norm, limit)
-  local given = check.options(name, options, CLIP_OPTIONS)
-  local order, grads, seen = given.norm_type or 2, {}, {}
+  local given = read_settings(name, CLIP_SETTINGS, ...)
+  local max_norm, order, grads, seen = given.max_norm, given.norm_type, {}, {}
   for _, parameter in ipairs(list) do
     check.argument(name, "each parameter", parameter, check.tensor)
   end

@@ -65,7 +65,6 @@ local OPTIONS = {
   generator = { advice = "this takes no generator; lk.get_rng_state and lk.set_rng_state keep the stream as it was" },
   out = { advice = "use the result, or write it with out:copy_(result)" },
   axis = { beside = "dim", advice = "it is called dim here, and counts from 1" },
-  size = { beside = "shape", advice = "it is called shape here" },
   sparse_grad = { of = "gather", harmless = only(false), advice = "gradients are always dense; leave it out" },
   inplace = {
     { of = "relu", harmless = only(false), advice = "leave it out and use the result, or call x:relu_()" },
@@ -75,7 +74,6 @@ local OPTIONS = {
       advice = "leave it out, and use the result",
     },
   },
-  only_inputs = { of = "grad", harmless = only(true) },
   inputs = { of = "backward", advice = "use lk.autograd.grad(output, inputs)" },
   use_reentrant = { of = "checkpoint", harmless = boolean },
   preserve_rng_state = { of = "checkpoint", harmless = boolean },

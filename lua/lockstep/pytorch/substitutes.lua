@@ -33,11 +33,14 @@ numpy = use x:tolist(), or lk.data.write_npy
 type astype = use x:to(dtype), and x.dtype to read it
 dist = use (x - y):norm(p)
 pin_memory share_memory_ = leave it out
+squeeze_ unsqueeze_ t_ transpose_ swapaxes_ swapdims_ = a tensor keeps its shape, so assign the view, as in x = x:t()
+resize_ resize_as_ = a tensor keeps its shape, so use x = x:reshape(...), or make a new one
 detach_ = use x = x:detach()
 get_device is_cuda = read x.device
 repeat rep = use x:tile
 ]],
   ["F."] = [[
+celu_ elu_ hardtanh_ leaky_relu_ rrelu_ selu_ threshold_ = leave the underscore out, and give inplace = true
 fractional_max_pool2d fractional_max_pool3d = use F.adaptive_max_pool2d or 3d, whose windows are not random
 ]],
   ["nn."] = [[
