@@ -78,3 +78,29 @@ for _, form in ipairs({ "utils", "parametrizations" }) do
     end)
   end)
 end
+
+describe("a normalised weight #device", function()
+  it("of nn.utils.spectral_norm can be initialised until the first forward", function()
+    local layer = nn.utils.spectral_norm(nn.Linear(2, 2, { bias = false })):to(target.type)
+    nn.init.constant_(layer.weight, 3)
+    layer.weight.data:add_(1)
+    expect.equal({ { 4, 4 }, { 4, 4 } }, layer.weight_orig)
+    expect.close({ 1, 1 }, layer(lk.ones(2):to(target.type)))
+    expect.close({ { 0.5, 0.5 }, { 0.5, 0.5 } }, layer.weight)
+  end)
+
+  it("is still normalised by remove_spectral_norm before any forward", function()
+    local function new() return nn.utils.spectral_norm(nn.Linear(3, 2)):to(target.type) end
+    local trained, loaded, x = new(), new(), lk.ones(3):to(target.type)
+    local expected = trained(x)
+    loaded:load_state_dict(trained:state_dict())
+    expect.close(expected, nn.utils.remove_spectral_norm(loaded)(x))
+  end)
+
+  it("of parametrizations.weight_norm loads the older names", function()
+    local old = nn.Sequential(nn.utils.weight_norm(nn.Linear(3, 2))):to(target.type)
+    local new = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(3, 2))):to(target.type)
+    new:load_state_dict(old:state_dict())
+    expect.equal(old[1].weight, new[1].weight)
+  end)
+end)

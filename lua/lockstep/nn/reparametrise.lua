@@ -191,6 +191,11 @@ local function divide_by_norm(weight, u, v, dim)
   return weight / u:clone():matmul(as_matrix(weight, dim):matmul(v:clone()))
 end
 
+--- The weights of each module that nn.utils.spectral_norm has not yet normalised. Until a first forward PyTorch's is
+--- `weight_orig` itself, and scripts rely on that when they initialise a finished model.
+---@type table<lk.Module, table<string, true>>
+local awaiting_forward = setmetatable({}, { __mode = "k" })
+
 --- Computes a weight as `weight_orig` divided by its largest singular value. Each forward in training improves the
 --- estimate, which the buffers `weight_u` and `weight_v` hold. Returns the module.
 ---@usage nn.utils.spectral_norm(module, name = "weight", n_power_iterations = 1, eps = 1e-12, dim)
@@ -200,7 +205,10 @@ function utils.spectral_norm(module, ...)
   local given, weight = read_spectral_norm(module, ...)
   local original, u_name, v_name = given.name .. "_orig", given.name .. "_u", given.name .. "_v"
   local matrix = as_matrix(weight:detach(), given.dim)
+  awaiting_forward[module] = awaiting_forward[module] or {}
+  awaiting_forward[module][given.name] = true
   local function before_forward(self)
+    awaiting_forward[self] = nil
     if self.training then
       scope.autocast(false, iterate, as_matrix(self[original]:detach(), given.dim), self[u_name], self[v_name],
         given.n_power_iterations, given.eps)
@@ -209,6 +217,9 @@ function utils.spectral_norm(module, ...)
   computed_fields.set(module, given.name, {
     kind = "spectral_norm",
     compute = function(self)
+      if awaiting_forward[self] and awaiting_forward[self][given.name] then
+        return self[original]
+      end
       return scope.autocast(false, divide_by_norm, self[original], self[u_name], self[v_name], given.dim)
     end,
     dismantle = function(self)
@@ -280,6 +291,9 @@ local function remove(kind, module, ...)
     errors.raise(caller, "%s of this %s has no %s", name, module.class_name, kind)
   end
   ---@cast field -nil
+  if awaiting_forward[module] then
+    awaiting_forward[module][name] = nil
+  end
   local weight = scope.enable_grad(field.compute, module)
   field.dismantle(module)
   computed_fields.set(module, name, nil)

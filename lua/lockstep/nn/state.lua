@@ -46,12 +46,28 @@ local function differ(a, b, dtype)
   return core.is_tensor(a) and core.fingerprint(a:detach():to(dtype)) ~= core.fingerprint(b:detach():to(dtype))
 end
 
+--- As in PyTorch, parametrizations.weight_norm also loads the names of the older weight_norm, which most published
+--- weights have.
+---@param own table<string, lk.Tensor>
+---@param tensors table<string, lk.Tensor>
+---@return table<string, lk.Tensor>
+local function with_current_names(own, tensors)
+  local renamed = {}
+  for name, tensor in pairs(tensors) do
+    local prefix, field, part = tostring(name):match("^(.-)([^.]+)_([gv])$")
+    local current = part and ("%sparametrizations.%s.original%d"):format(prefix, field, part == "g" and 0 or 1)
+    renamed[not own[name] and own[current] and tensors[current] == nil and current or name] = tensor
+  end
+  return renamed
+end
+
 ---@param module lk.Module
 ---@param tensors table<string, lk.Tensor>
 ---@param strict boolean
 ---@return { missing_keys: string[], unexpected_keys: string[] }
 function state.load(module, tensors, strict)
   local own, missing, unexpected, problems = state.collect(module), {}, {}, {}
+  tensors = with_current_names(own, tensors)
   local sources = find_sources(module, tensors)
   for name in ordered_pairs(tensors) do
     unexpected[#unexpected + 1] = not own[name] and tostring(name) or nil

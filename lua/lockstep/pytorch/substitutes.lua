@@ -50,6 +50,7 @@ EmbeddingBag = use nn.Embedding, and then sum or mean
 LazyLinear = use nn.Linear, with its number of inputs
 ]],
   ["nn.utils."] = [[
+parametrize = nn.utils.remove_weight_norm and remove_spectral_norm also remove those of nn.utils.parametrizations
 parameters_to_vector = use lk.cat on the flattened parameters
 rnn = pad the sequences with F.pad, and mask the loss
 ]],
