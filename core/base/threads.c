@@ -55,9 +55,11 @@ struct timespec lk_clock_timespec(double seconds) {
   return (struct timespec){whole, (long)((seconds - (double)whole) * 1e9)};
 }
 
+/* The time that nanosleep reports as left includes the timer's slack, so frequent signals could make it grow.
+ */
 void lk_clock_sleep(double seconds) {
-  struct timespec left = lk_clock_timespec(seconds);
-  while (nanosleep(&left, &left) != 0 && errno == EINTR) {
+  struct timespec end = lk_clock_timespec(lk_clock_now() + seconds);
+  while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &end, NULL) == EINTR) {
   }
 }
 
