@@ -20,6 +20,7 @@
 ---@field capture_has_used fun(tensor: lk.Tensor): boolean
 ---@field capture_context fun(): integer?
 ---@field start_watching fun(watcher: table, ...: table|function) lockstep.capture.watcher gives the arguments
+---@field watch_closely fun(steps: boolean, library: boolean)
 ---@field stop_watching fun(): string? the first error of a callback
 ---@field is_own_function fun(fn: function): boolean whether it is one of the binding's C functions
 ---@field same_value fun(a: any, b: any): boolean

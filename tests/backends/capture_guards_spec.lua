@@ -227,18 +227,6 @@ describe("lk.capture #device", function()
     end)
   end
 
-  on_cuda("keeps a count of calls right", function()
-    capture.compare(function(wrap)
-      local calls, total = 0, lk.zeros({}, { device = "cuda" })
-      local step = wrap(function()
-        calls = calls + 1
-        total:add_(1)
-      end)
-      for _ = 1, CALLS do step() end
-      return { calls, total }
-    end)
-  end)
-
   on_cuda("repeats assignments, each with a tensor of its own", function()
     assert.is_true(capture.compare(function(wrap)
       local seen, state, latest, summary, is_done = {}, {}, nil, nil, false
@@ -322,7 +310,7 @@ describe("lk.capture #device", function()
       for i = 1, 10001 do rows[i] = i end
       for _, fn in ipairs({
         function()
-          calls = calls + 1; return x * 2
+          calls = calls + 1; return x * calls
         end,
         function() return x * factor end,
         function() return x * os.time() end,

@@ -1,6 +1,7 @@
 /* Lua code can read a table only if that is one of its upvalues or in one of its local slots, which include
  * the temporary ones. So a hook that sees every call, and looks at the slots before every instruction, learns
- * of each table before it is read or written. It needs only the debug API, and changes no table. */
+ * of each table before it is read or written. It needs only the debug API, and changes no table. It also
+ * reports the sentinels of lua/lockstep/capture/counters.lua. */
 #include "bind/tensor/watcher.h"
 
 #include "bind/interrupt.h"
@@ -11,14 +12,18 @@
 
 /* These are the arguments of start_watching, which lua/lockstep/capture/watcher.lua describes. They stay on
  * the stack of the helper thread. */
-enum { WATCHER = 1, PENDING, MET, CALLED, SHALLOW, TOUCH, MEET, CALL, HAND_OVER, ENTER, LEAVE };
+enum { WATCHER = 1, PENDING, MET, CALLED, SHALLOW, SENTINELS, HOLDERS };
+enum { TOUCH = HOLDERS + 1, MEET, CALL, HAND_OVER, READ, LEND, STEP, ENTER, LEAVE };
 
 static struct {
   /* The callbacks run on a thread of their own. On the watched one they would leave what they had handled in
    * slots that a later look would take for the script's. */
   lua_State *helper;
   bool is_in_script, is_in_frame;
-  char failure[256]; /* the first error of a callback */
+  bool reports_steps, reports_library; /* what watch_closely asked for */
+  bool has_called;                     /* since the script's last instruction */
+  bool must_enter;                     /* the frame is new, or a table in it has just been touched */
+  char failure[256];                   /* the first error of a callback */
 } watch;
 
 static const char helper_key;
@@ -55,12 +60,12 @@ static void enter_frame(lua_State *L, lua_Debug *frame) {
   frame->currentline = 1; /* A function that was stripped has no lines, but is still the script's. */
   watch.is_in_script = bind_is_scripts(frame);
   watch.is_in_frame = true;
-  if (watch.is_in_script) tell(L, ENTER, 0);
+  watch.must_enter = true;
 }
 
 /* is_in_script stays as it is, so a C function that is called through pcall counts as the script's call. */
 static void leave_frame(lua_State *L) {
-  if (watch.is_in_frame && watch.is_in_script) tell(L, LEAVE, 0);
+  if (watch.is_in_frame && (watch.is_in_script || watch.reports_library)) tell(L, LEAVE, 0);
   watch.is_in_frame = false;
 }
 
@@ -78,15 +83,64 @@ static void look_at_slots(lua_State *L, lua_Debug *frame) {
         lua_xmove(watch.helper, L, 1);
         lua_setlocal(L, frame, slot);
       }
+      watch.must_enter = true;
+    } else if (lua_istable(L, -1) && look_up(L, SENTINELS)) {
+      lua_pushinteger(L, slot);
+      tell(L, READ, 2);
+      lua_pop(L, 1);
+      if (!lua_isnil(watch.helper, -1)) {
+        lua_xmove(watch.helper, L, 1);
+        lua_setlocal(L, frame, slot);
+      }
     }
     lua_pop(L, 1);
   }
 }
 
+/* The function on top of the stack is a shallow one. It may read the fields of its arguments. */
+static void see_shallow_call(lua_State *L, lua_Debug *frame) {
+  for (int slot = 1; lua_getlocal(L, frame, slot); slot++) {
+    if (lua_istable(L, -1) && look_up(L, HOLDERS)) {
+      if (!lua_getlocal(L, frame, slot + 1)) lua_pushnil(L);
+      lua_pushthread(L);
+      tell(L, LEND, 4);
+      lua_pop(L, 2);
+    }
+    lua_pop(L, 1);
+  }
+}
+
+static void see_instruction(lua_State *L, lua_Debug *frame) {
+  if (!watch.is_in_frame) enter_frame(L, frame);
+  look_at_slots(L, frame);
+  if (watch.must_enter && (watch.is_in_script || watch.reports_library)) {
+    tell(L, ENTER, 0);
+    if (watch.is_in_script) look_at_slots(L, frame); /* An upvalue that is still open may be one of them. */
+  }
+  watch.must_enter = false;
+  if (!watch.is_in_script) return;
+  if (watch.reports_steps) {
+    lua_pushthread(L);
+    lua_pushboolean(L, watch.has_called);
+    tell(L, STEP, 2);
+    lua_pop(L, 2);
+  }
+  watch.has_called = false;
+}
+
+/* A prompt is about to run, and must find no sentinel in a slot. */
+static void pause_frame(lua_State *L) {
+  lua_Debug frame;
+  if (watch.is_in_frame && lua_getstack(L, 0, &frame)) look_at_slots(L, &frame);
+  leave_frame(L);
+}
+
 static void see_call(lua_State *L, lua_Debug *frame) {
+  watch.has_called = true;
   lua_getinfo(L, "fu", frame);
   if (look_up(L, CALLED) <= watch.is_in_script) tell(L, CALL, 1);
   bool is_c = lua_iscfunction(L, -1), reads_deeply = is_c && !look_up(L, SHALLOW);
+  if (is_c && !reads_deeply) see_shallow_call(L, frame);
   lua_pop(L, 1);
   for (int slot = frame->nparams + 1; (!is_c || reads_deeply) && lua_getlocal(L, frame, slot); slot++) {
     if (is_c && lua_istable(L, -1)) tell(L, HAND_OVER, 1);
@@ -102,8 +156,7 @@ static void hook(lua_State *L, lua_Debug *event) {
   if (!watch.helper) {
     lua_sethook(L, NULL, 0, 0); /* A coroutine has inherited the hook and outlived the watch. */
   } else if (event->event == LUA_HOOKCOUNT) {
-    if (!watch.is_in_frame) enter_frame(L, event);
-    look_at_slots(L, event);
+    see_instruction(L, event);
   } else {
     leave_frame(L);
     if (event->event != LUA_HOOKRET) see_call(L, event);
@@ -118,10 +171,18 @@ static int start_watching(lua_State *L) {
   lua_rawsetp(L, LUA_REGISTRYINDEX, &helper_key);
   lua_sethook(helper, NULL, 0, 0);
   lua_xmove(L, helper, LEAVE);
-  bind_begin_stepping(L, hook, leave_frame);
+  bind_begin_stepping(L, hook, pause_frame);
   watch.helper = helper;
-  watch.is_in_script = watch.is_in_frame = false;
+  watch.is_in_script = watch.is_in_frame = watch.reports_steps = watch.reports_library = false;
   watch.failure[0] = '\0';
+  return 0;
+}
+
+/* watch_closely(steps, library) says whether to report each of the script's instructions, and whether to
+ * report the library's frames as the script's are. */
+static int watch_closely(lua_State *L) {
+  watch.reports_steps = lua_toboolean(L, 1);
+  watch.reports_library = lua_toboolean(L, 2);
   return 0;
 }
 
@@ -181,9 +242,12 @@ static int count_same_fields(lua_State *L) {
 }
 
 void bind_open_watcher(lua_State *L) {
-  static const luaL_Reg functions[] = {
-      {"start_watching", start_watching},       {"stop_watching", stop_watching},
-      {"is_own_function", is_own_function},     {"same_value", same_value},
-      {"count_same_fields", count_same_fields}, {NULL, NULL}};
+  static const luaL_Reg functions[] = {{"start_watching", start_watching},
+                                       {"stop_watching", stop_watching},
+                                       {"is_own_function", is_own_function},
+                                       {"same_value", same_value},
+                                       {"count_same_fields", count_same_fields},
+                                       {"watch_closely", watch_closely},
+                                       {NULL, NULL}};
   luaL_setfuncs(L, functions, 0);
 }

@@ -17,7 +17,7 @@ local captured_call = { OUTDATED = 0, UNFIT = 1, FITS = 2 }
 ---@class lk.CapturedCall
 ---@field key string
 ---@field last_use integer
----@field package guards lk.Guards
+---@field guards lk.Guards
 ---@field package replay_hooks lk.ReplayHooks
 ---@field package graph lk.Graph
 ---@field package buffers lk.Tensor[]
@@ -31,11 +31,11 @@ Call.__index = Call
 ---@param party lk.Party
 ---@param fn function|table
 ---@param arguments lk.CallArguments
----@param is_watched boolean
+---@param history lk.NumberHistory? nil if the call is not to be watched
 ---@return lk.WarmUp
 ---@return lk.Packed results
-function captured_call.warm_up(party, fn, arguments, is_watched)
-  local watcher, list, results = is_watched and new_watcher(fn, arguments.objects) or nil, arguments.list, nil
+function captured_call.warm_up(party, fn, arguments, history)
+  local watcher, list, results = history and new_watcher(fn, arguments.objects, history) or nil, arguments.list, nil
   local device, another = party:warm_up(function()
     results = watcher and watcher:run(list) or table.pack(fn(table.unpack(list, 1, list.n)))
   end)
@@ -43,7 +43,7 @@ function captured_call.warm_up(party, fn, arguments, is_watched)
     errors.raise("capture", "a captured function must keep to one GPU, but this used %s and %s", device, another)
   end
   if watcher then
-    watcher.guards:settle_warm_up()
+    watcher.guards:settle_warm_up(watcher.counters)
   end
   return { key = arguments.key, guards = watcher and watcher.guards, device = device }, results --[[@as lk.Packed]]
 end
@@ -69,7 +69,7 @@ local function run(self, watcher, list)
     errors.raise("capture", "a captured function cannot use math.random, since a replay runs no Lua; use lk.rand")
   end
   local made = {}
-  self.assignments = self.guards:settle(watcher.names)
+  self.assignments = self.guards:settle(watcher.names, watcher.counters)
   for i, assignment in ipairs(self.assignments) do
     made[i] = assignment.is_made and assignment.new or nil
   end
@@ -108,9 +108,10 @@ end
 ---@param fn function|table
 ---@param arguments lk.CallArguments
 ---@param device string
+---@param history lk.NumberHistory
 ---@return lk.CapturedCall
 ---@return string? obstacle why it cannot be replayed
-function captured_call.capture(party, fn, arguments, device)
+function captured_call.capture(party, fn, arguments, device, history)
   local self = setmetatable({ key = arguments.key, buffers = {}, written = {} }, Call)
   self.replay_hooks = new_replay_hooks()
   local inputs, versions = arguments.inputs, {}
@@ -120,7 +121,7 @@ function captured_call.capture(party, fn, arguments, device)
     versions[i] = core.version(self.buffers[i])
   end
   collectgarbage() -- a dead handle to a gradient would count as the script keeping it
-  local watcher, list = new_watcher(fn, arguments.objects), values.with_buffers(arguments, self.buffers)
+  local watcher, list = new_watcher(fn, arguments.objects, history), values.with_buffers(arguments, self.buffers)
   self.guards = watcher.guards
   local graph, obstacle = party:capture(device, function()
     run(self, watcher, list)

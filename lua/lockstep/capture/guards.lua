@@ -12,6 +12,8 @@ local guards = {}
 ---@field value any
 ---@field get fun(): any
 ---@field set fun(value: any)
+---@field holder? table|lightuserdata with the key, this identifies a global or an upvalue from one call to the next
+---@field key any
 
 ---@class lk.WatchedTable
 ---@field holder table
@@ -23,6 +25,7 @@ local guards = {}
 
 ---@class lk.Guards
 ---@field opaque string? why the state that the call used is not all here
+---@field counters { name: string, record: lk.NumberRecord }[] which have no guard
 ---@field package variables table<integer, lk.Variable>
 ---@field package tables lk.WatchedTable[]
 ---@field package tensors lk.Tensor[]
@@ -47,12 +50,9 @@ function Guards:give_up(format, ...)
   self.opaque = self.opaque or format:format(...)
 end
 
----@param name string
----@param value any
----@param get fun(): any
----@param set fun(value: any)
-function Guards:add_variable(name, value, get, set)
-  self.variables[#self.variables + 1] = { name = name, value = value, get = get, set = set }
+---@param variable lk.Variable
+function Guards:add_variable(variable)
+  self.variables[#self.variables + 1] = variable
 end
 
 --- Returns a copy of the fields, or nil if there are too many.
@@ -93,6 +93,8 @@ end
 ---@field reason string
 ---@field old any
 ---@field new any
+---@field holder? table|lightuserdata
+---@field key any
 ---@field get? fun(): any
 ---@field set? fun(value: any)
 ---@field ignore? fun()
@@ -109,6 +111,8 @@ local function add_changed_fields(watched, changes)
   for key in next, keys do
     changes[#changes + 1] = {
       name = guards.field_name(watched.name, key),
+      holder = holder,
+      key = key,
       old = fields[key],
       new = rawget(holder, key),
       get = function()
@@ -138,6 +142,8 @@ function Guards:changes(needs_only_one)
       end
       changes[#changes + 1] = {
         name = variable.name,
+        holder = variable.holder,
+        key = variable.key,
         old = variable.value,
         new = value,
         get = variable.get,
@@ -154,6 +160,9 @@ function Guards:changes(needs_only_one)
     elseif core.count_same_fields(watched.holder, watched.fields, watched.ignored) ~= watched.size then
       add_changed_fields(watched, changes)
     end
+  end
+  for _, counter in ipairs(self.counters) do
+    changes[#changes + 1] = counter.record.is_used and { name = counter.name } or nil
   end
   for _, output in ipairs(self.outputs) do
     changes[#changes + 1] = form_of(output.get()) ~= output.form and { name = output.name } or nil
@@ -173,14 +182,20 @@ function Guards:changes(needs_only_one)
   return changes
 end
 
---- Returns what the call that has just ended assigned.
+--- Returns what the call that has just ended assigned, apart from its counters.
+---@param counters lk.Counters
+---@param is_captured boolean
 ---@return lk.Change[]
 ---@package
-function Guards:find_assignments()
+function Guards:find_assignments(counters, is_captured)
   local assignments = {}
   self.hook_changes = current.hook_changes
   for _, change in ipairs(self:changes()) do
-    if change.set then
+    local record = counters:judge(change, is_captured)
+    if record then
+      change.ignore()
+      self.counters[#self.counters + 1], self.assigned[change.name] = { name = change.name, record = record }, true
+    elseif change.set then
       assignments[#assignments + 1], self.assigned[change.name] = change, true
     end
   end
@@ -188,8 +203,9 @@ function Guards:find_assignments()
 end
 
 --- Call this once a warm-up has run. A tensor that it has kept, perhaps in a cache, does not call for another.
-function Guards:settle_warm_up()
-  for _, change in ipairs(self:find_assignments()) do
+---@param counters lk.Counters
+function Guards:settle_warm_up(counters)
+  for _, change in ipairs(self:find_assignments(counters, false)) do
     if core.is_tensor(change.new) then
       change.ignore()
     end
@@ -227,12 +243,13 @@ end
 ---@field replaces_tensor boolean
 
 --- Call this once a captured call has run. Whatever it assigned must have its old value before a replay, which then
---- assigns it again. So a function that counts its calls is never replayed. A variable in which it keeps its latest
---- result never returns to its old value either, but there any tensor will do.
+--- assigns it again. So a function that uses a count of its calls is never replayed. A variable in which it keeps its
+--- latest result never returns to its old value either, but there any tensor will do.
 ---@param known table<any, any> the values that are older than the call
+---@param counters lk.Counters
 ---@return lk.Assignment[]
-function Guards:settle(known)
-  local assignments, moved = self:find_assignments() --[=[@as lk.Assignment[]]=], {}
+function Guards:settle(known, counters)
+  local assignments, moved = self:find_assignments(counters, true) --[=[@as lk.Assignment[]]=], {}
   for _, assignment in ipairs(assignments) do
     moved[core.is_tensor(assignment.new) and assignment.new] = true
   end
@@ -254,7 +271,7 @@ end
 ---@return lk.Guards
 function guards.new()
   local self = { variables = {}, tables = {}, tensors = {}, outputs = {}, module_hooks = {}, assigned = {} }
-  self.hook_changes = current.hook_changes
+  self.counters, self.hook_changes = {}, current.hook_changes
   return setmetatable(self, Guards)
 end
 

@@ -2,6 +2,7 @@
 --- The ranks that the function communicates with choose together, so they all keep the same capture in the same slot.
 local check = require("lockstep.check")
 local core = require("lockstep.core")
+local counters = require("lockstep.capture.counters")
 local defer = require("lockstep.defer")
 local errors = require("lockstep.errors")
 local groups = require("lockstep.dist.groups")
@@ -32,15 +33,17 @@ local is_running = false
 ---@field package obstacle string? the latest known reason for one of those
 ---@field package device string? the GPU of the latest warm-up that had one
 ---@field package credit number
----@field package has_warned boolean?
+---@field package history lk.NumberHistory
+---@field package warned table<string, true> by topic
 local Captured = {}
 Captured.__index = Captured
 
+---@param topic string
 ---@param format string
 ---@package
-function Captured:warn_once(format, ...)
-  if not self.has_warned then
-    self.has_warned = true
+function Captured:warn_once(topic, format, ...)
+  if not self.warned[topic] then
+    self.warned[topic] = true
     errors.warn("%s: capture: %s", core.where(), format:format(...))
   end
 end
@@ -117,12 +120,12 @@ end
 ---@package
 function Captured:run_warm_up(arguments)
   local is_watched = self.futile <= MOST_FUTILE_WARM_UPS or self.futile % WATCH_PERIOD == 0
-  local warm_up, results = captured_call.warm_up(self.party, self.fn, arguments, is_watched)
+  local warm_up, results = captured_call.warm_up(self.party, self.fn, arguments, is_watched and self.history or nil)
   self.device = warm_up.device or self.device
   local opaque = is_watched and warm_up.guards.opaque
   -- A first call may well read a file or load a module that later calls do not.
   if opaque and warm_up.device and self.futile > 1 then
-    self:warn_once("its calls are ordinary ones, since %s", opaque)
+    self:warn_once("", "its calls are ordinary ones, since %s", opaque)
     self.futile = math.max(self.futile, MOST_FUTILE_WARM_UPS)
   end
   if is_watched and not opaque then
@@ -141,9 +144,12 @@ function Captured:capture(arguments)
   local slot, warm_up = self:vacate_slot(), self:find_warm_up(arguments.key)
   self.credit = self.credit - 1
   local device = assert(warm_up and warm_up.device or self.device)
-  local call, obstacle = captured_call.capture(self.party, self.fn, arguments, device)
+  local call, obstacle = captured_call.capture(self.party, self.fn, arguments, device, self.history)
   call.last_use = self.calls
   self.slots[slot], self.obstacle = not obstacle and call or nil, obstacle or self.obstacle
+  for _, counter in ipairs(obstacle and {} or call.guards.counters) do
+    self:warn_once(counter.name, "the function assigns to %s, which its replays will not do", counter.name)
+  end
   return call:finish(arguments.inputs)
 end
 
@@ -178,7 +184,7 @@ function Captured:call(arguments)
     self.slots[slot].last_use, self.obstacle = self.calls, nil
     return self.slots[slot]:replay(arguments.inputs)
   elseif self.misses == MISSES_BEFORE_WARNING then
-    self:warn_once("none of the last %d calls could be replayed: %s", self.misses,
+    self:warn_once("", "none of the last %d calls could be replayed: %s", self.misses,
       self.obstacle or "the arguments were new, on this rank or another")
   end
   local _ <close> = self:enter()
@@ -189,7 +195,8 @@ end
 ---@return function
 return function(fn)
   check.argument("capture", "its argument", fn, check.callable)
-  local self = { fn = fn, party = core.party(), slots = {}, warm_ups = {} }
+  local self = { fn = fn, party = core.party(), slots = {}, warm_ups = {}, warned = {} }
+  self.history = counters.new_history()
   self.calls, self.misses, self.futile, self.credit = 0, 0, 0, MOST_CREDIT
   setmetatable(self, Captured)
   return core.entry(function(...)

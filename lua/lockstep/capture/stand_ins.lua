@@ -3,7 +3,7 @@
 --- each one that the script uses.
 local stand_ins = {}
 
----@alias lk.NoteVariable fun(name: string, value: any, get: (fun(): any), set: fun(value: any))
+---@alias lk.NoteVariable fun(variable: lk.Variable)
 
 ---@class lk.HiddenObject
 ---@field metatable table its own
@@ -13,6 +13,7 @@ local stand_ins = {}
 ---@class lk.StandIns
 ---@field environments table<table, table> by stand-in
 ---@field package note lk.NoteVariable?
+---@field package read_global fun(environment: table, key: any): any
 ---@field package upvalues { fn: function, place: integer, stand_in: table }[]
 ---@field package objects table<table, lk.HiddenObject>
 ---@field package is_hiding boolean?
@@ -36,9 +37,10 @@ function StandIns:replace_environment(fn, place)
     end
     if self.note and type(key) == "string" and not noted[key] then
       noted[key] = true
-      self.note(key, get(), get, function(value)
+      local function set(value)
         environment[key] = value
-      end)
+      end
+      self.note({ name = key, value = get(), get = get, set = set, holder = environment, key = key })
     end
   end
   -- Each drops the stand-in, which would otherwise be left in a slot of the script's and look like a use of _ENV.
@@ -46,7 +48,7 @@ function StandIns:replace_environment(fn, place)
     __index = function(_, key)
       _ = nil
       use(key)
-      return environment[key]
+      return (self.note and self.read_global or index)(environment, key)
     end,
     __newindex = function(_, key, value)
       _ = nil
@@ -75,11 +77,16 @@ function StandIns:add_object(object, name)
     self:show_fields() -- they are still hidden only for a finalizer, which runs with no hook
     if type(key) == "string" and not noted[key] and self.note then
       noted[key] = true
-      self.note(("%s.%s"):format(name, key), initial[key], function()
-        return rawget(object, key)
-      end, function(value)
-        rawset(object, key, value)
-      end)
+      self.note({
+        name = ("%s.%s"):format(name, key),
+        value = initial[key],
+        get = function()
+          return rawget(object, key)
+        end,
+        set = function(value)
+          rawset(object, key, value)
+        end,
+      })
     end
   end
   function stand_in.__index(_, key)
@@ -136,9 +143,11 @@ function StandIns:withdraw()
 end
 
 ---@param note lk.NoteVariable is told of each field that the script uses, with its value before the call
+---@param read_global fun(environment: table, key: any): any
 ---@return lk.StandIns
-function stand_ins.new(note)
-  return setmetatable({ note = note, environments = {}, upvalues = {}, objects = {} }, StandIns)
+function stand_ins.new(note, read_global)
+  local self = { note = note, read_global = read_global, environments = {}, upvalues = {}, objects = {} }
+  return setmetatable(self, StandIns)
 end
 
 return stand_ins

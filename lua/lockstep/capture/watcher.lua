@@ -5,6 +5,7 @@
 --- known. A known table is pending until it appears in a running function, and is then touched: it gets a guard, and
 --- its fields become known. lua/bind/tensor/watcher.c reports those moments.
 local core = require("lockstep.core")
+local counters = require("lockstep.capture.counters")
 local current = require("lockstep.capture.current")
 local defer = require("lockstep.defer")
 local errors = require("lockstep.errors")
@@ -21,6 +22,7 @@ local MOST_ENTRIES = 10000
 
 ---@class lk.Watcher
 ---@field guards lk.Guards
+---@field counters lk.Counters
 ---@field names table<any, string> of the known values
 ---@field package fn function|table
 ---@field package pending table<any, true>
@@ -84,6 +86,10 @@ function Watcher:add_table(holder, name)
       self:know(key, "a key of " .. name)
     end
   end
+  self.counters:add_table(holder, fields)
+  if type(fields.__index) == "table" then
+    self.counters:expose(fields.__index)
+  end
   -- Lua reads these itself, so they appear in no function.
   self:know_and_touch(fields.__index, name)
   self:know_and_touch(fields.__newindex, name)
@@ -145,11 +151,17 @@ function Watcher:add_upvalue(fn, place)
     self.pending[self.stand_ins:replace_environment(fn, place)] = true
   elseif self.names[fn] or not self.met[fn] then -- a new closure's upvalues are its maker's locals and upvalues
     self.upvalues[id] = true
-    self.guards:add_variable(name, value, function()
+    local variable = { name = name, value = value, holder = id, key = 1 }
+    function variable.get()
       return (select(2, debug.getupvalue(fn, place)))
-    end, function(new)
+    end
+
+    function variable.set(new)
       debug.setupvalue(fn, place, new)
-    end)
+    end
+
+    self.guards:add_variable(variable)
+    self.counters:add_upvalue(variable)
     -- Lua can index an upvalue where it is, so the table need never appear.
     self:know_and_touch(value, name)
   end
@@ -180,6 +192,9 @@ function Watcher:hand_over(_, holder, seen)
   if self.pending[holder] then
     self:touch(false, holder)
   end
+  if not registry.is_module(holder) then -- C code only passes a module on
+    self.counters:expose(holder)
+  end
   seen = seen or {}
   if not seen[holder] and not debug.getmetatable(holder) and not self.guards.opaque then
     seen[holder] = true
@@ -192,13 +207,33 @@ function Watcher:hand_over(_, holder, seen)
 end
 
 ---@package
-function Watcher:enter_script()
-  self.stand_ins:hide_fields()
+function Watcher:read(is_in_script, sentinel, slot)
+  return self.counters:meet(is_in_script, sentinel, slot)
 end
 
 ---@package
-function Watcher:leave_script()
+function Watcher:lend(_, fn, holder, key, thread)
+  self.counters:lend(fn, holder, key, thread)
+end
+
+---@package
+function Watcher:step(_, thread, has_called)
+  self.counters:step(thread, has_called)
+end
+
+---@param is_in_script boolean
+---@package
+function Watcher:enter_frame(is_in_script)
+  if is_in_script then
+    self.stand_ins:hide_fields()
+  end
+  self.counters:hide(is_in_script)
+end
+
+---@package
+function Watcher:leave_frame()
   self.stand_ins:show_fields()
+  self.counters:show()
 end
 
 --- Calls the function. The guards are complete when this returns.
@@ -212,28 +247,34 @@ function Watcher:run(list)
     local failure = core.stop_watching()
     current.watcher = nil
     self.stand_ins:withdraw()
+    self.counters:withdraw()
     if failure then
       self.guards:give_up("what it reads could not be watched (%s)", failure)
     end
   end, function()
     current.watcher = self
-    core.start_watching(self, self.pending, self.met, self.called, SHALLOW, self.touch, self.meet, self.call,
-      self.hand_over, self.enter_script, self.leave_script)
+    core.start_watching(self, self.pending, self.met, self.called, SHALLOW, self.counters.sentinels,
+      self.counters.holders, self.touch, self.meet, self.call, self.hand_over, self.read, self.lend, self.step,
+      self.enter_frame, self.leave_frame)
   end)
   return table.pack(self.fn(table.unpack(list, 1, list.n)))
 end
 
 ---@param fn function|table
 ---@param objects any[] the arguments that are passed as they are
+---@param history lk.NumberHistory
 ---@return lk.Watcher
-return function(fn, objects)
+return function(fn, objects, history)
   local weak = { __mode = "k" }
   local self = { fn = fn, guards = guards.new(), names = {}, pending = {}, upvalues = {}, sources = opaque.sources() }
   self.met, self.called = setmetatable({}, weak), setmetatable({}, weak)
   setmetatable(self, Watcher)
-  self.stand_ins = stand_ins.new(function(name, value, get, set)
-    self.guards:add_variable(name, value, get, set)
-    self:know(value, name)
+  self.counters = counters.new(history)
+  self.stand_ins = stand_ins.new(function(variable)
+    self.guards:add_variable(variable)
+    self:know(variable.value, variable.name)
+  end, function(environment, key)
+    return self.counters:read_global(environment, key)
   end)
   -- What has a name from the start never becomes pending. A capture's replay hooks watch the optimizers' groups.
   for _, optimizer in ipairs(stepped.since(0)) do

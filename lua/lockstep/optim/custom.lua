@@ -79,6 +79,9 @@ local function update(optimizer, held, place, group)
     return
   end
   local weights, state = weights_of(held, place), state_of(held, place, device)
+  if current.watcher then
+    current.watcher.counters:keep_true(state) -- a checkpoint saves it
+  end
   local has_master = not rawequal(weights, parameter)
   gradient = has_master and gradient:to("float32") or gradient
   if device:find("^cpu") then
