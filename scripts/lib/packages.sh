@@ -20,6 +20,7 @@ build? test|libzip-dev|libzip, for .npz files|have_library libzip
 test|lua-busted|busted for Lua 5.4|have_lua_module busted
 test|lua5.4|the stock interpreter, lua5.4|have lua5.4
 test?|lua-rex-pcre2|PCRE2 for Lua 5.4|compgen -G "/usr/lib/*/lua/5.4/rex_pcre2.so" >/dev/null
+test?|guile-3.0|GNU Guile, for examples/guile|have guile
 dataset|dataset-fashion-mnist|the Fashion-MNIST images|test -d /usr/share/datasets/fashion-mnist
 test download|curl|curl|have curl
 lint|git|git|have git

@@ -15,7 +15,8 @@ end
 local function trainer(device, width, batch)
   local model = nn.Sequential(nn.Embedding(8 * width, width))
   for _ = 1, 3 do
-    model:append(nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)))
+    local up, down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+    model:append(nn.Sequential(nn.LayerNorm(width), up, nn.GELU(), down))
   end
   model:append(nn.Linear(width, 8 * width))
   model:to(device)

@@ -7,6 +7,10 @@ local ops = require("lockstep.ops")
 local read_settings = require("lockstep.settings")
 
 ---@class lk.functional: lk.FunctionalOps
+---@field ctc_loss function These four are loaded on first use, and the type checker may meet their layers first.
+---@field instance_norm function
+---@field interpolate function
+---@field triplet_margin_with_distance_loss function
 local F = {
   relu = ops.relu,
   sigmoid = ops.sigmoid,
