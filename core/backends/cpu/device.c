@@ -38,19 +38,24 @@ static lk_status open_device(lk_device *device) {
   return LK_OK;
 }
 
-/* Linux fills the address space from the top down, so the bottom of a wide gap has room above it for a long
- * time. This returns NULL if there is no such gap, as under `ulimit -v`. */
-static void *place_with_room(size_t room) {
-  char *gap = mmap(NULL, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (gap == MAP_FAILED) return NULL;
-  munmap(gap, room);
-  return gap + -(uintptr_t)gap % HUGE_PAGE;
+/* Linux fills the address space downwards from the libraries. Places far below them, and as far from each
+ * other as the machine's memory is large, therefore have room to grow. Linux puts a mapping elsewhere if its
+ * place is taken, and after the last place that has to do. */
+static void *map_with_room(size_t bytes, size_t room) {
+  enum { PLACES = 2 * LK_MAX_DEVICES };
+  uintptr_t place = (uintptr_t)first_kernel;
+  for (int tried = 0;; tried++) {
+    place = tried < PLACES && place / 2 > room ? (place - room) / HUGE_PAGE * HUGE_PAGE : 0;
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr): mmap takes a place as a pointer */
+    void *data = mmap((void *)place, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (data == MAP_FAILED || place == 0 || (uintptr_t)data == place) return data;
+    munmap(data, bytes);
+  }
 }
 
 /* Regions bypass malloc, which would keep them in a second cache behind ours. */
 static lk_status allocate(lk_device *device, size_t bytes, void **out) {
-  *out = mmap(place_with_room(device->capacity), bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS,
-              -1, 0);
+  *out = map_with_room(bytes, device->capacity);
   if (*out == MAP_FAILED) return LK_ERROR_MEMORY;
   madvise(*out, bytes, MADV_HUGEPAGE);
   return LK_OK;
