@@ -246,6 +246,17 @@ static bool has_queued_communicator(const lk_channel *channel) {
   return false;
 }
 
+static bool is_launching(const lk_device *device) {
+  bool found = false;
+  lock_for_script();
+  for (const lk_channel *channel = channels; channel; channel = channel->next) {
+    for (const lk_work *work = channel->first; work; work = work->next_in_channel)
+      found = found || (work->communicator && work->communicator->device == device);
+  }
+  pthread_mutex_unlock(&lock);
+  return found;
+}
+
 lk_status lk_progress_check_device_is_free(void) {
   lk_progress_poll();
   bool is_free = true;
@@ -315,7 +326,7 @@ void lk_progress_watch(lk_channel *channel) {
   channel->next = channels;
   channels = channel;
   pthread_mutex_unlock(&lock);
-  lk_device_set_wait_callback(during_device_wait);
+  lk_device_set_wait_callback(during_device_wait, is_launching);
 }
 
 lk_status lk_progress_submit(lk_work *work, bool async) {

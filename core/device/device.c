@@ -122,6 +122,7 @@ static lk_status synchronize(lk_device *device) {
 
 lk_status lk_device_await_idle(lk_device *device) {
   LK_TRY(synchronize(device));
+  if (lk_device_is_launching(device)) return LK_FAIL(LK_ERROR_DEVICE, "a send is still being launched");
   return drain_all(device, &device->pair_streams);
 }
 

@@ -8,10 +8,16 @@
 
 static const double spin_seconds = 2e-3, nap_seconds = 50e-6;
 static lk_wait_callback wait_callback;
+static bool (*launch_test)(const lk_device *device);
 static lk_fault_handler fault_handler;
 static int in_wait_callback;
 
-void lk_device_set_wait_callback(lk_wait_callback callback) { wait_callback = callback; }
+void lk_device_set_wait_callback(lk_wait_callback callback, bool (*is_launching)(const lk_device *device)) {
+  wait_callback = callback;
+  launch_test = is_launching;
+}
+
+bool lk_device_is_launching(const lk_device *device) { return launch_test && launch_test(device); }
 
 void lk_device_set_fault_handler(lk_fault_handler handler) { fault_handler = handler; }
 

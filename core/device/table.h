@@ -84,7 +84,8 @@ const char *lk_device_type_name(lk_device_type type);
 
 /* Makes an urgent stream, in one of the device's lists. */
 lk_status lk_device_add_stream(lk_device *device, lk_stream_list *list, lk_stream **out);
-/* Waits for every stream. lk_device_synchronize leaves out the pairs', where a send may await its receiver.
+/* Waits for every stream, and fails if one is about to get more work. lk_device_synchronize leaves out the
+ * pairs', where a send may await its receiver.
  */
 lk_status lk_device_await_idle(lk_device *device);
 /* Makes later work on `waiter` follow the work already queued on `source`. */
@@ -96,7 +97,9 @@ lk_status lk_stream_follow(lk_device *waiter_device, lk_stream *waiter, lk_devic
 lk_status lk_event_await(lk_device *device, lk_event *event);
 /* comm/progress.c sets this, to make progress and serve safepoints during each wait for a GPU. */
 typedef lk_status (*lk_wait_callback)(double seconds_waited);
-void lk_device_set_wait_callback(lk_wait_callback callback);
+/* `is_launching` says whether a call has been made that is not yet on its stream. */
+void lk_device_set_wait_callback(lk_wait_callback callback, bool (*is_launching)(const lk_device *device));
+bool lk_device_is_launching(const lk_device *device);
 
 /* Copies bytes between any two devices. */
 lk_status lk_device_copy(lk_device *to_device, void *to, lk_device *from_device, const void *from,
