@@ -105,11 +105,15 @@ lk_status lk_op_entry_call(const lk_op_entry *entry, const lk_value *in, lk_resu
   const lk_tensor *x = entry->uses_first_tensor && in[0].given ? in[0].tensor : NULL;
   if (entry->is_in_place || (entry->in_place_flag && in[entry->in_place_flag].flag))
     LK_TRY(lk_claims_check_write(x));
+  const lk_tensor *outer = lk_unreadable_argument;
+  bool is_unreadable = lk_claims_check_read(x) != LK_OK;
+  lk_unreadable_argument = is_unreadable ? x : NULL;
   lk_status status = entry->generator && in[entry->generator].given ? run_with_generator(entry, in, out)
                                                                     : run(entry, in, out);
+  lk_unreadable_argument = outer;
   /* A view reads no element, and only the result tells whether an op such as reshape has made one. */
   const lk_tensor *result = out->list.count > 0 ? out->list.items[0] : out->tensor;
-  if (x && status != LK_ERROR_CALLBACK && (!result || result->storage != x->storage))
+  if (is_unreadable && status != LK_ERROR_CALLBACK && (!result || result->storage != x->storage))
     LK_TRY(lk_claims_check_read(x));
   return status;
 }

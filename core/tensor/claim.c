@@ -100,6 +100,8 @@ lk_status lk_claims_check_queued(const lk_tensor *tensor, bool writes, const voi
   return LK_OK;
 }
 
+const lk_tensor *lk_unreadable_argument;
+
 lk_status lk_claims_check_read(const lk_tensor *tensor) {
   return lk_claims_check_queued(tensor, false, NULL);
 }

@@ -34,4 +34,11 @@ lk_status lk_claims_check_write(const lk_tensor *tensor);
 /* This does the same for an operation that will itself run on `queue`. */
 lk_status lk_claims_check_queued(const lk_tensor *tensor, bool writes, const void *queue);
 
+/* An op may make a view of a tensor that cannot be read yet. While it runs, this is that tensor, and every
+ * kernel and copy first calls lk_claims_check_op. */
+extern const lk_tensor *lk_unreadable_argument;
+static inline lk_status lk_claims_check_op(void) {
+  return lk_unreadable_argument ? lk_claims_check_read(lk_unreadable_argument) : LK_OK;
+}
+
 LK_END_C

@@ -1,5 +1,7 @@
 #include "tensor/copy.h"
 
+#include "tensor/claim.h"
+
 #include <string.h>
 
 static lk_kernel copy_kernel = {.name = "copy"}, add_kernel = {.name = "add"};
@@ -52,6 +54,7 @@ lk_status lk_tensor_copy(lk_tensor *to, lk_tensor *from) {
     LK_TRY(lk_tensor_apart_from(from, to, &source));
     return copy_within_device(to, source);
   }
+  LK_TRY(lk_claims_check_op());
   LK_TRY(lk_tensor_dense(from, from->dtype, &source));
   return receive(to, source, source->storage->device, lk_tensor_data(source));
 }

@@ -1,5 +1,6 @@
 #include "tensor/loop.h"
 
+#include "tensor/claim.h"
 #include "tensor/format.h"
 
 _Static_assert((int)LK_DTYPE_COUNT == (int)LK_KERNEL_DTYPES, "the registry has a slot for each dtype");
@@ -69,6 +70,7 @@ lk_status lk_loop_run(lk_kernel *kernel, lk_dtype dtype, lk_tensor *output, cons
 }
 
 lk_status lk_kernel_run(lk_kernel *kernel, lk_device *device, lk_dtype dtype, const void *arguments) {
+  LK_TRY(lk_claims_check_op());
   lk_kernel_function run = lk_kernel_find(kernel, device, (int)dtype);
   LK_REQUIRE(run, "there is no %s kernel for %s on %s", kernel->name, lk_dtype_name(dtype), device->name);
   return run(device, arguments);
