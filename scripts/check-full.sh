@@ -191,12 +191,13 @@ check_bundle() {
   copy_demo_data "$scratch/root"
   in_minimal_root "$scratch/root" "PATH=\"/any folder/lockstep/bin:\$PATH\"; cd /tmp; $try_installation"
   # The specs left out need what this root lacks on purpose: NVIDIA's libraries, script(1) to make a terminal,
-  # prlimit, and the GNU forms of timeout, env and awk.
+  # prlimit, and the GNU forms of timeout, env, tar and awk.
   in_minimal_root "$scratch/root" '
     "/any folder/lockstep/bin/lockstep" "/any folder/lockstep/scripts/bench/run.lua" --rounds 1 --seconds 0
     cd "/any folder/lockstep"
     bin/lockstep tests/run.lua --output support.report --exclude-pattern plugin_spec \
-      --filter-out terminal --filter-out "disk is full" --filter-out "during start%-up" --filter-out "a slow reader"'
+      --filter-out terminal --filter-out "disk is full" --filter-out "during start%-up" --filter-out "a slow reader" \
+      --filter-out "is interrupted saves .*Ctrl%-C" --filter-out "a gzipped file reads as its text"'
 }
 
 check_gpu_check() {

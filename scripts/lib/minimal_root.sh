@@ -12,6 +12,8 @@ make_minimal_root() {
     [[ $name != /* ]] || cp --dereference "$name" "$1/lib" # libmvec exists on some processors only
   done
   cp --dereference --parents "$(patchelf --print-interpreter "$build/bin/lockstep")" "$1"
+  name=$(cc -print-file-name=gconv) # glibc's iconv loads these
+  cp --recursive --parents "$(realpath "$name")" "$1"
   cp "$busybox" "$1/bin/busybox"
   for name in $("$busybox" --list | grep -vx busybox); do ln -s busybox "$1/bin/$name"; done
 }
