@@ -60,7 +60,7 @@ check_wait_after() {
 }
 
 check_upload_guard() {
-  mutate core/backends/cuda/staging.c 'if (!vacant)' 'if (false)' device_spec.lua 'keeps each upload'
+  mutate core/backends/cuda/staging.c 'if (vacant)' 'if (true)' device_spec.lua 'keeps each upload'
 }
 
 check_upload_wait() {
@@ -111,7 +111,7 @@ check_nccl_version() {
 
 check_group_stream() {
   mutate core/comm/collective.c '&work->group->streams[device->index];' \
-    'device->group_stream_count ? device->group_streams : &work->group->streams[device->index];' \
+    'device->group_streams.count ? device->group_streams.items : &work->group->streams[device->index];' \
     nccl_calls_spec.lua 'behind those of another'
 }
 
