@@ -106,7 +106,7 @@ lk_status lk_op_entry_call(const lk_op_entry *entry, const lk_value *in, lk_resu
   if (entry->is_in_place || (entry->in_place_flag && in[entry->in_place_flag].flag))
     LK_TRY(lk_claims_check_write(x));
   const lk_tensor *outer = lk_unreadable_argument;
-  bool is_unreadable = lk_claims_check_read(x) != LK_OK;
+  bool is_unreadable = x && lk_claims_check_read(x) != LK_OK;
   lk_unreadable_argument = is_unreadable ? x : NULL;
   lk_status status = entry->generator && in[entry->generator].given ? run_with_generator(entry, in, out)
                                                                     : run(entry, in, out);
